@@ -1,0 +1,60 @@
+# Every target sets up what it needs under .venv, from the versions in $(PINS).
+
+PYTHON ?= python3
+LISTEN ?= 127.0.0.1:50051
+BIN := .venv/bin
+PINS := deploy/constraints.txt
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint $(PINS)
+
+# Stubs load on any runtime at least as new as their generator, so an old one fits most users.
+GENERATOR := grpcio-tools==1.71.0 grpcio==1.71.0 protobuf==5.29.6 mypy-protobuf==3.6.0
+PROTOC := PATH="$(CURDIR)/.venv/protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
+stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 protos/gpustat_svc/v1/*.proto && \
+	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
+
+.PHONY: run test test-install test-gpu bench lint generate check-generated
+
+run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where there is no driver.
+	@exec $(BIN)/python deploy/demo.py $(LISTEN)
+
+test: .venv/.installed-test ## Run the tests. They need no GPU.
+	$(BIN)/pytest -n 3 $(ARGS)
+
+test-install: .venv/.installed-test ## Install a wheel and a git URL into clean environments.
+	$(BIN)/pytest -n 2 -m install $(ARGS)
+
+test-gpu: .venv/.installed-test ## Compare with nvidia-smi and the CUDA driver on a real GPU.
+	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: .venv/.installed-test .venv/.installed-bench ## Measure what docs/performance.md reports.
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/.installed-lint check-generated ## Check style, types, imports and protos. Needs buf.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	buf lint protos
+
+generate: .venv/protoc/.installed ## Write gpustat_svc/v1 anew from protos/.
+	rm -f gpustat_svc/v1/*_pb2*
+	$(call stubs,.)
+
+check-generated: .venv/protoc/.installed
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call stubs,build/stubs)
+	diff -ru -x __init__.py -x __pycache__ gpustat_svc/v1 build/stubs/gpustat_svc/v1
+
+.venv/.installed: pyproject.toml $(PINS)
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(PIP) --editable '.[$*]'
+	@touch $@
+
+.venv/protoc/.installed: Makefile
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet --disable-pip-version-check $(GENERATOR)
+	@touch $@
