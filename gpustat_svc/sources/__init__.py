@@ -1,0 +1,1 @@
+"""Where readings come from: NVML in a child process, or the simulated node."""

@@ -1,0 +1,113 @@
+"""Each reason why the driver cannot be read, with what to do about it."""
+
+from pathlib import Path
+
+from gpustat_svc.text import valid_unicode
+from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
+
+LIBRARY = "libnvidia-ml.so.1"
+UNRESPONSIVE = "NVML_UNRESPONSIVE"
+
+_READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
+
+
+def _outage(code: str, subject: str, message: str, fix: str) -> Finding:
+    return Finding(code=code, severity=SEVERITY_ERROR, subject=subject, message=message, fix=fix)
+
+
+def not_found(loader_error: str) -> Finding:
+    return _outage(
+        "NVML_NOT_FOUND",
+        LIBRARY,
+        f"The NVIDIA driver's library cannot be loaded: {loader_error}.",
+        "On a host, install the NVIDIA driver. In a container, request a GPU (--gpus all, or "
+        "--device nvidia.com/gpu=all) with the `utility` driver capability. To try the service "
+        "without a GPU, use --simulate.",
+    )
+
+
+def not_loaded() -> Finding:
+    return _outage(
+        "DRIVER_NOT_LOADED",
+        "nvidia",
+        "NVML is installed, but the NVIDIA kernel module is not running.",
+        "Load it (modprobe nvidia). In a container, check that /dev/nvidiactl is there.",
+    )
+
+
+def mismatch() -> Finding:
+    return _outage(
+        "DRIVER_MISMATCH",
+        LIBRARY,
+        "The NVML library and the NVIDIA kernel module are of different versions.",
+        "After a driver upgrade, reload the module or reboot. Recreate older containers.",
+    )
+
+
+def denied() -> Finding:
+    return _outage(
+        "DRIVER_DENIED",
+        "/dev/nvidiactl",
+        "This process is not allowed to talk to the NVIDIA driver.",
+        "Give the service's user read and write access to /dev/nvidia*.",
+    )
+
+
+def failed(call: str, cause: str) -> Finding:
+    return _outage(
+        "NVML_FAILED",
+        call,
+        f"{call} failed: {cause}.",
+        f"{_READ_KERNEL_LOG} A container that worked before may have lost its devices to "
+        "`systemctl daemon-reload`: recreate it.",
+    )
+
+
+def unresponsive(what: str) -> Finding:
+    return _outage(
+        UNRESPONSIVE, what, f"The driver hangs: {what} did not return.", _READ_KERNEL_LOG
+    )
+
+
+def no_gpus() -> Finding:
+    return _outage(
+        "NO_GPUS",
+        LIBRARY,
+        "The driver runs, but reports no GPU.",
+        f"In a container, request a GPU. On a host, check lspci. {_READ_KERNEL_LOG}",
+    )
+
+
+def no_gpu_readable() -> Finding:
+    return _outage(
+        "NO_GPU_READABLE", LIBRARY, "The driver lists GPUs, but none can be read.", _READ_KERNEL_LOG
+    )
+
+
+def worker_died(how: str) -> Finding:
+    return _outage(
+        "WORKER_DIED",
+        "NVML worker",
+        f"The process that reads NVML {how}.",
+        "It is replaced by itself. If this goes on, the server's log has its last output.",
+    )
+
+
+def workers_stuck(count: int) -> Finding:
+    return _outage(
+        "WORKERS_STUCK",
+        "NVML worker",
+        f"{count} killed workers are stuck in the driver, and no more are started until one exits.",
+        f"{_READ_KERNEL_LOG} The node probably needs a reboot.",
+    )
+
+
+def paused(path: Path, stuck_count: int) -> Finding:
+    held = f" {stuck_count} stuck worker(s) may still hold the driver." if stuck_count else ""
+    name = valid_unicode(str(path))
+    return _outage(
+        "PAUSED",
+        name,
+        f"Reading is paused while {name} exists.{held}",
+        "Remove the file to resume.",
+    )

@@ -1,0 +1,158 @@
+"""A made-up node of eight H100s, for trying the service without a GPU."""
+
+import math
+import random
+import time
+import uuid
+from typing import NamedTuple
+
+import anyio
+
+from gpustat_svc.sources.source import Listener
+from gpustat_svc.v1.snapshot_pb2 import (
+    COMPUTE_MODE_DEFAULT,
+    MISSING_REASON_UNSUPPORTED,
+    Gpu,
+    Memory,
+    Snapshot,
+)
+
+MIB = 1 << 20
+TOTAL_MIB, RESERVED_MIB = 81_559, 564
+IDLE_WATTS, LIMIT_WATTS = 70.0, 700.0
+BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
+
+
+class _Job(NamedTuple):
+    pid: int
+    name: str
+    user: str
+    mib: int
+    # Its load swings between these percentages, once in `period` seconds.
+    low: int
+    high: int
+    period: float
+
+    def load(self, seconds: float) -> float:
+        swing = (1 + math.sin(2 * math.pi * seconds / self.period + self.pid)) / 2
+        return self.low + (self.high - self.low) * swing
+
+
+_JOBS = {
+    0: [_Job(41_210, "pt_main_thread", "training", 71_340, 78, 100, 23)],
+    1: [_Job(41_211, "pt_main_thread", "training", 71_196, 76, 100, 23)],
+    2: [_Job(38_455, "vllm", "serving", 60_812, 4, 92, 13)],
+    3: [
+        _Job(52_077, "tritonserver", "serving", 11_264, 2, 45, 7),
+        _Job(60_318, "python3", "notebooks", 5_930, 0, 30, 41),
+    ],
+    6: [_Job(47_902, "python3", "batch", 38_420, 85, 100, 31)],
+}
+_OVERHEATED = 6
+_MIG_GPU = 7
+# Profile, GPU instance, size in MiB, and what runs there.
+_MIG_DEVICES = (
+    ("3g.40gb", 2, 40_192, _Job(55_140, "tritonserver", "serving", 22_480, 20, 70, 11)),
+    ("2g.20gb", 3, 20_096, _Job(61_733, "python3", "notebooks", 3_116, 0, 25, 37)),
+    ("1g.10gb", 9, 9_984, None),
+)
+
+
+class SimulatedSource:
+    def __init__(self) -> None:
+        self._noise = random.Random(0)
+        self._read_at = time.monotonic()
+        self._joules = [2.0e8 + 1.0e7 * index for index in range(len(BUSES))]
+
+    async def run(self, listener: Listener) -> None:
+        await anyio.sleep_forever()
+
+    async def read(self) -> Snapshot:
+        now = time.monotonic()
+        reading = Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
+        for index in range(len(BUSES)):
+            gpu = reading.gpus.add(index=index)
+            _describe(gpu)
+            load = self._run_mig_jobs(gpu, now) if index == _MIG_GPU else self._run_jobs(gpu, now)
+            _fill_memory(
+                gpu.memory, TOTAL_MIB, RESERVED_MIB, sum(p.used_bytes for p in gpu.processes)
+            )
+            self._respond(gpu, load, now - self._read_at)
+        self._read_at = now
+        return reading
+
+    def _run_jobs(self, gpu: Gpu, now: float) -> float:
+        for job in _JOBS.get(gpu.index, ()):
+            percent = round(min(100, max(0, job.load(now) + self._noise.gauss(0, 2))))
+            _start(gpu, job, now, "")
+            gpu.processes[-1].sm_percent = percent
+        utilization = gpu.utilization
+        utilization.gpu_percent = min(100, sum(process.sm_percent for process in gpu.processes))
+        utilization.memory_percent = round(0.55 * utilization.gpu_percent)
+        utilization.encoder_percent = utilization.decoder_percent = 0
+        return utilization.gpu_percent / 100
+
+    def _run_mig_jobs(self, gpu: Gpu, now: float) -> float:
+        load = 0.0
+        for profile, instance, mib, job in _MIG_DEVICES:
+            device = gpu.mig_devices.add(
+                uuid=_uuid("MIG", profile),
+                profile=profile,
+                gpu_instance_id=instance,
+                compute_instance_id=0,
+            )
+            _fill_memory(device.memory, mib, 0, _start(gpu, job, now, device.uuid) if job else 0)
+            load += job.load(now) / 100 * mib / TOTAL_MIB if job else 0
+        for field in ("utilization", "processes.sm_percent"):  # As on a real MIG GPU.
+            gpu.missing.add(field=field, reason=MISSING_REASON_UNSUPPORTED)
+        return load
+
+    def _respond(self, gpu: Gpu, load: float, elapsed: float) -> None:
+        """Set the power, heat and clocks that go with a load between 0 and 1."""
+        overheated = gpu.index == _OVERHEATED
+        watts = IDLE_WATTS + load * (390 if overheated else 615) + self._noise.uniform(-3, 3)
+        self._joules[gpu.index] += watts * elapsed
+        gpu.power.draw_watts = round(watts, 2)
+        gpu.power.limit_watts = LIMIT_WATTS
+        gpu.power.energy_joules = round(self._joules[gpu.index], 3)
+        gpu.thermal.gpu_celsius = round(31 + load * (58 if overheated else 39))
+        gpu.thermal.memory_celsius = gpu.thermal.gpu_celsius + 5
+        gpu.clocks.memory_mhz = 2619
+        if overheated:
+            gpu.clocks.sm_mhz = 1200
+            gpu.clocks.throttle_reasons.append("sw_thermal_slowdown")
+        elif gpu.processes:
+            gpu.clocks.sm_mhz = 1980
+        else:
+            gpu.clocks.sm_mhz = 345
+            gpu.clocks.throttle_reasons.append("gpu_idle")
+
+
+def _describe(gpu: Gpu) -> None:
+    gpu.uuid = _uuid("GPU", str(gpu.index))
+    gpu.name = "Simulated H100 80GB"
+    gpu.pci_bus_id = f"00000000:{BUSES[gpu.index]:02X}:00.0"
+    gpu.minor_number = gpu.index
+    gpu.compute_capability = "9.0"
+    gpu.compute_mode = COMPUTE_MODE_DEFAULT
+    gpu.mig_enabled = gpu.index == _MIG_GPU
+    gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
+    gpu.missing.add(field="thermal.fan_percent", reason=MISSING_REASON_UNSUPPORTED)
+
+
+def _start(gpu: Gpu, job: _Job, now: float, mig_uuid: str) -> int:
+    """List the job as a process, and return the bytes that it uses."""
+    used = (job.mib + 64 * round(job.load(now) / 10)) * MIB
+    gpu.processes.add(pid=job.pid, name=job.name, user=job.user, used_bytes=used, mig_uuid=mig_uuid)
+    return used
+
+
+def _fill_memory(memory: Memory, total_mib: int, reserved_mib: int, used_bytes: int) -> None:
+    memory.total_bytes = total_mib * MIB
+    memory.reserved_bytes = reserved_mib * MIB
+    memory.used_bytes = used_bytes
+    memory.free_bytes = (total_mib - reserved_mib) * MIB - used_bytes
+
+
+def _uuid(kind: str, seed: str) -> str:
+    return f"{kind}-{uuid.UUID(int=random.Random(kind + seed).getrandbits(128), version=4)}"

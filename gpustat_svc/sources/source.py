@@ -1,0 +1,67 @@
+"""What every source of readings promises.
+
+A reading is a `Snapshot` as the driver sees the node: every GPU, under the driver's index of the
+moment, with only the health conditions that the driver reports. Telemetry makes it fit to serve.
+"""
+
+from typing import Protocol
+
+from gpustat_svc.v1.snapshot_pb2 import (
+    HEALTH_STATE_UNKNOWN,
+    Condition,
+    Gpu,
+    MissingReason,
+    Snapshot,
+    Xid,
+)
+
+# What a GPU is, as opposed to what it is doing. These outlive a failed read.
+IDENTITY_FIELDS = ("name", "pci_bus_id", "minor_number", "compute_capability")
+READING_FIELDS = (
+    "memory",
+    "utilization",
+    "power",
+    "thermal",
+    "clocks",
+    "errors",
+    "compute_mode",
+    "processes",
+    "mig_enabled",
+    "mig_devices",
+)
+
+
+class Listener(Protocol):
+    """Hears what happens between reads."""
+
+    def on_xid(self, uuid: str, xid: Xid) -> None:
+        """The driver reported an XID on this GPU."""
+
+    def on_change(self) -> None:
+        """The source failed or came back, so the latest reading no longer holds."""
+
+
+class Source(Protocol):
+    async def run(self, listener: Listener) -> None:
+        """Keep the source alive until cancelled, then let go of all that it holds."""
+
+    async def read(self) -> Snapshot:
+        """Take a reading, one at a time. A failure is its `error`, never an exception."""
+
+
+def unread(
+    index: int, uuid: str, reason: MissingReason.ValueType, condition: Condition | None = None
+) -> Gpu:
+    """The entry of a GPU that gave no readings."""
+    gpu = Gpu(index=index, uuid=uuid)
+    gpu.health.state = HEALTH_STATE_UNKNOWN
+    if condition:
+        gpu.health.conditions.append(condition)
+    for field in READING_FIELDS:
+        gpu.missing.add(field=field, reason=reason)
+    return gpu
+
+
+def was_read(gpu: Gpu) -> bool:
+    """Whether a GPU of a reading answered. A source sets no health state on those that did."""
+    return gpu.health.state != HEALTH_STATE_UNKNOWN

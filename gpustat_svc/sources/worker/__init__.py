@@ -1,0 +1,1 @@
+"""The child process that reads NVML. Nothing here is imported by the server."""

@@ -1,0 +1,125 @@
+"""The processes on one GPU: NVML's three lists as one."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import pynvml
+
+from gpustat_svc.sources.worker.probe import Handle, Probe, within
+from gpustat_svc.sources.worker.sensors import MAX_BYTES
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Process
+
+MAX_PID = (1 << 31) - 1
+# The driver samples about once a second, and leaves idle processes out.
+SAMPLE_WINDOW = 2.0
+_LIST_ATTEMPTS = 3
+_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+
+
+class _WideEntry(ctypes.Structure):
+    """What drivers from 535.43 to before 535.86 write, where all others write 24 bytes."""
+
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("usedGpuMemory", ctypes.c_ulonglong),
+        ("gpuInstanceId", ctypes.c_uint),
+        ("computeInstanceId", ctypes.c_uint),
+        ("usedGpuCcProtectedMemory", ctypes.c_ulonglong),
+    )
+
+
+def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle]) -> None:
+    gpu = probe.gpu
+    instances = {(d.gpu_instance_id, d.compute_instance_id): d.uuid for d in gpu.mig_devices}
+    found: dict[tuple[int, str], Process] = {}
+    for mig_uuid, device in {"": handle, **mig_handles}.items():
+        # A MIG GPU's own lists need a privilege. Without it, its devices' lists tell the same.
+        redundant = bool(mig_handles) and not mig_uuid
+        for kind in ("Compute", "Graphics", "MPSCompute"):
+            with probe("" if redundant else "processes", optional=kind != "Compute"):
+                for entry in _list(kind, device):
+                    pid = within(entry.pid, 1, MAX_PID)
+                    instance = (entry.gpuInstanceId, entry.computeInstanceId)
+                    place = mig_uuid or instances.get(instance, "")
+                    if (pid, place) not in found:
+                        found[pid, place] = Process(pid=pid, mig_uuid=place)
+                    _merge_memory(found[pid, place], entry.usedGpuMemory)
+    if not found:
+        return
+    gpu.processes.extend(found[key] for key in sorted(found))
+    if not all(process.HasField("used_bytes") for process in gpu.processes):
+        probe.lacks("processes.used_bytes", MISSING_REASON_UNSUPPORTED)
+    with probe("processes.sm_percent"):
+        _read_activity(handle, gpu.processes)
+
+
+def _merge_memory(process: Process, used: int | None) -> None:
+    # A process that is in two lists has its one figure in both.
+    if used is not None and used <= MAX_BYTES:
+        process.used_bytes = max(process.used_bytes, used)
+
+
+def _list(kind: str, handle: Handle) -> Any:
+    name = f"nvmlDeviceGet{kind}RunningProcesses"
+    for attempts_left in reversed(range(_LIST_ATTEMPTS)):
+        try:
+            if _writes_wide_entries():
+                return _list_wide(f"{name}_v3", handle)
+            version = "v3" if _exported(f"{name}_v3") else "v2"
+            return getattr(pynvml, f"{name}_{version}")(handle)
+        except pynvml.NVMLError as error:
+            # The list outgrew its buffer between the count and the fetch.
+            if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE or not attempts_left:
+                raise
+    raise AssertionError("unreachable")
+
+
+@functools.cache
+def _exported(symbol: str) -> bool:
+    return hasattr(pynvml.nvmlLib, symbol)
+
+
+@functools.cache
+def _writes_wide_entries() -> bool:
+    return (
+        _exported("nvmlDeviceGetComputeRunningProcesses_v3")
+        and _exported("nvmlDeviceGetConfComputeMemSizeInfo")
+        and not _exported("nvmlDeviceGetRunningProcessDetailList")
+    )
+
+
+def _list_wide(symbol: str, handle: Handle) -> Any:
+    if not _exported(symbol):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    call = getattr(pynvml.nvmlLib, symbol)
+    count = ctypes.c_uint(0)
+    status = call(handle, ctypes.byref(count), None)
+    if status == pynvml.NVML_SUCCESS:
+        return []
+    if status == pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+        count.value = 2 * count.value + 5
+        entries = (_WideEntry * count.value)()
+        status = call(handle, ctypes.byref(count), entries)
+        if status == pynvml.NVML_SUCCESS:
+            return entries[: count.value]
+    raise pynvml.NVMLError(status)
+
+
+def _read_activity(handle: Handle, processes: Sequence[Process]) -> None:
+    since = int((time.time() - SAMPLE_WINDOW) * 1e6)
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
+    except pynvml.NVMLError as error:
+        if error.value not in _NO_SAMPLES:
+            raise
+        samples = []
+    samples.sort(key=lambda sample: sample.timeStamp)
+    latest = {sample.pid: within(sample.smUtil, 0, 100) for sample in samples if sample.pid}
+    if latest and not any(process.pid in latest for process in processes):
+        # In a container, some drivers list its PIDs but sample the host's. Zero would be a guess.
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    for process in processes:
+        process.sm_percent = latest.get(process.pid, 0)

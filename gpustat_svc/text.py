@@ -1,0 +1,20 @@
+"""Keeps text from outside, such as a process's name or a caller's typo, harmless to show."""
+
+QUOTE_LIMIT = 80
+
+
+def plain(text: str) -> str:
+    """Spell out whatever could drive a terminal, reorder a line or start a new one."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    """For echoing a value in a message, which may have to fit in a gRPC trailer."""
+    return repr(text[:QUOTE_LIMIT]) + ("..." if len(text) > QUOTE_LIMIT else "")
+
+
+def valid_unicode(text: str) -> str:
+    """Paths and environment variables can hold bytes that a protobuf string refuses."""
+    return text.encode(errors="replace").decode()
