@@ -1,0 +1,1 @@
+"""One node's snapshots and config, whatever transport asks for them."""

@@ -1,0 +1,22 @@
+"""What an operator can set about a node. The defaults here are the command line's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpustat_svc.telemetry.health import FATAL_XIDS
+from gpustat_svc.telemetry.visibility import Rule
+
+# For the poller and for streams alike.
+MIN_INTERVAL = 0.1
+MAX_INTERVAL = 3600.0
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    interval: float = 1.0
+    simulate: bool = False
+    pause_file: Path | None = None
+    visibility_rule: Rule = "lenient"
+    host_root: Path = Path("/")
+    fatal_xids: tuple[int, ...] = FATAL_XIDS
+    max_streams: int = 4096

@@ -1,0 +1,50 @@
+"""What a caller asks to see, checked and made hashable so that equal questions share an answer."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpustat_svc.telemetry.projection import unknown_field
+from gpustat_svc.text import quoted
+from gpustat_svc.v1.snapshot_pb2 import GpuFilter
+
+MAX_SELECTORS = 256
+
+
+class RefusalError(Exception):
+    """A call that gets no answer. Both arguments are for the caller's eyes."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def bad_request(message: str) -> RefusalError:
+    return RefusalError("BAD_REQUEST", message)
+
+
+class Query(NamedTuple):
+    devices: tuple[str, ...] = ()
+    min_free_bytes: int | None = None
+    max_utilization_percent: int | None = None
+    healthy_only: bool = False
+    fields: tuple[str, ...] = ()
+
+
+def make_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:
+    if (count := len(gpu_filter.devices)) > MAX_SELECTORS:
+        raise bad_request(f"filter.devices has {count} entries; the limit is {MAX_SELECTORS}.")
+    min_free = max_utilization = None
+    if gpu_filter.HasField("min_free_bytes") and (min_free := gpu_filter.min_free_bytes) < 0:
+        raise bad_request(f"filter.min_free_bytes is {min_free}; it cannot be negative.")
+    if gpu_filter.HasField("max_utilization_percent"):
+        max_utilization = gpu_filter.max_utilization_percent
+        if not 0 <= max_utilization <= 100:
+            raise bad_request(
+                f"filter.max_utilization_percent is {max_utilization}; it must be from 0 to 100."
+            )
+    paths = tuple(sorted(set(fields)))
+    for path in paths:
+        if choices := unknown_field(path):
+            raise bad_request(f"fields: {quoted(path)} is not a path within Gpu. {choices}")
+    devices = tuple(dict.fromkeys(device.strip() for device in gpu_filter.devices))
+    return Query(devices, min_free, max_utilization, gpu_filter.healthy_only, paths)

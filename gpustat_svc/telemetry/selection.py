@@ -1,0 +1,88 @@
+"""Which GPUs a query lists, and their summary."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from gpustat_svc.telemetry.devices import (
+    Device,
+    by_index_or_uuid,
+    by_pci_bus_id,
+    restrict,
+    with_only,
+)
+from gpustat_svc.telemetry.query import Query, RefusalError, bad_request
+from gpustat_svc.text import quoted
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Memory, Summary
+
+_MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_bytes")
+
+
+def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
+    if query.devices:
+        named = {device for text in query.devices for device in _meanings(text, gpus) or ()}
+        gpus = restrict(gpus, named)
+    if query.healthy_only:
+        gpus = [gpu for gpu in gpus if gpu.health.state == HEALTH_STATE_HEALTHY]
+    if query.max_utilization_percent is not None:
+        gpus = [
+            gpu
+            for gpu in gpus
+            if gpu.utilization.HasField("gpu_percent")
+            and gpu.utilization.gpu_percent <= query.max_utilization_percent
+        ]
+    if query.min_free_bytes is not None:
+        gpus = [part for gpu in gpus if (part := _with_room(gpu, query.min_free_bytes))]
+    return gpus
+
+
+def selector_problem(gpus: Sequence[Gpu], query: Query) -> RefusalError | None:
+    """Why the first selector that does not name one device fails to."""
+    for text in query.devices:
+        found = _meanings(text, gpus)
+        subject = f"filter.devices: {quoted(text)}"
+        if not text:
+            return bad_request(f"{subject} is empty.")
+        if not found:
+            visible = ", ".join(str(gpu.index) for gpu in gpus) or "none"
+            hint = " Give an index, a UUID (GPU-... or MIG-...) or a PCI bus ID." * (found is None)
+            return RefusalError(
+                "DEVICE_NOT_FOUND", f"{subject} names no visible GPU (visible: {visible}).{hint}"
+            )
+        if len(found) > 1:
+            return RefusalError(
+                "DEVICE_AMBIGUOUS", f"{subject} could mean {len(found)} devices. Give more of it."
+            )
+    return None
+
+
+def summarize(gpus: Sequence[Gpu]) -> Summary:
+    summary = Summary(
+        gpu_count=len(gpus),
+        healthy_count=sum(gpu.health.state == HEALTH_STATE_HEALTHY for gpu in gpus),
+    )
+    memories = [gpu.memory for gpu in gpus if gpu.HasField("memory")]
+    for part in _MEMORY_PARTS:
+        if sizes := [getattr(memory, part) for memory in memories if memory.HasField(part)]:
+            setattr(summary.memory, part, sum(sizes))
+    utilizations = (gpu.utilization for gpu in gpus)
+    if percents := [u.gpu_percent for u in utilizations if u.HasField("gpu_percent")]:
+        summary.mean_utilization_percent = sum(percents) / len(percents)
+    if watts := [gpu.power.draw_watts for gpu in gpus if gpu.power.HasField("draw_watts")]:
+        summary.power_draw_watts = round(sum(watts), 3)
+    return summary
+
+
+def _meanings(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+    found = by_index_or_uuid(text, gpus)
+    return by_pci_bus_id(text, gpus) if found is None else found
+
+
+def _with_room(gpu: Gpu, size: int) -> Gpu | None:
+    if gpu.mig_enabled or gpu.mig_devices:  # No program can use the parent's memory as a whole.
+        uuids = {device.uuid for device in gpu.mig_devices if _has_room(device.memory, size)}
+        return with_only(gpu, uuids) if uuids else None
+    return gpu if _has_room(gpu.memory, size) else None
+
+
+def _has_room(memory: Memory, size: int) -> bool:
+    return memory.HasField("free_bytes") and memory.free_bytes >= size

@@ -1,0 +1,86 @@
+"""One subscriber: decides which publications it gets, and holds at most one that is unsent."""
+
+import asyncio
+from typing import NamedTuple
+
+from gpustat_svc.telemetry.publication import Publication, View
+from gpustat_svc.telemetry.query import Query, RefusalError
+
+HEARTBEAT = 30.0
+
+
+class Pace(NamedTuple):
+    interval: float
+    changes_only: bool = False
+
+    @property
+    def poll_period(self) -> float:
+        return min(self.interval, HEARTBEAT) if self.changes_only else self.interval
+
+
+class Stream:
+    """It has no timer: readings come at least as often as it needs, and it picks from those."""
+
+    def __init__(self, query: Query, pace: Pace, first: Publication) -> None:
+        self.pace = pace
+        self._query = query
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+        self._ending: RefusalError | None = None
+        self._view = first.view(query)  # The last that it was given.
+        self._unsent = True
+        self._sent_at = first.began
+        self._due = first.began + pace.interval
+        self._verdicts = first.verdicts
+        self._error_code = first.error_code
+
+    async def next(self) -> bytes:
+        """The next response to send. Raises RefusalError once the stream is ended."""
+        if not self._unsent and not self._ending:
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        if self._ending:
+            raise self._ending
+        self._unsent = False
+        return self._view.payload
+
+    def offer(self, publication: Publication, slack: float) -> None:
+        """`slack` is how early a reading may be and still be the nearest to a due time."""
+        began = publication.began
+        due = began + slack >= self._due
+        news = (
+            publication.verdicts is not self._verdicts or publication.error_code != self._error_code
+        ) and self._concerns_me(publication)
+        heartbeat = self.pace.changes_only and began + slack >= self._sent_at + HEARTBEAT
+        if not (due or news or heartbeat):
+            return
+        view = publication.view(self._query)
+        if self.pace.changes_only and not heartbeat and view.content == self._view.content:
+            return
+        if due:
+            on_time = began - self._due <= slack
+            self._due = (self._due if on_time else began) + self.pace.interval
+        self._sent_at = began
+        self._give(view)
+
+    def end(self, reason: RefusalError) -> None:
+        self._ending = reason
+        self._wake()
+
+    def _concerns_me(self, publication: Publication) -> bool:
+        """Whether the error changed, or the health of a GPU that is listed or just was."""
+        before, self._verdicts = self._verdicts, publication.verdicts
+        error_before, self._error_code = self._error_code, publication.error_code
+        listed = self._view.indices | publication.view(self._query).indices
+        return error_before != self._error_code or any(
+            before.get(index) != self._verdicts.get(index) for index in listed
+        )
+
+    def _give(self, view: View) -> None:
+        self._view = view
+        self._unsent = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

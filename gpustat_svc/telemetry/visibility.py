@@ -1,0 +1,178 @@
+"""CUDA_VISIBLE_DEVICES, which NVML ignores. Hidden GPUs go no further than this module."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpustat_svc.telemetry.devices import Device, by_index_or_uuid, restrict
+from gpustat_svc.text import quoted, valid_unicode
+from gpustat_svc.v1.config_pb2 import GpuFiltering
+from gpustat_svc.v1.finding_pb2 import SEVERITY_WARNING, Finding
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+Rule = Literal["lenient", "cuda"]
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+# Before this driver, CUDA uses one MIG device and no other GPU.
+MANY_MIG_DEVICES_SINCE = 570
+_LEADING_NUMBER = re.compile(r"([+-]?)0*([0-9]+)")
+_UUID_KINDS = ("GPU-", "MIG-")
+_PROBLEMS = {
+    "ENTRY_INVALID": "is not a GPU index or UUID",
+    "ENTRY_ABSENT": "names no GPU of this node",
+    "ENTRY_AMBIGUOUS": "is the start of more than one UUID",
+    "ENTRY_REPEATED": "names a GPU a second time",
+}
+
+
+@dataclass
+class _Choice:
+    """What one rule makes of the variable."""
+
+    devices: list[Device] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    def reject(self, entry: str, code: str, consequence: str) -> None:
+        finding = _warning(
+            code,
+            entry,
+            f"{VARIABLE}: {quoted(entry)} {_PROBLEMS[code]}, so {consequence}.",
+            "List each GPU once, by the index or UUID that `nvidia-smi -L` prints here.",
+        )
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+
+class Visibility:
+    def __init__(self, environment: Mapping[str, str], rule: Rule) -> None:
+        self._rule = rule
+        self._pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        self._pins: dict[str, list[Device]] = {}
+        self._layout: object = None
+        self._visible: set[Device] = set()
+        self.state = GpuFiltering(filtering_active=VARIABLE in environment)
+        if VARIABLE in environment:
+            self.state.cuda_visible_devices = valid_unicode(environment[VARIABLE])
+        if "NVIDIA_VISIBLE_DEVICES" in environment:
+            self.state.nvidia_visible_devices = valid_unicode(environment["NVIDIA_VISIBLE_DEVICES"])
+
+    def apply(self, gpus: Sequence[Gpu], driver_version: str) -> list[Gpu]:
+        """The visible part of a whole roster of GPUs. Brings `state` up to date."""
+        layout = [(gpu.uuid, gpu.name, [d.uuid for d in gpu.mig_devices]) for gpu in gpus]
+        if gpus and layout != self._layout:
+            self._layout = layout
+            self._decide(gpus, driver_version)
+        return restrict(gpus, self._visible)
+
+    def _decide(self, gpus: Sequence[Gpu], driver_version: str) -> None:
+        state = self.state
+        if state.filtering_active:
+            lenient, cuda = self._lenient(gpus), self._cuda(gpus, driver_version)
+        else:
+            lenient = cuda = _Choice([Device(gpu.index) for gpu in gpus])
+        chosen = cuda if self._rule == "cuda" else lenient
+        self._visible = set(chosen.devices)
+        visible_ids = _gpu_ids(chosen.devices)
+        state.visible_gpu_ids[:] = visible_ids
+        state.cuda_gpu_ids[:] = [index for index in _gpu_ids(cuda.devices) if index in visible_ids]
+        state.total_system_gpus = len(gpus)
+        state.visible_gpu_count = len(visible_ids)
+        del state.findings[:]
+        state.findings.extend(chosen.findings)
+        if set(lenient.devices) != set(cuda.devices):
+            state.findings.append(_disagreement(state.cuda_visible_devices, lenient, cuda))
+        by_uuid = state.cuda_visible_devices.strip().startswith(_UUID_KINDS)
+        mixed = len({gpu.name for gpu in gpus if gpu.name}) > 1
+        if mixed and visible_ids and not by_uuid and not self._pci_order:
+            state.findings.append(_ORDER_UNCERTAIN)
+
+    def _lenient(self, gpus: Sequence[Gpu]) -> _Choice:
+        choice = _Choice()
+        for entry in self.state.cuda_visible_devices.replace(",", " ").split():
+            found = self._resolve(entry, gpus)
+            if isinstance(found, str):
+                choice.reject(entry, found, "it is skipped")
+            elif found in choice.devices:
+                choice.reject(entry, "ENTRY_REPEATED", "it is skipped")
+            else:
+                choice.devices.append(found)
+        return choice
+
+    def _cuda(self, gpus: Sequence[Gpu], driver_version: str) -> _Choice:
+        choice = _Choice()
+        entries = [entry.strip() for entry in self.state.cuda_visible_devices.split(",")]
+        by_uuid = entries[0].startswith(_UUID_KINDS)  # The first entry sets the kind for all.
+        if not entries[-1]:
+            entries.pop()
+        for entry in entries:
+            name = _as_cuda_reads(entry, by_uuid)
+            found = self._resolve(name, gpus) if name else "ENTRY_INVALID"
+            if isinstance(found, str):
+                choice.reject(entry, found, "it ends the list")
+                break
+            if found in choice.devices:
+                choice.reject(entry, "ENTRY_REPEATED", "no GPU is visible")
+                choice.devices.clear()
+                break
+            choice.devices.append(found)
+        choice.devices = _usable_together(choice.devices, gpus, driver_version)
+        return choice
+
+    def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> Device | str:
+        """The device that an entry names, or the code of its problem."""
+        # What an entry first meant, it means for good, whatever GPUs come and go.
+        found = self._pins.get(entry) or by_index_or_uuid(entry, gpus)
+        if found is None:
+            return "ENTRY_INVALID"
+        self._pins[entry] = found
+        if len(found) > 1:
+            return "ENTRY_AMBIGUOUS"
+        return found[0] if restrict(gpus, found) else "ENTRY_ABSENT"
+
+
+def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
+    if by_uuid:
+        return entry if entry.startswith(_UUID_KINDS) else None
+    # Like strtol: "1gpu" is 1, and so is "1 2".
+    number = _LEADING_NUMBER.match(entry)
+    return number[2] if number and (number[1] != "-" or number[2] == "0") else None
+
+
+def _usable_together(devices: list[Device], gpus: Sequence[Gpu], driver: str) -> list[Device]:
+    """Apply CUDA's limits on the MIG devices of one process."""
+    branch = driver.partition(".")[0]
+    if branch.isdecimal() and int(branch) < MANY_MIG_DEVICES_SINCE:
+        return [device for device in devices if device.mig_uuid][:1] or devices
+    instances = {d.uuid: d.gpu_instance_id for gpu in gpus for d in gpu.mig_devices}
+    first_of_each: dict[tuple[int, int | None], Device] = {}
+    for device in devices:
+        first_of_each.setdefault((device.gpu_index, instances.get(device.mig_uuid)), device)
+    return list(first_of_each.values())
+
+
+def _gpu_ids(devices: list[Device]) -> list[int]:
+    return list(dict.fromkeys(device.gpu_index for device in devices))
+
+
+def _warning(code: str, subject: str, message: str, fix: str) -> Finding:
+    return Finding(code=code, severity=SEVERITY_WARNING, subject=subject, message=message, fix=fix)
+
+
+def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
+    # Counts only: under either rule, the other may take in a GPU that is hidden.
+    return _warning(
+        "RULES_DISAGREE",
+        value,
+        f"The rules read {VARIABLE} differently: `lenient` finds {len(lenient.devices)} "
+        f"device(s), and a CUDA program {len(cuda.devices)}.",
+        "Separate the entries with commas, use only indices or only UUIDs, and name each GPU once.",
+    )
+
+
+_ORDER_UNCERTAIN = _warning(
+    "CUDA_ORDER_UNCERTAIN",
+    "CUDA_DEVICE_ORDER",
+    "This node mixes GPU models and CUDA numbers the fastest first, so its indices may differ.",
+    "Set CUDA_DEVICE_ORDER=PCI_BUS_ID for CUDA programs and this server, or name GPUs by UUID.",
+)
