@@ -1,0 +1,153 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any, cast
+
+import grpc
+
+from gpustat_client import errors
+from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint
+from gpustat_client.requests import Devices, Fields, Seconds, duration, entries, gpu_filter
+from gpustat_client.retry import OnDisconnect, Retry
+from gpustat_client.tls import Tls
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+if TYPE_CHECKING:
+    from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsAsyncStub
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments. Use it from one event loop."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        tls: Tls | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(address, tls)
+        self._timeout = timeout
+        self._closed = False
+        self._credentials: object = None
+        self._channels: list[grpc.aio.Channel] = []  # The one in use comes last.
+        self._current: GpuStatsAsyncStub | None = None
+        self._watches: set[Any] = set()
+
+    async def snapshot(
+        self,
+        *,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        fields: Fields = (),
+        max_age: Seconds | None = None,
+    ) -> Snapshot:
+        """The latest snapshot, or with `max_age` one that recent. Zero asks for a new reading."""
+        request = pb.GetSnapshotRequest(
+            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
+            fields=entries(fields),
+            max_age=duration(max_age),
+        )
+        stub = await self._stub()
+        try:
+            return (await stub.GetSnapshot(request, timeout=self._timeout)).snapshot
+        except grpc.RpcError as error:
+            raise errors.from_rpc_error(error, self._endpoint.address) from None
+
+    async def watch(
+        self,
+        *,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        fields: Fields = (),
+        interval: Seconds | None = None,
+        changes_only: bool = False,
+        on_disconnect: OnDisconnect | None = None,
+    ) -> AsyncGenerator[Snapshot, None]:
+        """As `Client.watch`. `on_disconnect` is a plain function here too."""
+        request = pb.WatchSnapshotsRequest(
+            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
+            fields=entries(fields),
+            interval=duration(interval),
+            changes_only=changes_only,
+        )
+        self._check_open()
+        retry = Retry(self._timeout, on_disconnect)
+        while not self._closed:
+            async with self._endpoint.open(grpc.aio) as channel:
+                call = GpuStatsStub(channel).WatchSnapshots(request)
+                self._watches.add(call)
+                try:
+                    while isinstance(outcome := await self._read(call, retry.patience), Snapshot):
+                        retry.succeeded()
+                        yield outcome
+                finally:
+                    call.cancel()
+                    self._watches.discard(call)
+            if not self._closed:
+                await asyncio.sleep(retry.delay_after(outcome))
+
+    async def config(self) -> pb.GetConfigResponse:
+        """The server's settings and filtering state. It answers without a driver too."""
+        stub = await self._stub()
+        try:
+            return await stub.GetConfig(pb.GetConfigRequest(), timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise errors.from_rpc_error(error, self._endpoint.address) from None
+
+    async def close(self) -> None:
+        """Hang up, and end every watch."""
+        self._closed = True
+        for call in self._watches:
+            call.cancel()
+        while self._channels:
+            await self._channels.pop().close(None)
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_exception: object) -> None:
+        await self.close()
+
+    async def _stub(self) -> "GpuStatsAsyncStub":
+        self._check_open()
+        credentials = self._endpoint.credentials()
+        if not self._current or credentials != self._credentials:
+            self._credentials = credentials
+            self._channels.append(self._endpoint.open(grpc.aio))
+            self._current = cast("GpuStatsAsyncStub", GpuStatsStub(self._channels[-1]))
+            if len(self._channels) > 2:  # The one before may still have calls in flight.
+                await self._channels.pop(0).close(None)
+        return self._current
+
+    async def _read(self, call: Any, patience: float | None) -> Snapshot | errors.GpuStatsError:
+        """The call's next snapshot, or why there is none."""
+        address = self._endpoint.address
+        # In a task: a call that `close` cancels raises CancelledError, as if the caller had been.
+        reading = asyncio.ensure_future(_next_of(call, address))
+        try:
+            await asyncio.wait([reading], timeout=patience)
+        finally:
+            late = reading.cancel()
+        return errors.no_answer(address) if late or reading.cancelled() else reading.result()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("The client is closed.")
+
+
+async def _next_of(call: Any, address: str) -> Snapshot | errors.GpuStatsError:
+    try:
+        response = await call.read()
+    except grpc.RpcError as error:
+        return errors.from_rpc_error(error, address)
+    if isinstance(response, pb.WatchSnapshotsResponse):
+        return response.snapshot
+    return errors.stream_ended(address)

@@ -1,0 +1,157 @@
+"""The blocking client."""
+
+import threading
+from collections.abc import Generator
+from typing import Any
+
+import grpc
+
+from gpustat_client import errors
+from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint
+from gpustat_client.requests import Devices, Fields, Seconds, duration, entries, gpu_filter
+from gpustat_client.retry import OnDisconnect, Retry
+from gpustat_client.tls import Tls
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+
+class Client:
+    """A connection to one server, made at the first call. Threads may share it.
+
+    `address` is `host:port` or `unix:PATH`; without it, $GPUSTAT_SERVER or 127.0.0.1:50051.
+    `timeout` is each call's deadline in seconds. A failed call raises GpuStatsError.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        tls: Tls | None = None,
+    ) -> None:
+        self._endpoint = Endpoint(address, tls)
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._credentials: object = None
+        self._channels: list[grpc.Channel] = []  # The one in use comes last.
+        self._current: GpuStatsStub | None = None
+        self._watches: set[Any] = set()
+
+    def snapshot(
+        self,
+        *,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        fields: Fields = (),
+        max_age: Seconds | None = None,
+    ) -> Snapshot:
+        """The latest snapshot, or with `max_age` one that recent. Zero asks for a new reading."""
+        request = pb.GetSnapshotRequest(
+            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
+            fields=entries(fields),
+            max_age=duration(max_age),
+        )
+        try:
+            return self._stub().GetSnapshot(request, timeout=self._timeout).snapshot
+        except grpc.RpcError as error:
+            raise errors.from_rpc_error(error, self._endpoint.address) from None
+
+    def watch(
+        self,
+        *,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        fields: Fields = (),
+        interval: Seconds | None = None,
+        changes_only: bool = False,
+        on_disconnect: OnDisconnect | None = None,
+    ) -> Generator[Snapshot, None, None]:
+        """Snapshots until the client is closed. While the driver is down, each has an `error`.
+
+        It waits `timeout` for the first, and after that reconnects for as long as it takes.
+        `on_disconnect` is called once for each gap, and may raise to end the watch.
+        """
+        request = pb.WatchSnapshotsRequest(
+            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
+            fields=entries(fields),
+            interval=duration(interval),
+            changes_only=changes_only,
+        )
+        self._check_open()
+        retry = Retry(self._timeout, on_disconnect)
+        while True:
+            error = yield from self._watch_once(request, retry)
+            if self._closed.is_set() or self._closed.wait(retry.delay_after(error)):
+                return
+
+    def config(self) -> pb.GetConfigResponse:
+        """The server's settings and filtering state. It answers without a driver too."""
+        try:
+            return self._stub().GetConfig(pb.GetConfigRequest(), timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise errors.from_rpc_error(error, self._endpoint.address) from None
+
+    def close(self) -> None:
+        """Hang up, and end every watch."""
+        with self._lock:
+            self._closed.set()
+            for call in list(self._watches):
+                call.cancel()
+            while self._channels:
+                self._channels.pop().close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _stub(self) -> GpuStatsStub:
+        with self._lock:
+            self._check_open()
+            credentials = self._endpoint.credentials()
+            if not self._current or credentials != self._credentials:
+                self._credentials = credentials
+                self._channels.append(self._endpoint.open(grpc))
+                self._current = GpuStatsStub(self._channels[-1])
+                if len(self._channels) > 2:  # The one before may still have calls in flight.
+                    self._channels.pop(0).close()
+            return self._current
+
+    def _watch_once(
+        self, request: pb.WatchSnapshotsRequest, retry: Retry
+    ) -> Generator[Snapshot, None, errors.GpuStatsError]:
+        """Yield one call's snapshots, and return why it ended."""
+        address = self._endpoint.address
+        # Its own channel dials at once, with the TLS files as they are now.
+        with self._endpoint.open(grpc) as channel:
+            call: Any = GpuStatsStub(channel).WatchSnapshots(request)
+            self._watches.add(call)
+            # A gRPC deadline would cover the whole stream, not just its first snapshot.
+            timer = threading.Timer(retry.patience or 0, call.cancel)
+            if retry.patience is not None:
+                timer.start()
+            try:
+                while not self._closed.is_set() and (response := next(call, None)):
+                    timer.cancel()
+                    retry.succeeded()
+                    yield response.snapshot
+            except grpc.RpcError as error:
+                if call.cancelled():
+                    return errors.no_answer(address)
+                return errors.from_rpc_error(error, address)
+            finally:
+                timer.cancel()
+                call.cancel()
+                self._watches.discard(call)
+        return errors.stream_ended(address)
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise ValueError("The client is closed.")
