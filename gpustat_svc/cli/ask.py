@@ -1,0 +1,89 @@
+"""The commands that ask a server: `show`, `watch` and `config`."""
+
+import json
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import click
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from gpustat_client import Client, GpuStatsError
+from gpustat_svc.cli import values
+from gpustat_svc.cli.options import client_options, filter_options, json_option
+from gpustat_svc.text import plain
+from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
+
+# The `render` package is imported only where it is used: `serve` and --json do without rich.
+
+
+@click.command()
+@client_options
+@filter_options
+@json_option
+def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
+    """Print the GPUs and their processes."""
+    snapshot = client.snapshot(**selection)
+    if as_json:
+        _print_json(GetSnapshotResponse(snapshot=snapshot))
+    else:
+        from gpustat_svc.cli.render.screen import print_snapshot
+
+        print_snapshot(snapshot)
+
+
+@click.command()
+@client_options
+@filter_options
+@click.option(
+    "--interval",
+    type=values.interval,
+    metavar="DURATION",
+    help="Time between snapshots, such as 250ms.  [default: the server's]",
+)
+@json_option
+def watch(client: Client, selection: dict[str, Any], interval: float | None, as_json: bool) -> None:
+    """Follow the GPUs live, through driver outages and server restarts."""
+    screen = None
+    connected = False
+
+    def on_disconnect(error: GpuStatsError) -> None:
+        if not connected:
+            raise error  # Most likely a wrong address, which a person wants to hear of at once.
+        if screen and screen.is_live:
+            screen.show_gap(str(error))
+        else:
+            click.echo(f"gpustat-svc: reconnecting. {plain(str(error))}", err=True)
+
+    with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is how a watch ends.
+        snapshots = client.watch(**selection, interval=interval, on_disconnect=on_disconnect)
+        stack.enter_context(closing(snapshots))
+        if not as_json:
+            from gpustat_svc.cli.render.screen import Screen
+
+            screen = stack.enter_context(closing(Screen()))
+        for snapshot in snapshots:
+            connected = True
+            if screen:
+                screen.show(snapshot)
+            else:
+                _print_json(WatchSnapshotsResponse(snapshot=snapshot))
+
+
+@click.command()
+@client_options
+@json_option
+def config(client: Client, as_json: bool) -> None:
+    """Print the server's settings, which GPUs it shows, and why."""
+    response = client.config()
+    if as_json:
+        _print_json(response)
+    else:
+        from gpustat_svc.cli.render.screen import print_config
+
+        print_config(response)
+
+
+def _print_json(message: Message) -> None:
+    fields = MessageToDict(message, preserving_proto_field_name=True)
+    click.echo(json.dumps(fields, separators=(",", ":")))

@@ -1,0 +1,45 @@
+"""The server's log: one line a record on stderr, whatever text a record holds."""
+
+import json
+import logging
+from datetime import datetime, timezone
+
+from gpustat_svc.text import plain
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = f"{_time_of(record)} {record.levelname:<7} {plain(record.getMessage())}"
+        if record.exc_info:  # Indented, so that no line of it can pose as a record.
+            trace = self.formatException(record.exc_info).split("\n")
+            line += "".join(f"\n    {plain(step)}" for step in trace)
+        return line
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": _time_of(record),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+FORMATS = {"text": _TextFormatter, "json": _JsonFormatter}
+
+
+def set_up(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(FORMATS[log_format]())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    for package in ("gpustat_svc", "gpustat_client"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _time_of(record: logging.LogRecord) -> str:
+    time = datetime.fromtimestamp(record.created, timezone.utc)
+    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")

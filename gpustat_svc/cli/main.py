@@ -1,0 +1,54 @@
+"""The entry point. Whatever goes wrong ends here as one line and an exit status."""
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+from grpc import StatusCode
+
+import gpustat_svc
+from gpustat_client import GpuStatsError
+from gpustat_svc.cli.ask import config, show, watch
+from gpustat_svc.cli.serve import serve
+from gpustat_svc.text import plain
+
+EXIT_BAD_INPUT = 2
+EXIT_UNAVAILABLE = 3
+EXIT_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[serve, show, watch, config],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
+def cli() -> None:
+    """Serve this node's GPU readings over gRPC, or ask a server for them.
+
+    Exit status: 0 success, 2 bad usage or input, 3 server or driver unavailable.
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(cli.main(prog_name="gpustat-svc", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(EXIT_BAD_INPUT)
+    except click.ClickException as error:
+        _fail(error.format_message(), EXIT_BAD_INPUT)
+    except GpuStatsError as error:
+        bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
+        message = f"{error.code}: {error}" if error.code else str(error)
+        _fail(message, EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
+    except click.Abort:
+        sys.exit(EXIT_INTERRUPTED)
+    except OSError as error:  # Such as a full disk behind stdout, which Python would flush again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _fail(str(error), EXIT_BAD_INPUT)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"gpustat-svc: {plain(message)}", err=True)
+    sys.exit(status)

@@ -1,0 +1,90 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from gpustat_client import Client, Tls
+from gpustat_client.address import DEFAULT_ADDRESS, parse_address
+from gpustat_svc.cli import values
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def setting(flag: str, **details: Any) -> Decorator:
+    """An option that is also GPUSTAT_<OPTION> in the environment."""
+    variable = "GPUSTAT_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, envvar=variable, show_envvar=True, show_default=True, **details)
+
+
+def file_setting(flag: str, help: str) -> Decorator:
+    return setting(flag, type=values.path, metavar="FILE", help=help)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON each.")
+
+
+def client_options(command: Command) -> Command:
+    """Give the command a `client`."""
+
+    @setting(
+        "--server",
+        type=lambda text: str(parse_address(text)),
+        default=DEFAULT_ADDRESS,
+        metavar="ADDR",
+        help="host:port or unix:PATH.",
+    )
+    @file_setting("--tls-ca", "The authority that signed the server's certificate.")
+    @file_setting("--tls-cert", "This client's certificate, for mutual TLS.")
+    @file_setting("--tls-key", "Its key.")
+    @setting("--tls-server-name", metavar="NAME", help="The name in the server's certificate.")
+    @functools.wraps(command)
+    def with_client(server: str, **options: Any) -> None:
+        tls = {name: options.pop(f"tls_{name}") for name in ("ca", "cert", "key", "server_name")}
+        try:
+            client = Client(server, tls=Tls(**tls) if any(tls.values()) else None)
+        except ValueError as error:
+            raise click.UsageError(str(error)) from error
+        with client:
+            command(client=client, **options)
+
+    return with_client
+
+
+def filter_options(command: Command) -> Command:
+    """Give the command a `selection`: keyword arguments for the client's methods."""
+
+    @click.option(
+        "--devices",
+        type=values.devices,
+        multiple=True,
+        metavar="LIST",
+        help="Only these indices, UUIDs or PCI bus IDs, such as 0,2.",
+    )
+    @click.option(
+        "--min-free",
+        type=values.size,
+        metavar="SIZE",
+        help="Only with this much free, such as 8GiB.",
+    )
+    @click.option(
+        "--max-utilization",
+        type=click.IntRange(0, 100),
+        metavar="PERCENT",
+        help="Only if at most this busy.",
+    )
+    @click.option("--healthy", is_flag=True, help="Only healthy GPUs.")
+    @functools.wraps(command)
+    def with_selection(**options: Any) -> None:
+        selection = {
+            "devices": [entry for entries in options.pop("devices") for entry in entries],
+            "min_free_bytes": options.pop("min_free"),
+            "max_utilization_percent": options.pop("max_utilization"),
+            "healthy_only": options.pop("healthy"),
+        }
+        command(selection=selection, **options)
+
+    return with_selection

@@ -1,0 +1,184 @@
+"""A snapshot: a heading, the GPUs, what ails them, and their processes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import zip_longest
+from typing import NamedTuple
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.table import Table
+from rich.text import Text
+
+from gpustat_svc.cli.render import cells
+from gpustat_svc.cli.render.cells import field, text
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Snapshot
+
+# Each GPU's recent utilization by index, oldest first.
+History = Mapping[int, Sequence[int | None]]
+
+GAP = 2
+# The least for the index, health and each figure, so that a live table does not jitter.
+STEADY_WIDTHS = (3, 9, 9, 4, 4, 8)
+BAR_WIDTHS = (6, 20)
+HISTORY_WIDTHS = (7, 40)
+SHORTEST_NAME = 9
+
+
+class _Row(NamedTuple):
+    """A GPU, or a MIG device, which has no index."""
+
+    gpu_index: int | None
+    label: Text
+    name: Text
+    health: Text
+    memory: Memory
+    figures: list[Text]
+
+
+@dataclass
+class SnapshotView:
+    snapshot: Snapshot
+    history: History | None = None
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        snapshot = self.snapshot
+        yield _heading(snapshot)
+        if snapshot.HasField("error"):
+            yield cells.finding(snapshot.error)
+        if not snapshot.gpus:
+            if not snapshot.HasField("error"):
+                yield text(_why_empty(snapshot))
+            return
+        yield Text()
+        yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
+        if notes := list(_notes(snapshot.gpus)):
+            yield Text()
+            yield from notes
+        if any(gpu.processes for gpu in snapshot.gpus):
+            yield Text()
+            yield _process_table(snapshot.gpus)
+
+    def _gpu_table(self, width: int, ascii_only: bool) -> Table:
+        rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu)]
+        name_width, bar_width, history_width = self._share_out(width, rows)
+        table = _table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
+        table.columns[1].max_width = name_width
+        for number, least in zip((0, 2, 4, 5, 6, 7), STEADY_WIDTHS, strict=True):
+            table.columns[number].min_width = least
+        if history_width:
+            table.add_column("History", no_wrap=True, width=history_width, justify="right")
+        for row in rows:
+            bar = cells.memory_bar(row.memory, bar_width, ascii_only=ascii_only)
+            line = [row.label, row.name, row.health, bar, *row.figures]
+            if self.history and history_width and row.gpu_index is not None:
+                recent = list(self.history.get(row.gpu_index, ()))[-history_width:]
+                line.append(cells.sparkline(recent, ascii_only=ascii_only))
+            table.add_row(*line)
+        return table
+
+    def _share_out(self, width: int, rows: Sequence[_Row]) -> tuple[int, int, int]:
+        """The widths of the name, the bar and the history, from what the figures leave."""
+        columns = zip_longest(*((r.label, r.health, *r.figures) for r in rows), fillvalue=Text())
+        room = (
+            width
+            - GAP
+            - sum(
+                GAP + max(least, *(cell.cell_len for cell in column))
+                for least, column in zip(STEADY_WIDTHS, columns, strict=True)
+            )
+        )
+        bar, history = BAR_WIDTHS[0], 0
+        if self.history is not None and room >= SHORTEST_NAME + bar + GAP + HISTORY_WIDTHS[0]:
+            history = HISTORY_WIDTHS[0]
+            room -= GAP
+        name = min(max(row.name.cell_len for row in rows), room - bar - history)
+        name = max(name, len("Name"))
+        spare = max(0, room - name - bar - history)
+        bar = min(BAR_WIDTHS[1], bar + (spare // 3 if history else spare))
+        return name, bar, history and min(HISTORY_WIDTHS[1], room - name - bar)
+
+
+def _rows(gpu: Gpu) -> Iterator[_Row]:
+    figures = [
+        cells.memory_figures(gpu.memory),
+        field(gpu.utilization, "gpu_percent", "{}%"),
+        field(gpu.thermal, "gpu_celsius", "{}C"),
+        _power(gpu),
+    ]
+    health = cells.health(gpu.health.state)
+    yield _Row(gpu.index, text(gpu.index), _name(gpu), health, gpu.memory, figures)
+    for device in gpu.mig_devices:
+        name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
+        yield _Row(None, Text(), name, Text(), device.memory, [cells.memory_figures(device.memory)])
+
+
+def _heading(snapshot: Snapshot) -> Text:
+    parts = [text(snapshot.hostname, "bold")]
+    if snapshot.simulated:
+        parts.append(text("SIMULATED", "bold magenta"))
+    parts.append(text(f"driver {snapshot.driver_version or cells.UNKNOWN}"))
+    parts.append(text(f"CUDA {snapshot.cuda_version or cells.UNKNOWN}"))
+    taken = datetime.fromtimestamp(snapshot.sample_time.seconds)
+    parts.append(text(f"{taken:%Y-%m-%d %H:%M:%S}"))
+    if snapshot.filtering_active:
+        parts.append(text("filtered by CUDA_VISIBLE_DEVICES", "dim"))
+    return Text("  ").join(parts)
+
+
+def _why_empty(snapshot: Snapshot) -> str:
+    if snapshot.filtering_active:
+        return "No visible GPU matches. `gpustat-svc config` tells which are visible."
+    return "No GPU matches."
+
+
+def _name(gpu: Gpu) -> Text:
+    return text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
+
+
+def _power(gpu: Gpu) -> Text:
+    draw = field(gpu.power, "draw_watts", "{:.0f}")
+    limit = field(gpu.power, "limit_watts", "{:.0f}")
+    if draw.plain == limit.plain == cells.UNKNOWN:
+        return draw
+    return Text.assemble(draw, "/", limit, "W")
+
+
+def _notes(gpus: Sequence[Gpu]) -> Iterator[Text]:
+    for gpu in gpus:
+        style = cells.health(gpu.health.state).style
+        for condition in gpu.health.conditions:
+            label = text(f"GPU {gpu.index} {condition.code}:", str(style))
+            yield Text.assemble(label, " ", text(condition.message))
+        # An empty list would otherwise pass for an idle GPU.
+        if gpu.HasField("memory") and any(m.field == "processes" for m in gpu.missing):
+            yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
+
+
+def _process_table(gpus: Sequence[Gpu]) -> Table:
+    table = _table("GPU>", "PID>", "User", "Memory>", "SM>", "Process")
+    for gpu in gpus:
+        profiles = {device.uuid: device.profile for device in gpu.mig_devices}
+        for process in gpu.processes:
+            name = field(process, "name")
+            if process.mig_uuid:
+                place = profiles.get(process.mig_uuid) or process.mig_uuid
+                name.append(text(f" (MIG {place})", "cyan"))
+            table.add_row(
+                text(gpu.index),
+                text(process.pid),
+                field(process, "user"),
+                cells.mebibytes(process, "used_bytes"),
+                field(process, "sm_percent", "{}%"),
+                name,
+            )
+    return table
+
+
+def _table(*headers: str) -> Table:
+    """A header that ends in `>` is of a column that is set to the right."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        right = header.endswith(">")
+        table.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
+    return table

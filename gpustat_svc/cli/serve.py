@@ -1,0 +1,103 @@
+"""The `serve` command."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from gpustat_client.address import DEFAULT_ADDRESS, Address, parse_address
+from gpustat_svc.cli import logs, values
+from gpustat_svc.cli.options import file_setting, setting
+from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.telemetry.visibility import Rule
+
+_DEFAULTS = NodeSettings()
+
+
+@click.command()
+@setting(
+    "--listen",
+    type=parse_address,
+    multiple=True,
+    default=[DEFAULT_ADDRESS],
+    metavar="ADDR",
+    help="host:port or unix:PATH. Repeat it for more.",
+)
+@setting(
+    "--interval",
+    type=values.interval,
+    default=f"{_DEFAULTS.interval:g}s",
+    metavar="DURATION",
+    help="The longest time between readings.",
+)
+@setting("--simulate", is_flag=True, help="Serve a made-up node of eight GPUs.")
+@file_setting("--pause-file", "Let go of the driver while this file exists.")
+@setting(
+    "--visibility-rule",
+    type=click.Choice(get_args(Rule)),
+    default=_DEFAULTS.visibility_rule,
+    help="Skip bad entries of CUDA_VISIBLE_DEVICES, or do as CUDA does.",
+)
+@setting(
+    "--host-root",
+    type=values.directory,
+    default=str(_DEFAULTS.host_root),
+    metavar="DIR",
+    help="Where the host's /proc and /etc/passwd are.",
+)
+@setting(
+    "--fatal-xids",
+    type=values.xids,
+    default=",".join(map(str, _DEFAULTS.fatal_xids)),
+    metavar="LIST",
+    help="The XIDs that make a GPU unhealthy, or `none`.",
+)
+@setting(
+    "--max-streams",
+    type=click.IntRange(min=1),
+    default=_DEFAULTS.max_streams,
+    metavar="N",
+    help="How many watches may be open at once.",
+)
+@file_setting("--tls-cert", "The server's certificate, for TCP addresses.")
+@file_setting("--tls-key", "Its key.")
+@file_setting("--tls-client-ca", "Require client certificates from this authority.")
+@setting("--insecure", is_flag=True, help="Allow a non-loopback address without mutual TLS.")
+@setting("--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="For stderr.")
+def serve(
+    listen: tuple[Address, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_client_ca: Path | None,
+    insecure: bool,
+    log_format: str,
+    **node_settings: Any,
+) -> None:
+    """Serve the GPUs that CUDA_VISIBLE_DEVICES allows."""
+    # Imported here, because the other commands also run where uvloop does not.
+    import uvloop
+
+    from gpustat_svc.node.node import Node
+    from gpustat_svc.server import serve as server
+    from gpustat_svc.server.security import Security, StartError
+
+    if node_settings["simulate"] and node_settings["pause_file"]:
+        raise click.UsageError("--pause-file lets go of the driver, and --simulate uses none.")
+    logs.set_up(log_format)
+    _allow_many_connections()
+    try:
+        security = Security(tls_cert, tls_key, tls_client_ca, insecure)
+        uvloop.run(server.serve(Node(NodeSettings(**node_settings), os.environ), listen, security))
+    except StartError as error:
+        raise click.UsageError(str(error)) from error
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 open files would be reached long before --max-streams."""
+    import resource
+
+    _soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

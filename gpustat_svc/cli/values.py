@@ -1,0 +1,66 @@
+"""Reads the values of options. Each function raises ValueError, saying what would be right."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+
+from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
+from gpustat_svc.text import quoted, valid_unicode
+
+MAX_SIZE = (1 << 63) - 1
+
+_QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
+_SECONDS: dict[str, Decimal | int] = {"": 1, "ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600}
+# A bare G is left out: Kubernetes reads it as 10^9, and Slurm and Docker as 2^30.
+_BYTES = {"b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def interval(text: str) -> float:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if not match or match[2] not in _SECONDS:
+        raise ValueError(f"{quoted(text)} is not a duration such as 250ms or 2s.")
+    seconds = float(Decimal(match[1]) * _SECONDS[match[2]])
+    if not MIN_INTERVAL <= seconds <= MAX_INTERVAL:
+        raise ValueError(f"{quoted(text)} is not from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s.")
+    return seconds
+
+
+def size(text: str) -> int:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if not match or match[2] not in _BYTES:
+        raise ValueError(f"{quoted(text)} is not a size with a unit, such as 8GiB, 8GB or 8000MiB.")
+    count = int(Decimal(match[1]) * _BYTES[match[2]])
+    if count > MAX_SIZE:
+        raise ValueError(f"{quoted(text)} is too large.")
+    return count
+
+
+def devices(text: str) -> list[str]:
+    # An unset shell variable must not come to mean "every GPU".
+    if not (entries := valid_unicode(text).replace(",", " ").split()):
+        raise ValueError(f"{quoted(text)} names no device.")
+    return entries
+
+
+def xids(text: str) -> tuple[int, ...]:
+    if text == "none":
+        return ()
+    if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
+        raise ValueError(f"{quoted(text)} is neither a list of XIDs, such as 48,79, nor `none`.")
+    return tuple(int(entry) for entry in text.split(","))
+
+
+def path(text: str) -> Path:
+    if not text:  # To Path, that is the working directory.
+        raise ValueError("The path is empty.")
+    return Path(text)
+
+
+def directory(text: str) -> Path:
+    if not path(text).is_dir():
+        raise ValueError(f"{text!r} is not a directory.")
+    return Path(text).resolve()

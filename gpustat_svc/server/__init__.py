@@ -1,0 +1,1 @@
+"""Listeners and gRPC handlers. They translate, and leave every decision to the node."""

@@ -1,0 +1,77 @@
+"""Who may connect over TCP, and the certificates for it. Unix sockets rely on file permissions."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gpustat_client.address import TcpAddress
+from gpustat_client.tls import PemFiles, Pems, Tls
+
+log = logging.getLogger(__name__)
+
+
+class StartError(Exception):
+    """The server cannot start as asked. The text is for the operator."""
+
+
+class Security:
+    def __init__(
+        self,
+        cert: Path | None = None,
+        key: Path | None = None,
+        client_ca: Path | None = None,
+        insecure: bool = False,
+    ) -> None:
+        if bool(cert) != bool(key):
+            raise StartError("--tls-cert and --tls-key go together: give both or neither.")
+        if client_ca and not cert:
+            raise StartError("--tls-client-ca needs --tls-cert and --tls-key too.")
+        self._mutual = client_ca is not None
+        self._insecure = insecure
+        try:
+            self._files = PemFiles(Tls(ca=client_ca, cert=cert, key=key)) if cert else None
+        except ValueError as error:
+            raise StartError(str(error)) from error
+
+    def __str__(self) -> str:
+        return "mutual TLS" if self._mutual else "TLS" if self._files else "no TLS"
+
+    def check(self, endpoints: Sequence[TcpAddress]) -> None:
+        """Raise StartError unless it is safe, or asked for, to listen on these IP addresses."""
+        if self._files and not endpoints:
+            raise StartError("TLS applies to TCP addresses, and --listen names only Unix sockets.")
+        exposed = next((endpoint for endpoint in endpoints if not endpoint.is_loopback), None)
+        if not exposed or self._mutual:
+            return
+        if not self._insecure:
+            raise StartError(
+                f"{exposed} is not a loopback address. Use mutual TLS (--tls-cert, --tls-key and "
+                "--tls-client-ca), or --insecure to answer anyone who can connect."
+            )
+        log.warning("Anyone who can connect to %s can list this node's GPU processes.", exposed)
+
+    def credentials(self) -> grpc.ServerCredentials | None:
+        """For one listener. Each new connection gets the files as they are then."""
+        if not (files := self._files):
+            return None
+        in_use = files.current
+
+        def fetch() -> Any:
+            """None keeps the certificate in use."""
+            nonlocal in_use
+            files.refresh()
+            if files.current is in_use:
+                return None
+            in_use = files.current
+            return _configuration(in_use)
+
+        return grpc.dynamic_ssl_server_credentials(_configuration(in_use), fetch, self._mutual)
+
+
+def _configuration(pems: Pems) -> grpc.ServerCertificateConfiguration:
+    assert pems.key
+    assert pems.cert
+    return grpc.ssl_server_certificate_configuration([(pems.key, pems.cert)], pems.ca)
