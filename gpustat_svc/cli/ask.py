@@ -1,16 +1,14 @@
 """The commands that ask a server: `show`, `watch` and `config`."""
 
-import json
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import click
-from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
 
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import client_options, filter_options, json_option
+from gpustat_svc.cli.output import print_json
 from gpustat_svc.text import plain
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
 
@@ -25,7 +23,7 @@ def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
     """Print the GPUs and their processes."""
     snapshot = client.snapshot(**selection)
     if as_json:
-        _print_json(GetSnapshotResponse(snapshot=snapshot))
+        print_json(GetSnapshotResponse(snapshot=snapshot))
     else:
         from gpustat_svc.cli.render.screen import print_snapshot
 
@@ -67,7 +65,7 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
             if screen:
                 screen.show(snapshot)
             else:
-                _print_json(WatchSnapshotsResponse(snapshot=snapshot))
+                print_json(WatchSnapshotsResponse(snapshot=snapshot))
 
 
 @click.command()
@@ -77,13 +75,8 @@ def config(client: Client, as_json: bool) -> None:
     """Print the server's settings, which GPUs it shows, and why."""
     response = client.config()
     if as_json:
-        _print_json(response)
+        print_json(response)
     else:
         from gpustat_svc.cli.render.screen import print_config
 
         print_config(response)
-
-
-def _print_json(message: Message) -> None:
-    fields = MessageToDict(message, preserving_proto_field_name=True)
-    click.echo(json.dumps(fields, separators=(",", ":")))

@@ -1,6 +1,5 @@
 """The entry point. Whatever goes wrong ends here as one line and an exit status."""
 
-import os
 import sys
 from typing import NoReturn
 
@@ -44,9 +43,6 @@ def main() -> None:
         _fail(message, EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
     except click.Abort:
         sys.exit(EXIT_INTERRUPTED)
-    except OSError as error:  # Such as a full disk behind stdout, which Python would flush again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        _fail(str(error), EXIT_BAD_INPUT)
 
 
 def _fail(message: str, status: int) -> NoReturn:

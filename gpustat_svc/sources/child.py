@@ -16,7 +16,7 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 # A worker says BUSY every second, so this much silence means that the whole process is stuck.
 SILENCE_LIMIT = 3.0
-# Starting Python and loading the library come before its first word.
+# Python has to start before its first word.
 START_SILENCE_LIMIT = 15.0
 # Killing a process that has the driver open is reported to freeze GPUs, so it is asked first.
 STOP_GRACE = 0.8

@@ -110,8 +110,9 @@ class NvmlSource:
             await child.stop()
             return
         self._note(reading)
+        if self._settled.is_set():  # Otherwise the first read is still waiting, and will do.
+            listener.on_change()
         self._settled.set()
-        listener.on_change()
         await self._replace(child)
 
     async def _replace(self, child: Child | None) -> None:

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import sys
 import threading
 from collections.abc import Generator
 from typing import Any
@@ -130,26 +131,27 @@ class Client:
         """Yield one call's snapshots, and return why it ended."""
         address = self._endpoint.address
         # Its own channel dials at once, with the TLS files as they are now.
-        with self._endpoint.open(grpc) as channel:
-            call: Any = GpuStatsStub(channel).WatchSnapshots(request)
-            self._watches.add(call)
-            # A gRPC deadline would cover the whole stream, not just its first snapshot.
-            timer = threading.Timer(retry.patience or 0, call.cancel)
+        channel = self._endpoint.open(grpc)
+        call: Any = GpuStatsStub(channel).WatchSnapshots(request)
+        self._watches.add(call)
+        # A gRPC deadline would cover the whole stream, not just its first snapshot.
+        timer = threading.Timer(retry.patience or 0, call.cancel)
+        try:
             if retry.patience is not None:
                 timer.start()
-            try:
-                while not self._closed.is_set() and (response := next(call, None)):
-                    timer.cancel()
-                    retry.succeeded()
-                    yield response.snapshot
-            except grpc.RpcError as error:
-                if call.cancelled():
-                    return errors.no_answer(address)
-                return errors.from_rpc_error(error, address)
-            finally:
+            while not self._closed.is_set() and (response := next(call, None)):
                 timer.cancel()
-                call.cancel()
-                self._watches.discard(call)
+                retry.succeeded()
+                yield response.snapshot
+        except grpc.RpcError as error:
+            if call.cancelled():
+                return errors.no_answer(address)
+            return errors.from_rpc_error(error, address)
+        finally:
+            timer.cancel()
+            self._watches.discard(call)
+            if not sys.is_finalizing():  # Closing waits for a thread, which by then runs no more.
+                channel.close()
         return errors.stream_ended(address)
 
     def _check_open(self) -> None:

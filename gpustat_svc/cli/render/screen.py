@@ -1,11 +1,13 @@
 """Puts views on the terminal, or into a pipe as plain text."""
 
+import io
+import sys
 from collections import defaultdict, deque
 
-import click
 from rich.console import Console, RenderableType
 from rich.live import Live
 
+from gpustat_svc.cli.output import print_line, writing
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.render.config import config_view
 from gpustat_svc.cli.render.snapshot import HISTORY_WIDTHS, SnapshotView
@@ -38,7 +40,7 @@ class Screen:
     def show(self, snapshot: Snapshot) -> None:
         if not self.is_live:
             _print(self._console, SnapshotView(snapshot))
-            click.echo()
+            print_line("")
             return
         self._record(snapshot)
         self._live.start()
@@ -63,6 +65,8 @@ class Screen:
 
 
 def _console() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = PIPE_WIDTH
@@ -70,8 +74,6 @@ def _console() -> Console:
 
 
 def _print(console: Console, view: RenderableType) -> None:
-    with console.capture() as capture:
+    with writing(), console.capture() as capture:
         console.print(view)
-    output = "\n".join(line.rstrip() for line in capture.get().splitlines())
-    encoding = console.encoding
-    click.echo(output.encode(encoding, "backslashreplace").decode(encoding), color=True)
+    print_line("\n".join(line.rstrip() for line in capture.get().splitlines()))

@@ -64,6 +64,7 @@ class SnapshotView:
         name_width, bar_width, history_width = self._share_out(width, rows)
         table = _table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
         table.columns[1].max_width = name_width
+        table.columns[1].overflow = "crop" if ascii_only else "ellipsis"
         for number, least in zip((0, 2, 4, 5, 6, 7), STEADY_WIDTHS, strict=True):
             table.columns[number].min_width = least
         if history_width:

@@ -37,6 +37,7 @@ def main() -> None:
         on_busy=lambda: send(wire.BUSY),
     )
     with suppress(ConnectionError):
+        send(wire.BUSY)  # From here on, silence means trouble.
         while link.recv(1):
             send(wire.READING, reader.read().SerializeToString())
     reader.close()
