@@ -1,0 +1,153 @@
+"""The command line, run as a user runs it."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import gpustat_svc
+from gpustat_svc.cli import values
+from tests.harness import COMMAND, PATIENCE, environment, refused, run
+
+
+def start(*arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([COMMAND, *arguments], env=environment(), text=True, **pipes)
+
+
+def test_version():
+    assert run("--version").stdout == f"gpustat-svc {gpustat_svc.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "indices"),
+    [
+        (["--devices", "2,0", "--devices", "5"], [0, 2, 5]),
+        (["--min-free", "70gi"], [4, 5]),
+        (["--devices", "0 4", "--max-utilization", "0"], [4]),
+        (["--devices", "5,6", "--healthy"], [5]),
+    ],
+)
+def test_filters(simulated, options, indices):
+    shown = run("show", "--json", *options, GPUSTAT_SERVER=simulated.address).stdout
+    assert [gpu["index"] for gpu in json.loads(shown)["snapshot"]["gpus"]] == indices
+    assert shown.count("\n") == 1
+
+
+def test_matching_nothing_is_an_answer(simulated):
+    shown = run("show", "--server", simulated.address, "--min-free", "1TB")
+    assert (shown.returncode, shown.stdout.splitlines()[-1]) == (0, "No GPU matches.")
+    assert "SIMULATED" in shown.stdout
+
+
+def test_server_options_come_from_the_environment_too(serve, socket_path):
+    server = serve(
+        GPUSTAT_LISTEN=f"127.0.0.1:0 unix:{socket_path}",
+        GPUSTAT_INTERVAL="250ms",
+        GPUSTAT_SIMULATE="1",
+    )
+    config = json.loads(run("config", "--json", "--server", server.addresses[1]).stdout)["server"]
+    assert (config["poll_interval"], config["simulated"]) == ("0.250s", True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["shwo"], "No such command 'shwo'"),
+        (["show", "--bogus"], "--bogus"),
+        (["show", "--min-free", "8"], "'8' is not a size with a unit"),
+        (["show", "--max-utilization", "101"], "--max-utilization"),
+        (["show", "--devices", ""], "names no device"),
+        (["show", "--server", "node\x1b"], r"'node\x1b' is not an address"),
+        (["show", "--tls-cert", "absent.pem"], "go together"),
+        (["show", "--tls-ca", "absent\n.pem"], r"Cannot read absent\n.pem"),
+        (["watch", "--interval", "soon"], "'soon' is not a duration"),
+        (["serve", "--interval", "10ms"], "not from 0.1s to 3600s"),
+        (["serve", "--listen", "50051"], "Write host:port"),
+        (["serve", "--listen", "unix:" + "x" * 108], "too long"),
+        (["serve", "--visibility-rule", "strict"], "'lenient', 'cuda'"),
+        (["serve", "--host-root", "absent"], "'absent' is not a directory"),
+        (["serve", "--fatal-xids", "79;48"], "--fatal-xids"),
+        (["serve", "--pause-file", ""], "The path is empty"),
+        (["serve", "--simulate", "--pause-file", "p"], "--simulate uses none"),
+    ],
+)
+def test_bad_usage_gets_one_line(arguments, words):
+    assert words in refused(*arguments)
+
+
+def test_a_bad_variable_is_named():
+    assert "GPUSTAT_INTERVAL" in refused("serve", GPUSTAT_INTERVAL="fast")
+
+
+@pytest.mark.parametrize("command", ["show", "watch"])
+def test_an_unknown_device_is_bad_input(simulated, command):
+    assert "'9' names no" in refused(command, "--server", simulated.address, "--devices", "9")
+
+
+@pytest.mark.parametrize("command", ["show", "watch", "config"])
+def test_an_unreachable_server_is_status_3(socket_path, command):
+    line = refused(command, "--server", f"unix:{socket_path}", status=3)
+    assert line.startswith(f"Cannot reach unix:{socket_path}: ")
+
+
+def test_watch_prints_a_json_line_a_snapshot_through_a_restart(serve, socket_path):
+    server = serve("--listen", f"unix:{socket_path}")
+    with start("watch", "--json", "--interval", "1h", "--server", server.address) as watch:
+        try:
+            before = json.loads(watch.stdout.readline())["snapshot"]
+            server.stop()
+            assert watch.stderr.readline().startswith("gpustat-svc: reconnecting.")
+            serve("--listen", server.address)
+            after = json.loads(watch.stdout.readline())["snapshot"]
+        finally:
+            watch.send_signal(signal.SIGINT)
+        assert (watch.wait(PATIENCE), watch.stderr.read()) == (0, "")
+    assert before["server_start_time"] < after["server_start_time"]
+
+
+@pytest.mark.parametrize("options", [["--json"], []], ids=["json", "tables"])
+def test_watch_ends_quietly_when_its_reader_does(simulated, options):
+    with start("watch", *options, "--interval", "0.1", "--server", simulated.address) as watch:
+        assert "\x1b" not in watch.stdout.readline()
+        watch.stdout.close()
+        assert (watch.wait(PATIENCE), watch.stderr.read()) == (0, "")
+
+
+def test_a_full_disk_gets_one_line(simulated):
+    with Path("/dev/full").open("w") as full:
+        command = [COMMAND, "show", "--server", simulated.address]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, timeout=PATIENCE)
+    assert result.stderr == b"gpustat-svc: Cannot write the output: No space left on device.\n"
+    assert result.returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("8GiB", 8 << 30),
+        ("8gi", 8 << 30),
+        ("8GB", 8 * 10**9),
+        ("8000 MIB", 8000 << 20),
+        (".5Ti", 1 << 39),
+    ],
+)
+def test_sizes(text, count):
+    assert values.size(text) == count
+
+
+@pytest.mark.parametrize(
+    "text", ["", "8", "8G", "-1GiB", "1e3MiB", "nanGiB", "\u0668GiB", "9999999TiB"]
+)
+def test_what_is_no_size(text):
+    with pytest.raises(ValueError, match=r"not a size|too large"):
+        values.size(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("100ms", 0.1), ("2s", 2), ("1.5", 1.5), ("2m", 120)]
+)
+def test_durations(text, seconds):
+    assert values.interval(text) == seconds

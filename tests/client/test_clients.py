@@ -1,0 +1,168 @@
+import asyncio
+import inspect
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import aclosing
+from datetime import timedelta
+
+import grpc
+import pytest
+
+from gpustat_client import AsyncClient, Client, GpuStatsError
+from tests.harness import PATIENCE, environment
+
+
+@pytest.fixture
+def nobody():
+    """An address that refuses connections, and stays ours."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{closed.getsockname()[1]}"
+
+
+@pytest.fixture
+def mute():
+    """An address that takes connections, and says nothing."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("method", ["__init__", "snapshot", "watch", "config", "close"])
+def test_both_clients_take_the_same_arguments(method):
+    sync, aio = (inspect.signature(getattr(kind, method)) for kind in (Client, AsyncClient))
+    assert sync.parameters == aio.parameters
+
+
+@pytest.mark.parametrize(
+    "devices", [[1, "3"], "1,3", "3, 1", range(1, 4, 2), iter([1, 3])], ids=type
+)
+def test_devices_may_be_written_in_any_natural_way(simulated, devices):
+    snapshot = simulated.client.snapshot(devices=devices, max_age=timedelta(hours=1))
+    assert [gpu.index for gpu in snapshot.gpus] == [1, 3]
+
+
+async def test_the_async_client_makes_every_call(simulated):
+    selection = {"devices": [4, 6], "healthy_only": True, "min_free_bytes": 1, "fields": "name"}
+    async with AsyncClient(simulated.address) as client:
+        assert (await client.config()).server.simulated
+        async with aclosing(client.watch(**selection, interval=0.1)) as stream:
+            snapshots = [
+                await client.snapshot(**selection),
+                await anext(stream),
+                await anext(stream),
+            ]
+        assert [[gpu.index for gpu in snapshot.gpus] for snapshot in snapshots] == [[4]] * 3
+        for call in (client.snapshot(devices=9), anext(client.watch(devices=9))):
+            with pytest.raises(GpuStatsError, match="'9' names no visible GPU") as caught:
+                await call
+            assert caught.value.code == "DEVICE_NOT_FOUND"
+
+
+@pytest.mark.parametrize(
+    ("place", "status"),
+    [("nobody", grpc.StatusCode.UNAVAILABLE), ("mute", grpc.StatusCode.DEADLINE_EXCEEDED)],
+)
+async def test_no_call_waits_for_ever(request, place, status):
+    address = request.getfixturevalue(place)
+    errors = []
+    with Client(address, timeout=0.7) as client:
+        for call in (client.snapshot, client.config, lambda: next(client.watch())):
+            with pytest.raises(GpuStatsError, match=address) as caught:
+                call()
+            errors.append(caught.value)
+    async with AsyncClient(address, timeout=0.7) as client:
+        for call in (client.snapshot, client.config, lambda: anext(client.watch())):
+            with pytest.raises(GpuStatsError, match=address) as caught:
+                await call()
+            errors.append(caught.value)
+    assert {(error.status, error.code) for error in errors} == {(status, None)}
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+async def test_a_watch_outlives_the_server(serve, socket_path, how):
+    server = serve("--listen", f"unix:{socket_path}")
+    gaps = []
+    with Client(server.address, timeout=PATIENCE) as sync_client:
+        async with AsyncClient(server.address, timeout=PATIENCE) as async_client:
+            sync = sync_client.watch(interval=3600, on_disconnect=gaps.append)
+            aio = async_client.watch(interval=3600, on_disconnect=gaps.append)
+            before = {
+                next(sync).server_start_time.nanos,
+                (await anext(aio)).server_start_time.nanos,
+            }
+            server.stop(how)
+            waiting = asyncio.gather(asyncio.to_thread(next, sync), anext(aio))
+            await asyncio.sleep(0.5)  # Long enough for several tries to fail.
+            serve("--listen", server.address)
+            after = {snapshot.server_start_time.nanos for snapshot in await waiting}
+            await aio.aclose()
+    assert len(before) == len(after) == 1
+    assert before != after
+    assert [gap.status for gap in gaps] == [grpc.StatusCode.UNAVAILABLE] * 2
+
+
+def test_a_watch_waits_for_a_server_that_is_still_starting(serve, socket_path):
+    address = f"unix:{socket_path}"
+    with Client(address, timeout=PATIENCE) as client:
+        stream = client.watch(on_disconnect=lambda _error: serve("--listen", address))
+        assert len(next(stream).gpus) == 4
+
+
+def test_closing_ends_a_watch_in_another_thread(simulated):
+    client = Client(simulated.address)
+    stream = client.watch(interval=3600, healthy_only=True, on_disconnect=pytest.fail)
+    next(stream)
+    threading.Timer(0.1, client.close).start()
+    assert list(stream) == []
+    with pytest.raises(ValueError, match="closed"):
+        client.snapshot()
+
+
+async def test_closing_ends_an_async_watch_and_cancelling_still_cancels(simulated):
+    async with AsyncClient(simulated.address) as client:
+        streams = [client.watch(interval=3600, on_disconnect=pytest.fail) for _ in range(2)]
+        for stream in streams:
+            await anext(stream)
+        ended, cancelled = (asyncio.ensure_future(anext(stream, "end")) for stream in streams)
+        await asyncio.sleep(0.1)
+        cancelled.cancel()
+    assert await ended == "end"
+    with pytest.raises(asyncio.CancelledError):
+        await cancelled
+
+
+SYNC_SCRIPT = """
+stream = Client().watch()
+count = len(next(stream).gpus)
+"""
+ASYNC_SCRIPT = """
+async def main():
+    async for snapshot in AsyncClient().watch():
+        return len(snapshot.gpus)
+count = asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("script", [SYNC_SCRIPT, ASYNC_SCRIPT], ids=["sync", "async"])
+def test_a_script_that_just_leaves_is_quiet_light_and_ignores_proxies(simulated, nobody, script):
+    program = f"import asyncio, sys; from gpustat_client import *{script}"
+    program += 'print(count, sorted({"anyio", "click", "pynvml", "rich"} & set(sys.modules)))'
+    variables = environment(GPUSTAT_SERVER=simulated.address, grpc_proxy=f"http://{nobody}")
+    variables |= {"no_proxy": "", "no_grpc_proxy": ""}
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "8 []\n", "")
+
+
+@pytest.mark.parametrize("address", ["node", ":1", "a:65536", "http://a:1", "::1:5", "unix:"])
+def test_a_malformed_address_is_refused_at_once(address):
+    with pytest.raises(ValueError, match=repr(address)):
+        Client(address)

@@ -1,0 +1,82 @@
+import itertools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.double.machine import Machine
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import Server  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Four idle, healthy GPUs."""
+    return Machine(tmp_path / "machine")
+
+
+@pytest.fixture
+def serve(machine, tmp_path):
+    """Starts servers on `machine` as it then is. Keyword arguments are environment variables."""
+    servers = []
+    numbers = itertools.count()
+
+    def start(*arguments, **variables):
+        machine.save()
+        variables = {
+            "GPUSTAT_HOST_ROOT": str(machine.directory),
+            **machine.environment,
+            **variables,
+        }
+        servers.append(Server(tmp_path / f"server{next(numbers)}.log", *arguments, **variables))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()
+        print(server.log)  # Shown if the test failed.
+    for server in servers:
+        assert "Traceback" not in server.log or getattr(server, "may_log_traceback", False)
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """One simulated node, for the tests that only ask."""
+    server = Server(tmp_path_factory.mktemp("simulated") / "server.log", "--simulate")
+    yield server
+    assert server.stop() == 0
+    assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def socket_path():
+    """Short, as a socket's must be, unlike pytest's own paths."""
+    with tempfile.TemporaryDirectory() as directory:
+        yield Path(directory) / "gpustat.sock"
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if "GPUSTAT_TEST_CORPUS" not in os.environ:
+        lacking("GPUSTAT_TEST_CORPUS does not name a folder of captures from real machines.")
+    return Path(os.environ["GPUSTAT_TEST_CORPUS"])
+
+
+@pytest.fixture(scope="session")
+def grpcurl():
+    return shutil.which("grpcurl") or lacking("grpcurl is not installed.")
+
+
+def lacking(reason):
+    """Skip for want of something from outside, unless this run is to have it all."""
+    if os.environ.get("GPUSTAT_TEST_COMPLETE"):
+        pytest.fail(reason)
+    pytest.skip(reason)

@@ -1,0 +1,246 @@
+"""A machine for the double to be. Any value may instead be an Error, for its call to return."""
+
+import itertools
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from tests.double import library
+
+MIB, GIB = 1 << 20, 1 << 30
+NO_INSTANCE = 0xFFFFFFFF
+# Above Linux's highest PID, so that no real process has one of these.
+FIRST_PID = 5_000_000
+
+
+class Error(IntEnum):
+    INVALID_ARGUMENT = 2
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    GPU_IS_LOST = 15
+    RESET_REQUIRED = 16
+    LIB_RM_VERSION_MISMATCH = 18
+    UNKNOWN = 999
+
+
+def memory(total=80 * GIB, reserved=512 * MIB, used=0):
+    return (total, reserved, used, total - reserved - used)
+
+
+def uuid_of(number, kind="GPU"):
+    return f"{kind}-{0xA0 + number:02x}c0ffee-0000-4000-8000-{number:012x}"
+
+
+@dataclass
+class Process:
+    pid: int
+    used: int = GIB
+    lists: tuple = ("Compute",)
+    sm_percent: int | None = None
+
+
+@dataclass
+class Mig:
+    uuid: str
+    instance: tuple = (1, 0)
+    name: object = "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
+    memory: object = memory(10 * GIB, 0)
+    processes: list = field(default_factory=list)
+
+    def rows(self):
+        yield from {
+            "UUID": self.uuid,
+            "Name": self.name,
+            "GpuInstanceId": self.instance[0],
+            "ComputeInstanceId": self.instance[1],
+            "MemoryInfo": self.memory,
+            "MemoryInfo_v2": self.memory,
+        }.items()
+        yield from _lists([(process, self.instance) for process in self.processes])
+
+
+@dataclass
+class Gpu:
+    uuid: str
+    name: object = "NVIDIA H100 80GB HBM3"
+    pci_bus_id: object = "00000000:18:00.0"
+    minor_number: object = 0
+    compute_capability: object = (9, 0)
+    memory: object = memory()
+    memory_v2: Error | None = None  # Set where only the older call works.
+    utilization: object = (40, 20)
+    encoder: object = (0, 0)
+    decoder: object = (0, 0)
+    milliwatts: object = 250_000
+    limit_milliwatts: object = 700_000
+    millijoules: object = 9_000_000
+    celsius: object = 50
+    memory_celsius: object = 55
+    fan: object = Error.NOT_SUPPORTED
+    sm_mhz: object = 1980
+    memory_mhz: object = 2619
+    throttle_mask: object = 0
+    ecc_corrected: object = 0
+    ecc_uncorrected: object = 0
+    remapped_rows: object = (0, 0, 0, 0)  # Corrected, uncorrected, pending, failed.
+    recovery_action: object = 0
+    compute_mode: object = 0
+    event_types: object = 0xFF
+    processes: list = field(default_factory=list)
+    mig_mode: object = (0, 0)
+    mig_slots: dict = field(default_factory=dict)
+
+    def enable_mig(self, slots):
+        self.mig_mode, self.mig_slots = (1, 1), slots
+        self.utilization = self.encoder = self.decoder = Error.NOT_SUPPORTED
+
+    def rows(self):
+        yield from {
+            "Handle": "",
+            "UUID": self.uuid,
+            "Name": self.name,
+            "PciInfo": self.pci_bus_id,
+            "MinorNumber": self.minor_number,
+            "CudaComputeCapability": self.compute_capability,
+            "MemoryInfo": self.memory,
+            "MemoryInfo_v2": self.memory_v2 or self.memory,
+            "UtilizationRates": self.utilization,
+            "EncoderUtilization": self.encoder,
+            "DecoderUtilization": self.decoder,
+            "PowerUsage": self.milliwatts,
+            "EnforcedPowerLimit": self.limit_milliwatts,
+            "PowerManagementLimit": self.limit_milliwatts,
+            "TotalEnergyConsumption": self.millijoules,
+            "Temperature/0": self.celsius,
+            "Field/82": self.memory_celsius,
+            "FanSpeed": self.fan,
+            "ClockInfo/1": self.sm_mhz,
+            "ClockInfo/2": self.memory_mhz,
+            "CurrentClocksEventReasons": self.throttle_mask,
+            "CurrentClocksThrottleReasons": self.throttle_mask,
+            "TotalEccErrors/0": self.ecc_corrected,
+            "TotalEccErrors/1": self.ecc_uncorrected,
+            "RemappedRows": self.remapped_rows,
+            "Field/230": self.recovery_action,
+            "ComputeMode": self.compute_mode,
+            "SupportedEventTypes": self.event_types,
+            "MigMode": self.mig_mode,
+            "MaxMigDeviceCount": 7,
+        }.items()
+        for slot in range(7):
+            device = self.mig_slots.get(slot)
+            yield f"MigDevice/{slot}", device.uuid if device else Error.NOT_FOUND
+        placed = [(process, (NO_INSTANCE, NO_INSTANCE)) for process in self.processes]
+        placed += [(p, mig.instance) for mig in self.mig_slots.values() for p in mig.processes]
+        yield from _lists(placed)
+        if not self.mig_slots:
+            busy = [(p.pid, p.sm_percent) for p in self.processes if p.sm_percent is not None]
+            yield "ProcessUtilization", tuple(itertools.chain(*busy))
+
+
+def _lists(placed):
+    for kind in ("Compute", "Graphics", "MPSCompute"):
+        entries = [(p.pid, p.used, *instance) for p, instance in placed if kind in p.lists]
+        yield f"{kind}Processes", tuple(itertools.chain(*entries))
+
+
+def numbered_gpu(number):
+    bus = f"00000000:{0x18 + number:02X}:00.0"
+    return Gpu(uuid_of(number), pci_bus_id=bus, minor_number=number)
+
+
+class Machine:
+    """Lives in `directory`, which is also the host root. Changes take hold at `save`."""
+
+    def __init__(self, directory, gpu_count=4):
+        self.directory = directory
+        self.gpus = [numbered_gpu(number) for number in range(gpu_count)]
+        self.driver_version = "580.95.05"
+        self.cuda_version = 13000
+        self._faults = {}
+        self._saves = itertools.count(1)
+        (directory / "lib").mkdir(parents=True)
+        (directory / "xids").touch()
+        self.install()
+
+    @property
+    def environment(self):
+        return {"NVML_DOUBLE": str(self.directory), "LD_LIBRARY_PATH": str(self.directory / "lib")}
+
+    def install(self, **variant):
+        self.uninstall()
+        (self.directory / "lib" / library.SONAME).symlink_to(library.build(**variant))
+
+    def uninstall(self):
+        (self.directory / "lib" / library.SONAME).unlink(missing_ok=True)
+
+    def add_process(self, gpu, name="python3", uid=1000, **details):
+        """Run a process on a GPU or MIG device, with an entry in the host's /proc."""
+        proc = self.directory / "proc"
+        pid = FIRST_PID + len(list(proc.glob("*")))
+        (proc / str(pid)).mkdir(parents=True)
+        (proc / str(pid) / "comm").write_bytes(os.fsencode(name) + b"\n")
+        (proc / str(pid) / "status").write_text(f"Name:\tx\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
+        gpu.processes.append(Process(pid, **details))
+        return pid
+
+    def break_calls(self, fault, gpu=None, function="*"):
+        """Give calls a fault: an Error, or one of
+
+        hang       until the fault is lifted
+        wedge      hang for good
+        crash      SIGSEGV
+        freeze     stop the whole process
+        sleep MS   be slow
+        queue MS   be slow, one call at a time
+        poison N   from now on, every call of this process returns error N
+        """
+        device = "*" if gpu is None else gpu.uuid
+        fault = f"error {fault.value}" if isinstance(fault, Error) else fault
+        self._faults[f"{device} fault:{function}"] = fault
+        self.save()
+
+    def repair(self):
+        self._faults.clear()
+        self.save()
+
+    @contextmanager
+    def broken(self, *fault, **where):
+        self.break_calls(*fault, **where)
+        yield
+        self.repair()
+
+    def raise_xid(self, gpu, code):
+        with (self.directory / "xids").open("a") as file:
+            file.write(f"{gpu.uuid} {code}\n")
+
+    def save(self):
+        rows = {
+            "system Init": "",
+            "system Shutdown": "",
+            "system DriverVersion": self.driver_version,
+            "system CudaDriverVersion": self.cuda_version,
+            "system Count": len(self.gpus),
+            **self._faults,
+        }
+        for index, gpu in enumerate(self.gpus):
+            rows |= {f"system Device/{index}": gpu.uuid, f"{gpu.uuid} Index": index}
+            for device in (gpu, *gpu.mig_slots.values()):
+                rows |= {f"{device.uuid} {function}": answer for function, answer in device.rows()}
+        draft = self.directory / "table.new"
+        draft.write_bytes(b"".join(_line(key, answer) for key, answer in rows.items()))
+        # Inodes are reused and clocks are coarse, but the double must notice every save.
+        os.utime(draft, (0, next(self._saves)))
+        draft.replace(self.directory / "table")
+
+
+def _line(key, answer):
+    if isinstance(answer, Error):
+        answer = f"!{answer.value}"
+    elif isinstance(answer, tuple):
+        answer = " ".join(map(str, answer))
+    return os.fsencode(f"{key}\t{answer}\n")

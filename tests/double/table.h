@@ -1,0 +1,31 @@
+/* The answers and faults that machine.py writes to $NVML_DOUBLE/table, one to a line:
+ *
+ *     <device> <function>\t<answer>      numbers, or text, or !<nvmlReturn_t>
+ *     <device> fault:<function>\t<fault> either name may be *
+ *
+ * The file is read again whenever it has been replaced.
+ */
+#define _GNU_SOURCE
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <nvml.h>
+
+#pragma GCC visibility push(hidden)
+
+#define SYSTEM "system" /* The device of calls that take none. */
+#define MAX_NUMBERS 2048
+
+typedef struct {
+    char text[8192];
+    unsigned long long at[MAX_NUMBERS]; /* The text's leading numbers. */
+    unsigned count;
+} Answer;
+
+/* Suffers any fault, then answers. A function without a line is NOT_SUPPORTED. */
+nvmlReturn_t ask(const char *device, const char *function, Answer *answer);
+
+/* A handle is the device's name, at an address that lasts. */
+nvmlDevice_t handle_of(const char *device);
+
+const char *path_of(const char *file, char buffer[4096]);
+
+#pragma GCC visibility pop

@@ -1,0 +1,161 @@
+"""Runs the real command in a process of its own, for tests and benchmarks."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+import psutil
+
+from gpustat_client import Client, GpuStatsError
+from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsRequest
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+
+COMMAND = str(Path(sys.executable).with_name("gpustat-svc"))
+# Generous, because tests share a few cores. The promised times are measured by `make bench`.
+PATIENCE = 30.0
+# A peer to kill or freeze. It prints a line once it is watching the address in its argument.
+WATCHER = """
+import sys, gpustat_client
+for _ in gpustat_client.Client(sys.argv[1]).watch(interval=3600):
+    print(flush=True)
+"""
+
+
+def environment(**changes):
+    """This process's own, less whatever would steer the product."""
+    steering = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(steering)}
+    return kept | changes
+
+
+def run(*arguments, **variables):
+    return subprocess.run(
+        [COMMAND, *map(str, arguments)],
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def refused(*arguments, status=2, **variables):
+    """The one line with which the command fails."""
+    result = run(*arguments, **variables)
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("gpustat-svc: ")
+    return line.removeprefix("gpustat-svc: ")
+
+
+def channel_to(address, api=grpc, **options):
+    """A channel with gRPC's defaults, on a connection of its own."""
+    options |= {"grpc.enable_http_proxy": 0, "grpc.use_local_subchannel_pool": 1}
+    return api.insecure_channel(address, list(options.items()))
+
+
+@contextmanager
+def stalled_reader(address):
+    """A fast stream that is not read, with a window so small that the server's writes block."""
+    small_window = {"grpc.http2.bdp_probe": 0, "grpc.http2.lookahead_bytes": 1}
+    with channel_to(address, **small_window) as channel:
+        request = WatchSnapshotsRequest(interval={"nanos": 100_000_000})
+        call = GpuStatsStub(channel).WatchSnapshots(request)
+        next(call)
+        yield call
+
+
+def eventually(check, patience=PATIENCE):
+    """What `check` returns, once that is true. A failed call counts as not yet."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            if outcome := check():
+                return outcome
+        except GpuStatsError as error:
+            outcome = error
+        assert time.monotonic() < deadline, f"Still {outcome!r} after {patience} s."
+        time.sleep(0.02)
+
+
+def first(snapshots, wanted):
+    """The first of a stream's snapshots that is wanted."""
+    deadline = time.monotonic() + PATIENCE
+    for snapshot in snapshots:
+        if wanted(snapshot):
+            return snapshot
+        assert time.monotonic() < deadline, f"Still waiting, and the latest is:\n{snapshot}"
+    raise AssertionError("The stream ended.")
+
+
+def codes(gpu):
+    return [condition.code for condition in gpu.health.conditions]
+
+
+def missing(gpu):
+    """Each missing field with its reason, such as {"memory": "DENIED"}."""
+    names = {0: "", 1: "UNSUPPORTED", 2: "DENIED", 3: "FAILED", 4: "TIMED_OUT"}
+    return {entry.field: names[entry.reason] for entry in gpu.missing}
+
+
+class Server:
+    """`gpustat-svc serve`, on a free loopback port unless the arguments say where."""
+
+    def __init__(self, log_path, *arguments, command=(COMMAND,), **variables):
+        arguments = [str(argument) for argument in arguments]
+        if "--listen" not in arguments and "GPUSTAT_LISTEN" not in variables:
+            arguments += ["--listen", "127.0.0.1:0"]
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", *arguments],
+                env=environment(**variables),
+                stdout=log,
+                stderr=log,
+                cwd=log_path.parent,
+            )
+        try:
+            places = eventually(self._places)
+        except BaseException:
+            self.process.kill()
+            raise
+        self.addresses = [re.sub(r" \(.*TLS\)$", "", place) for place in places.split(", ")]
+        self.address = self.addresses[0]
+        self.client = Client(self.address, timeout=PATIENCE)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    @property
+    def workers(self):
+        """Its children that have not exited."""
+        return [child for child in psutil.Process(self.process.pid).children() if is_alive(child)]
+
+    def fresh(self, **selection):
+        return self.client.snapshot(max_age=0, **selection)
+
+    def stop(self, how=signal.SIGTERM):
+        self.client.close()
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
+
+    def _places(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r'is listening on (.*)\.("}|$)', self.log, re.MULTILINE)
+        return found and found[1]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

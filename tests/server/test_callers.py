@@ -1,0 +1,112 @@
+"""Callers that crowd, stall or vanish."""
+
+import asyncio
+import itertools
+import signal
+import subprocess
+import sys
+
+import grpc
+import pytest
+
+from gpustat_client import AsyncClient, GpuStatsError
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from tests.harness import PATIENCE, WATCHER, channel_to, eventually, stalled_reader
+
+
+def can_watch(server):
+    return next(server.client.watch())
+
+
+def test_past_the_stream_limit_only_streams_are_refused(serve):
+    server = serve("--max-streams", 2)
+    streams = [server.client.watch() for _ in range(2)]
+    for stream in streams:
+        next(stream)
+    with pytest.raises(GpuStatsError, match="limit of 2 streams") as caught:
+        can_watch(server)
+    assert caught.value.status == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert len(server.fresh().gpus) == 4
+    streams[0].close()
+    eventually(lambda: can_watch(server))
+
+
+async def test_cancelled_streams_give_their_place_back(serve):
+    server = serve("--max-streams", 50)
+    request = pb.WatchSnapshotsRequest(interval={"nanos": 100_000_000})
+    async with channel_to(server.address, grpc.aio) as channel:
+        for pause in (0, 0.001, 0.01, 0.15):  # Before, during and after the first write.
+            calls = [GpuStatsStub(channel).WatchSnapshots(request) for _ in range(50)]
+            await asyncio.sleep(pause)
+            for call in calls:
+                call.cancel()
+    streams = []
+
+    def open_another():
+        stream = server.client.watch()
+        next(stream)
+        streams.append(stream)
+        return len(streams) == 50
+
+    eventually(open_another)
+    assert "ERROR" not in server.log
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+def test_a_dead_peers_stream_is_freed(serve, how):
+    server = serve("--max-streams", 1)
+    command = [sys.executable, "-c", WATCHER, server.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
+        try:
+            assert peer.stdout.readline()
+            with pytest.raises(GpuStatsError, match="limit of 1"):
+                can_watch(server)
+            peer.send_signal(how)
+            eventually(lambda: can_watch(server), patience=2 * PATIENCE)
+        finally:
+            peer.kill()
+
+
+def test_a_stalled_reader_holds_nobody_up_and_then_skips_ahead(serve):
+    server = serve("--simulate")
+    with stalled_reader(server.address) as stalled:
+        lively = [s.sequence for s in itertools.islice(server.client.watch(interval=0.1), 20)]
+        late = []
+        while not late or late[-1] < lively[-1]:
+            late.append(next(stalled).snapshot.sequence)
+    assert len(late) < 10
+
+
+async def test_callers_that_leave_a_shared_read_do_not_spoil_it(machine, serve):
+    server = serve("--interval", "1h")
+    server.fresh()
+    machine.break_calls("sleep 10")
+    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+        calls = [asyncio.create_task(client.snapshot(max_age=0)) for _ in range(20)]
+        await asyncio.sleep(0.1)
+        for call in calls[:-1]:
+            call.cancel()
+        assert (await calls[-1]).summary.healthy_count == 4
+
+
+async def test_a_burst_of_calls_all_succeed(serve):
+    async with AsyncClient(serve().address, timeout=PATIENCE) as client:
+        snapshots = await asyncio.gather(*(client.snapshot(fields="index") for _ in range(3000)))
+    assert {len(snapshot.gpus) for snapshot in snapshots} == {4}
+
+
+def test_a_bugs_text_goes_to_the_log_and_not_to_the_caller(serve):
+    program = (
+        "from gpustat_svc.telemetry import publication; from gpustat_svc.cli.main import main\n"
+        "publication.summarize = lambda gpus: {}['private']; main()"
+    )
+    server = serve(command=[sys.executable, "-c", program])
+    server.may_log_traceback = True
+    with channel_to(server.address) as channel:
+        stub = GpuStatsStub(channel)
+        stream = stub.WatchSnapshots(pb.WatchSnapshotsRequest(), PATIENCE)
+        for call in (stub.GetSnapshot.future(pb.GetSnapshotRequest(), PATIENCE), stream):
+            assert call.code() == grpc.StatusCode.INTERNAL
+            assert "private" not in call.details()
+    assert "KeyError: 'private'" in server.log

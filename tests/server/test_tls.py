@@ -1,0 +1,172 @@
+import logging
+import os
+import ssl
+from pathlib import Path
+
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+
+from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
+from gpustat_client.address import TcpAddress
+from gpustat_svc.server.security import Security, StartError
+from tests.harness import eventually, first, refused, run
+
+
+class Pki:
+    """One authority's files in a directory: ca, server.crt, server.key, client.crt, client.key."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        directory.mkdir(exist_ok=True)
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(directory / "ca")
+        for name in ("server", "client"):
+            issued = authority.issue_cert("node.test", "127.0.0.1")
+            issued.cert_chain_pems[0].write_to_path(directory / f"{name}.crt")
+            issued.private_key_pem.write_to_path(directory / f"{name}.key")
+        self.ca, self.cert, self.key = (directory / n for n in ("ca", "server.crt", "server.key"))
+        self.one_way = ["--tls-cert", self.cert, "--tls-key", self.key]
+        self.mutual = [*self.one_way, "--tls-client-ca", self.ca]
+        self.client = Tls(ca=self.ca, cert=directory / "client.crt", key=directory / "client.key")
+
+
+@pytest.fixture
+def pki(tmp_path):
+    return Pki(tmp_path / "pki")
+
+
+def answers(address, tls):
+    with Client(address, tls=tls) as client:
+        try:
+            return len(client.snapshot().gpus) == 4
+        except GpuStatsError:
+            return False
+
+
+def test_tls_checks_the_servers_authority_and_name(serve, pki, tmp_path):
+    address = serve(*pki.one_way).address
+    assert answers(address, Tls(ca=pki.ca))
+    assert answers(address, Tls(ca=pki.ca, server_name="node.test"))
+    assert not answers(address, Tls(ca=pki.ca, server_name="other.test"))
+    assert not answers(address, Tls(ca=Pki(tmp_path / "other").ca))
+    assert not answers(address, None)
+
+
+async def test_mutual_tls_admits_only_the_authoritys_clients(serve, pki, tmp_path, socket_path):
+    server = serve(*pki.mutual, "--listen", "127.0.0.1:0", "--listen", f"unix:{socket_path}")
+    stranger = Pki(tmp_path / "other").client
+    assert not answers(server.address, Tls(ca=pki.ca))
+    assert not answers(server.address, Tls(ca=pki.ca, cert=stranger.cert, key=stranger.key))
+    assert answers(server.address, pki.client)
+    assert answers(server.addresses[1], None)
+    assert answers(server.addresses[1], pki.client)
+    async with AsyncClient(server.address, tls=pki.client) as client:
+        assert len((await client.snapshot()).gpus) == 4
+
+    options = ["--tls-ca", pki.ca, "--tls-cert", pki.client.cert, "--tls-key", pki.client.key]
+    assert "H100" in run("show", "--server", server.address, *options).stdout
+    assert refused("show", "--server", server.address, *options[:2], status=3).startswith("Cannot")
+
+
+def test_both_ends_take_up_new_files_and_open_streams_go_on(serve, pki, tmp_path):
+    server = serve(*pki.mutual)
+    old = Tls(**{name: tmp_path / name for name in ("ca", "cert", "key")})
+    for name in ("ca", "cert", "key"):
+        getattr(old, name).write_bytes(getattr(pki.client, name).read_bytes())
+    with Client(server.address, tls=pki.client) as client:
+        stream = client.watch(interval=0.1, on_disconnect=pytest.fail)
+        next(stream)
+        client.config()
+
+        Pki(pki.directory)
+        assert answers(server.address, pki.client)
+        assert not answers(server.address, old)
+        now = client.snapshot(max_age=0).sequence
+        first(stream, lambda snapshot: snapshot.sequence > now)
+        stream.close()
+
+        server.stop()
+        serve(*pki.mutual, "--listen", server.address)
+        assert eventually(client.config).server.listen_addresses == [server.address]
+
+
+async def test_the_async_client_takes_up_new_files(serve, pki):
+    server = serve(*pki.mutual)
+    async with AsyncClient(server.address, tls=pki.client) as client:
+        for _ in range(3):
+            await client.config()
+            server.stop()
+            Pki(pki.directory)
+            server = serve(*pki.mutual, "--listen", server.address)
+        assert len((await client.snapshot()).gpus) == 4
+
+
+def test_a_half_replaced_pair_leaves_the_old_one_in_use(serve, pki, tmp_path):
+    server = serve(*pki.one_way)
+    new = Pki(tmp_path / "new")
+    pki.cert.write_bytes(new.cert.read_bytes())
+    assert answers(server.address, Tls(ca=pki.ca))
+    assert answers(server.address, Tls(ca=pki.ca))
+    assert server.log.count("is not the key of") == 1
+    pki.key.write_bytes(new.key.read_bytes())
+    assert answers(server.address, Tls(ca=new.ca))
+
+
+def test_pem_files_from_windows_editors_work(serve, pki):
+    for path in pki.directory.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert answers(serve(*pki.mutual).address, pki.client)
+
+
+def encrypted(pem):
+    key = serialization.load_pem_private_key(pem, None)
+    secret = serialization.BestAvailableEncryption(b"secret")
+    return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, secret)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "words"),
+    [
+        ("cert", Path.unlink, "No such file"),
+        ("cert", lambda p: p.write_bytes(b""), "holds no PEM certificate"),
+        ("cert", lambda p: p.write_bytes(ssl.PEM_cert_to_DER_cert(p.read_text())), "is not PEM"),
+        ("ca", lambda p: p.write_bytes(p.read_bytes()[:200]), "holds no PEM certificate"),
+        ("ca", lambda p: p.write_bytes(b"x" * (9 << 20)), "limit of 8 MiB"),
+        ("key", lambda p: p.write_text("hello"), "holds no PEM private key"),
+        ("key", lambda p: p.write_bytes(encrypted(p.read_bytes())), "is encrypted"),
+        ("key", lambda p: p.with_name("client.key").replace(p), "is not the key of"),
+        ("key", lambda p: (p.unlink(), os.mkfifo(p)), "not a regular file"),
+    ],
+)
+def test_a_bad_file_is_named(pki, name, spoil, words):
+    spoil(getattr(pki, name))
+    line = refused("serve", "--simulate", "--listen", "127.0.0.1:0", *pki.mutual)
+    assert words in line
+    assert str(getattr(pki, name)) in line
+
+
+def test_tls_options_that_would_do_nothing_are_refused(pki, socket_path):
+    local = ["serve", "--listen", f"unix:{socket_path}"]
+    assert "go together" in refused(*local, "--tls-cert", pki.cert)
+    assert "needs --tls-cert" in refused(*local, "--tls-client-ca", pki.ca)
+    assert "only Unix sockets" in refused(*local, *pki.mutual)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_other_addresses_need_mutual_tls_or_insecure(pki, caplog, host):
+    # The rule itself, because no test may listen there.
+    endpoints = [TcpAddress("127.0.0.1", 1), TcpAddress(host, 1)]
+    for unsafe in (Security(), Security(pki.cert, pki.key)):
+        unsafe.check(endpoints[:1])
+        with pytest.raises(StartError, match="not a loopback address"):
+            unsafe.check(endpoints)
+    Security(pki.cert, pki.key, pki.ca).check(endpoints)
+    assert not caplog.records
+    Security(insecure=True).check(endpoints)
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+def test_the_command_applies_that_rule():
+    # An address reserved for documentation: should the rule fail, so would the bind.
+    assert "--insecure" in refused("serve", "--simulate", "--listen", "192.0.2.1:0")

@@ -1,0 +1,123 @@
+"""The output of `nvidia-smi -q -x` as plain figures, and a served GPU in the same terms.
+
+Figures are keyed by their path within Gpu. Sizes are in MiB, and N/A is None.
+"""
+
+from tests.double.machine import MIB
+
+# Where nvidia-smi has put each figure over the years.
+_TAGS = {
+    "minor_number": ["minor_number"],
+    "utilization.gpu_percent": ["utilization/gpu_util"],
+    "utilization.memory_percent": ["utilization/memory_util"],
+    "utilization.encoder_percent": ["utilization/encoder_util"],
+    "utilization.decoder_percent": ["utilization/decoder_util"],
+    "power.draw_watts": [
+        "gpu_power_readings/average_power_draw",
+        "gpu_power_readings/instant_power_draw",
+        "gpu_power_readings/power_draw",
+        "power_readings/power_draw",
+    ],
+    "power.limit_watts": [
+        "gpu_power_readings/current_power_limit",
+        "power_readings/enforced_power_limit",
+    ],
+    "thermal.gpu_celsius": ["temperature/gpu_temp"],
+    "thermal.memory_celsius": ["temperature/memory_temp"],
+    "thermal.fan_percent": ["fan_speed"],
+    "clocks.sm_mhz": ["clocks/sm_clock"],
+    "clocks.memory_mhz": ["clocks/mem_clock"],
+}
+_ECC_TAGS = {
+    "errors.ecc_corrected_count": ["sram_correctable", "dram_correctable", "single_bit/total"],
+    "errors.ecc_uncorrected_count": [
+        "sram_uncorrectable",
+        "sram_uncorrectable_parity",
+        "sram_uncorrectable_secded",
+        "dram_uncorrectable",
+        "double_bit/total",
+    ],
+}
+_PARTS = ("total", "reserved", "used", "free")
+
+
+def reported(gpu):
+    """The figures of one <gpu> element."""
+    figures = {path: next(iter(_numbers(gpu, tags)), None) for path, tags in _TAGS.items()}
+    for path, tags in _ECC_TAGS.items():
+        counts = _numbers(gpu.find("ecc_errors/volatile"), tags)
+        figures[path] = sum(counts) if counts else None
+    reasons = [*gpu.iterfind("clocks_event_reasons/*"), *gpu.iterfind("clocks_throttle_reasons/*")]
+    return figures | {
+        "uuid": gpu.findtext("uuid"),
+        "name": gpu.findtext("product_name"),
+        "pci_bus_id": gpu.findtext("pci/pci_bus_id"),
+        "memory": _reported_memory(gpu),
+        "mig_enabled": {"Enabled": True, "Disabled": False}.get(
+            gpu.findtext("mig_mode/current_mig")
+        ),
+        "clocks.throttle_reasons": (
+            {r.tag.partition("_reason_")[2] for r in reasons if r.text == "Active"}
+            if reasons
+            else None
+        ),
+        "mig_devices": {
+            _instance(device): _reported_memory(device)
+            for device in gpu.iterfind("mig_devices/mig_device")
+        },
+        "processes": {
+            int(process.findtext("pid")): _number(process, "used_memory")
+            for process in gpu.iterfind("processes/process_info")
+        },
+    }
+
+
+def served(gpu):
+    """The same figures of a Gpu message."""
+    figures = {}
+    for path in (*_TAGS, *_ECC_TAGS, "name", "pci_bus_id", "mig_enabled"):
+        parent, _, name = path.rpartition(".")
+        figures[path] = _get(getattr(gpu, parent) if parent else gpu, name)
+    no_reasons = any(entry.field == "clocks.throttle_reasons" for entry in gpu.missing)
+    return figures | {
+        "uuid": gpu.uuid,
+        "memory": _served_memory(gpu.memory),
+        "clocks.throttle_reasons": None if no_reasons else set(gpu.clocks.throttle_reasons),
+        "mig_devices": {
+            (device.gpu_instance_id, device.compute_instance_id): _served_memory(device.memory)
+            for device in gpu.mig_devices
+        },
+        "processes": {process.pid: _mebibytes(process, "used_bytes") for process in gpu.processes},
+    }
+
+
+def _number(element, tag):
+    word = (element.findtext(tag) or "").partition(" ")[0]
+    if word.isdecimal():
+        return int(word)
+    return float(word) if word.replace(".", "", 1).isdecimal() else None
+
+
+def _numbers(element, tags):
+    numbers = [_number(element, tag) for tag in tags if element is not None]
+    return [number for number in numbers if number is not None]
+
+
+def _instance(device):
+    return _number(device, "gpu_instance_id"), _number(device, "compute_instance_id")
+
+
+def _reported_memory(element):
+    return tuple(_number(element, f"fb_memory_usage/{part}") for part in _PARTS)
+
+
+def _get(message, name):
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _mebibytes(message, name):
+    return getattr(message, name) / MIB if message.HasField(name) else None
+
+
+def _served_memory(memory):
+    return tuple(_mebibytes(memory, f"{part}_bytes") for part in _PARTS)

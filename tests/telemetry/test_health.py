@@ -1,0 +1,164 @@
+import pytest
+
+from gpustat_svc.telemetry.health import FATAL_XIDS, SECOND, GpuHealth
+from gpustat_svc.v1 import snapshot_pb2 as pb
+from tests.double.machine import Error
+from tests.harness import codes, eventually, first
+
+HEALTHY, DEGRADED = pb.HEALTH_STATE_HEALTHY, pb.HEALTH_STATE_DEGRADED
+UNHEALTHY = pb.HEALTH_STATE_UNHEALTHY
+
+
+def verdict(snapshot, position=0):
+    return snapshot.gpus[position].health.state, codes(snapshot.gpus[position])
+
+
+def xids(snapshot, position=0):
+    return [xid.code for xid in snapshot.gpus[position].health.recent_xids]
+
+
+def test_each_condition_comes_and_goes_with_its_cause(machine, serve):
+    server = serve()
+    cases = [
+        ("throttle_mask", 0x20, DEGRADED, ["THERMAL_SLOWDOWN"]),
+        ("throttle_mask", 0x48, DEGRADED, ["THERMAL_SLOWDOWN"]),
+        ("throttle_mask", 0x88, DEGRADED, ["POWER_BRAKE"]),
+        ("throttle_mask", 0x05, HEALTHY, []),
+        ("ecc_corrected", 9, HEALTHY, []),
+        ("ecc_uncorrected", 1, DEGRADED, ["ECC_UNCORRECTED"]),
+        ("remapped_rows", (1, 1, 1, 0), DEGRADED, ["ROW_REMAP_PENDING"]),
+        ("remapped_rows", (0, 8, 0, 1), UNHEALTHY, ["ROW_REMAP_FAILED"]),
+        ("recovery_action", 2, UNHEALTHY, ["RECOVERY_REQUIRED"]),
+        ("milliwatts", Error.RESET_REQUIRED, UNHEALTHY, ["RECOVERY_REQUIRED"]),
+    ]
+    for answer, value, state, conditions in cases:
+        good = getattr(machine.gpus[0], answer)
+        setattr(machine.gpus[0], answer, value)
+        machine.save()
+        assert verdict(server.fresh()) == (state, conditions)
+        setattr(machine.gpus[0], answer, good)
+        machine.save()
+        assert verdict(server.fresh()) == (HEALTHY, [])
+
+
+def test_a_fault_outlasts_a_failure_of_the_call_that_shows_it(machine, serve):
+    machine.gpus[0].remapped_rows = (0, 8, 0, 1)
+    server = serve()
+    began = server.fresh().gpus[0].health.conditions[0].start_time
+    machine.break_calls(Error.UNKNOWN, machine.gpus[0], "RemappedRows")
+    snapshot = server.fresh()
+    assert verdict(snapshot) == (UNHEALTHY, ["ROW_REMAP_FAILED"])
+    assert snapshot.gpus[0].health.conditions[0].start_time == began
+
+
+def test_a_fatal_xid_is_sent_at_once_and_takes_the_gpu_out_of_filters(machine, serve):
+    server = serve("--interval", "1h")
+    everything = server.client.watch(interval=3600)
+    healthy = server.client.watch(interval=3600, healthy_only=True, changes_only=True)
+    before = next(everything)
+    next(healthy)
+
+    machine.raise_xid(machine.gpus[0], 79)
+    after = next(everything)
+    assert verdict(after) == (UNHEALTHY, ["XID_79"])
+    assert (after.sequence, after.sample_time) == (before.sequence + 1, before.sample_time)
+    assert [gpu.index for gpu in next(healthy).gpus] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("everywhere", [False, True], ids=["one GPU hangs", "every call hangs"])
+def test_an_xid_arrives_during_a_hang(machine, serve, everywhere):
+    server = serve()
+    stream = server.client.watch(interval=3600)
+    next(stream)
+    machine.break_calls("hang", None if everywhere else machine.gpus[0])
+    first(stream, lambda s: not s.gpus[0].HasField("memory"))
+    machine.raise_xid(machine.gpus[0], 119)
+    assert verdict(first(stream, lambda s: "XID_119" in codes(s.gpus[0])))[0] == UNHEALTHY
+
+
+@pytest.mark.parametrize("sign", ["energy", "recovery action"])
+def test_a_fatal_xid_outlives_the_worker_and_clears_at_a_reset(machine, serve, sign):
+    gpu = machine.gpus[0]
+    server = serve()
+    server.fresh()
+    machine.raise_xid(gpu, 48)
+    eventually(lambda: xids(server.fresh()) == [48])
+    (worker,) = server.workers
+    worker.kill()
+    gpu.millijoules += 5000
+    machine.save()
+    assert verdict(eventually(server.fresh)) == (UNHEALTHY, ["XID_48"])
+    assert server.workers != [worker]
+
+    if sign == "energy":
+        gpu.millijoules = 10
+    else:
+        gpu.recovery_action = 1
+        machine.save()
+        assert verdict(server.fresh()) == (UNHEALTHY, ["RECOVERY_REQUIRED", "XID_48"])
+        gpu.recovery_action = 0
+    machine.save()
+    snapshot = server.fresh()
+    assert (verdict(snapshot), xids(snapshot)) == ((HEALTHY, []), [48])
+
+
+def test_which_xids_are_fatal_is_a_setting(machine, serve):
+    server = serve("--fatal-xids", "13,94")
+    server.fresh()
+    for gpu, code in zip(machine.gpus, (13, 31, 79, 94), strict=True):
+        machine.raise_xid(gpu, code)
+    snapshot = eventually(lambda: xids(snapshot := server.fresh(), 3) and snapshot)
+    assert [gpu.health.state for gpu in snapshot.gpus] == [UNHEALTHY, HEALTHY, DEGRADED, UNHEALTHY]
+    assert xids(snapshot, 1) == [31]
+
+
+def test_a_hidden_gpus_xid_leaves_no_trace(machine, serve):
+    server = serve("--interval", "1h", CUDA_VISIBLE_DEVICES="0")
+    stream = server.client.watch()
+    before = next(stream)
+    machine.raise_xid(machine.gpus[1], 79)
+    machine.raise_xid(machine.gpus[0], 63)
+    after = next(stream)
+    assert (after.sequence, xids(after)) == (before.sequence + 1, [63])
+    assert "XID_79" not in server.log
+
+
+def hear(health, code, seconds):
+    xid = pb.Xid(code=code)
+    xid.event_time.FromSeconds(seconds)
+    return health.hear(xid)
+
+
+def state_at(health, seconds):
+    gpu = pb.Gpu()
+    health.observe(gpu, seconds * SECOND)
+    health.describe(gpu)
+    return gpu.health.state
+
+
+def test_other_xids_degrade_for_ten_minutes_after_the_last():
+    health = GpuHealth(FATAL_XIDS)
+    hear(health, 94, 0)
+    hear(health, 94, 100)
+    assert [state_at(health, seconds) for seconds in (101, 699, 700)] == [
+        DEGRADED,
+        DEGRADED,
+        HEALTHY,
+    ]
+
+
+def test_time_alone_never_clears_a_fatal_xid():
+    health = GpuHealth(FATAL_XIDS)
+    hear(health, 79, 0)
+    assert state_at(health, 365 * 86400) == UNHEALTHY
+
+
+def test_a_storm_of_one_xid_is_news_once_a_second():
+    health = GpuHealth(FATAL_XIDS)
+    assert [hear(health, 31, second) for second in (0, 0, 0, 1, 1)] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+    ]

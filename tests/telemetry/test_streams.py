@@ -1,0 +1,105 @@
+"""Which snapshots a stream gets. The clock is the test's, except in the last two."""
+
+import asyncio
+import itertools
+
+from gpustat_svc.telemetry.publication import MAX_VIEWS, Publication
+from gpustat_svc.telemetry.query import Query
+from gpustat_svc.telemetry.stream import Pace, Stream
+from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsResponse
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, Gpu, Snapshot
+
+
+def readings(count, period=1.0, change=lambda tick, gpus: None):
+    """Publications of two GPUs, numbered from 0."""
+    previous = None
+    for tick in range(count):
+        gpus = [Gpu(index=index, health={"state": HEALTH_STATE_HEALTHY}) for index in range(2)]
+        change(tick, gpus)
+        jitter = 0.2 * period * (-1) ** tick
+        previous = Publication(Snapshot(sequence=tick), gpus, tick * period + jitter, previous)
+        yield previous
+
+
+async def waiting(stream):
+    """The number of the snapshot that is waiting to be sent, if any."""
+    task = asyncio.ensure_future(stream.next())
+    await asyncio.sleep(0)
+    return (
+        None
+        if task.cancel()
+        else WatchSnapshotsResponse.FromString(task.result()).snapshot.sequence
+    )
+
+
+async def sent(query, pace, publications, period=1.0):
+    stream = Stream(query, pace, next(publications))
+    numbers = [await waiting(stream)]
+    for publication in publications:
+        stream.offer(publication, period / 2)
+        numbers.append(await waiting(stream))
+    return [number for number in numbers if number is not None]
+
+
+async def test_the_interval_is_kept_on_average_despite_jitter():
+    assert await sent(Query(), Pace(1.0), readings(5)) == [0, 1, 2, 3, 4]
+    assert await sent(Query(), Pace(3.0), readings(10)) == [0, 3, 6, 9]
+    assert len(await sent(Query(), Pace(1.5), readings(301))) == 201
+
+
+async def test_a_change_of_health_is_sent_at_once_but_only_to_those_it_concerns():
+    def sicken(tick, gpus):
+        if 2 <= tick < 4:
+            gpus[1].health.state = HEALTH_STATE_UNHEALTHY
+
+    for query, wanted in [
+        (Query(), [0, 2, 4]),
+        (Query(healthy_only=True), [0, 2, 4]),
+        (Query(devices=("0",)), [0]),
+    ]:
+        assert await sent(query, Pace(60.0), readings(6, change=sicken)) == wanted
+
+
+async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat():
+    def warm(tick, gpus):
+        gpus[0].thermal.gpu_celsius = tick
+        gpus[0].memory.used_bytes = 1 if tick >= 5 else 0
+
+    query, pace = Query(fields=("memory",)), Pace(1.0, changes_only=True)
+    assert await sent(query, pace, readings(70, change=warm)) == [0, 5, 35, 65]
+
+
+async def test_a_stream_that_is_not_read_holds_only_the_latest():
+    publications = readings(50)
+    stream = Stream(Query(), Pace(1.0), next(publications))
+    for publication in publications:
+        stream.offer(publication, 0.5)
+    assert [await waiting(stream), await waiting(stream)] == [49, None]
+
+
+def test_equal_queries_share_their_bytes_and_the_views_kept_are_bounded():
+    publication = next(readings(1))
+    view = publication.view(Query(fields=("memory",)))
+    assert publication.view(Query(fields=("memory",))) is view
+    for size in range(MAX_VIEWS):
+        publication.view(Query(min_free_bytes=size))
+    assert publication.view(Query(fields=("memory",))) is not view
+
+
+def test_a_stream_speeds_the_poller_up(serve):
+    stream = serve("--interval", "1h").client.watch(interval=0.1)
+    times = [snapshot.sample_time.ToNanoseconds() for snapshot in itertools.islice(stream, 5)]
+    assert times == sorted(set(times))
+
+
+def test_changes_only_passes_over_readings_that_change_nothing(machine, serve):
+    server = serve()
+    stream = server.client.watch(interval=0.1, changes_only=True, fields="thermal")
+    next(stream)
+    machine.gpus[0].milliwatts += 1000
+    machine.save()
+    for _ in range(5):
+        server.fresh()
+    machine.gpus[0].celsius = 61
+    machine.save()
+    assert next(stream).gpus[0].thermal.gpu_celsius == 61
