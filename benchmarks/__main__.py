@@ -1,0 +1,41 @@
+"""Runs every benchmark, or those named, and prints a Markdown table."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+from benchmarks import faults, footprint, load, peers
+from benchmarks.rig import Rig
+
+BENCHMARKS = {
+    "calls": load.cached_calls,
+    "streams": load.streamed_messages,
+    "sharing": load.shared_reads,
+    "churn": load.churn,
+    "scrape": peers.cached_against_scrape,
+    "query": peers.fresh_against_query,
+    "idle": footprint.idle,
+    "start": footprint.start,
+    "scale": footprint.scale,
+    "hang": faults.hang,
+    "recovery": faults.recovery,
+    "xid": faults.xid,
+    "stop": faults.stop,
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"No benchmark is called {unknown[0]}. There are: {', '.join(BENCHMARKS)}.")
+    packages = ", ".join(f"{p} {version(p)}" for p in ("grpcio", "nvitop-exporter", "gpustat"))
+    machine = f"{os.cpu_count()} {platform.machine()} cores"
+    print(f"{machine}, Python {platform.python_version()}, {packages}")
+    print("\n| Measure | Result | Target | Met | Detail |\n|---|---|---|---|---|")
+    for name in names or BENCHMARKS:
+        with Rig() as rig:
+            for figure in BENCHMARKS[name](rig):
+                print(figure, flush=True)
+
+
+main(sys.argv[1:])

@@ -1,0 +1,54 @@
+"""What the server costs when nobody asks."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.figures import ROUNDS, Figure, compare
+from benchmarks.peers import start_exporter
+from benchmarks.rig import Rig, cpu_seconds, memory_mib
+
+IDLE_SECONDS = 5.0
+
+
+def idle(rig: Rig) -> Iterator[Figure]:
+    machine = rig.machine()
+    ours = rig.serve(machine).process.pid
+    theirs, _port = start_exporter(rig, machine)
+    ratio, detail = compare(partial(_idle_cpu, ours), partial(_idle_cpu, theirs), "ms")
+    yield Figure("Idle CPU at 1 Hz over nvitop-exporter's", ratio, "×", 1 / 3, detail=detail)
+    detail = (
+        f"RSS {memory_mib(ours, 'rss'):.0f} MiB; nvitop-exporter's PSS {memory_mib(theirs):.0f} MiB"
+    )
+    yield Figure(
+        "Idle memory (PSS), server and worker", memory_mib(ours), " MiB", 70, detail=detail
+    )
+
+
+def start(rig: Rig) -> Iterator[Figure]:
+    machine = rig.machine()
+    times = []
+    for _ in range(ROUNDS):
+        began = time.monotonic()
+        server = rig.serve(machine)
+        times.append(time.monotonic() - began)
+        server.stop()
+    detail = f"slowest {max(times):.2f} s"
+    yield Figure(
+        "From start to the first snapshot", statistics.median(times), " s", 1, detail=detail
+    )
+
+
+def scale(rig: Rig) -> Iterator[Figure]:
+    small, large = (rig.serve(rig.machine(count)).process.pid for count in (8, 80))
+    ratio, detail = compare(partial(_idle_cpu, large), partial(_idle_cpu, small), "ms")
+    yield Figure("Idle CPU of 80 GPUs over that of 8", ratio, "×", 12, detail=detail)
+    yield Figure("Memory (PSS) that they add", memory_mib(large) - memory_mib(small), " MiB", 15)
+
+
+def _idle_cpu(pid: int) -> float:
+    """CPU seconds for each second."""
+    before = cpu_seconds(pid)
+    time.sleep(IDLE_SECONDS)
+    return (cpu_seconds(pid) - before) / IDLE_SECONDS

@@ -1,0 +1,7 @@
+#!/bin/sh
+# A new reading of the healthy GPUs that have 8 GiB free: their names and free memory.
+exec grpcurl -plaintext -d '{
+  "filter": {"healthy_only": true, "min_free_bytes": 8589934592},
+  "fields": ["name", "memory.free_bytes"],
+  "max_age": "0s"
+}' "${GPUSTAT_SERVER:-127.0.0.1:50051}" gpustat_svc.v1.GpuStats/GetSnapshot
