@@ -33,10 +33,12 @@ class Comparison(NamedTuple):
     detail: str
 
 
-def compare(top: Callable[[], float], bottom: Callable[[], float], unit: str) -> Comparison:
+def compare(
+    top: Callable[[], float], bottom: Callable[[], float], unit: str, rounds: int = ROUNDS
+) -> Comparison:
     """The median ratio of two times in seconds. Each takes its turn at going first."""
     top(), bottom()  # Warm-up.
-    pairs = [(top(), bottom()) if n % 2 else (bottom(), top())[::-1] for n in range(ROUNDS)]
+    pairs = [(top(), bottom()) if n % 2 else (bottom(), top())[::-1] for n in range(rounds)]
     ratios = [a / b for a, b in pairs]
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     a, b = (float(f"{statistics.median(side) * scale:.3g}") for side in zip(*pairs, strict=True))

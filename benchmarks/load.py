@@ -16,8 +16,10 @@ from benchmarks.rig import Rig, cpu_seconds, memory_mib
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from tests.harness import PATIENCE, channel_to
 
-CALL_COUNT, CALLER_COUNT = 8000, 16
-STREAM_PERIOD, STREAM_SECONDS = 0.25, 3.0
+# More than elsewhere: the margin is narrower than a shared machine's noise.
+ROUNDS = 15
+CALL_COUNT, CALLER_COUNT = 4000, 16
+STREAM_PERIOD, STREAM_SECONDS = 0.25, 2.0
 VIEW_COUNTS = {"one view": 1, "16 views": 16}
 
 
@@ -25,7 +27,9 @@ def cached_calls(rig: Rig) -> Iterator[Figure]:
     ours, floor = _ours_and_floor(rig)
     for label, count in VIEW_COUNTS.items():
         cost = partial(_cpu_per_call, requests=_views(pb.GetSnapshotRequest(), count))
-        ratio, detail = compare(partial(_run, cost, *ours), partial(_run, cost, *floor), "µs")
+        ratio, detail = compare(
+            partial(_run, cost, *ours), partial(_run, cost, *floor), "µs", ROUNDS
+        )
         yield Figure(
             f"CPU per cached call over the floor, {label}", ratio, "×", 1.25, detail=detail
         )
@@ -36,7 +40,9 @@ def streamed_messages(rig: Rig) -> Iterator[Figure]:
     request = pb.WatchSnapshotsRequest(interval=Duration(nanos=round(STREAM_PERIOD * 1e9)))
     for label, count in VIEW_COUNTS.items():
         cost = partial(_cpu_per_message, requests=_views(request, count))
-        ratio, detail = compare(partial(_run, cost, *ours), partial(_run, cost, *floor), "µs")
+        ratio, detail = compare(
+            partial(_run, cost, *ours), partial(_run, cost, *floor), "µs", ROUNDS
+        )
         name = f"CPU per message to 1,000 streams over the floor, {label}"
         yield Figure(name, ratio, "×", 1.25, detail=detail)
 

@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -87,6 +88,7 @@ def serve(
         raise click.UsageError("--pause-file lets go of the driver, and --simulate uses none.")
     logs.set_up(log_format)
     _allow_many_connections()
+    gc.freeze()  # What was imported stays, so no collection need ever walk it.
     try:
         security = Security(tls_cert, tls_key, tls_client_ca, insecure)
         uvloop.run(server.serve(Node(NodeSettings(**node_settings), os.environ), listen, security))

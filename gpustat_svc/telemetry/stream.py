@@ -1,9 +1,10 @@
 """One subscriber: decides which publications it gets, and holds at most one that is unsent."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import NamedTuple
 
-from gpustat_svc.telemetry.publication import Publication, View
+from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.query import Query, RefusalError
 
 HEARTBEAT = 30.0
@@ -25,7 +26,7 @@ class Stream:
         self.pace = pace
         self._query = query
         self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[bytes] | None = None
         self._ending: RefusalError | None = None
         self._view = first.view(query)  # The last that it was given.
         self._unsent = True
@@ -34,15 +35,12 @@ class Stream:
         self._verdicts = first.verdicts
         self._error_code = first.error_code
 
-    async def next(self) -> bytes:
+    def next(self) -> Awaitable[bytes]:
         """The next response to send. Raises RefusalError once the stream is ended."""
-        if not self._unsent and not self._ending:
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        if self._ending:
-            raise self._ending
-        self._unsent = False
-        return self._view.payload
+        waiter = self._waiter = self._loop.create_future()
+        if self._unsent or self._ending:
+            self._wake()
+        return waiter
 
     def offer(self, publication: Publication, slack: float) -> None:
         """`slack` is how early a reading may be and still be the nearest to a due time."""
@@ -51,17 +49,20 @@ class Stream:
         news = (
             publication.verdicts is not self._verdicts or publication.error_code != self._error_code
         ) and self._concerns_me(publication)
-        heartbeat = self.pace.changes_only and began + slack >= self._sent_at + HEARTBEAT
+        interval, changes_only = self.pace
+        heartbeat = changes_only and began + slack >= self._sent_at + HEARTBEAT
         if not (due or news or heartbeat):
             return
         view = publication.view(self._query)
-        if self.pace.changes_only and not heartbeat and view.content == self._view.content:
+        if changes_only and not heartbeat and view.content == self._view.content:
             return
         if due:
             on_time = began - self._due <= slack
-            self._due = (self._due if on_time else began) + self.pace.interval
+            self._due = (self._due if on_time else began) + interval
         self._sent_at = began
-        self._give(view)
+        self._view = view
+        self._unsent = True
+        self._wake()
 
     def end(self, reason: RefusalError) -> None:
         self._ending = reason
@@ -76,11 +77,11 @@ class Stream:
             before.get(index) != self._verdicts.get(index) for index in listed
         )
 
-    def _give(self, view: View) -> None:
-        self._view = view
-        self._unsent = True
-        self._wake()
-
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if not (waiter := self._waiter) or waiter.done():
+            return
+        if self._ending:
+            waiter.set_exception(self._ending)
+        else:
+            self._unsent = False
+            waiter.set_result(self._view.payload)

@@ -222,6 +222,11 @@ def test_the_three_process_lists_are_merged(machine, serve, variant):
     assert missing(read)["processes.used_bytes"] == "UNSUPPORTED"
 
 
+def test_a_long_process_list_comes_whole(machine, serve):
+    machine.gpus[0].processes = [Process(FIRST_PID + number) for number in range(150)]
+    assert len(serve().fresh().gpus[0].processes) == 150
+
+
 def test_without_any_process_call_the_list_is_missing(machine, serve):
     machine.install(without=["*RunningProcesses*"])
     machine.add_process(machine.gpus[0])

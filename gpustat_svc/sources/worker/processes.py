@@ -15,20 +15,27 @@ from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Process
 MAX_PID = (1 << 31) - 1
 # The driver samples about once a second, and leaves idle processes out.
 SAMPLE_WINDOW = 2.0
+USUAL_COUNT, MAX_COUNT = 32, 1 << 16
 _LIST_ATTEMPTS = 3
+_NO_SUCH_CALL = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
 _NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
 
 
-class _WideEntry(ctypes.Structure):
-    """What drivers from 535.43 to before 535.86 write, where all others write 24 bytes."""
+class _Entry(ctypes.Structure):
+    """nvmlProcessInfo_t."""
 
-    _fields_ = (
+    _fields_: Any = (
         ("pid", ctypes.c_uint),
         ("usedGpuMemory", ctypes.c_ulonglong),
         ("gpuInstanceId", ctypes.c_uint),
         ("computeInstanceId", ctypes.c_uint),
-        ("usedGpuCcProtectedMemory", ctypes.c_ulonglong),
     )
+
+
+class _WideEntry(_Entry):
+    """What drivers from 535.43 to before 535.86 write instead."""
+
+    _fields_ = (("usedGpuCcProtectedMemory", ctypes.c_ulonglong),)
 
 
 def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle]) -> None:
@@ -56,56 +63,37 @@ def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle])
         _read_activity(handle, gpu.processes)
 
 
-def _merge_memory(process: Process, used: int | None) -> None:
-    # A process that is in two lists has its one figure in both.
-    if used is not None and used <= MAX_BYTES:
+def _merge_memory(process: Process, used: int) -> None:
+    # All ones means unknown. A process that is in two lists has its one figure in both.
+    if used <= MAX_BYTES:
         process.used_bytes = max(process.used_bytes, used)
 
 
-def _list(kind: str, handle: Handle) -> Any:
-    name = f"nvmlDeviceGet{kind}RunningProcesses"
-    for attempts_left in reversed(range(_LIST_ATTEMPTS)):
-        try:
-            if _writes_wide_entries():
-                return _list_wide(f"{name}_v3", handle)
-            version = "v3" if _exported(f"{name}_v3") else "v2"
-            return getattr(pynvml, f"{name}_{version}")(handle)
-        except pynvml.NVMLError as error:
-            # The list outgrew its buffer between the count and the fetch.
-            if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE or not attempts_left:
-                raise
-    raise AssertionError("unreachable")
-
-
-@functools.cache
-def _exported(symbol: str) -> bool:
-    return hasattr(pynvml.nvmlLib, symbol)
-
-
-@functools.cache
-def _writes_wide_entries() -> bool:
-    return (
-        _exported("nvmlDeviceGetComputeRunningProcesses_v3")
-        and _exported("nvmlDeviceGetConfComputeMemSizeInfo")
-        and not _exported("nvmlDeviceGetRunningProcessDetailList")
-    )
-
-
-def _list_wide(symbol: str, handle: Handle) -> Any:
-    if not _exported(symbol):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-    call = getattr(pynvml.nvmlLib, symbol)
-    count = ctypes.c_uint(0)
-    status = call(handle, ctypes.byref(count), None)
-    if status == pynvml.NVML_SUCCESS:
-        return []
-    if status == pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
-        count.value = 2 * count.value + 5
-        entries = (_WideEntry * count.value)()
-        status = call(handle, ctypes.byref(count), entries)
+def _list(kind: str, handle: Handle) -> list[_Entry]:
+    """Not by pynvml's wrapper, which misreads wide entries and asks the driver twice."""
+    call, entry_type = _list_call(kind)
+    room = USUAL_COUNT
+    for _ in range(_LIST_ATTEMPTS):
+        entries, count = (entry_type * room)(), ctypes.c_uint(room)
+        status = call(handle, ctypes.byref(count), entries) if call else _NO_SUCH_CALL
         if status == pynvml.NVML_SUCCESS:
             return entries[: count.value]
+        if status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            break
+        room = 2 * max(room, within(count.value, 0, MAX_COUNT))  # It may grow meanwhile.
     raise pynvml.NVMLError(status)
+
+
+@functools.cache
+def _list_call(kind: str) -> tuple[Any, type[_Entry]]:
+    library, name = pynvml.nvmlLib, f"nvmlDeviceGet{kind}RunningProcesses"
+    if not hasattr(library, f"{name}_v3"):
+        return getattr(library, f"{name}_v2", None), _Entry
+    # Those drivers are known by what else they export.
+    wide = hasattr(library, "nvmlDeviceGetConfComputeMemSizeInfo") and not hasattr(
+        library, "nvmlDeviceGetRunningProcessDetailList"
+    )
+    return getattr(library, f"{name}_v3"), _WideEntry if wide else _Entry
 
 
 def _read_activity(handle: Handle, processes: Sequence[Process]) -> None:

@@ -4,7 +4,7 @@ This thread makes no NVML call itself, so it can always say what is stuck.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Snapshot
 INIT_PATIENCE = 3.0
 SHUTDOWN_PATIENCE = 0.5
 MAX_GPUS = 1024
+HEAD_START = 0.003
 # While one GPU is slow, how often to look whether the others have answered.
 LOOK_INTERVAL = 0.025
 
@@ -92,7 +93,7 @@ class NodeReader:
             for gpu in self._gpus:
                 gpu.close()
             self._gpus = [GpuReader(index, self._xids) for index in range(count)]
-        attempts = [gpu.start() for gpu in self._gpus]
+        attempts = list(_start_in_turn(self._gpus))
         begun = [attempt for attempt in attempts if attempt]
         for attempt in begun:
             while not self._wait(attempt.job) and time.monotonic() < _deadline(attempt, begun):
@@ -108,6 +109,19 @@ class NodeReader:
             self._busy_at = time.monotonic() + wire.BUSY_INTERVAL
             self._on_busy()
         return job.wait(LOOK_INTERVAL)
+
+
+def _start_in_turn(gpus: list[GpuReader]) -> Iterator[Attempt | None]:
+    """One after another while they are quick, and from the first slow one on, all at once.
+
+    Threads that run together pass the GIL at every call, which doubles the cost of quick calls.
+    """
+    quick = True
+    for gpu in gpus:
+        attempt = gpu.start()
+        if attempt and quick:
+            quick = attempt.job.wait(HEAD_START)
+        yield attempt
 
 
 def _deadline(straggler: Attempt, attempts: list[Attempt]) -> float:
