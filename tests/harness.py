@@ -1,12 +1,13 @@
 """Runs the real command in a process of its own, for tests and benchmarks."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -51,6 +52,20 @@ def refused(*arguments, status=2, **variables):
     (line,) = result.stderr.splitlines()
     assert line.startswith("gpustat-svc: ")
     return line.removeprefix("gpustat-svc: ")
+
+
+def first_json(command, **how):
+    """The first JSON value that a command prints, which may go on for ever."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **how | {"text": True}) as process:
+        try:
+            output = ""
+            for line in process.stdout:
+                output += line
+                with suppress(json.JSONDecodeError):
+                    return json.loads(output)
+        finally:
+            process.kill()
+    raise AssertionError(f"{command} printed no JSON: {output!r}")
 
 
 def channel_to(address, api=grpc, **options):

@@ -1,0 +1,51 @@
+"""The examples in clients/grpcurl, which know the API only through reflection."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.harness import PATIENCE, environment, first_json
+
+EXAMPLES = Path(__file__).parents[2] / "clients" / "grpcurl"
+
+
+@pytest.fixture
+def example(grpcurl, simulated):
+    variables = environment(GPUSTAT_SERVER=simulated.address)
+    return lambda name: first_json([EXAMPLES / name], env=variables)
+
+
+def test_get_snapshot(example):
+    gpus = example("get-snapshot.sh")["snapshot"]["gpus"]
+    assert {4, 5} <= {gpu["index"] for gpu in gpus} <= {0, 1, 2, 3, 4, 5, 7}
+    assert set(gpus[0]) == {"index", "uuid", "name", "memory"}
+
+
+def test_watch_snapshots(example):
+    gpus = example("watch-snapshots.sh")["snapshot"]["gpus"]
+    assert gpus[0]["index"] == 0  # Printed, although it is zero.
+    assert gpus[6]["health"]["state"] == "HEALTH_STATE_DEGRADED"
+
+
+def test_get_config(example):
+    assert example("get-config.sh")["gpuFiltering"]["filteringActive"] is False
+
+
+def test_check_health(example):
+    assert example("check-health.sh") == {"status": "SERVING"}
+
+
+def test_over_a_unix_socket_it_lists_services_and_shows_refusals(grpcurl, serve, socket_path):
+    serve("--listen", f"unix:{socket_path}")
+
+    def ask(*options, what):
+        command = [grpcurl, "-plaintext", *options, f"unix://{socket_path}", what]
+        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+
+    assert "gpustat_svc.v1.GpuStats\n" in ask(what="list").stdout
+    request = json.dumps({"filter": {"devices": ["7"]}})
+    refusal = ask("-v", "-d", request, what="gpustat_svc.v1.GpuStats/GetSnapshot")
+    assert "Code: NotFound" in refusal.stderr
+    assert "gpustat-code: DEVICE_NOT_FOUND" in refusal.stdout

@@ -1,0 +1,89 @@
+"""What a newcomer does, with the last commit and the real package index."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import PATIENCE, Server, environment, eventually, first_json
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(400)]
+
+ROOT = Path(__file__).parents[1]
+PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+def floors():
+    """Each dependency at the oldest version that the project claims to work with."""
+    block = re.search(
+        r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S
+    )
+    return [f"{name}=={version}" for name, version in re.findall(r'"([\w-]+)>=([\d.]+)', block[1])]
+
+
+@pytest.mark.parametrize("source", ["wheel beside the oldest dependencies", "git URL"])
+def test_it_installs_into_a_clean_environment_and_serves(machine, tmp_path, source):
+    python = tmp_path / "env/bin/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    if source == "git URL":
+        wanted = [f"git+file://{ROOT}"]
+    else:
+        subprocess.run([python, *PIP, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+        wanted = [*tmp_path.glob("*.whl"), *floors()]
+    subprocess.run([python, *PIP, "install", *wanted], check=True)
+
+    machine.save()
+    command = python.with_name("gpustat-svc")
+    server = Server(tmp_path / "log", command=[command], **machine.environment)
+    try:
+        outside = {"env": environment(GPUSTAT_SERVER=server.address), "cwd": tmp_path, "text": True}
+        assert subprocess.check_output([command, "show"], **outside).count("H100") == 4
+        assert len(first_json([command, "watch", "--json"], **outside)["snapshot"]["gpus"]) == 4
+    finally:
+        assert server.stop() == 0
+    assert "Traceback" not in server.log
+    assert len(list(tmp_path.glob("env/lib/*/site-packages/gpustat_*/py.typed"))) == 2
+
+
+def test_the_readmes_first_screen_works_as_typed(grpcurl, tmp_path):
+    try:
+        socket.create_server(("127.0.0.1", 50051)).close()
+    except OSError:
+        pytest.skip("Another program has the default port.")
+    clone, log = tmp_path / "clone", tmp_path / "log"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    blocks = re.findall(r"```sh\n(.*?)```", (clone / "README.md").read_text(), re.DOTALL)
+    start, commands, script = blocks[:3]
+    here = {"cwd": clone, "env": environment(PYTHONUNBUFFERED="1", MAKEFLAGS=""), "text": True}
+
+    with log.open("w") as output:
+        make = subprocess.Popen(
+            shlex.split(start, comments=True),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            **here,
+        )
+    try:
+        eventually(lambda: make.poll() is not None or "is listening" in log.read_text(), 300)
+        assert make.poll() is None, log.read_text()
+        show, stream = (shlex.split(line, comments=True) for line in commands.splitlines())
+        assert "healthy" in subprocess.check_output(show, timeout=PATIENCE, **here)
+        snapshot = first_json(stream, **here)["snapshot"]
+        assert snapshot["gpus"]
+        assert snapshot.get("simulated", False) == ("SIMULATED node" in log.read_text())
+        with subprocess.Popen(
+            ["sh", "-c", f"exec {script}"], stdout=subprocess.PIPE, **here
+        ) as python:
+            lines = [python.stdout.readline() for _ in range(2)]
+            python.kill()
+        assert all(re.match(r"\{0: \d+", line) for line in lines)
+    finally:
+        os.killpg(make.pid, signal.SIGINT)
+        make.wait(PATIENCE)
