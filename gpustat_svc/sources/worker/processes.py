@@ -24,7 +24,7 @@ _NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
 class _Entry(ctypes.Structure):
     """nvmlProcessInfo_t."""
 
-    _fields_: Any = (
+    _fields_ = (
         ("pid", ctypes.c_uint),
         ("usedGpuMemory", ctypes.c_ulonglong),
         ("gpuInstanceId", ctypes.c_uint),
@@ -32,10 +32,10 @@ class _Entry(ctypes.Structure):
     )
 
 
-class _WideEntry(_Entry):
+class _WideEntry(ctypes.Structure):
     """What drivers from 535.43 to before 535.86 write instead."""
 
-    _fields_ = (("usedGpuCcProtectedMemory", ctypes.c_ulonglong),)
+    _fields_ = (*_Entry._fields_, ("usedGpuCcProtectedMemory", ctypes.c_ulonglong))
 
 
 def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle]) -> None:
@@ -69,7 +69,7 @@ def _merge_memory(process: Process, used: int) -> None:
         process.used_bytes = max(process.used_bytes, used)
 
 
-def _list(kind: str, handle: Handle) -> list[_Entry]:
+def _list(kind: str, handle: Handle) -> list[Any]:
     """Not by pynvml's wrapper, which misreads wide entries and asks the driver twice."""
     call, entry_type = _list_call(kind)
     room = USUAL_COUNT
@@ -85,7 +85,7 @@ def _list(kind: str, handle: Handle) -> list[_Entry]:
 
 
 @functools.cache
-def _list_call(kind: str) -> tuple[Any, type[_Entry]]:
+def _list_call(kind: str) -> tuple[Any, type[ctypes.Structure]]:
     library, name = pynvml.nvmlLib, f"nvmlDeviceGet{kind}RunningProcesses"
     if not hasattr(library, f"{name}_v3"):
         return getattr(library, f"{name}_v2", None), _Entry
