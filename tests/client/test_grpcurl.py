@@ -30,7 +30,7 @@ def test_watch_snapshots(example):
 
 
 def test_get_config(example):
-    assert example("get-config.sh")["gpuFiltering"]["filteringActive"] is False
+    assert example("get-config.sh")["gpu_filtering"]["filtering_active"] is False
 
 
 def test_check_health(example):
