@@ -108,3 +108,192 @@ class GpuFiltering(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_visible_gpu_count", b"_visible_gpu_count"]) -> typing.Literal["visible_gpu_count"] | None: ...
 
 global___GpuFiltering = GpuFiltering
+
+@typing.final
+class Cdi(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_DIRS_FIELD_NUMBER: builtins.int
+    SPECS_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    @property
+    def spec_dirs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Later ones win."""
+
+    @property
+    def specs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CdiSpec]: ...
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CdiDevice]:
+        """The devices that a runtime could resolve."""
+
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]: ...
+    def __init__(
+        self,
+        *,
+        spec_dirs: collections.abc.Iterable[builtins.str] | None = ...,
+        specs: collections.abc.Iterable[global___CdiSpec] | None = ...,
+        devices: collections.abc.Iterable[global___CdiDevice] | None = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "findings", b"findings", "spec_dirs", b"spec_dirs", "specs", b"specs"]) -> None: ...
+
+global___Cdi = Cdi
+
+@typing.final
+class CdiSpec(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    MINIMUM_VERSION_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    kind: builtins.str
+    version: builtins.str
+    minimum_version: builtins.str
+    """The oldest version that has every field the file uses."""
+    error: builtins.str
+    """Why runtimes ignore this file; empty when they load it."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        kind: builtins.str = ...,
+        version: builtins.str = ...,
+        minimum_version: builtins.str = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "kind", b"kind", "minimum_version", b"minimum_version", "path", b"path", "version", b"version"]) -> None: ...
+
+global___CdiSpec = CdiSpec
+
+@typing.final
+class CdiDevice(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SPEC_PATH_FIELD_NUMBER: builtins.int
+    UUIDS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Qualified, such as nvidia.com/gpu=0."""
+    spec_path: builtins.str
+    @property
+    def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The GPUs or MIG devices behind it."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        spec_path: builtins.str = ...,
+        uuids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "spec_path", b"spec_path", "uuids", b"uuids"]) -> None: ...
+
+global___CdiDevice = CdiDevice
+
+@typing.final
+class Runtime(google.protobuf.message.Message):
+    """The container runtime that CDI checks are for. Empty means runc."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RELEASE_FIELD_NUMBER: builtins.int
+    SUPPORTED_DRIVERS_FIELD_NUMBER: builtins.int
+    ROOTFS_TYPE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """runc, crun or runsc."""
+    release: builtins.str
+    """For runsc, such as 20260520.0."""
+    rootfs_type: builtins.str
+    """Such as erofs, on which runsc skips hooks."""
+    @property
+    def supported_drivers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What `runsc nvproxy list-supported-drivers` prints."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        release: builtins.str = ...,
+        supported_drivers: collections.abc.Iterable[builtins.str] | None = ...,
+        rootfs_type: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "release", b"release", "rootfs_type", b"rootfs_type", "supported_drivers", b"supported_drivers"]) -> None: ...
+
+global___Runtime = Runtime
+
+@typing.final
+class Injection(google.protobuf.message.Message):
+    """What injection added."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_NODES_FIELD_NUMBER: builtins.int
+    MOUNTS_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
+    HOOKS_FIELD_NUMBER: builtins.int
+    @property
+    def device_nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InjectedPath]: ...
+    @property
+    def mounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___InjectedPath]: ...
+    @property
+    def env(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def hooks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Hook]: ...
+    def __init__(
+        self,
+        *,
+        device_nodes: collections.abc.Iterable[global___InjectedPath] | None = ...,
+        mounts: collections.abc.Iterable[global___InjectedPath] | None = ...,
+        env: collections.abc.Iterable[builtins.str] | None = ...,
+        hooks: collections.abc.Iterable[global___Hook] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device_nodes", b"device_nodes", "env", b"env", "hooks", b"hooks", "mounts", b"mounts"]) -> None: ...
+
+global___Injection = Injection
+
+@typing.final
+class InjectedPath(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONTAINER_PATH_FIELD_NUMBER: builtins.int
+    HOST_PATH_FIELD_NUMBER: builtins.int
+    container_path: builtins.str
+    host_path: builtins.str
+    def __init__(
+        self,
+        *,
+        container_path: builtins.str = ...,
+        host_path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["container_path", b"container_path", "host_path", b"host_path"]) -> None: ...
+
+global___InjectedPath = InjectedPath
+
+@typing.final
+class Hook(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STAGE_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    ARGS_FIELD_NUMBER: builtins.int
+    stage: builtins.str
+    """Such as createContainer."""
+    path: builtins.str
+    @property
+    def args(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        stage: builtins.str = ...,
+        path: builtins.str = ...,
+        args: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["args", b"args", "path", b"path", "stage", b"stage"]) -> None: ...
+
+global___Hook = Hook

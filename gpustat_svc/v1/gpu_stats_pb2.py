@@ -24,28 +24,33 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from gpustat_svc.v1 import config_pb2 as gpustat__svc_dot_v1_dot_config__pb2
+from gpustat_svc.v1 import finding_pb2 as gpustat__svc_dot_v1_dot_finding__pb2
 from gpustat_svc.v1 import snapshot_pb2 as gpustat__svc_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpustat_svc/v1/gpu_stats.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgpustat_svc/v1/config.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\"{\n\x12GetSnapshotRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12*\n\x07max_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"A\n\x13GetSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"\x95\x01\n\x15WatchSnapshotsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x63hanges_only\x18\x04 \x01(\x08\"D\n\x16WatchSnapshotsResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"\x12\n\x10GetConfigRequest\"p\n\x11GetConfigResponse\x12&\n\x06server\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Server\x12\x33\n\rgpu_filtering\x18\x02 \x01(\x0b\x32\x1c.gpustat_svc.v1.GpuFiltering2\x97\x02\n\x08GpuStats\x12V\n\x0bGetSnapshot\x12\".gpustat_svc.v1.GetSnapshotRequest\x1a#.gpustat_svc.v1.GetSnapshotResponse\x12\x61\n\x0eWatchSnapshots\x12%.gpustat_svc.v1.WatchSnapshotsRequest\x1a&.gpustat_svc.v1.WatchSnapshotsResponse0\x01\x12P\n\tGetConfig\x12 .gpustat_svc.v1.GetConfigRequest\x1a!.gpustat_svc.v1.GetConfigResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpustat_svc/v1/gpu_stats.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgpustat_svc/v1/config.proto\x1a\x1cgpustat_svc/v1/finding.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\"{\n\x12GetSnapshotRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12*\n\x07max_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"A\n\x13GetSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"\x95\x01\n\x15WatchSnapshotsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x63hanges_only\x18\x04 \x01(\x08\"D\n\x16WatchSnapshotsResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"<\n\x10GetConfigRequest\x12(\n\x07runtime\x18\x01 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\"\x92\x01\n\x11GetConfigResponse\x12&\n\x06server\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Server\x12\x33\n\rgpu_filtering\x18\x02 \x01(\x0b\x32\x1c.gpustat_svc.v1.GpuFiltering\x12 \n\x03\x63\x64i\x18\x03 \x01(\x0b\x32\x13.gpustat_svc.v1.Cdi\"\x81\x01\n\x17PreviewInjectionRequest\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x17\n\x0foci_config_json\x18\x02 \x01(\t\x12(\n\x07runtime\x18\x03 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\x12\x12\n\ncheck_only\x18\x04 \x01(\x08\"\xa3\x01\n\x18PreviewInjectionResponse\x12\x17\n\x0foci_config_json\x18\x01 \x01(\t\x12,\n\tinjection\x18\x02 \x01(\x0b\x32\x19.gpustat_svc.v1.Injection\x12\x15\n\rruntime_flags\x18\x03 \x03(\t\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding2\xfe\x02\n\x08GpuStats\x12V\n\x0bGetSnapshot\x12\".gpustat_svc.v1.GetSnapshotRequest\x1a#.gpustat_svc.v1.GetSnapshotResponse\x12\x61\n\x0eWatchSnapshots\x12%.gpustat_svc.v1.WatchSnapshotsRequest\x1a&.gpustat_svc.v1.WatchSnapshotsResponse0\x01\x12P\n\tGetConfig\x12 .gpustat_svc.v1.GetConfigRequest\x1a!.gpustat_svc.v1.GetConfigResponse\x12\x65\n\x10PreviewInjection\x12\'.gpustat_svc.v1.PreviewInjectionRequest\x1a(.gpustat_svc.v1.PreviewInjectionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.gpu_stats_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=142
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=265
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=267
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=332
-  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_start=335
-  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_end=484
-  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_start=486
-  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_end=554
-  _globals['_GETCONFIGREQUEST']._serialized_start=556
-  _globals['_GETCONFIGREQUEST']._serialized_end=574
-  _globals['_GETCONFIGRESPONSE']._serialized_start=576
-  _globals['_GETCONFIGRESPONSE']._serialized_end=688
-  _globals['_GPUSTATS']._serialized_start=691
-  _globals['_GPUSTATS']._serialized_end=970
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=172
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=295
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=297
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=362
+  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_start=365
+  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_end=514
+  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_start=516
+  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_end=584
+  _globals['_GETCONFIGREQUEST']._serialized_start=586
+  _globals['_GETCONFIGREQUEST']._serialized_end=646
+  _globals['_GETCONFIGRESPONSE']._serialized_start=649
+  _globals['_GETCONFIGRESPONSE']._serialized_end=795
+  _globals['_PREVIEWINJECTIONREQUEST']._serialized_start=798
+  _globals['_PREVIEWINJECTIONREQUEST']._serialized_end=927
+  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_start=930
+  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_end=1093
+  _globals['_GPUSTATS']._serialized_start=1096
+  _globals['_GPUSTATS']._serialized_end=1478
 # @@protoc_insertion_point(module_scope)

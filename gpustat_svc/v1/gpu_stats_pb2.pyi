@@ -10,6 +10,7 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
 import gpustat_svc.v1.config_pb2
+import gpustat_svc.v1.finding_pb2
 import gpustat_svc.v1.snapshot_pb2
 import typing
 
@@ -124,9 +125,16 @@ global___WatchSnapshotsResponse = WatchSnapshotsResponse
 class GetConfigRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    RUNTIME_FIELD_NUMBER: builtins.int
+    @property
+    def runtime(self) -> gpustat_svc.v1.config_pb2.Runtime: ...
     def __init__(
         self,
+        *,
+        runtime: gpustat_svc.v1.config_pb2.Runtime | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["runtime", b"runtime"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["runtime", b"runtime"]) -> None: ...
 
 global___GetConfigRequest = GetConfigRequest
 
@@ -136,17 +144,83 @@ class GetConfigResponse(google.protobuf.message.Message):
 
     SERVER_FIELD_NUMBER: builtins.int
     GPU_FILTERING_FIELD_NUMBER: builtins.int
+    CDI_FIELD_NUMBER: builtins.int
     @property
     def server(self) -> gpustat_svc.v1.config_pb2.Server: ...
     @property
     def gpu_filtering(self) -> gpustat_svc.v1.config_pb2.GpuFiltering: ...
+    @property
+    def cdi(self) -> gpustat_svc.v1.config_pb2.Cdi: ...
     def __init__(
         self,
         *,
         server: gpustat_svc.v1.config_pb2.Server | None = ...,
         gpu_filtering: gpustat_svc.v1.config_pb2.GpuFiltering | None = ...,
+        cdi: gpustat_svc.v1.config_pb2.Cdi | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["gpu_filtering", b"gpu_filtering", "server", b"server"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["gpu_filtering", b"gpu_filtering", "server", b"server"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server"]) -> None: ...
 
 global___GetConfigResponse = GetConfigResponse
+
+@typing.final
+class PreviewInjectionRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICES_FIELD_NUMBER: builtins.int
+    OCI_CONFIG_JSON_FIELD_NUMBER: builtins.int
+    RUNTIME_FIELD_NUMBER: builtins.int
+    CHECK_ONLY_FIELD_NUMBER: builtins.int
+    oci_config_json: builtins.str
+    """An OCI config.json. Empty means a blank one."""
+    check_only: builtins.bool
+    """The config has had its injection: check it, and change nothing."""
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Qualified names, such as nvidia.com/gpu=0. The config's cdi.k8s.io/ annotations add to them."""
+
+    @property
+    def runtime(self) -> gpustat_svc.v1.config_pb2.Runtime: ...
+    def __init__(
+        self,
+        *,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        oci_config_json: builtins.str = ...,
+        runtime: gpustat_svc.v1.config_pb2.Runtime | None = ...,
+        check_only: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["runtime", b"runtime"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["check_only", b"check_only", "devices", b"devices", "oci_config_json", b"oci_config_json", "runtime", b"runtime"]) -> None: ...
+
+global___PreviewInjectionRequest = PreviewInjectionRequest
+
+@typing.final
+class PreviewInjectionResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OCI_CONFIG_JSON_FIELD_NUMBER: builtins.int
+    INJECTION_FIELD_NUMBER: builtins.int
+    RUNTIME_FLAGS_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    oci_config_json: builtins.str
+    """The config as the runtime should get it."""
+    @property
+    def injection(self) -> gpustat_svc.v1.config_pb2.Injection: ...
+    @property
+    def runtime_flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Flags that the runtime needs for this config, such as --nvproxy=true."""
+
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]: ...
+    def __init__(
+        self,
+        *,
+        oci_config_json: builtins.str = ...,
+        injection: gpustat_svc.v1.config_pb2.Injection | None = ...,
+        runtime_flags: collections.abc.Iterable[builtins.str] | None = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["injection", b"injection"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "injection", b"injection", "oci_config_json", b"oci_config_json", "runtime_flags", b"runtime_flags"]) -> None: ...
+
+global___PreviewInjectionResponse = PreviewInjectionResponse

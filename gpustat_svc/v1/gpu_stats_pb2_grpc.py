@@ -52,6 +52,11 @@ class GpuStatsStub(object):
                 request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigRequest.SerializeToString,
                 response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigResponse.FromString,
                 _registered_method=True)
+        self.PreviewInjection = channel.unary_unary(
+                '/gpustat_svc.v1.GpuStats/PreviewInjection',
+                request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.FromString,
+                _registered_method=True)
 
 
 class GpuStatsServicer(object):
@@ -75,7 +80,14 @@ class GpuStatsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetConfig(self, request, context):
-        """Returns the server's settings and filtering state. Answers without a driver too.
+        """Returns the server's settings, filtering and CDI state. Answers without a driver too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewInjection(self, request, context):
+        """Resolves CDI devices as a container runtime would, and says what would go wrong.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +110,11 @@ def add_GpuStatsServicer_to_server(servicer, server):
                     servicer.GetConfig,
                     request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigRequest.FromString,
                     response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigResponse.SerializeToString,
+            ),
+            'PreviewInjection': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewInjection,
+                    request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -184,6 +201,33 @@ class GpuStats(object):
             '/gpustat_svc.v1.GpuStats/GetConfig',
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigRequest.SerializeToString,
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.GetConfigResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewInjection(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/PreviewInjection',
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,7 +40,13 @@ class GpuStatsStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the server's settings and filtering state. Answers without a driver too."""
+    """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+
+    PreviewInjection: grpc.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
+        gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse,
+    ]
+    """Resolves CDI devices as a container runtime would, and says what would go wrong."""
 
 class GpuStatsAsyncStub:
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -64,7 +70,13 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the server's settings and filtering state. Answers without a driver too."""
+    """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+
+    PreviewInjection: grpc.aio.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
+        gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse,
+    ]
+    """Resolves CDI devices as a container runtime would, and says what would go wrong."""
 
 class GpuStatsServicer(metaclass=abc.ABCMeta):
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -94,6 +106,14 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         request: gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse]]:
-        """Returns the server's settings and filtering state. Answers without a driver too."""
+        """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+
+    @abc.abstractmethod
+    def PreviewInjection(
+        self,
+        request: gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse]]:
+        """Resolves CDI devices as a container runtime would, and says what would go wrong."""
 
 def add_GpuStatsServicer_to_server(servicer: GpuStatsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -113,8 +113,8 @@ class GpuFilter(google.protobuf.message.Message):
     """Only HEALTH_STATE_HEALTHY."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Indices, UUIDs or unique UUID prefixes, MIG UUIDs or PCI bus IDs. Empty
-        means all. NOT_FOUND if, when the call opens, one names no visible GPU.
+        """Indices, UUIDs or unique UUID prefixes, MIG UUIDs, PCI bus IDs or CDI names.
+        Empty means all. NOT_FOUND if, when the call opens, one names no visible GPU.
         """
 
     def __init__(

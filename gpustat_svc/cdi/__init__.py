@@ -1,0 +1,9 @@
+"""The Container Device Interface: what a runtime would make of this node's specs, and why it fails.
+
+    file ─► go_yaml ─► decode ─► validation ─► registry ─► mapping ─► survey ─► GetConfig
+                                                           (hidden      └─► preview ─► injection
+                                                           GPUs end here)
+
+The reference is the Go library that runtimes embed, at version 1.1.0, quirks included. `checks`
+judges containers, whether a spec implies them or a caller brings one. Only `host` touches files.
+"""

@@ -1,0 +1,89 @@
+"""What gVisor's nvproxy does not carry into the sandbox."""
+
+import re
+from collections.abc import Iterator
+
+from gpustat_svc.cdi import nvidia
+from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.findings import error, note, some_of, warning
+from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, driver_number
+from gpustat_svc.v1.finding_pb2 import Finding
+
+_UNPROXIED = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", "/dev/dri/", "/dev/nvidia-caps/")
+_OTHER_DRIVERS = (nvidia.WSL, *nvidia.TEGRA)
+_MIG_REQUEST = re.compile(r"MIG-|[0-9]:[0-9]")
+
+
+def check(case: Case) -> Iterator[Finding]:
+    yield from _check_hooks(case)
+    request = case.runtime.legacy_request(case.container)
+    if request or nvidia.has_gpu(case.container):
+        yield from _check_nodes(case, request or "")
+        yield from _check_driver(case)
+
+
+def _check_hooks(case: Case) -> Iterator[Finding]:
+    runtime, hooks = case.runtime, case.container.hooks
+    if any(map(runtime.fails_on, hooks)):
+        yield error(
+            "GVISOR_HOOK_FAILS",
+            case.subject,
+            f"This runsc runs the {FAILING_HOOK} hook in {case.subject}, which fails the start.",
+            f"Use runsc {SKIPS_FAILING_HOOK}.0 or later, which skips it when nvidia-cdi-hook runs "
+            f"it. Or generate the spec with --disable-hook {FAILING_HOOK}.",
+        )
+    for why in dict.fromkeys(filter(None, map(runtime.why_skipped, hooks))):
+        skipped = [hook for hook in hooks if runtime.why_skipped(hook) == why]
+        # What skipping NVIDIA's hooks costs is judged by the library check.
+        yield (note if all(map(nvidia.is_nvidias, skipped)) else warning)(
+            "GVISOR_HOOK_SKIPPED",
+            case.subject,
+            f"In {case.subject}, {some_of(map(nvidia.action, skipped))} will not run: {why}.",
+            "If the container needs their work, do it in its image or entry point.",
+        )
+    if runtime.release is None and any(hook.hook_name == "createContainer" for hook in hooks):
+        message = "Which hooks runsc runs depends on its release. The latest was assumed."
+        yield note("NOT_CHECKED", "runtime.release", message, "Give the date in `runsc --version`.")
+
+
+def _check_nodes(case: Case, request: str) -> Iterator[Finding]:
+    nodes = case.container.device_nodes
+    if any(map(nvidia.mig_instance, nodes)) or _MIG_REQUEST.search(request):
+        yield error(
+            "GVISOR_MIG_UNSUPPORTED",
+            case.subject,
+            f"There are MIG devices in {case.subject}, and nvproxy does not support MIG.",
+            "Give gVisor containers whole GPUs, or run these under runc.",
+        )
+    if paths := [node.path for node in nodes if node.path.startswith(_OTHER_DRIVERS)]:
+        message = f"nvproxy does not proxy {some_of(paths)}, through which this GPU is used."
+        yield error("NODE_NOT_PROXIED", paths[0], message, "On WSL and Jetson, use runc or crun.")
+    elif paths := [node.path for node in nodes if node.path.startswith(_UNPROXIED)]:
+        message = f"{some_of(paths)} will exist in the sandbox, but nvproxy does not proxy them."
+        yield note("NODE_NOT_PROXIED", paths[0], message, "None is needed for CUDA or NVML.")
+    if request == "all" and nvidia.has_gpu(case.container):
+        yield note(
+            "GVISOR_ADDS_GPUS",
+            case.subject,
+            f"runsc acts on {nvidia.VISIBLE_DEVICES}=all, so {case.subject} may get more GPUs "
+            "than its device nodes say.",
+            "Take that variable out of the container's environment; CUDA images set it.",
+        )
+
+
+def _check_driver(case: Case) -> Iterator[Finding]:
+    driver = driver_number(case.driver_version)
+    if not (driver and case.runtime.supported_drivers):
+        yield note(
+            "NOT_CHECKED",
+            "runtime.supported_drivers",
+            "Whether runsc supports this driver takes both its list and the driver's version.",
+            "Give the output of `runsc nvproxy list-supported-drivers`, on the node.",
+        )
+    elif driver not in case.runtime.supported_drivers:
+        yield error(
+            "GVISOR_DRIVER_UNSUPPORTED",
+            case.driver_version,
+            f"This runsc does not support driver {case.driver_version}. It must match exactly.",
+            "Install one that `runsc nvproxy list-supported-drivers` prints, or a newer runsc.",
+        )

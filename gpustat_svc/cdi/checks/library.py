@@ -1,0 +1,171 @@
+"""Whether a program in the container can load NVML.
+
+That takes three things: the file is mounted, it has the name libnvidia-ml.so.1, and the loader
+searches its directory. NVIDIA's specs leave the last two to createContainer hooks.
+"""
+
+import posixpath
+from collections.abc import Iterator
+
+from gpustat_svc.cdi import nvidia
+from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, may_hold_libraries
+from gpustat_svc.cdi.findings import REGENERATE, error, note, some_of, warning
+from gpustat_svc.cdi.host import Lack
+from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, driver_number
+from gpustat_svc.cdi.spec import Hook
+from gpustat_svc.v1.finding_pb2 import Finding
+
+# Where some common image's loader looks without being told. The last two are CUDA images'.
+LOADER_DIRS = (
+    *(
+        prefix + directory
+        for prefix in ("/usr", "")
+        for directory in ("/lib/x86_64-linux-gnu", "/lib/aarch64-linux-gnu", "/lib64", "/lib")
+    ),
+    "/usr/local/nvidia/lib64",
+    "/usr/local/nvidia/lib",
+)
+
+
+def check(case: Case) -> Iterator[Finding]:
+    container = case.container
+    if case.runtime.legacy_request(container):
+        yield from _check_capabilities(case)
+    elif nvidia.has_gpu(container):
+        if files := _library_files(case):
+            yield from _check_loading(case, files)
+        else:
+            yield _not_mounted(case)
+    elif nvidia.has_legacy_hook(container):
+        yield error(
+            "NVML_NOT_MOUNTED",
+            case.subject,
+            f"NVIDIA's hook adds nothing to {case.subject}, which asks it for no GPU.",
+            f"Set {nvidia.VISIBLE_DEVICES} to `all`, or to indices or UUIDs.",
+        )
+
+
+def check_version(case: Case) -> Iterator[Finding]:
+    drivers = (LIBRARY, "libcuda.so")
+    names = [posixpath.basename(mount.host_path) for mount in case.container.mounts]
+    texts = [name.partition(".so.")[2] for name in names if name.startswith(drivers)]
+    texts += [
+        v for hook in case.container.hooks for v in nvidia.option(hook, "--host-driver-version")
+    ]
+    versions = [text for text in texts if DRIVER_VERSION.fullmatch(text)]
+    if not versions:
+        return
+    if not (running := driver_number(case.driver_version)):
+        message = (
+            f"The running driver's version is unknown, so {versions[0]} was not compared with it."
+        )
+        yield note("NOT_CHECKED", "driver version", message, "Run this where the driver is loaded.")
+    elif stale := [version for version in versions if driver_number(version) != running]:
+        yield error(
+            "DRIVER_VERSION_STALE",
+            case.subject,
+            f"The libraries in {case.subject} are of driver {some_of(stale)}, but the running "
+            f"driver is {case.driver_version}.",
+            f"{REGENERATE}. Then recreate the containers that were made with the old one.",
+        )
+
+
+def _library_files(case: Case) -> list[str]:
+    """Its paths in the container, under any of its names."""
+    paths = []
+    for mount in case.container.mounts:
+        inside = (
+            case.evidence.libraries.get(mount.host_path, ()) if may_hold_libraries(mount) else ()
+        )
+        paths += [posixpath.normpath(mount.container_path + below) for below in ("", *inside)]
+    return [path for path in paths if posixpath.basename(path).startswith(LIBRARY)]
+
+
+def _not_mounted(case: Case) -> Finding:
+    holders = (mount.host_path for mount in case.container.mounts if may_hold_libraries(mount))
+    if unseen := [path for path in holders if case.evidence.source(path) is Lack.UNSEEN]:
+        message = f"No mount names NVML, but it may be in {some_of(unseen)}, which was not seen."
+        return note("NOT_CHECKED", unseen[0], message, case.how_to_see)
+    message = f"There are GPU device nodes in {case.subject}, but no mount provides {SONAME}."
+    if nvidia.is_tegra(case.container):
+        return note(
+            "NVML_NOT_MOUNTED", case.subject, message, "Before JetPack 6, Jetsons have none."
+        )
+    fix = f"Give the container a CDI device's mounts and hooks, not only its nodes. {REGENERATE}."
+    return error("NVML_NOT_MOUNTED", case.subject, message, fix)
+
+
+def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
+    hooks = case.container.hooks
+    running = [hook for hook in hooks if not case.runtime.why_skipped(hook)]
+    if _loads(case, files, running):
+        return
+    if _loads(case, files, list(hooks)):
+        why = next(filter(None, map(case.runtime.why_skipped, hooks)))
+        remedy = "Use a root that is not EROFS, with" if case.runtime.erofs else "Upgrade to"
+        yield error(
+            "NVML_SONAME_NEEDS_HOOK",
+            case.subject,
+            f"In {case.subject}, programs find {SONAME} only once a hook has run, and {why}.",
+            f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, 20260601.0). Or mount "
+            f"the library a second time as {_beside(files[0])}, with its directory in "
+            "LD_LIBRARY_PATH; libcuda.so.1 needs the same.",
+        )
+    elif named := _named_directories(files, list(hooks)):
+        yield warning(
+            "NVML_NOT_ON_PATH",
+            case.subject,
+            f"In {case.subject}, {SONAME} is in {some_of(named)}, off the loader's path.",
+            "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder.",
+        )
+    else:
+        yield error(
+            "NVML_SONAME_MISSING",
+            case.subject,
+            f"In {case.subject}, {files[0]} is mounted, but nothing gives it the name {SONAME}, "
+            "which is what programs load.",
+            f"Keep the spec's update-ldcache and create-symlinks hooks, or mount the library a "
+            f"second time as {_beside(files[0])}.",
+        )
+
+
+def _loads(case: Case, files: list[str], hooks: list[Hook]) -> bool:
+    paths = nvidia.values_of(case.container.env, "LD_LIBRARY_PATH")[-1:]
+    searched = {*LOADER_DIRS, *_cached_directories(hooks)}
+    searched |= {posixpath.normpath(entry) for path in paths for entry in path.split(":")}
+    return not searched.isdisjoint(_named_directories(files, hooks))
+
+
+def _named_directories(files: list[str], hooks: list[Hook]) -> list[str]:
+    """Those in which the name SONAME exists once these hooks have run."""
+    links = [link.rpartition("::")[2] for hook in hooks for link in nvidia.option(hook, "--link")]
+    cached = _cached_directories(hooks)  # ldconfig links each library under its soname.
+    paths = [*files, *links, *(_beside(f) for f in files if posixpath.dirname(f) in cached)]
+    return [posixpath.dirname(path) for path in paths if posixpath.basename(path) == SONAME]
+
+
+def _cached_directories(hooks: list[Hook]) -> set[str]:
+    found: set[str] = set()
+    for hook in hooks:
+        if nvidia.action(hook) == "update-ldcache":
+            found.update(LOADER_DIRS, map(posixpath.normpath, nvidia.option(hook, "--folder")))
+        elif nvidia.program(hook).startswith("ldconfig"):
+            found.update(LOADER_DIRS, map(posixpath.normpath, hook.args[1:]))
+    return found
+
+
+def _check_capabilities(case: Case) -> Iterator[Finding]:
+    value = "".join(nvidia.values_of(case.container.env, "NVIDIA_DRIVER_CAPABILITIES")[-1:])
+    granted = {word.strip() for word in value.split(",")}
+    if value and not granted & {"all", "utility"} and not _library_files(case):
+        yield error(
+            "NVML_NOT_MOUNTED",
+            case.subject,
+            f"NVIDIA's hook leaves NVML out of {case.subject}: it is not asked for `utility`.",
+            "Add `utility` to NVIDIA_DRIVER_CAPABILITIES.",
+        )
+
+
+def _beside(file: str) -> str:
+    return posixpath.join(posixpath.dirname(file), SONAME)

@@ -1,0 +1,91 @@
+"""Whether the host still has what a container's mounts and device nodes refer to."""
+
+from collections.abc import Iterator
+
+from gpustat_svc.cdi import nvidia
+from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.evidence import LIBRARY, is_bind
+from gpustat_svc.cdi.findings import GENERATE, REGENERATE, error, note, some_of
+from gpustat_svc.cdi.host import Entry, Lack
+from gpustat_svc.cdi.spec import DeviceNode
+from gpustat_svc.v1.finding_pb2 import Finding
+
+_MAKE_NODES = "Run nvidia-smi and `nvidia-modprobe -u -c 0` on the host, to make the nodes."
+
+
+def check_mounts(case: Case) -> Iterator[Finding]:
+    sources = (mount.host_path for mount in case.container.mounts if is_bind(mount))
+    if gone := [path for path in sources if case.evidence.source(path) is Lack.ABSENT]:
+        gone.sort(key=lambda path: LIBRARY not in path)
+        yield error(
+            "MOUNT_SOURCE_MISSING",
+            gone[0],
+            f"The host has no {some_of(gone)}, to mount as {case.subject} asks.",
+            f"Put back what was removed, or start the driver's container. Otherwise, run {GENERATE}.",
+        )
+
+
+def check_nodes(case: Case) -> Iterator[Finding]:
+    gone, unusable = [], []
+    for node in dict.fromkeys(case.container.device_nodes):
+        found = case.evidence.node(node.source)
+        # With these, a runtime makes the node without a look at the host.
+        self_sufficient = node.type and (node.major or node.type == "p")
+        if found is Lack.ABSENT:
+            if not self_sufficient or node.path.startswith("/dev/nvidia"):
+                gone.append(node.source)
+        elif isinstance(found, Entry):
+            if not self_sufficient and (
+                not found.node_type or node.type not in ("", found.node_type)
+            ):
+                unusable.append(node.source)
+            elif _is_stale(node, found):
+                yield error(
+                    "DEVICE_NUMBER_STALE",
+                    node.source,
+                    f"{node.source} is {node.major}:{node.minor} in {case.subject}, but "
+                    f"{found.major}:{found.minor} on the host: a different device.",
+                    f"They can change at each boot, so keep specs out of /etc. {REGENERATE}.",
+                )
+    if gone:
+        message = f"The host has no {some_of(gone)}, which {case.subject} needs."
+        yield error(
+            "DEVICE_NODE_MISSING", gone[0], message, f"{_MAKE_NODES} Otherwise, run {GENERATE}."
+        )
+    if unusable:
+        yield error(
+            "DEVICE_NODE_MISSING",
+            unusable[0],
+            f"On the host, {some_of(unusable)} is not the kind of device node that {case.subject} "
+            "needs. Runtimes follow no symlink there.",
+            f"Remove what stands in its place. {_MAKE_NODES}",
+        )
+
+
+def check_seen(case: Case) -> Iterator[Finding]:
+    container, evidence = case.container, case.evidence
+    nodes = [n.source for n in container.device_nodes if evidence.node(n.source) is Lack.UNSEEN]
+    sources = [mount.host_path for mount in container.mounts if is_bind(mount)]
+    if unseen := nodes + [path for path in sources if evidence.source(path) is Lack.UNSEEN]:
+        message = f"Not seen on the host, and so not checked for {case.subject}: {some_of(unseen)}."
+        yield note("NOT_CHECKED", case.subject, message, case.how_to_see)
+
+
+def check_uvm(case: Case) -> Iterator[Finding]:
+    container = case.container
+    if not nvidia.has_node(container, nvidia.CONTROL) or nvidia.has_node(container, nvidia.UVM):
+        return
+    mounted = any(m.container_path in (nvidia.UVM, "/dev") and is_bind(m) for m in container.mounts)
+    needs_none = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL)
+    if not (mounted or needs_none or case.runtime.legacy_request(container)):
+        yield error(
+            "UVM_NOT_IN_SPEC",
+            case.subject,
+            f"There is no {nvidia.UVM} in {case.subject}, so NVML can work, but not CUDA.",
+            f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}.",
+        )
+
+
+def _is_stale(node: DeviceNode, found: Entry) -> bool:
+    recorded = (node.major, node.minor)
+    return bool(node.major and found.major) and recorded != (found.major, found.minor)

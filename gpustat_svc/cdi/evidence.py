@@ -1,0 +1,83 @@
+"""What the host shows of a container's paths, taken once so that the checks need no I/O."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field
+
+from gpustat_svc.cdi.host import Entry, Host, Lack
+from gpustat_svc.cdi.spec import Edits, Mount
+
+LIBRARY = "libnvidia-ml.so"
+SONAME = f"{LIBRARY}.1"
+DRIVER_VERSION = re.compile(r"(?<![0-9.])[0-9]{3}\.[0-9]{1,3}(?:\.[0-9]{1,3})?(?![0-9.])")
+
+# A mounted directory of such a name may bring libraries, in itself or in one of these.
+_LIBRARY_HOLDER = re.compile(r"lib(32|64)?|\w+-linux-gnu|usr|current|wsl|driver|[\w-]*nvidia")
+_LIBRARY_SUBDIRS = ("", "/lib64", "/lib", "/lib/x86_64-linux-gnu", "/lib/aarch64-linux-gnu")
+
+
+@dataclass
+class Evidence:
+    """A path that is in none of these was not looked at."""
+
+    nodes: dict[str, Entry | Lack] = field(default_factory=dict)
+    sources: dict[str, Entry | Lack] = field(default_factory=dict)
+    # For a mounted directory, the paths within it that are NVML under some name.
+    libraries: dict[str, list[str]] = field(default_factory=dict)
+
+    def gather(self, edits: Edits, host: Host) -> None:
+        for node in edits.device_nodes:
+            if node.source not in self.nodes:
+                self.nodes[node.source] = host.look(node.source, follow=False)
+        for mount in filter(is_bind, edits.mounts):
+            source = mount.host_path
+            if source not in self.sources and source.startswith("/"):
+                self.sources[source] = host.look(source)
+            if may_hold_libraries(mount) and isinstance(self.sources.get(source), Entry):
+                self.libraries[source] = _libraries_in(source, host)
+
+    def about(self, edits: Edits) -> "Evidence":
+        """The part that concerns these edits."""
+        nodes = {node.source for node in edits.device_nodes}
+        sources = {mount.host_path for mount in edits.mounts}
+        return Evidence(
+            {path: found for path, found in self.nodes.items() if path in nodes},
+            {path: found for path, found in self.sources.items() if path in sources},
+            {path: found for path, found in self.libraries.items() if path in sources},
+        )
+
+    def node(self, path: str) -> Entry | Lack:
+        return self.nodes.get(path, Lack.UNSEEN)
+
+    def source(self, path: str) -> Entry | Lack:
+        return self.sources.get(path, Lack.UNSEEN)
+
+
+def is_bind(mount: Mount) -> bool:
+    return mount.type in ("", "bind", "none") or bool({"bind", "rbind"} & set(mount.options))
+
+
+def may_hold_libraries(mount: Mount) -> bool:
+    name = posixpath.basename(mount.container_path.rstrip("/"))
+    return is_bind(mount) and bool(_LIBRARY_HOLDER.fullmatch(name))
+
+
+def loaded_driver(host: Host) -> str:
+    """The kernel module's version, for when NVML cannot tell it. Empty if unknown."""
+    for path in ("/sys/module/nvidia/version", "/proc/driver/nvidia/version"):
+        try:
+            if isinstance(host.look(path), Entry) and (
+                match := DRIVER_VERSION.search(host.read(path).decode(errors="replace"))
+            ):
+                return match[0]
+        except OSError:
+            continue
+    return ""
+
+
+def _libraries_in(directory: str, host: Host) -> list[str]:
+    found = []
+    for below in _LIBRARY_SUBDIRS:
+        if not isinstance(names := host.names_in(directory + below), Lack):
+            found += [f"{below}/{name}" for name in names if name.startswith(LIBRARY)]
+    return found

@@ -1,0 +1,166 @@
+"""What a runtime would make of a container's config and CDI devices, and what would go wrong."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gpustat_svc.cdi import checks, injection, nvidia, oci
+from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.evidence import Evidence
+from gpustat_svc.cdi.findings import error, note, ranked, some_of, warning
+from gpustat_svc.cdi.host import Host, Lack
+from gpustat_svc.cdi.limits import InputError
+from gpustat_svc.cdi.mapping import is_shown
+from gpustat_svc.cdi.registry import Definition
+from gpustat_svc.cdi.runtime import make_runtime
+from gpustat_svc.cdi.spec import Edits
+from gpustat_svc.cdi.survey import Survey
+from gpustat_svc.telemetry.query import MAX_SELECTORS, RefusalError, bad_request
+from gpustat_svc.text import quoted, valid_unicode
+from gpustat_svc.v1.config_pb2 import Injection
+from gpustat_svc.v1.finding_pb2 import Finding
+from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest, PreviewInjectionResponse
+
+SUBJECT = "the container"
+NVPROXY_FLAG = "--nvproxy=true"
+# It ends up in a gRPC trailer, where a long one would be dropped with the status.
+MAX_REFUSAL_LENGTH = 600
+
+_ASK_LOCALLY = "A server probes no path that a request names. Run `gpustat-svc inject` on the node."
+
+
+def preview(
+    request: PreviewInjectionRequest, survey: Survey, host: Host | None = None
+) -> PreviewInjectionResponse:
+    """The config's own paths are probed only if `host` is given. Raises RefusalError."""
+    runtime = make_runtime(request.runtime)
+    config, names = _read(request)
+    definitions = [] if request.check_only else [_resolve(name, survey) for name in names]
+    edits = injection.collect(definitions)
+    evidence = survey.evidence.about(edits)
+    brought = oci.contents(config)
+    if host:
+        evidence.gather(brought, host)
+    injection.apply(config, edits, evidence.node)
+
+    container = _as_checked(oci.contents(config), edits)
+    advice = _ASK_LOCALLY if not host and brought != Edits() else Case.how_to_see
+    case = Case(SUBJECT, container, runtime, evidence, survey.driver_version, advice)
+    findings = [*checks.of_container(case), *checks.of_parts(case), *_guesses(edits, evidence)]
+    for file in {definition.file.path: definition.file for definition in definitions}.values():
+        findings += survey.check_device_set(file)
+    wants_gpu = nvidia.has_gpu(container) or any(map(nvidia.is_nvidias, container.hooks))
+    if request.check_only and not wants_gpu:
+        findings.append(_no_gpu(names))
+
+    response = PreviewInjectionResponse(injection=_summary(edits))
+    if runtime.gvisor and (wants_gpu or names):
+        response.runtime_flags.append(NVPROXY_FLAG)
+    elif runtime.gvisor and container.device_nodes and not request.check_only:
+        config["linux"]["devices"] = []
+        findings.append(_cleared(container))
+    response.oci_config_json = request.oci_config_json if request.check_only else oci.dump(config)
+    response.findings.extend(ranked(findings))
+    return response
+
+
+def _read(request: PreviewInjectionRequest) -> tuple[oci.Config, list[str]]:
+    """The config, and every CDI device that is asked for."""
+    if request.check_only and request.devices:
+        raise bad_request("check_only changes nothing, so it takes no devices.")
+    if request.check_only and not request.oci_config_json:
+        raise bad_request("check_only needs a config to check, in oci_config_json.")
+    try:
+        config = oci.parse(request.oci_config_json)
+        annotated = [name for name in oci.requests(config) if name not in request.devices]
+    except InputError as problem:
+        raise bad_request(f"oci_config_json: {problem}.") from None
+    if len(names := [*request.devices, *annotated]) > MAX_SELECTORS:
+        raise bad_request(f"{len(names)} devices are asked for; the limit is {MAX_SELECTORS}.")
+    return config, names
+
+
+def _resolve(name: str, survey: Survey) -> Definition:
+    if definition := survey.devices.get(name):
+        return definition
+    message = f"The CDI device {quoted(name)} cannot be resolved: {_why_not(name, survey)}."
+    names = list(survey.devices)
+    nearest = difflib.get_close_matches(name[:200], names, cutoff=0.4) or names[:3]
+    if alike := [other for other in names if other.endswith(f"={name.strip()}")]:
+        nearest = alike
+    message = valid_unicode(message)[:MAX_REFUSAL_LENGTH]
+    raise RefusalError(
+        "DEVICE_NOT_FOUND", message + f" Nearest: {some_of(nearest)}." * bool(nearest)
+    )
+
+
+def _why_not(name: str, survey: Survey) -> str:
+    """The same for a hidden device as for one that does not exist."""
+    registry, (kind, _, device) = survey.registry, name.partition("=")
+    if not device or "/" not in kind or name != name.strip():
+        return "a name is vendor/class=device without spaces, such as nvidia.com/gpu=0"
+    rivals = registry.conflicts.get(name, ())
+    if rivals and all(is_shown(rival, survey.inventory) for rival in rivals):
+        return f"{some_of(rival.file.path for rival in rivals)} each define it, which is a conflict"
+    loaded = [f for f in registry.files if f.parsed.spec.kind == kind and not f.parsed.error]
+    reasons = [f"no spec of kind {quoted(kind)} loads from {some_of(survey.directories)}"]
+    if loaded:
+        visible = " among the GPUs that CUDA_VISIBLE_DEVICES allows" * survey.inventory.hides
+        reasons = [f"it is not in {some_of(file.path for file in loaded)}{visible}"]
+    for path, _priority, (spec, fault, _denied) in registry.files:
+        if fault and spec.kind in ("", kind):
+            reasons.append(f"{path} is ignored ({survey.discreet(fault)})")
+    reasons += [f"{f.subject} is ignored" for f in registry.findings if f.code == "SPEC_IGNORED"]
+    return "; ".join(reasons)
+
+
+def _as_checked(container: Edits, injected: Edits) -> Edits:
+    """With the injected nodes as their spec has them: a config does not tell their host paths."""
+    nodes = {node.path: node for node in injected.device_nodes}
+    restored = tuple(nodes.get(node.path, node) for node in container.device_nodes)
+    return replace(container, device_nodes=restored)
+
+
+def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
+    unknown = [
+        node.path
+        for node in edits.device_nodes
+        if evidence.node(node.source) is Lack.UNSEEN
+        and not (node.major or node.type == "p" or nvidia.fixed_minor(node) is not None)
+    ]
+    if unknown:
+        message = f"The config lacks the numbers of {some_of(unknown)}, which only the host knows."
+        yield note("NOT_CHECKED", unknown[0], message, Case.how_to_see)
+
+
+def _no_gpu(requests: Sequence[str]) -> Finding:
+    if any("nvidia.com/" in name for name in requests):
+        return error(
+            "CDI_NOT_INJECTED",
+            SUBJECT,
+            f"An annotation asks for {some_of(requests)}, but the config has no GPU device node.",
+            "Turn CDI on in the container engine: enable_cdi in containerd before 2.0.",
+        )
+    message = "The config has no GPU device node and no NVIDIA hook, so the container gets no GPU."
+    return note("NO_GPU_REQUESTED", SUBJECT, message, "If it should, ask for a CDI device.")
+
+
+def _cleared(container: Edits) -> Finding:
+    paths = some_of(node.path for node in container.device_nodes)
+    return warning(
+        "DEVICES_CLEARED",
+        SUBJECT,
+        f"The config asks for no GPU, so for runsc its device list was cleared of {paths}.",
+        "gVisor passes no such host device through. If the container needs one, use runc.",
+    )
+
+
+def _summary(edits: Edits) -> Injection:
+    summary = Injection(env=injection.final_env(edits))
+    for path, source in {node.path: node.source for node in edits.device_nodes}.items():
+        summary.device_nodes.add(container_path=path, host_path=source)
+    for path, source in {mount.container_path: mount.host_path for mount in edits.mounts}.items():
+        summary.mounts.add(container_path=path, host_path=source)
+    for hook in edits.hooks:
+        summary.hooks.add(stage=hook.hook_name, path=hook.path, args=hook.args)
+    return summary
