@@ -25,9 +25,10 @@ def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(GetSnapshotResponse(snapshot=snapshot))
     else:
-        from gpustat_svc.cli.render.screen import print_snapshot
+        from gpustat_svc.cli.render.screen import print_view
+        from gpustat_svc.cli.render.snapshot import SnapshotView
 
-        print_snapshot(snapshot)
+        print_view(SnapshotView(snapshot))
 
 
 @click.command()
@@ -72,11 +73,12 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
 @client_options
 @json_option
 def config(client: Client, as_json: bool) -> None:
-    """Print the server's settings, which GPUs it shows, and why."""
+    """Print the server's settings, which GPUs it shows, and its CDI state."""
     response = client.config()
     if as_json:
         print_json(response)
     else:
-        from gpustat_svc.cli.render.screen import print_config
+        from gpustat_svc.cli.render.config import config_view
+        from gpustat_svc.cli.render.screen import print_view
 
-        print_config(response)
+        print_view(config_view(response))

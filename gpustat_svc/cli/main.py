@@ -9,6 +9,7 @@ from grpc import StatusCode
 import gpustat_svc
 from gpustat_client import GpuStatsError
 from gpustat_svc.cli.ask import config, show, watch
+from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.serve import serve
 from gpustat_svc.text import plain
 
@@ -18,14 +19,14 @@ EXIT_INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, show, watch, config],
+    commands=[serve, show, watch, config, doctor, inject],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
 def cli() -> None:
-    """Serve this node's GPU readings over gRPC, or ask a server for them.
+    """Serve this node's GPU readings over gRPC, ask a server for them, or examine the node.
 
-    Exit status: 0 success, 2 bad usage or input, 3 server or driver unavailable.
+    Exit status: 0 success, 1 errors found, 2 bad usage or input, 3 server or driver unavailable.
     """
 
 

@@ -2,13 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import click
 
 from gpustat_client import Client, Tls
 from gpustat_client.address import DEFAULT_ADDRESS, parse_address
+from gpustat_svc.cdi.runtime import NAMES
 from gpustat_svc.cli import values
+from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.telemetry.visibility import Rule
+from gpustat_svc.text import valid_unicode
+from gpustat_svc.v1.config_pb2 import Runtime
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -62,7 +68,7 @@ def filter_options(command: Command) -> Command:
         type=values.devices,
         multiple=True,
         metavar="LIST",
-        help="Only these indices, UUIDs or PCI bus IDs, such as 0,2.",
+        help="Only these indices, UUIDs, PCI bus IDs or CDI names, such as 0,2.",
     )
     @click.option(
         "--min-free",
@@ -88,3 +94,64 @@ def filter_options(command: Command) -> Command:
         command(selection=selection, **options)
 
     return with_selection
+
+
+def node_options(command: Command) -> Command:
+    """Give the command the fields of NodeSettings that say what this node looks like."""
+    options = [
+        setting(
+            "--visibility-rule",
+            type=click.Choice(get_args(Rule)),
+            default=NodeSettings.visibility_rule,
+            help="Skip bad entries of CUDA_VISIBLE_DEVICES, or do as CUDA does.",
+        ),
+        setting(
+            "--host-root",
+            type=values.directory,
+            metavar="DIR",
+            help="Where the host's / is. In a container, say so even if it is /.",
+        ),
+        setting(
+            "--cdi-spec-dir",
+            type=click.Path(path_type=Path, readable=False),
+            multiple=True,
+            metavar="DIR",
+            help="Repeat it for more; later ones win.  [default: /etc/cdi, /var/run/cdi]",
+        ),
+    ]
+    return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def runtime_options(command: Command) -> Command:
+    """Give the command a `runtime`."""
+
+    @click.option(
+        "--runtime", type=click.Choice(NAMES), help="The container runtime.  [default: runc]"
+    )
+    @click.option("--runtime-release", metavar="RELEASE", help="Of runsc, such as 20260520.0.")
+    @click.option(
+        "--supported-drivers",
+        type=values.text_file,
+        metavar="FILE",
+        help="The output of `runsc nvproxy list-supported-drivers`, or - for stdin.",
+    )
+    @click.option(
+        "--rootfs-type", metavar="TYPE", help="Such as erofs, on which runsc skips hooks."
+    )
+    @functools.wraps(command)
+    def with_runtime(runtime: str | None, **options: Any) -> None:
+        release, drivers, rootfs_type = (
+            valid_unicode(options.pop(name) or "")
+            for name in ("runtime_release", "supported_drivers", "rootfs_type")
+        )
+        if not runtime and (release or drivers or rootfs_type):
+            raise click.UsageError("The other runtime options describe runsc: add --runtime runsc.")
+        message = Runtime(
+            name=runtime or "",
+            release=release,
+            supported_drivers=drivers.removeprefix("\ufeff").split(),
+            rootfs_type=rootfs_type,
+        )
+        command(runtime=message, **options)
+
+    return with_runtime

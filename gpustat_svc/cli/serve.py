@@ -4,15 +4,14 @@ import gc
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from gpustat_client.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.cli import logs, values
-from gpustat_svc.cli.options import file_setting, setting
+from gpustat_svc.cli.options import file_setting, node_options, setting
 from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.telemetry.visibility import Rule
 
 _DEFAULTS = NodeSettings()
 
@@ -35,19 +34,7 @@ _DEFAULTS = NodeSettings()
 )
 @setting("--simulate", is_flag=True, help="Serve a made-up node of eight GPUs.")
 @file_setting("--pause-file", "Let go of the driver while this file exists.")
-@setting(
-    "--visibility-rule",
-    type=click.Choice(get_args(Rule)),
-    default=_DEFAULTS.visibility_rule,
-    help="Skip bad entries of CUDA_VISIBLE_DEVICES, or do as CUDA does.",
-)
-@setting(
-    "--host-root",
-    type=values.directory,
-    default=str(_DEFAULTS.host_root),
-    metavar="DIR",
-    help="Where the host's /proc and /etc/passwd are.",
-)
+@node_options
 @setting(
     "--fatal-xids",
     type=values.xids,

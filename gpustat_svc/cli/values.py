@@ -4,6 +4,9 @@ import re
 from decimal import Decimal
 from pathlib import Path
 
+import click
+
+from gpustat_svc.cdi.limits import MAX_FILE_BYTES
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
 
@@ -64,3 +67,20 @@ def directory(text: str) -> Path:
     if not path(text).is_dir():
         raise ValueError(f"{text!r} is not a directory.")
     return Path(text).resolve()
+
+
+def text_file(name: str) -> str:
+    """Its contents, with any byte order mark: whether that matters is for the reader to say."""
+    try:
+        with click.open_file(str(path(name)), "rb") as file:
+            data: bytes = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {name}: {error.strerror}.") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{name} passes the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    if not data.strip():
+        raise ValueError(f"{name} is empty.")
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not UTF-8 text. Save it as that, without a BOM.") from None

@@ -1,9 +1,20 @@
-"""Joins a source and its telemetry, and decides which calls get an answer."""
+"""Joins a source, its telemetry and the CDI specs, and decides which calls get an answer."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
 
 import gpustat_svc
+from gpustat_svc.cdi.host import in_container
+from gpustat_svc.cdi.mapping import Inventory
+from gpustat_svc.cdi.monitor import Monitor
+from gpustat_svc.cdi.preview import preview
+from gpustat_svc.cdi.runtime import make_runtime
+from gpustat_svc.cdi.survey import Survey
+from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.sources.nvml import NvmlSource
 from gpustat_svc.sources.source import Source
@@ -12,7 +23,14 @@ from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.query import Query, RefusalError
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility
-from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.gpu_stats_pb2 import (
+    GetConfigResponse,
+    PreviewInjectionRequest,
+    PreviewInjectionResponse,
+)
+
+T = TypeVar("T")
 
 
 class Node:
@@ -22,20 +40,30 @@ class Node:
         self.feed = Feed(
             _source(settings), self._visibility, settings.fatal_xids, settings.interval
         )
+        self._cdi = Monitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
+        self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
         self._closing = False
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.feed.run)
+            tasks.start_soon(self._cdi.run, self._inventory)
 
     async def snapshot(self, query: Query, max_age: float | None) -> bytes:
         """A serialized GetSnapshotResponse."""
         publication = await self.feed.get(max_age)
         if publication.error_code:
-            error = publication.header.error
-            raise RefusalError(error.code, f"{error.message} {error.fix}")
+            raise _outage(publication)
+        if query.devices and _names_cdi(query):
+            query = await self._with_uuids(query)
         return self._checked_view(publication, query).payload
 
     @asynccontextmanager
     async def watch(
         self, query: Query, interval: float | None, changes_only: bool
     ) -> AsyncIterator[Stream]:
+        if _names_cdi(query):
+            query = await self._with_uuids(query)
         first = await self.feed.get()
         if self._closing:
             raise _shutting_down()
@@ -51,9 +79,16 @@ class Node:
         with self.feed.subscribe(query, pace, first) as stream:
             yield stream
 
-    async def config(self, listen_addresses: Sequence[str]) -> GetConfigResponse:
+    async def config(self, listen_addresses: Sequence[str], runtime: Runtime) -> GetConfigResponse:
+        checked_runtime = make_runtime(runtime)
+        if not (survey := await self._survey()):
+            cdi = self._cdi.no_report()
+        elif checked_runtime.gvisor:
+            cdi = await self._examine(survey.report, checked_runtime)
+        else:
+            cdi = survey.usual_report
         header = (await self.feed.get()).header
-        config = GetConfigResponse(gpu_filtering=self._visibility.state)
+        config = GetConfigResponse(gpu_filtering=self._visibility.state, cdi=cdi)
         server = config.server
         server.version = gpustat_svc.__version__
         server.listen_addresses.extend(listen_addresses)
@@ -64,11 +99,44 @@ class Node:
             server.findings.append(header.error)
         return config
 
+    async def preview(
+        self, request: PreviewInjectionRequest, *, probe: bool = False
+    ) -> PreviewInjectionResponse:
+        """`probe` allows a look at the paths that the request names. Never for a remote caller."""
+        host = self._cdi.new_host() if probe else None
+        return await self._examine(preview, request, await self._needed_survey(), host)
+
     def close(self) -> None:
         """End every stream, and open no more."""
         self._closing = True
         for stream in self.feed.streams:
             stream.end(_shutting_down())
+
+    async def _inventory(self) -> Inventory:
+        return take_inventory(await self.feed.get(), self._visibility)
+
+    async def _survey(self) -> Survey | None:
+        return await self._cdi.survey(await self._inventory())
+
+    async def _needed_survey(self) -> Survey:
+        if not (survey := await self._survey()):
+            finding = self._cdi.no_report().findings[0]
+            raise RefusalError(finding.code, f"{finding.message} {finding.fix}")
+        return survey
+
+    async def _examine(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._examining:
+            return await anyio.to_thread.run_sync(work, *arguments)
+
+    async def _with_uuids(self, query: Query) -> Query:
+        """A CDI name stands for the GPUs that are behind it when the call opens."""
+        if not self._visibility.state.HasField("total_system_gpus"):
+            publication = await self.feed.get()
+            if publication.error_code:
+                raise _outage(publication)
+        uuids = (await self._needed_survey()).uuids
+        devices = (device for name in query.devices for device in uuids.get(name) or [name])
+        return query._replace(devices=tuple(dict.fromkeys(devices)))
 
     def _checked_view(self, publication: Publication, query: Query) -> View:
         view = publication.view(query)
@@ -83,7 +151,16 @@ def _source(settings: NodeSettings) -> Source:
         from gpustat_svc.sources.simulated import SimulatedSource
 
         return SimulatedSource()
-    return NvmlSource(settings.host_root, settings.pause_file)
+    return NvmlSource(settings.host_root or Path("/"), settings.pause_file)
+
+
+def _names_cdi(query: Query) -> bool:
+    return any("=" in device for device in query.devices)
+
+
+def _outage(publication: Publication) -> RefusalError:
+    error = publication.header.error
+    return RefusalError(error.code, f"{error.message} {error.fix}")
 
 
 def _shutting_down() -> RefusalError:

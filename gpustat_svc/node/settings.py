@@ -17,6 +17,7 @@ class NodeSettings:
     simulate: bool = False
     pause_file: Path | None = None
     visibility_rule: Rule = "lenient"
-    host_root: Path = Path("/")
+    host_root: Path | None = None  # Then `/`, which in a container is not the host's.
+    cdi_spec_dir: tuple[Path, ...] = ()
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     max_streams: int = 4096

@@ -39,6 +39,7 @@ class GpuStats:
             "GetSnapshot": grpc.unary_unary_rpc_method_handler(self.get_snapshot),
             "WatchSnapshots": grpc.unary_stream_rpc_method_handler(self.watch_snapshots),
             "GetConfig": grpc.unary_unary_rpc_method_handler(self.get_config),
+            "PreviewInjection": grpc.unary_unary_rpc_method_handler(self.preview_injection),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
@@ -61,8 +62,15 @@ class GpuStats:
 
     async def get_config(self, raw: bytes, context: Context) -> bytes:
         try:
-            requests.decode(gpu_stats_pb2.GetConfigRequest, raw)
-            return (await self._node.config(self._listen_addresses)).SerializeToString()
+            runtime = requests.decode(gpu_stats_pb2.GetConfigRequest, raw).runtime
+            return (await self._node.config(self._listen_addresses, runtime)).SerializeToString()
+        except Exception as error:
+            await _abort(context, error)
+
+    async def preview_injection(self, raw: bytes, context: Context) -> bytes:
+        try:
+            request = requests.decode(gpu_stats_pb2.PreviewInjectionRequest, raw)
+            return (await self._node.preview(request)).SerializeToString()
         except Exception as error:
             await _abort(context, error)
 

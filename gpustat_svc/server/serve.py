@@ -55,7 +55,7 @@ async def serve(node: Node, addresses: Sequence[Address], security: Security) ->
             node.feed.on_readable = lambda readable: tasks.start_soon(
                 checks.set, SERVICE, _SERVING if readable else _NOT_SERVING
             )
-            tasks.start_soon(node.feed.run)
+            tasks.start_soon(node.run)
             try:
                 await server.start()
                 _log_start(bound, security)

@@ -6,6 +6,7 @@ from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
 
 LIBRARY = "libnvidia-ml.so.1"
+NOT_FOUND = "NVML_NOT_FOUND"
 UNRESPONSIVE = "NVML_UNRESPONSIVE"
 
 _READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
@@ -17,12 +18,12 @@ def _outage(code: str, subject: str, message: str, fix: str) -> Finding:
 
 def not_found(loader_error: str) -> Finding:
     return _outage(
-        "NVML_NOT_FOUND",
+        NOT_FOUND,
         LIBRARY,
         f"The NVIDIA driver's library cannot be loaded: {loader_error}.",
         "On a host, install the NVIDIA driver. In a container, request a GPU (--gpus all, or "
-        "--device nvidia.com/gpu=all) with the `utility` driver capability. To try the service "
-        "without a GPU, use --simulate.",
+        "--device nvidia.com/gpu=all) with the `utility` driver capability; `gpustat-svc doctor` "
+        "looks for the cause. To try the service without a GPU, serve with --simulate.",
     )
 
 

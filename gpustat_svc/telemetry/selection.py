@@ -14,6 +14,7 @@ from gpustat_svc.telemetry.query import Query, RefusalError, bad_request
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Memory, Summary
 
+_HINT = " Give an index, a UUID, a PCI bus ID, or a CDI name that GetConfig lists."
 _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_bytes")
 
 
@@ -44,7 +45,7 @@ def selector_problem(gpus: Sequence[Gpu], query: Query) -> RefusalError | None:
             return bad_request(f"{subject} is empty.")
         if not found:
             visible = ", ".join(str(gpu.index) for gpu in gpus) or "none"
-            hint = " Give an index, a UUID (GPU-... or MIG-...) or a PCI bus ID." * (found is None)
+            hint = _HINT if found is None else ""
             return RefusalError(
                 "DEVICE_NOT_FOUND", f"{subject} names no visible GPU (visible: {visible}).{hint}"
             )

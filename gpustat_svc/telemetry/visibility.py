@@ -65,6 +65,9 @@ class Visibility:
             self._decide(gpus, driver_version)
         return restrict(gpus, self._visible)
 
+    def shows(self, device: Device) -> bool:
+        return device in self._visible
+
     def _decide(self, gpus: Sequence[Gpu], driver_version: str) -> None:
         state = self.state
         if state.filtering_active:

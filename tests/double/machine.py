@@ -163,20 +163,23 @@ class Machine:
         self.cuda_version = 13000
         self._faults = {}
         self._saves = itertools.count(1)
-        (directory / "lib").mkdir(parents=True)
+        self._library = directory / "double" / library.SONAME
+        self._library.parent.mkdir(parents=True)
         (directory / "xids").touch()
         self.install()
 
     @property
     def environment(self):
-        return {"NVML_DOUBLE": str(self.directory), "LD_LIBRARY_PATH": str(self.directory / "lib")}
+        return {"NVML_DOUBLE": str(self.directory), "LD_LIBRARY_PATH": str(self._library.parent)}
 
     def install(self, **variant):
-        self.uninstall()
-        (self.directory / "lib" / library.SONAME).symlink_to(library.build(**variant))
+        self._library.unlink(missing_ok=True)
+        self._library.symlink_to(library.build(**variant))
 
     def uninstall(self):
-        (self.directory / "lib" / library.SONAME).unlink(missing_ok=True)
+        """Leaves an empty file, so that a real driver on this machine is not found instead."""
+        self._library.unlink()
+        self._library.touch()
 
     def add_process(self, gpu, name="python3", uid=1000, **details):
         """Run a process on a GPU or MIG device, with an entry in the host's /proc."""

@@ -10,7 +10,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gpustat_client import GpuStatsError
 from gpustat_svc.sources.nvml import MAX_STUCK
 from gpustat_svc.v1 import snapshot_pb2 as pb
-from tests.double import library
 from tests.double.machine import Error
 from tests.harness import PATIENCE, channel_to, eventually, first, run
 
@@ -95,9 +94,7 @@ def test_a_driver_that_fails_from_the_start(machine, serve, fault, code, words):
 
 
 def test_without_a_library_it_says_why_and_serves_once_there_is_one(machine, serve):
-    # An empty file, so that a real driver on this machine is not found instead.
     machine.uninstall()
-    (machine.directory / "lib" / library.SONAME).touch()
     server = serve()
     stream = server.client.watch(on_disconnect=never_disconnects)
     snapshot = assert_outage(server, stream, "NVML_NOT_FOUND")

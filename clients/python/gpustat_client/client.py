@@ -9,10 +9,21 @@ import grpc
 
 from gpustat_client import errors
 from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint
-from gpustat_client.requests import Devices, Fields, Seconds, duration, entries, gpu_filter
+from gpustat_client.requests import (
+    Devices,
+    Fields,
+    OciConfig,
+    Seconds,
+    duration,
+    entries,
+    gpu_filter,
+    preview_request,
+    runtime_of,
+)
 from gpustat_client.retry import OnDisconnect, Retry
 from gpustat_client.tls import Tls
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
@@ -56,10 +67,8 @@ class Client:
             fields=entries(fields),
             max_age=duration(max_age),
         )
-        try:
+        with errors.translated(self._endpoint.address):
             return self._stub().GetSnapshot(request, timeout=self._timeout).snapshot
-        except grpc.RpcError as error:
-            raise errors.from_rpc_error(error, self._endpoint.address) from None
 
     def watch(
         self,
@@ -91,12 +100,24 @@ class Client:
             if self._closed.is_set() or self._closed.wait(retry.delay_after(error)):
                 return
 
-    def config(self) -> pb.GetConfigResponse:
-        """The server's settings and filtering state. It answers without a driver too."""
-        try:
-            return self._stub().GetConfig(pb.GetConfigRequest(), timeout=self._timeout)
-        except grpc.RpcError as error:
-            raise errors.from_rpc_error(error, self._endpoint.address) from None
+    def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
+        """The server's settings, filtering and CDI state. It answers without a driver too."""
+        request = pb.GetConfigRequest(runtime=runtime_of(runtime))
+        with errors.translated(self._endpoint.address):
+            return self._stub().GetConfig(request, timeout=self._timeout)
+
+    def preview_injection(
+        self,
+        devices: Fields = (),
+        *,
+        oci_config: OciConfig | None = None,
+        runtime: Runtime | str | None = None,
+        check_only: bool = False,
+    ) -> pb.PreviewInjectionResponse:
+        """Apply CDI devices to an OCI config, given as JSON or parsed, and say what would fail."""
+        request = preview_request(devices, oci_config, runtime, check_only)
+        with errors.translated(self._endpoint.address):
+            return self._stub().PreviewInjection(request, timeout=self._timeout)
 
     def close(self) -> None:
         """Hang up, and end every watch."""

@@ -20,6 +20,7 @@ _OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 1000,
     # Keeps the receive window small, or a reader that pauses finds thousands of old snapshots.
     "grpc.http2.bdp_probe": 0,
+    "grpc.max_receive_message_length": 64 << 20,  # A previewed config can pass the usual 4 MiB.
     # A new channel must not inherit another's back-off.
     "grpc.use_local_subchannel_pool": 1,
 }

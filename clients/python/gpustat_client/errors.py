@@ -1,5 +1,7 @@
 """The one error that a call raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -18,6 +20,14 @@ class GpuStatsError(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+@contextmanager
+def translated(address: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise from_rpc_error(error, address) from None
 
 
 def from_rpc_error(error: Any, address: str) -> GpuStatsError:

@@ -1,14 +1,19 @@
 """Builds requests from Python's own types. Judging the values is left to the server."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 Devices = Iterable[int | str] | int | str
 Fields = Iterable[str] | str
+OciConfig = Mapping[str, Any] | str
 Seconds = float | timedelta
 
 
@@ -39,3 +44,20 @@ def duration(value: Seconds | None) -> Duration | None:
     message = Duration()
     message.FromTimedelta(value if isinstance(value, timedelta) else timedelta(seconds=value))
     return message
+
+
+def runtime_of(value: Runtime | str | None) -> Runtime | None:
+    return Runtime(name=value) if isinstance(value, str) else value
+
+
+def preview_request(
+    devices: Fields, oci_config: OciConfig | None, runtime: Runtime | str | None, check_only: bool
+) -> PreviewInjectionRequest:
+    return PreviewInjectionRequest(
+        devices=entries(devices),
+        oci_config_json=json.dumps(dict(oci_config))
+        if isinstance(oci_config, Mapping)
+        else oci_config or "",
+        runtime=runtime_of(runtime),
+        check_only=check_only,
+    )

@@ -41,9 +41,13 @@ def health(state: HealthState.ValueType) -> Text:
     return text(*_HEALTH.get(state, ("unknown", "magenta")))
 
 
-def finding(item: Finding) -> Text:
+def finding_label(item: Finding) -> Text:
     label, style = _SEVERITIES.get(item.severity, ("note", "cyan"))
-    return text(f"{label} {item.code}: ", style) + text(f"{item.message} {item.fix}".strip(), "")
+    return text(f"{label} {item.code}", style)
+
+
+def finding(item: Finding) -> Text:
+    return Text.assemble(finding_label(item), ": ", text(f"{item.message} {item.fix}".strip()))
 
 
 def mebibytes(message: Any, name: str) -> Text:

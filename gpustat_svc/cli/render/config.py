@@ -1,6 +1,6 @@
-"""The server's settings and filtering state, then whatever it has found wrong."""
+"""The server's settings, filtering and CDI state, then whatever it has found wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rich.console import Group
 from rich.table import Table
@@ -8,45 +8,60 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.v1.config_pb2 import GpuFiltering, Server
+from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
+
+Rows = Iterator[tuple[str, str]]
 
 
 def config_view(config: GetConfigResponse) -> Group:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, value in (
-        _server_rows(config.server) | _filtering_rows(config.gpu_filtering)
-    ).items():
-        table.add_row(label, text(value))
-    findings = [cells.finding(f) for f in (*config.server.findings, *config.gpu_filtering.findings)]
+    server, filtering, cdi = config.server, config.gpu_filtering, config.cdi
+    table = facts([*_server_rows(server), *filtering_rows(filtering), *cdi_rows(cdi)])
+    findings = [cells.finding(f) for f in (*server.findings, *filtering.findings, *cdi.findings)]
     return Group(table, Text(), *findings) if findings else Group(table)
 
 
-def _server_rows(server: Server) -> dict[str, str]:
-    readings = "simulated" if server.simulated else "unavailable" if server.findings else "NVML"
-    return {
-        "Version": server.version,
-        "Started": f"{server.start_time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC",
-        "Listening on": ", ".join(server.listen_addresses),
-        "Readings": readings,
-        "Poll interval": f"{server.poll_interval.ToNanoseconds() / 1e9:g}s",
-    }
+def facts(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows:
+        table.add_row(label, text(value))
+    return table
 
 
-def _filtering_rows(filtering: GpuFiltering) -> dict[str, str]:
-    rows = {"CUDA_VISIBLE_DEVICES": "not set", "Visible GPUs": cells.UNKNOWN}
-    if filtering.HasField("cuda_visible_devices"):
-        rows["CUDA_VISIBLE_DEVICES"] = repr(filtering.cuda_visible_devices)
+def filtering_rows(filtering: GpuFiltering) -> Rows:
+    is_set = filtering.HasField("cuda_visible_devices")
+    yield "CUDA_VISIBLE_DEVICES", repr(filtering.cuda_visible_devices) if is_set else "not set"
     if filtering.HasField("total_system_gpus"):
         counts = f"{filtering.visible_gpu_count} of {filtering.total_system_gpus}"
-        rows["Visible GPUs"] = f"{_ids(filtering.visible_gpu_ids)} ({counts})"
-        rows["A CUDA program sees"] = _ids(filtering.cuda_gpu_ids)
+        yield "Visible GPUs", f"{_ids(filtering.visible_gpu_ids)} ({counts})"
+        yield "A CUDA program sees", _ids(filtering.cuda_gpu_ids)
+    else:
+        yield "Visible GPUs", cells.UNKNOWN
     if filtering.HasField("nvidia_visible_devices"):
         value = filtering.nvidia_visible_devices
-        rows["NVIDIA_VISIBLE_DEVICES"] = f"{value!r} (applied by the container runtime)"
-    return rows
+        yield "NVIDIA_VISIBLE_DEVICES", f"{value!r} (applied by the container runtime)"
+
+
+def cdi_rows(cdi: Cdi) -> Rows:
+    yield "CDI directories", ", ".join(cdi.spec_dirs)
+    for spec in cdi.specs:
+        yield "CDI spec", f"{spec.path} ({'not loaded' if spec.error else spec.kind})"
+        names = [d.name.partition("=")[2] for d in cdi.devices if d.spec_path == spec.path]
+        # Each GPU is usually there a second time, under its UUID.
+        short = [name for name in names if not name.startswith(("GPU-", "MIG-"))] or names
+        if names:
+            more = f", and {len(names) - len(short)} by UUID" * (short != names)
+            yield "  its devices", ", ".join(short) + more
+
+
+def _server_rows(server: Server) -> Rows:
+    yield "Version", server.version
+    yield "Started", f"{server.start_time.ToDatetime():%Y-%m-%d %H:%M:%S} UTC"
+    yield "Listening on", ", ".join(server.listen_addresses)
+    yield "Readings", "simulated" if server.simulated else "none" if server.findings else "NVML"
+    yield "Poll interval", f"{server.poll_interval.ToNanoseconds() / 1e9:g}s"
 
 
 def _ids(ids: Iterable[int]) -> str:

@@ -9,21 +9,15 @@ from rich.live import Live
 
 from gpustat_svc.cli.output import print_line, writing
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.config import config_view
 from gpustat_svc.cli.render.snapshot import HISTORY_WIDTHS, SnapshotView
-from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 # A pipe has no width: nothing is cut or wrapped, so that grep finds it.
 PIPE_WIDTH = 1000
 
 
-def print_snapshot(snapshot: Snapshot) -> None:
-    _print(_console(), SnapshotView(snapshot))
-
-
-def print_config(config: GetConfigResponse) -> None:
-    _print(_console(), config_view(config))
+def print_view(view: RenderableType) -> None:
+    _print(_console(), view)
 
 
 class Screen:

@@ -1,0 +1,117 @@
+"""The commands that examine this node themselves, with no server: `doctor` and `inject`."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gpustat_svc.cli import values
+from gpustat_svc.cli.options import json_option, node_options, runtime_options
+from gpustat_svc.cli.output import print_json
+from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.telemetry.query import RefusalError
+from gpustat_svc.text import valid_unicode
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
+from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
+
+if TYPE_CHECKING:
+    from gpustat_svc.node.node import Node
+
+EXIT_ERRORS_FOUND = 1
+
+T = TypeVar("T")
+
+
+@click.command()
+@node_options
+@runtime_options
+@json_option
+def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
+    """Check the driver, GPU visibility and CDI specs, and say how to fix what is wrong."""
+    config, driver = _with_node(node_settings, lambda node: _examine(node, runtime))
+    if as_json:
+        print_json(config)
+    else:
+        from gpustat_svc.cli.render.diagnosis import doctor_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(doctor_view(config, driver))
+    _exit_for([*config.server.findings, *config.gpu_filtering.findings, *config.cdi.findings])
+
+
+@click.command()
+@click.argument("devices", nargs=-1, metavar="DEVICE...")
+@click.option(
+    "--config",
+    type=values.text_file,
+    metavar="FILE",
+    help="The container's OCI config.json, or - for stdin. It is only read.",
+)
+@click.option("--check", is_flag=True, help="The config has had its injection: only check it.")
+@node_options
+@runtime_options
+@json_option
+def inject(
+    devices: tuple[str, ...],
+    config: str | None,
+    check: bool,
+    runtime: Runtime,
+    as_json: bool,
+    **node_settings: Any,
+) -> None:
+    """Show what CDI devices, such as nvidia.com/gpu=0, add to a container, and what would fail.
+
+    The config that results is `oci_config_json` in the output of --json.
+    """
+    if check and (devices or not config):
+        raise click.UsageError("--check takes a --config, and no devices.")
+    if not (devices or config):
+        raise click.UsageError("Name a CDI device, such as nvidia.com/gpu=all, or give a --config.")
+    request = PreviewInjectionRequest(
+        devices=[name for text in devices for name in valid_unicode(text).split(",")],
+        oci_config_json=config or "",
+        runtime=runtime,
+        check_only=check,
+    )
+    response = _with_node(node_settings, lambda node: node.preview(request, probe=True))
+    if as_json:
+        print_json(response)
+    else:
+        from gpustat_svc.cli.render.diagnosis import injection_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(injection_view(response))
+    _exit_for(response.findings)
+
+
+async def _examine(node: "Node", runtime: Runtime) -> tuple[Any, str]:
+    return await node.config([], runtime), (await node.feed.get()).header.driver_version
+
+
+def _with_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -> T:
+    from gpustat_svc.node.node import Node
+
+    async def run() -> T:
+        node = Node(NodeSettings(**settings), os.environ)
+        running = asyncio.create_task(node.run())
+        try:
+            return await ask(node)
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+    logging.getLogger("gpustat_svc").setLevel(logging.CRITICAL)  # The report says it all.
+    try:
+        return asyncio.run(run())
+    except RefusalError as error:
+        raise click.UsageError(str(error).replace("oci_config_json", "--config")) from error
+
+
+def _exit_for(findings: Iterable[Finding]) -> None:
+    if any(finding.severity == SEVERITY_ERROR for finding in findings):
+        sys.exit(EXIT_ERRORS_FOUND)

@@ -1,0 +1,29 @@
+"""Tells CDI which GPUs there are, as far as they are visible."""
+
+from gpustat_svc.cdi.mapping import Inventory, Unit
+from gpustat_svc.sources import outages
+from gpustat_svc.telemetry.devices import Device
+from gpustat_svc.telemetry.publication import Publication
+from gpustat_svc.telemetry.visibility import Visibility
+
+
+def take_inventory(publication: Publication, visibility: Visibility) -> Inventory:
+    state = visibility.state
+    units, whole_count = [], 0
+    for gpu in publication.gpus:
+        minor = gpu.minor_number if gpu.HasField("minor_number") else None
+        if visibility.shows(Device(gpu.index)):
+            whole_count += 1
+            units.append(Unit(gpu.uuid, gpu.index, minor, divided=bool(gpu.mig_devices)))
+        for device in gpu.mig_devices:
+            instance = (device.gpu_instance_id, device.compute_instance_id)
+            units.append(Unit(device.uuid, gpu.index, minor, instance))
+    return Inventory(
+        units=tuple(unit for unit in units if unit.uuid),
+        driver_version=publication.header.driver_version,
+        # A GPU that has never told its UUID could be any that a spec names.
+        readable=not publication.error_code and all(unit.uuid for unit in units),
+        library_absent=publication.error_code == outages.NOT_FOUND,
+        hides=state.filtering_active and not 0 < whole_count == state.total_system_gpus,
+        confined=state.nvidia_visible_devices not in ("", "all"),
+    )

@@ -1,0 +1,340 @@
+"""Each way in which a node's CDI goes wrong, and what `doctor` says of it."""
+
+import shutil
+
+import pytest
+from google.protobuf.json_format import Parse
+
+from gpustat_svc.cdi.checks import here
+from gpustat_svc.cdi.host import Host
+from gpustat_svc.cdi.runtime import Runtime
+from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
+from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, troubles
+from tests.double.machine import Error, Mig, uuid_of
+from tests.harness import refused, run
+
+SONAME = f"{LIB}/libnvidia-ml.so.1"
+
+
+def runsc(release):
+    return ["--runtime", "runsc", "--runtime-release", release]
+
+
+@pytest.fixture
+def doctor(local):
+    def findings(*options, **variables):
+        result = local("doctor", "--json", *options, **variables)
+        assert result.stderr == ""
+        config = Parse(result.stdout, GetConfigResponse())
+        found = [*config.server.findings, *config.cdi.findings]
+        assert all(finding.fix and finding.subject for finding in found)
+        assert result.returncode == any(finding.severity == 3 for finding in found)
+        return found
+
+    return findings
+
+
+def nvml_not_mounted(host, machine):
+    del host.shared["mounts"][0]
+
+
+def no_hook_links_it(host, machine):
+    del host.shared["hooks"]
+
+
+def hook_for_another_folder(host, machine):
+    host.shared["mounts"][0] = mount(host.nvml, "/opt/lib/libnvidia-ml.so.580.95.05")
+
+
+def linked_off_the_loaders_path(host, machine):
+    host.shared["mounts"][0] = mount(host.nvml, "/opt/lib/libnvidia-ml.so.1")
+
+
+def driver_upgraded(host, machine):
+    machine.driver_version = "580.105.08"
+
+
+def mount_source_gone(host, machine):
+    host.path(host.nvml).unlink()
+
+
+def mount_source_dangles(host, machine):
+    host.path(host.nvml).unlink()
+    host.path(host.nvml).symlink_to("/etc/alternatives/gone")
+
+
+def node_gone(host, machine):
+    host.path("/dev/nvidia-uvm-tools").unlink()
+
+
+def node_is_a_symlink(host, machine):
+    host.path("/dev/nvidia0").unlink()
+    host.path("/dev/nvidia0").symlink_to("nvidia1")
+
+
+def major_changed(host, machine):
+    host.shared["deviceNodes"][1]["major"] = 510
+
+
+def no_uvm(host, machine):
+    del host.shared["deviceNodes"][1]
+
+
+def gpu_replaced(host, machine):
+    machine.gpus[2].uuid = uuid_of(9)
+
+
+def gpu_removed(host, machine):
+    del machine.gpus[3]
+
+
+def gpus_swapped(host, machine):
+    machine.gpus[0].minor_number, machine.gpus[1].minor_number = 1, 0
+
+
+def mig_turned_on(host, machine):
+    machine.gpus[0].enable_mig({0: Mig(uuid_of(0, "MIG"))})
+
+
+def second_file(host, machine):
+    host.save("/var/run/cdi/copy.yaml")
+
+
+def version_too_low(host, machine):
+    host.spec["cdiVersion"] = "0.3.0"
+
+
+def yml(host, machine):
+    host.save("/etc/cdi/nvidia.yml")
+
+
+def relative_hook(host, machine):
+    host.shared["hooks"][0]["path"] = "nvidia-cdi-hook"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "code"),
+    [
+        (nvml_not_mounted, "NVML_NOT_MOUNTED"),
+        (no_hook_links_it, "NVML_SONAME_MISSING"),
+        (hook_for_another_folder, "NVML_SONAME_MISSING"),
+        (linked_off_the_loaders_path, "NVML_NOT_ON_PATH"),
+        (driver_upgraded, "DRIVER_VERSION_STALE"),
+        (mount_source_gone, "MOUNT_SOURCE_MISSING"),
+        (mount_source_dangles, "MOUNT_SOURCE_MISSING"),
+        (node_gone, "DEVICE_NODE_MISSING"),
+        (node_is_a_symlink, "DEVICE_NODE_MISSING"),
+        (major_changed, "DEVICE_NUMBER_STALE"),
+        (no_uvm, "UVM_NOT_IN_SPEC"),
+        (gpu_replaced, "DEVICE_SET_STALE"),
+        (gpu_removed, "DEVICE_SET_STALE"),
+        (gpus_swapped, "DEVICE_SET_STALE"),
+        (mig_turned_on, "DEVICE_SET_STALE"),
+        (second_file, "DEVICE_CONFLICT"),
+        (version_too_low, "SPEC_INVALID"),
+        (yml, "SPEC_IGNORED"),
+        (relative_hook, "SPEC_NONCONFORMING"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_each_fault_gives_its_code_and_no_other(host, machine, doctor, spoil, code):
+    spoil(host, machine)
+    host.save()
+    assert troubles(doctor()) == [code]
+
+
+def stock(host, machine):
+    pass
+
+
+def no_specs(host, machine):
+    shutil.rmtree(host.path("/var/run/cdi"))
+    host.save = lambda: None
+
+
+def linked_explicitly(host, machine):
+    link = f"--link=libnvidia-ml.so.580.95.05::{SONAME}"
+    host.shared["hooks"] = [hook("hook", "create-symlinks", link, program="nvidia-ctk")]
+
+
+def mounted_under_its_soname(host, machine):
+    host.shared["mounts"][0] = mount(host.nvml, "/opt/lib/libnvidia-ml.so.1")
+    host.shared["env"].append("LD_LIBRARY_PATH=/a:/opt/lib/")
+    del host.shared["hooks"]
+
+
+def whole_directory_mounted(host, machine):
+    host.write("/home/kubernetes/bin/nvidia/lib64/libnvidia-ml.so.1", "ELF")
+    host.shared["mounts"] = [mount("/home/kubernetes/bin/nvidia", "/usr/local/nvidia")]
+    del host.shared["hooks"]
+
+
+def other_versions_in_names(host, machine):
+    host.write(f"{LIB}/libnvidia-egl-gbm.so.1.1.2", "ELF")
+    host.shared["mounts"].append(mount(f"{LIB}/libnvidia-egl-gbm.so.1.1.2"))
+    host.shared["mounts"].append({"hostPath": "tmpfs", "containerPath": "/x", "type": "tmpfs"})
+
+
+def wsl(host, machine):
+    store = "/usr/lib/wsl/drivers/nv_dispi.inf_amd64_1"
+    host.write(f"{store}/libnvidia-ml.so.1", "ELF")
+    host.add_node("/dev/dxg", 10, 127)
+    host.spec["devices"] = [{"name": "all", "containerEdits": nodes("/dev/dxg")}]
+    mounts, hooks = (
+        [mount(f"{store}/libnvidia-ml.so.1")],
+        [hook("update-ldcache", "--folder", store)],
+    )
+    host.spec["containerEdits"] = {"mounts": mounts, "hooks": hooks}
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        stock,
+        no_specs,
+        linked_explicitly,
+        mounted_under_its_soname,
+        whole_directory_mounted,
+        other_versions_in_names,
+        wsl,
+    ],
+    ids=lambda function: function.__name__,
+)
+def test_healthy_set_ups_give_no_warning(host, machine, doctor, arrange):
+    arrange(host, machine)
+    host.save()
+    assert {finding.code for finding in doctor()} <= {"NO_SPECS"}
+
+
+@pytest.mark.parametrize(
+    ("options", "codes"),
+    [
+        (runsc("20260511.0"), ["NVML_SONAME_NEEDS_HOOK"]),
+        (runsc("release-20260520.0"), ["GVISOR_HOOK_FAILS"]),
+        (runsc("20260601.0"), []),
+        ([*runsc("20260601.0"), "--rootfs-type", "erofs"], ["NVML_SONAME_NEEDS_HOOK"]),
+        (["--runtime", "runsc"], []),
+        (["--runtime", "crun"], []),
+    ],
+    ids=str,
+)
+def test_the_stock_spec_under_each_runtime(host, doctor, options, codes):
+    assert troubles(doctor(*options)) == codes
+
+
+def test_the_advice_for_old_runsc_works(host, machine, doctor):
+    assert SONAME in by_code(doctor(*runsc("20250101.0")))["NVML_SONAME_NEEDS_HOOK"].fix
+    host.shared["mounts"].append(mount(host.nvml, SONAME))
+    host.save()
+    findings = doctor(*runsc("20250101.0"))
+    assert troubles(findings) == []
+    assert "update-ldcache" in by_code(findings)["GVISOR_HOOK_SKIPPED"].message
+    assert "/dev/nvidia-uvm-tools" in by_code(findings)["NODE_NOT_PROXIED"].message
+
+
+def test_new_runsc_still_fails_on_the_hook_when_nvidia_ctk_runs_it(host, doctor):
+    host.shared["hooks"][1] = hook("hook", "disable-device-node-modification", program="nvidia-ctk")
+    host.save()
+    assert troubles(doctor(*runsc("20260801.0"))) == ["GVISOR_HOOK_FAILS"]
+
+
+def test_gvisor_supports_neither_mig_nor_every_driver(machine, doctor, tmp_path):
+    mig_turned_on(None, machine)
+    CdiHost(machine)
+    drivers = tmp_path / "drivers"
+    options = [*runsc("20260801.0"), "--supported-drivers", drivers]
+    drivers.write_bytes(b"\xef\xbb\xbf580.95.5\r\n\r\n590.48.01\r\n")
+    assert troubles(doctor(*options)) == ["GVISOR_MIG_UNSUPPORTED"]
+    drivers.write_text("580.65.06\n")
+    assert troubles(doctor(*options)) == ["GVISOR_DRIVER_UNSUPPORTED", "GVISOR_MIG_UNSUPPORTED"]
+
+
+def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor):
+    machine.uninstall()
+    assert troubles(doctor()) == ["NVML_NOT_FOUND"]
+    host.write(
+        "/proc/driver/nvidia/version",
+        "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.67  Tue\n",
+    )
+    assert "running driver is 550.67" in by_code(doctor())["DRIVER_VERSION_STALE"].message
+
+
+def test_what_cannot_be_seen_is_not_called_missing(host, machine, doctor):
+    shutil.rmtree(host.path("/usr"))
+    for node in host.path("/dev").iterdir():  # As under a mount of / that is not recursive.
+        node.unlink()
+    assert {finding.code for finding in doctor()} == {"NOT_CHECKED"}
+
+    specs = ["--cdi-spec-dir", host.path(SPEC_PATH).parent]
+    result = run("doctor", *specs, **machine.environment, KUBERNETES_SERVICE_HOST="here")
+    assert "MISSING" not in result.stdout
+    assert "--host-root" in result.stdout
+
+
+def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, machine, doctor):
+    del machine.gpus[:2]
+    assert troubles(doctor(NVIDIA_VISIBLE_DEVICES="2,3")) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "runtime", "codes"),
+    [
+        ({}, Runtime(), ["NVML_NOT_MOUNTED"]),
+        ({SONAME: ""}, Runtime(), ["NVML_NOT_MOUNTED"]),
+        ({f"{LIB}/libnvidia-ml.so.550.67": "ELF"}, Runtime(), ["NVML_SONAME_MISSING"]),
+        (
+            {"/usr/lib64/libnvidia-ml.so.550.67": "ELF"},
+            Runtime(True, 20260101),
+            ["NVML_SONAME_NEEDS_HOOK"],
+        ),
+        ({SONAME: "ELF"}, Runtime(), []),
+    ],
+)
+def test_from_inside_the_failing_container(host, files, runtime, codes):
+    host.path(host.nvml).unlink()
+    for path, text in files.items():
+        host.write(path, text)
+    assert troubles(here.check(here.find_libraries(Host(host.root)), runtime)) == codes
+    host.path("/dev/nvidiactl").unlink()
+    assert here.find_libraries(Host(host.root)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "codes"),
+    [
+        ("nvidia-x86-oak.json", [], []),
+        ("nvidia-x86-oak.json", runsc("20260101.0"), ["NVML_SONAME_NEEDS_HOOK"]),
+        ("nvidia-ctk-a100x8.yaml", [], ["UVM_NOT_IN_SPEC"]),
+        ("nvidia-ctk-a100x8.yaml", runsc("20260520.0"), ["GVISOR_HOOK_FAILS", "UVM_NOT_IN_SPEC"]),
+        ("jetson-jp5-orin-nano.yaml", [], []),
+        ("jetson-jp6-orin.yaml", [], []),
+        ("jetson-jp6-orin.yaml", runsc("20260801.0"), ["NODE_NOT_PROXIED"]),
+    ],
+)
+def test_real_specs(corpus, machine, doctor, name, options, codes):
+    machine.break_calls(Error.DRIVER_NOT_LOADED)
+    (machine.directory / "etc/cdi").mkdir(parents=True)
+    shutil.copy(corpus / "cdi" / name, machine.directory / "etc/cdi")
+    assert troubles(doctor(*options)) == sorted([*codes, "DRIVER_NOT_LOADED"])
+
+
+def test_the_report_has_a_fix_under_each_finding(host, local):
+    assert local("doctor").stdout.endswith("\nNo errors or warnings.\n")
+    lines = local("doctor", *runsc("20260101.0"), CUDA_VISIBLE_DEVICES="0,x").stdout.splitlines()
+    assert [line for line in lines if line[:1].isalpha()][:3] == ["Driver", "Visibility", "CDI"]
+    for label in ("  error NVML_SONAME_NEEDS_HOOK", "  warning ENTRY_INVALID"):
+        assert lines[lines.index(label) + 2].startswith("    Fix: ")
+    assert lines[-1] == "1 error, 1 warning, but not all was checked."
+
+
+def test_bad_runtime_options_get_one_line(machine, tmp_path):
+    (tmp_path / "drivers").write_text("Usage: runsc\n")
+    machine.save()
+    for options, words in [
+        (["--runtime", "kata"], "'runc', 'crun', 'runsc'"),
+        (["--runtime-release", "20260520.0"], "add --runtime runsc"),
+        (runsc("latest"), "write it like 20260520.0"),
+        (["--runtime", "runsc", "--supported-drivers", tmp_path / "drivers"], "'Usage:' is not"),
+        (["--runtime", "runsc", "--supported-drivers", tmp_path / "absent"], "No such file"),
+    ]:
+        assert words in refused("doctor", *options, **machine.environment)

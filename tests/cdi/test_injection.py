@@ -1,0 +1,358 @@
+"""PreviewInjection and `inject`."""
+
+import json
+import shutil
+
+import grpc
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpustat_client import AsyncClient, GpuStatsError
+from gpustat_svc.cdi import injection, oci
+from gpustat_svc.cdi.host import Lack
+from gpustat_svc.cdi.limits import InputError
+from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
+from gpustat_svc.v1.config_pb2 import Runtime
+from tests.cdi.host import UVM_MAJOR, by_code, troubles
+from tests.harness import refused
+
+GPU = "nvidia.com/gpu="
+RUNSC = Runtime(name="runsc", release="20260801.0", supported_drivers=["580.95.05"])
+FUSE = {"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229, "fileMode": 438, "x": None}
+
+
+def previewed(server, *arguments, **details):
+    response = server.client.preview_injection(*arguments, **details)
+    return json.loads(response.oci_config_json), response
+
+
+def test_one_two_four_or_all_devices(host, serve):
+    server = serve()
+    for names, minors in [
+        ("2", [2]),
+        ("3,0", [3, 0]),
+        ("0,1,2,3", [0, 1, 2, 3]),
+        ("all", [0, 1, 2, 3]),
+    ]:
+        config, response = previewed(server, [GPU + name for name in names.split(",")])
+        numbers = [(195, 255), (UVM_MAJOR, 0), (UVM_MAJOR, 1), *((195, minor) for minor in minors)]
+        linux = config["linux"]
+        assert [(node["major"], node["minor"]) for node in linux["devices"]] == numbers
+        assert [(rule["major"], rule["minor"]) for rule in linux["resources"]["devices"]] == numbers
+        added = response.injection
+        assert [node.host_path for node in added.device_nodes[3:]] == [
+            f"/dev/nvidia{n}" for n in minors
+        ]
+        assert [mount.container_path for mount in added.mounts] == [host.nvml, host.cuda]
+        assert added.env == ["NVIDIA_VISIBLE_DEVICES=void"]
+        assert [hook.stage for hook in added.hooks] == ["createContainer"] * 2
+        assert (list(response.findings), list(response.runtime_flags)) == ([], [])
+
+
+def test_it_agrees_with_another_injectors_real_result(corpus, host, serve):
+    shutil.copy(corpus / "cdi/nvidia-x86-oak.json", host.path("/var/run/cdi/nvidia.yaml"))
+    host.add_node("/dev/nvidia-uvm", 249, 0)
+    host.add_node("/dev/nvidia-uvm-tools", 249, 1)
+    base, target = (corpus / f"cdi/oci/oak-{name}.config.json" for name in ("base", "target"))
+    config, _response = previewed(serve(), GPU + "all", oci_config=base.read_text())
+    expected = json.loads(target.read_text())
+    # That injector orders mounts in its own way, and is older than the filling of modes.
+    assert {node.pop("fileMode") for node in config["linux"]["devices"]} == {0o600}
+    for result in (config, expected):
+        result["mounts"].sort(key=lambda mount: mount["destination"])
+    assert config == expected
+
+
+def test_every_kind_of_edit_and_all_else_is_kept(host, serve):
+    host.spec["cdiVersion"] = "1.1.0"
+    host.spec["containerEdits"] = {
+        "env": ["A=shared", "B=shared"],
+        "additionalGids": [0, 44, 7, 44],
+    }
+    host.spec["devices"][0]["containerEdits"] = {
+        "env": ["A=device"],
+        "deviceNodes": [
+            {"path": "/dev/fuse", "hostPath": "/dev/nvidia-uvm", "permissions": "r", "gid": 0},
+            {"path": "/dev/stale", "hostPath": "/dev/nvidia-uvm", "major": 7},
+            {"path": "/dev/pipe", "type": "p", "fileMode": 0},
+        ],
+        "mounts": [{"hostPath": "tmpfs", "containerPath": "/data", "type": "tmpfs"}],
+        "hooks": [{"hookName": "poststop", "path": "/b", "timeout": 5}],
+        "netDevices": [{"hostInterfaceName": "eth1", "name": "net0"}],
+        "intelRdt": {"closID": "fast"},
+    }
+    host.save()
+    before = {
+        "process": {"env": ["A=image"], "user": {"uid": 1000, "gid": 9, "additionalGids": [7]}},
+        "Mounts": [{"destination": path} for path in ("/a/b/c", "/data", "/a//", "/a/b")],
+        "hooks": {"poststop": [{"path": "/a"}]},
+        "linux": {"devices": [FUSE], "resources": {"memory": {"limit": 2**64 - 1}}},
+        "unknown": {"é": [None, 1.5]},
+    }
+    config, _response = previewed(serve(), [GPU + "0"], oci_config=before)
+    owner = {"fileMode": 0o600, "uid": 1000}
+    assert config == {
+        "process": {
+            "env": ["A=image", "A=device", "B=shared"],
+            "user": {"uid": 1000, "gid": 9, "additionalGids": [7, 44]},
+        },
+        "mounts": [
+            {"destination": "/a//"},
+            {"destination": "/data", "type": "tmpfs", "source": "tmpfs"},
+            {"destination": "/a/b"},
+            {"destination": "/a/b/c"},
+        ],
+        "hooks": {"poststop": [{"path": "/a"}, {"path": "/b", "timeout": 5}]},
+        "linux": {
+            "devices": [
+                {
+                    "path": "/dev/fuse",
+                    "type": "c",
+                    "major": UVM_MAJOR,
+                    "minor": 0,
+                    **owner,
+                    "gid": 0,
+                },
+                {"path": "/dev/stale", "type": "c", "major": 7, "minor": 0, **owner, "gid": 9},
+                {
+                    "path": "/dev/pipe",
+                    "type": "p",
+                    "major": 0,
+                    "minor": 0,
+                    "fileMode": 0,
+                    "uid": 1000,
+                    "gid": 9,
+                },
+            ],
+            "resources": {
+                "memory": {"limit": 2**64 - 1},
+                "devices": [
+                    {"allow": True, "type": "c", "major": UVM_MAJOR, "minor": 0, "access": "r"},
+                    {"allow": True, "type": "c", "major": 7, "minor": 0, "access": "rwm"},
+                ],
+            },
+            "netDevices": {"eth1": {"name": "net0"}},
+            "intelRdt": {"closID": "fast"},
+        },
+        "unknown": before["unknown"],
+    }
+
+
+async def test_annotations_are_requests_and_a_repeat_repeats_only_the_rule(host, serve):
+    config = {"annotations": {"cdi.k8s.io/plugin_1": f"{GPU}1,{GPU}2", "other": GPU + "3"}}
+    async with AsyncClient(serve().address) as client:
+        response = await client.preview_injection([GPU + "0", GPU + "0"], oci_config=config)
+    linux = json.loads(response.oci_config_json)["linux"]
+    assert [node["minor"] for node in linux["devices"][3:]] == [0, 1, 2]
+    assert [rule["minor"] for rule in linux["resources"]["devices"][3:]] == [0, 0, 1, 2]
+
+
+def test_numbers_that_only_the_host_knows_are_not_made_up(host, serve):
+    shutil.rmtree(host.path("/dev"))
+    config, response = previewed(serve(), GPU + "1")
+    assert config["linux"]["devices"][1] == {"path": "/dev/nvidia-uvm", "type": "c"}
+    assert [rule["minor"] for rule in config["linux"]["resources"]["devices"]] == [255, 1]
+    assert {finding.code for finding in response.findings} == {"NOT_CHECKED"}
+
+
+def test_an_unresolvable_name_gets_the_reason_and_the_nearest(host, serve):
+    host.spec["devices"] = host.spec["devices"][:1]
+    host.save("/var/run/cdi/rival.yaml")
+    host.spec |= {"kind": "example.com/gpu", "cdiVersion": "9"}
+    host.save("/etc/cdi/example.yaml")
+    server = serve()
+    for name, words in [
+        (
+            GPU + "al",
+            f"not in /var/run/cdi/nvidia.yaml, /var/run/cdi/rival.yaml. Nearest: {GPU}all",
+        ),
+        (GPU + "0", "each define it"),
+        ("example.com/gpu=0", "/etc/cdi/example.yaml is ignored (invalid version '9'"),
+        ("1", f"such as nvidia.com/gpu=0. Nearest: {GPU}1."),
+        (f" {GPU}1", "without spaces"),
+        ("é" * 100_000, "a name is vendor/class=device"),
+    ]:
+        with pytest.raises(GpuStatsError) as caught:
+            server.client.preview_injection([GPU + "1", name])
+        assert caught.value.status == grpc.StatusCode.NOT_FOUND
+        assert words in str(caught.value)
+
+
+def test_runsc_gets_its_flag_and_keeps_every_device_of_a_gpu_container(host, serve):
+    server = serve()
+    base = {"linux": {"devices": [FUSE]}}
+    plain, _response = previewed(server, GPU + "0", oci_config=base)
+    config, response = previewed(server, GPU + "0", oci_config=base, runtime=RUNSC)
+    assert (config, config["linux"]["devices"][0]) == (plain, FUSE)
+    assert (response.runtime_flags, troubles(response.findings)) == (["--nvproxy=true"], [])
+
+    legacy = base | {
+        "hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]},
+        "process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"]},
+    }
+    for ready in (plain, legacy):
+        config, response = previewed(server, oci_config=ready, runtime=RUNSC)
+        assert (config, response.runtime_flags) == (ready, ["--nvproxy=true"])
+        assert troubles(response.findings) == []
+
+
+def test_runsc_clears_the_devices_of_a_container_without_gpus(host, serve):
+    server = serve()
+    base = {"linux": {"devices": [FUSE]}, "hostname": "kept"}
+    config, response = previewed(server, oci_config=base, runtime="runsc")
+    assert config == {"linux": {"devices": []}, "hostname": "kept"}
+    assert (response.runtime_flags, troubles(response.findings)) == ([], ["DEVICES_CLEARED"])
+    assert previewed(server, oci_config=base)[0] == base
+    assert previewed(server, oci_config=base, runtime="runsc", check_only=True)[0] == base
+
+
+def test_check_only_diagnoses_and_changes_nothing(host, serve):
+    server = serve()
+    injected, _response = previewed(server, GPU + "0")
+    hook_path = {"hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]}}
+
+    def env(*entries):
+        return {"process": {"env": list(entries)}}
+
+    old_runsc = Runtime(name="runsc", release="20260413.0")
+    for config, runtime, codes in [
+        (injected, RUNSC, []),
+        (injected | {"mounts": []}, RUNSC, ["NVML_NOT_MOUNTED"]),
+        (injected | {"hooks": None}, None, ["NVML_SONAME_MISSING"]),
+        (injected, old_runsc, ["NVML_SONAME_NEEDS_HOOK"]),
+        # With the image's variable, that release runs nvidia-container-cli itself.
+        (
+            injected | env("NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_VISIBLE_DEVICES=void"),
+            old_runsc,
+            [],
+        ),
+        (hook_path, None, ["NVML_NOT_MOUNTED"]),
+        (
+            hook_path | env("NVIDIA_VISIBLE_DEVICES=0", "NVIDIA_DRIVER_CAPABILITIES=compute"),
+            None,
+            ["NVML_NOT_MOUNTED"],
+        ),
+        (hook_path | env("NVIDIA_VISIBLE_DEVICES=0:1"), RUNSC, ["GVISOR_MIG_UNSUPPORTED"]),
+        ({"annotations": {"cdi.k8s.io/a": GPU + "9"}}, None, ["CDI_NOT_INJECTED"]),
+    ]:
+        text = json.dumps(config, indent="\t").replace("\n", "\r\n")
+        response = server.client.preview_injection(
+            oci_config=text, runtime=runtime, check_only=True
+        )
+        assert (troubles(response.findings), response.oci_config_json) == (codes, text)
+        assert not response.injection.ListFields()
+
+
+def test_only_the_local_command_probes_a_configs_own_paths(host, serve, local, tmp_path):
+    server = serve()
+    config, _response = previewed(server, GPU + "0")
+    config["mounts"].append({"destination": "/data", "source": "/usr/gone", "type": "bind"})
+    config["linux"]["devices"][1]["major"] = 510
+    findings = server.client.preview_injection(oci_config=config, check_only=True).findings
+    assert list(by_code(findings)) == ["NOT_CHECKED"]
+
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config))
+    result = local("inject", "--check", "--config", path, "--json")
+    codes = [finding["code"] for finding in json.loads(result.stdout)["findings"]]
+    assert (result.returncode, codes) == (1, ["MOUNT_SOURCE_MISSING", "DEVICE_NUMBER_STALE"])
+    assert json.loads(path.read_text()) == config
+
+
+def test_inject_lists_what_it_adds(host, local):
+    result = local("inject", GPU + "0", GPU + "2", "--runtime", "runsc")
+    lines = result.stdout.splitlines()
+    assert result.returncode == 0
+    assert {
+        "  /dev/nvidia2",
+        f"  {host.nvml}",
+        "  NVIDIA_VISIBLE_DEVICES=void",
+        "  createContainer: /usr/bin/nvidia-cdi-hook disable-device-node-modification",
+        "  --nvproxy=true",
+    } <= set(lines)
+    assert "  /dev/nvidia1" not in lines
+
+
+def test_bad_input_to_inject_gets_one_line(host, machine, tmp_path):
+    machine.save()
+    path = tmp_path / "config.json"
+    variables = machine.environment | {"GPUSTAT_HOST_ROOT": str(host.root)}
+    assert "Name a CDI device" in refused("inject", **variables)
+    assert "--check takes" in refused("inject", "--check", GPU + "0", **variables)
+    assert f"Nearest: {GPU}all" in refused("inject", GPU + "al", **variables)
+    for data, words in [
+        (b"", "is empty"),
+        ("{}".encode("utf-16"), "is not UTF-8"),
+        ("{}".encode("utf-8-sig"), "--config: it starts with a byte order mark"),
+        (b" " * (9 << 20), "limit of 8 MiB"),
+    ]:
+        path.write_bytes(data)
+        assert words in refused("inject", GPU + "0", "--config", path, **variables)
+
+
+def test_bad_requests_are_named(simulated):
+    for details, words in [
+        ({"devices": ["a/b=c"] * 257}, "the limit is 256"),
+        ({"devices": "a/b=c", "oci_config": "{}", "check_only": True}, "takes no devices"),
+        ({"check_only": True}, "needs a config"),
+        ({"runtime": "kata"}, "runtime.name is 'kata'"),
+        ({"runtime": Runtime(release="20260520.0")}, "set runtime.name"),
+        ({"oci_config": '{"mounts": [{"options": "ro"}]}'}, "mounts[0].options must be a list"),
+        ({"oci_config": '{"annotations": {"cdi.k8s.io/a": 1}}'}, "must be a string"),
+    ]:
+        with pytest.raises(GpuStatsError) as caught:
+            simulated.client.preview_injection(**details)
+        assert (caught.value.code, words in str(caught.value)) == ("BAD_REQUEST", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{\n  // no\n  "a": 1}', "line 2, column 3: runtimes allow no comments"),
+        ('{"a": [1,\n]}', "no comma after the last"),
+        ('{"a": "b', "line 1, column 7: unterminated string"),
+        ("[]", "the config must be an object"),
+        ('{"a": NaN}', "out of range"),
+        ('{"a": ' + "9" * 5000 + "}", "out of range"),
+        ('{"linux": {}, "Linux": {}}', "'linux' is given twice"),
+        ('{"process": {"user": {"uid": true}}}', "process.user.uid must be a whole number"),
+        ('{"a": ' + "[" * 64 + "]" * 64 + "}", "64 levels"),
+        ("[" * 500_000, "64 levels"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_config_that_runtimes_reject_is_explained(text, words):
+    with pytest.raises(InputError) as caught:
+        oci.parse(text)
+    assert words in str(caught.value)
+
+
+KEYS = "process env user uid additionalGids mounts destination options hooks prestart args linux "
+KEYS += "devices path major resources annotations cdi.k8s.io/a netDevices ENV"
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 200) | st.sampled_from(["", "/a", "\ud800"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)
+    ),
+)
+
+
+@given(st.dictionaries(st.sampled_from(KEYS.split()), anything))
+def test_any_config_is_refused_or_takes_an_injection(document):
+    edits = Edits(
+        env=("A=1",),
+        device_nodes=(DeviceNode(path="/dev/nvidia0"),),
+        mounts=(Mount(host_path="/a", container_path="/a"),),
+        hooks=(Hook(hook_name="prestart", path="/a"),),
+        additional_gids=(5,),
+    )
+    try:
+        config = oci.parse(json.dumps(document))
+        oci.requests(config)
+    except InputError:
+        return
+    injection.apply(config, edits, lambda _path: Lack.UNSEEN)
+    after = oci.contents(oci.parse(oci.dump(config)))
+    assert (after.env[-1], after.device_nodes[-1].path) == ("A=1", "/dev/nvidia0")
