@@ -99,6 +99,7 @@ class _Builder:
         self._next: Any = _Loader(text).get_event
         self._anchors: dict[str, _Anchor] = {}
         self._values = self._characters = self._deepest = 0
+        self._in_brackets = False
 
     def document(self) -> Node:
         self._next()  # The stream's start.
@@ -132,12 +133,17 @@ class _Builder:
             self._count(1, len(event.value), depth - 1, line)
             return Node(self._scalar(event, line), line)
         self._count(1, 0, depth, line)
-        if isinstance(event, yaml.MappingStartEvent):
-            return Node(self._mapping(depth + 1), line)
+        outer, self._in_brackets = self._in_brackets, bool(event.flow_style)
+        read = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence
+        node = Node(read(depth + 1), line)
+        self._in_brackets = outer
+        return node
+
+    def _sequence(self, depth: int) -> list[Node]:
         items = []
         while not isinstance(event := self._next(), yaml.SequenceEndEvent):
-            items.append(self._node(event, depth + 1))
-        return Node(items, line)
+            items.append(self._node(event, depth))
+        return items
 
     def _mapping(self, depth: int) -> dict[str, Node]:
         mapping: dict[str, Node] = {}
@@ -161,6 +167,10 @@ class _Builder:
             source = self._text[event.start_mark.index : event.end_mark.index]
             if "\\/" in source.replace("\\\\", ""):
                 raise InputError(f"line {line}: runtimes do not know the escape \\/; write /")
+        if self._in_brackets and not event.style and "?" in text:
+            raise InputError(
+                f"line {line}: within brackets, runtimes need {quoted(text)} in quotes"
+            )
         if event.tag is None:
             return text if event.style else _resolved(text)
         return _tagged(event.tag.removeprefix(_CORE), text, line)

@@ -113,6 +113,7 @@ def test_ways_to_save_the_same_spec(text):
         (GOOD.replace("[A=1]", "[]"), "line 4: this device has no containerEdits"),
         (GOOD + DEVICES[9:], "line 6: this device has the name of the one on line 4"),
         (with_edits("{env: [=a]}"), "line 6: the env entry '=a'"),
+        (with_edits("{env: [A=b?c]}"), "line 6: within brackets, runtimes need 'A=b?c' in quotes"),
         (with_edits("{env: A=1}"), "line 6: env must be a list, not the text 'A=1'"),
         (with_edits("{mounts: [null]}"), "line 6: mounts has an empty entry"),
         (with_edits("{mounts: [{hostPath: /a}]}"), "both hostPath and containerPath"),

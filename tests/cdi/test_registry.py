@@ -1,7 +1,6 @@
 """GetConfig.cdi: which devices resolve, to which GPUs, and who may know."""
 
 import os
-import sys
 
 import pytest
 
@@ -9,7 +8,7 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.cdi.host import Entry, Host, Lack
 from tests.cdi.host import SPEC_PATH, CdiHost, by_code, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
-from tests.harness import eventually
+from tests.harness import eventually, patched
 
 
 def devices(server):
@@ -136,17 +135,15 @@ def test_directories_given_as_options_are_not_under_the_host_root(host, serve, t
 
 def test_changes_show_by_themselves_and_only_they_are_parsed(machine, host, serve):
     program = """
-import sys, threading
+import threading
 from gpustat_svc.cdi import registry
-from gpustat_svc.cli.main import main
 parse = registry.parse
 def telling(data):
     print("parsed on", threading.current_thread().name, flush=True)
     return parse(data)
 registry.parse = telling
-main()
 """
-    server = serve(command=[sys.executable, "-c", program])
+    server = serve(command=patched(program))
 
     def codes():
         return troubles(server.client.config().cdi.findings)
@@ -172,12 +169,8 @@ main()
 
 
 def test_a_file_system_that_hangs_stops_neither_readings_nor_shutdown(host, serve):
-    program = (
-        "import time; from gpustat_svc.cdi import host, monitor\n"
-        "from gpustat_svc.cli.main import main\n"
-        "host.Host.read = lambda *_: time.sleep(999); monitor.PATIENCE = 0.2; main()"
-    )
-    server = serve(command=[sys.executable, "-c", program])
+    hang = "host.Host.read = lambda *_: time.sleep(999); monitor.PATIENCE = 0.2"
+    server = serve(command=patched("import time; from gpustat_svc.cdi import host, monitor", hang))
     assert troubles(server.client.config().cdi.findings) == ["NOT_CHECKED"]
     assert len(server.fresh().gpus) == 4
     assert server.stop() == 0

@@ -21,7 +21,7 @@ def check_mounts(case: Case) -> Iterator[Finding]:
             "MOUNT_SOURCE_MISSING",
             gone[0],
             f"The host has no {some_of(gone)}, to mount as {case.subject} asks.",
-            f"Put back what was removed, or start the driver's container. Otherwise, run {GENERATE}.",
+            f"Put it back, or start the driver's container. Otherwise, run {GENERATE}.",
         )
 
 
