@@ -166,3 +166,21 @@ def test_a_script_that_just_leaves_is_quiet_light_and_ignores_proxies(simulated,
 def test_a_malformed_address_is_refused_at_once(address):
     with pytest.raises(ValueError, match=repr(address)):
         Client(address)
+
+
+def test_the_timeout_is_a_duration(simulated):
+    with Client(simulated.address, timeout=timedelta(minutes=1)) as client:
+        assert next(client.watch()).simulated
+    for bad in (None, 0, -1, float("inf"), float("nan"), "5"):
+        with pytest.raises(ValueError, match="timeout is"):
+            Client(timeout=bad)
+
+
+async def test_closing_lets_an_async_call_finish(machine, serve):
+    server = serve()
+    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+        await client.config()
+        machine.break_calls("sleep 10")
+        call = asyncio.create_task(client.snapshot(max_age=0))
+        await asyncio.sleep(0.05)
+    assert len((await call).gpus) == 4

@@ -13,6 +13,7 @@ from gpustat_client.requests import (
     Fields,
     OciConfig,
     Seconds,
+    deadline_seconds,
     duration,
     entries,
     gpu_filter,
@@ -37,11 +38,11 @@ class AsyncClient:
         self,
         address: str | None = None,
         *,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: Seconds = DEFAULT_TIMEOUT,
         tls: Tls | None = None,
     ) -> None:
         self._endpoint = Endpoint(address, tls)
-        self._timeout = timeout
+        self._timeout = deadline_seconds(timeout)
         self._closed = False
         self._credentials: object = None
         self._channels: list[grpc.aio.Channel] = []  # The one in use comes last.
@@ -123,12 +124,13 @@ class AsyncClient:
             return await (await self._stub()).PreviewInjection(request, timeout=self._timeout)
 
     async def close(self) -> None:
-        """Hang up, and end every watch."""
+        """End every watch, let other calls finish, and hang up."""
         self._closed = True
         for call in self._watches:
             call.cancel()
         while self._channels:
-            await self._channels.pop().close(None)
+            # Without the grace, gRPC would raise CancelledError in tasks that nobody cancelled.
+            await self._channels.pop().close(self._timeout)
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -144,7 +146,7 @@ class AsyncClient:
             self._channels.append(self._endpoint.open(grpc.aio))
             self._current = cast("GpuStatsAsyncStub", GpuStatsStub(self._channels[-1]))
             if len(self._channels) > 2:  # The one before may still have calls in flight.
-                await self._channels.pop(0).close(None)
+                await self._channels.pop(0).close(self._timeout)
         return self._current
 
     async def _read(self, call: Any, patience: float | None) -> Snapshot | errors.GpuStatsError:

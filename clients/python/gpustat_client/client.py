@@ -14,6 +14,7 @@ from gpustat_client.requests import (
     Fields,
     OciConfig,
     Seconds,
+    deadline_seconds,
     duration,
     entries,
     gpu_filter,
@@ -39,11 +40,11 @@ class Client:
         self,
         address: str | None = None,
         *,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: Seconds = DEFAULT_TIMEOUT,
         tls: Tls | None = None,
     ) -> None:
         self._endpoint = Endpoint(address, tls)
-        self._timeout = timeout
+        self._timeout = deadline_seconds(timeout)
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._credentials: object = None

@@ -11,6 +11,8 @@ from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
+MAX_TIMEOUT = 366 * 86400
+
 Devices = Iterable[int | str] | int | str
 Fields = Iterable[str] | str
 OciConfig = Mapping[str, Any] | str
@@ -36,6 +38,13 @@ def entries(value: Devices) -> list[str]:
     if isinstance(value, int | str):
         return [entry.strip() for entry in str(value).split(",")]
     return [str(entry) for entry in value]
+
+
+def deadline_seconds(timeout: Seconds) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT:
+        raise ValueError(f"timeout is {timeout!r}; give seconds above 0, and at most a year.")
+    return seconds
 
 
 def duration(value: Seconds | None) -> Duration | None:
