@@ -35,6 +35,12 @@ def environment(**changes):
     return kept | changes
 
 
+def patched(*statements):
+    """The command, run after Python statements that change what a test cannot wait for or cause."""
+    lines = [*statements, "from gpustat_svc.cli.main import main; main()"]
+    return [sys.executable, "-c", "\n".join(lines)]
+
+
 def run(*arguments, **variables):
     return subprocess.run(
         [COMMAND, *map(str, arguments)],

@@ -2,6 +2,7 @@
 
 from gpustat_svc.cdi.mapping import Inventory, Unit
 from gpustat_svc.sources import outages
+from gpustat_svc.sources.source import instance_of
 from gpustat_svc.telemetry.devices import Device
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
@@ -16,8 +17,7 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
             whole_count += 1
             units.append(Unit(gpu.uuid, gpu.index, minor, divided=bool(gpu.mig_devices)))
         for device in gpu.mig_devices:
-            instance = (device.gpu_instance_id, device.compute_instance_id)
-            units.append(Unit(device.uuid, gpu.index, minor, instance))
+            units.append(Unit(device.uuid, gpu.index, minor, instance_of(device)))
     return Inventory(
         units=tuple(unit for unit in units if unit.uuid),
         driver_version=publication.header.driver_version,

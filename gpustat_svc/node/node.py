@@ -72,8 +72,7 @@ class Node:
                 "TOO_MANY_STREAMS",
                 f"The server is at its limit of {limit} streams (--max-streams).",
             )
-        # Until the driver has listed its GPUs, there is nothing to check a selector against.
-        if self._visibility.state.HasField("total_system_gpus"):
+        if _can_check(query, first):
             self._checked_view(first, query)
         pace = Pace(interval or self.settings.interval, changes_only)
         with self.feed.subscribe(query, pace, first) as stream:
@@ -130,10 +129,9 @@ class Node:
 
     async def _with_uuids(self, query: Query) -> Query:
         """A CDI name stands for the GPUs that are behind it when the call opens."""
-        if not self._visibility.state.HasField("total_system_gpus"):
-            publication = await self.feed.get()
-            if publication.error_code:
-                raise _outage(publication)
+        publication = await self.feed.get()
+        if publication.error_code and not _can_check(query, publication):
+            raise _outage(publication)
         uuids = (await self._needed_survey()).uuids
         devices = (device for name in query.devices for device in uuids.get(name) or [name])
         return query._replace(devices=tuple(dict.fromkeys(devices)))
@@ -152,6 +150,13 @@ def _source(settings: NodeSettings) -> Source:
 
         return SimulatedSource()
     return NvmlSource(settings.host_root or Path("/"), settings.pause_file)
+
+
+def _can_check(query: Query, publication: Publication) -> bool:
+    """Whether a selector that matches nothing is surely wrong: its GPU may be yet to answer."""
+    if not publication.gpus:
+        return not publication.error_code
+    return all(gpu.uuid for gpu in publication.gpus) or all(map(str.isdecimal, query.devices))
 
 
 def _names_cdi(query: Query) -> bool:

@@ -7,6 +7,8 @@ from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
 
 LIBRARY = "libnvidia-ml.so.1"
 NOT_FOUND = "NVML_NOT_FOUND"
+NO_GPU_READABLE = "NO_GPU_READABLE"
+WORKER_DIED = "WORKER_DIED"
 UNRESPONSIVE = "NVML_UNRESPONSIVE"
 
 _READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
@@ -81,13 +83,13 @@ def no_gpus() -> Finding:
 
 def no_gpu_readable() -> Finding:
     return _outage(
-        "NO_GPU_READABLE", LIBRARY, "The driver lists GPUs, but none can be read.", _READ_KERNEL_LOG
+        NO_GPU_READABLE, LIBRARY, "The driver lists GPUs, but none can be read.", _READ_KERNEL_LOG
     )
 
 
 def worker_died(how: str) -> Finding:
     return _outage(
-        "WORKER_DIED",
+        WORKER_DIED,
         "NVML worker",
         f"The process that reads NVML {how}.",
         "It is replaced by itself. If this goes on, the server's log has its last output.",

@@ -10,6 +10,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_UNKNOWN,
     Condition,
     Gpu,
+    MigDevice,
     MissingReason,
     Snapshot,
     Xid,
@@ -65,3 +66,16 @@ def unread(
 def was_read(gpu: Gpu) -> bool:
     """Whether a GPU of a reading answered. A source sets no health state on those that did."""
     return gpu.health.state != HEALTH_STATE_UNKNOWN
+
+
+def instance_of(device: MigDevice) -> tuple[int, int]:
+    """Its GPU and compute instance. An unknown id is -1: as 0, it would pass for a sibling's."""
+    return (
+        device.gpu_instance_id if device.HasField("gpu_instance_id") else -1,
+        device.compute_instance_id if device.HasField("compute_instance_id") else -1,
+    )
+
+
+def mig_failed(gpu: Gpu) -> bool:
+    """Whether the GPU may have MIG devices that this reading does not list."""
+    return any(missing.field in ("mig_enabled", "mig_devices") for missing in gpu.missing)

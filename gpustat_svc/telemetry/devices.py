@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from gpustat_svc.v1.snapshot_pb2 import Gpu
+from gpustat_svc.sources.source import instance_of, mig_failed
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu
 
 _INDEX = re.compile(r"[0-9]{1,9}")
 _UUID_PREFIX = re.compile(r"(GPU|MIG)-.+", re.IGNORECASE | re.ASCII)
@@ -34,8 +35,7 @@ def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
             at_path = (
                 path
                 and gpu.uuid.lower().startswith(path[1].lower())
-                and (device.gpu_instance_id, device.compute_instance_id)
-                == (int(path[2]), int(path[3]))
+                and instance_of(device) == (int(path[2]), int(path[3]))
             )
             if at_path or (not path and device.uuid.lower().startswith(prefix)):
                 found.append(Device(gpu.index, device.uuid))
@@ -74,4 +74,6 @@ def with_only(gpu: Gpu, mig_uuids: Collection[str]) -> Gpu:
     del part.mig_devices[:], part.processes[:]
     part.mig_devices.extend(device for device in gpu.mig_devices if device.uuid in mig_uuids)
     part.processes.extend(process for process in gpu.processes if process.mig_uuid in mig_uuids)
+    if mig_failed(gpu) and all(missing.field != "processes" for missing in gpu.missing):
+        part.missing.add(field="processes", reason=MISSING_REASON_FAILED)  # None could be placed.
     return part

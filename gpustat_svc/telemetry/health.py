@@ -11,6 +11,8 @@ from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
     HEALTH_STATE_UNHEALTHY,
     HEALTH_STATE_UNKNOWN,
+    MISSING_REASON_FAILED,
+    MISSING_REASON_TIMED_OUT,
     Condition,
     Gpu,
     Xid,
@@ -48,6 +50,12 @@ _POWER_BRAKE = Condition(code="POWER_BRAKE", message="The power supply has pulle
 _ECC_UNCORRECTED = Condition(
     code="ECC_UNCORRECTED", message="Uncorrected memory errors have occurred since the last reset."
 )
+
+# Lasting conditions, by the field that is missing when the call that shows them fails.
+_SHOWN_BY = {
+    conditions.FIELD: {*_FAULTS, conditions.ROW_REMAP_PENDING.code},
+    "errors.ecc_uncorrected_count": {_ECC_UNCORRECTED.code},
+}
 
 
 @dataclass
@@ -123,14 +131,16 @@ class GpuHealth:
         """The conditions that this reading could not have seen end. Silence is not recovery."""
         if not self._answered:
             return _FAULTS if _UNREACHABLE.intersection(current) else _UNHEALTHY
-        if self._conditions and any(missing.field == conditions.FIELD for missing in gpu.missing):
-            return _FAULTS
-        return set()
+        if not self._conditions:
+            return set()
+        return {code for field in _failed_fields(gpu) for code in _SHOWN_BY.get(field, ())}
 
     def _was_reset(self, gpu: Gpu, current: Collection[str]) -> bool:
         reset = (
             conditions.RECOVERY_REQUIRED in self._conditions
             and conditions.RECOVERY_REQUIRED not in current
+            # A call that asked for the reset may merely have come to fail in another way.
+            and all(field.startswith("processes.") for field in _failed_fields(gpu))
         )
         if gpu.power.HasField("energy_joules"):
             energy = gpu.power.energy_joules
@@ -148,6 +158,11 @@ def _conditions_of(gpu: Gpu) -> Iterator[Condition]:
         yield _POWER_BRAKE
     if gpu.errors.ecc_uncorrected_count:
         yield _ECC_UNCORRECTED
+
+
+def _failed_fields(gpu: Gpu) -> list[str]:
+    failures = (MISSING_REASON_FAILED, MISSING_REASON_TIMED_OUT)
+    return [missing.field for missing in gpu.missing if missing.reason in failures]
 
 
 def _since(start: int, code: str, message: str) -> Condition:

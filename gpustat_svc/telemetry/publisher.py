@@ -27,7 +27,8 @@ class Publisher:
         self._constants.server_start_time.FromNanoseconds(time.time_ns())
 
     def publish_reading(self, reading: Snapshot, began: float, sample_time_ns: int) -> Publication:
-        gpus = self._visibility.apply(self._roster.settle(reading), reading.driver_version)
+        roster = self._roster.settle(reading)
+        gpus = self._visibility.apply(roster, reading.driver_version, self._roster.made_up)
         for gpu in gpus:
             health = self._health[gpu.uuid or gpu.index]
             health.observe(gpu, sample_time_ns)

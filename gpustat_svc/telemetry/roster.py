@@ -4,8 +4,10 @@ NVML's indices shift when a GPU drops out, and a new worker knows nothing of the
 Visibility rests on the indices given here, so none ever passes from one GPU to another.
 """
 
+import itertools
+
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.source import IDENTITY_FIELDS, unread, was_read
+from gpustat_svc.sources.source import IDENTITY_FIELDS, mig_failed, unread, was_read
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
 
 
@@ -13,6 +15,8 @@ class Roster:
     def __init__(self) -> None:
         # At each index, that GPU's latest entry with readings. Only its identity is used.
         self._known: list[Gpu] = []
+        # Indices given to latecomers whose own was taken. To NVML and CUDA, they mean other GPUs.
+        self.made_up: set[int] = set()
 
     def settle(self, reading: Snapshot) -> list[Gpu]:
         """Every GPU ever seen, in index order: as in this reading, or without readings."""
@@ -36,15 +40,30 @@ class Roster:
         if self._still_in_line(gpus, indices):
             self._known.extend(Gpu() for _ in range(len(gpus) - len(self._known)))
             return dict(enumerate(gpus))
+        indices |= self._named_at_last(gpus, indices)
         placed: dict[int, Gpu] = {}
         # A position now says nothing, so an entry without a UUID cannot be placed. One that was
         # read comes last and wins: an unread one has only the UUID that its position used to have.
         for gpu in sorted((gpu for gpu in gpus if gpu.uuid), key=was_read):
             if gpu.uuid not in indices:
                 indices[gpu.uuid] = len(self._known)
+                if gpu.index != len(self._known):
+                    self.made_up.add(len(self._known))
                 self._known.append(Gpu())
             placed[indices[gpu.uuid]] = gpu
         return placed
+
+    def _named_at_last(self, gpus: list[Gpu], indices: dict[str, int]) -> dict[str, int]:
+        """New UUIDs that belong to nameless entries, as shown by the known GPUs on either side."""
+        known = [(at, indices[gpu.uuid]) for at, gpu in enumerate(gpus) if gpu.uuid in indices]
+        posts = [(-1, -1), *known, (len(gpus), len(self._known))]
+        claims: dict[int, str] = {}
+        for (start, low), (end, high) in itertools.pairwise(posts):
+            if end - start == high - low:
+                for index, gpu in enumerate(gpus[start + 1 : end], low + 1):
+                    if gpu.uuid and not self._known[index].uuid:
+                        claims[index] = gpu.uuid
+        return {uuid: index for index, uuid in claims.items()}
 
     def _still_in_line(self, gpus: list[Gpu], indices: dict[str, int]) -> bool:
         taken = set(indices.values())
@@ -65,7 +84,7 @@ def _recall(gpu: Gpu, known: Gpu) -> None:
                 setattr(gpu, field, getattr(known, field))
             else:
                 gpu.missing.add(field=field, reason=reason)
-    if known.mig_devices and any(m.field in ("mig_enabled", "mig_devices") for m in gpu.missing):
+    if known.mig_devices and mig_failed(gpu):
         # A MIG UUID must still lead to its parent, to show what has become of it.
         listed = {device.uuid for device in gpu.mig_devices}
         for device in known.mig_devices:

@@ -1,7 +1,7 @@
 """CUDA_VISIBLE_DEVICES, which NVML ignores. Hidden GPUs go no further than this module."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,7 +20,7 @@ _LEADING_NUMBER = re.compile(r"([+-]?)0*([0-9]+)")
 _UUID_KINDS = ("GPU-", "MIG-")
 _PROBLEMS = {
     "ENTRY_INVALID": "is not a GPU index or UUID",
-    "ENTRY_ABSENT": "names no GPU of this node",
+    "ENTRY_ABSENT": "names no GPU that the driver can identify",
     "ENTRY_AMBIGUOUS": "is the start of more than one UUID",
     "ENTRY_REPEATED": "names a GPU a second time",
 }
@@ -50,6 +50,7 @@ class Visibility:
         self._pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         self._pins: dict[str, list[Device]] = {}
         self._layout: object = None
+        self._made_up: Collection[int] = ()
         self._visible: set[Device] = set()
         self.state = GpuFiltering(filtering_active=VARIABLE in environment)
         if VARIABLE in environment:
@@ -57,8 +58,14 @@ class Visibility:
         if "NVIDIA_VISIBLE_DEVICES" in environment:
             self.state.nvidia_visible_devices = valid_unicode(environment["NVIDIA_VISIBLE_DEVICES"])
 
-    def apply(self, gpus: Sequence[Gpu], driver_version: str) -> list[Gpu]:
-        """The visible part of a whole roster of GPUs. Brings `state` up to date."""
+    def apply(
+        self, gpus: Sequence[Gpu], driver_version: str, made_up: Collection[int] = ()
+    ) -> list[Gpu]:
+        """The visible part of a whole roster of GPUs. Brings `state` up to date.
+
+        `made_up` are indices that only this server uses, so no entry can have meant them.
+        """
+        self._made_up = made_up
         layout = [(gpu.uuid, gpu.name, [d.uuid for d in gpu.mig_devices]) for gpu in gpus]
         if gpus and layout != self._layout:
             self._layout = layout
@@ -128,6 +135,8 @@ class Visibility:
         found = self._pins.get(entry) or by_index_or_uuid(entry, gpus)
         if found is None:
             return "ENTRY_INVALID"
+        if entry.isdecimal() and int(entry) in self._made_up:
+            return "ENTRY_ABSENT"
         self._pins[entry] = found
         if len(found) > 1:
             return "ENTRY_AMBIGUOUS"

@@ -262,8 +262,8 @@ class Gpu(google.protobuf.message.Message):
     MIG_DEVICES_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     index: builtins.int
-    """NVML's index when the server first saw this GPU. Neither filtering nor the
-    loss of another GPU renumbers it.
+    """NVML's index when the server first saw this GPU, or the next free one if
+    that was taken. Neither filtering nor the loss of another GPU renumbers it.
     """
     uuid: builtins.str
     """Empty only for a GPU that has never been readable."""

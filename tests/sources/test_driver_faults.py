@@ -1,7 +1,6 @@
 """The whole driver fails. The cause is told, and readings resume on the same stream."""
 
 import signal
-import sys
 
 import grpc
 import pytest
@@ -11,7 +10,7 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.sources.nvml import MAX_STUCK
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import PATIENCE, channel_to, eventually, first, run
+from tests.harness import PATIENCE, channel_to, eventually, first, patched, run
 
 SERVICE = "gpustat_svc.v1.GpuStats"
 
@@ -160,10 +159,9 @@ def test_pausing_lets_go_of_a_hung_driver_too(machine, serve, tmp_path):
 
 def test_workers_that_cannot_be_killed_are_capped(machine, serve):
     # Only a kernel can make a process unkillable, so here the server's SIGKILL goes nowhere.
-    program = "import subprocess; subprocess.Popen.kill = lambda self: None\n"
-    program += "from gpustat_svc.cli.main import main; main()"
+    command = patched("import subprocess; subprocess.Popen.kill = lambda self: None")
     machine.break_calls("freeze", function="Count")
-    server = serve(command=[sys.executable, "-c", program])
+    server = serve(command=command)
     stream = server.client.watch()
     assert_outage(server, stream, "WORKERS_STUCK")
     stuck = server.workers

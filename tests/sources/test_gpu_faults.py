@@ -4,7 +4,7 @@ import pytest
 
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import GIB, Error, Mig, numbered_gpu, uuid_of
-from tests.harness import codes, eventually, first, missing
+from tests.harness import codes, eventually, first, is_alive, missing, patched
 
 
 def answered(snapshot):
@@ -38,6 +38,22 @@ def test_a_hung_gpu_costs_the_others_nothing_and_recovers(machine, serve):
     first(stream, all_healthy)
     assert server.workers == [worker]
     assert server.log.count("UNRESPONSIVE") == 1
+
+
+def test_a_gpu_that_only_a_new_process_can_read_comes_back(machine, serve):
+    sooner = "from gpustat_svc.sources import nvml; nvml.SECOND_OPINION_INTERVAL = 0.2"
+    server = serve(command=patched(sooner))
+    stream = server.client.watch(interval=0.1)
+    first(stream, all_healthy)
+    (worker,) = server.workers
+    with machine.broken("wedge", machine.gpus[1], "PowerUsage"):
+        (trial,) = eventually(lambda: set(server.workers) - {worker})
+        eventually(lambda: not is_alive(trial))  # It did no better.
+        assert is_alive(worker)
+    first(stream, lambda snapshot: not all_healthy(snapshot))
+    first(stream, all_healthy)
+    eventually(lambda: not is_alive(worker) and len(server.workers) == 1)
+    assert "NVML_" not in server.log
 
 
 def test_the_answer_of_a_stalled_call_is_never_served_as_new(machine, serve):

@@ -3,7 +3,7 @@ import pytest
 from gpustat_svc.telemetry.health import FATAL_XIDS, SECOND, GpuHealth
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import codes, eventually, first
+from tests.harness import codes, eventually, first, patched
 
 HEALTHY, DEGRADED = pb.HEALTH_STATE_HEALTHY, pb.HEALTH_STATE_DEGRADED
 UNHEALTHY = pb.HEALTH_STATE_UNHEALTHY
@@ -41,14 +41,58 @@ def test_each_condition_comes_and_goes_with_its_cause(machine, serve):
         assert verdict(server.fresh()) == (HEALTHY, [])
 
 
-def test_a_fault_outlasts_a_failure_of_the_call_that_shows_it(machine, serve):
-    machine.gpus[0].remapped_rows = (0, 8, 0, 1)
+@pytest.mark.parametrize(
+    ("answer", "value", "code"),
+    [
+        ("remapped_rows", (0, 8, 0, 1), "ROW_REMAP_FAILED"),
+        ("remapped_rows", (0, 1, 1, 0), "ROW_REMAP_PENDING"),
+        ("ecc_uncorrected", 3, "ECC_UNCORRECTED"),
+        ("recovery_action", 1, "RECOVERY_REQUIRED"),
+    ],
+)
+def test_a_fault_outlasts_a_failure_of_the_call_that_shows_it(machine, serve, answer, value, code):
+    setattr(machine.gpus[0], answer, value)
     server = serve()
-    began = server.fresh().gpus[0].health.conditions[0].start_time
-    machine.break_calls(Error.UNKNOWN, machine.gpus[0], "RemappedRows")
-    snapshot = server.fresh()
-    assert verdict(snapshot) == (UNHEALTHY, ["ROW_REMAP_FAILED"])
-    assert snapshot.gpus[0].health.conditions[0].start_time == began
+    before = server.fresh()
+    setattr(machine.gpus[0], answer, Error.UNKNOWN)
+    machine.save()
+    assert server.fresh().gpus[0].health == before.gpus[0].health
+    assert codes(before.gpus[0]) == [code]
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(Error.TIMEOUT, "UNRESPONSIVE"), (Error.NO_PERMISSION, "ACCESS_DENIED")]
+)
+def test_a_gpu_that_tells_only_its_name_is_not_healthy(machine, serve, error, code):
+    machine.break_calls(error, machine.gpus[0])
+    for function in ("Handle", "UUID"):
+        machine.break_calls("sleep 0", machine.gpus[0], function)
+    assert verdict(serve().fresh()) == (UNHEALTHY, [code])
+
+
+def test_a_call_that_comes_to_fail_in_another_way_is_no_reset(machine, serve):
+    server = serve()
+    server.fresh()
+    machine.raise_xid(machine.gpus[0], 79)
+    eventually(lambda: xids(server.fresh()))
+    for error in (Error.RESET_REQUIRED, Error.UNKNOWN):
+        machine.break_calls(error, machine.gpus[0], "FanSpeed")
+        assert "XID_79" in codes(server.fresh().gpus[0])
+
+
+@pytest.mark.parametrize("fault", ["hang", Error.GPU_IS_LOST], ids=["hung", "lost"])
+def test_an_xid_is_heard_however_long_no_gpu_answers(machine, serve, fault):
+    del machine.gpus[1:]
+    server = serve(command=patched("from gpustat_svc.sources import nvml; nvml.HUNG_PATIENCE = 0"))
+    stream = server.client.watch()
+    next(stream)
+    seen = set()
+    with machine.broken(fault, machine.gpus[0]):
+        eventually(lambda: seen.update(server.workers) or len(seen) >= 3)
+        machine.raise_xid(machine.gpus[0], 79)
+        first(stream, lambda snapshot: xids(snapshot) == [79])
+    assert verdict(eventually(server.fresh)) == (UNHEALTHY, ["XID_79"])
+    eventually(lambda: len(server.workers) == 1)
 
 
 def test_a_fatal_xid_is_sent_at_once_and_takes_the_gpu_out_of_filters(machine, serve):

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from gpustat_client import GpuStatsError
-from tests.double.machine import GIB, Mig, uuid_of
+from tests.double.machine import GIB, Error, Mig, uuid_of
+from tests.harness import first, missing
 
 
 def refusal(server, device):
@@ -80,3 +81,50 @@ def test_a_value_that_names_nothing_hides_everything(serve, value):
 def test_the_rule_is_an_option(serve):
     server = serve(GPUSTAT_VISIBILITY_RULE="cuda", CUDA_VISIBLE_DEVICES="1,abc,2")
     assert [gpu.index for gpu in server.fresh().gpus] == [1]
+
+
+@pytest.mark.parametrize(
+    ("function", "instances"),
+    [("ComputeInstanceId", [(1, 0), (1, 1)]), ("GpuInstanceId", [(0, 0), (2, 0)])],
+)
+def test_an_unknown_instance_id_does_not_pass_for_a_hidden_siblings(
+    machine, serve, function, instances
+):
+    theirs, ours = (Mig(uuid_of(n, "MIG"), instance) for n, instance in enumerate(instances))
+    gpu = machine.gpus[0]
+    gpu.enable_mig({0: theirs, 1: ours})
+    machine.add_process(theirs)
+    pid = machine.add_process(ours)
+    machine.break_calls(Error.UNKNOWN, ours, function)
+    server = serve(CUDA_VISIBLE_DEVICES=ours.uuid)
+    assert [process.pid for process in server.fresh().gpus[0].processes] == [pid]
+
+    by_path = serve(CUDA_VISIBLE_DEVICES="MIG-{}/{}/{}".format(gpu.uuid, *theirs.instance))
+    assert [device.uuid for device in by_path.fresh().gpus[0].mig_devices] == [theirs.uuid]
+
+    machine.break_calls(Error.UNKNOWN, gpu, "MigMode")
+    assert missing(server.fresh().gpus[0])["processes"] == "FAILED"
+
+
+def test_a_latecomer_is_not_shown_for_an_index_that_was_never_its_own(machine, serve):
+    gpus = list(machine.gpus)
+    del machine.gpus[2]
+    server = serve(CUDA_VISIBLE_DEVICES="0,3")
+    server.fresh()
+    machine.gpus = gpus  # It takes the next free index, 3, while to NVML it is 2.
+    machine.save()
+    assert [gpu.index for gpu in server.fresh().gpus] == [0]
+
+
+def test_a_gpu_that_was_nameless_at_start_keeps_its_index_while_others_come_and_go(machine, serve):
+    gpus = list(machine.gpus)
+    with machine.broken(Error.GPU_IS_LOST, gpus[1], "Handle"):
+        server = serve(CUDA_VISIBLE_DEVICES="1,4")
+        stream = server.client.watch(devices=gpus[1].uuid)
+        assert not next(stream).gpus
+        machine.gpus = gpus[:3]
+    first(stream, lambda snapshot: snapshot.gpus)
+    machine.gpus = gpus
+    machine.save()
+    assert [(gpu.index, gpu.uuid) for gpu in server.fresh().gpus] == [(1, gpus[1].uuid)]
+    assert server.client.config().gpu_filtering.total_system_gpus == 4

@@ -97,10 +97,17 @@ class GpuReader:
         successes = probe.step_count - probe.failure_count
         sensors.read_figures(probe, handle)
         nothing_worked = probe.step_count - probe.failure_count == successes
-        if nothing_worked and any(m.reason == MISSING_REASON_FAILED for m in gpu.missing):
-            # Loss also shows as "unknown error" from every call.
+        reasons = {missing.reason for missing in gpu.missing} if nothing_worked else set()
+        if MISSING_REASON_FAILED in reasons:  # Loss also shows as "unknown error" from every call.
             return self._failed(next(iter(gpu.health.conditions), conditions.GPU_LOST))
-        processes.read_processes(probe, handle, mig.read_mig(probe, handle))
+        if MISSING_REASON_TIMED_OUT in reasons:
+            return unread(
+                self._index, self._uuid, MISSING_REASON_TIMED_OUT, conditions.UNRESPONSIVE
+            )
+        mig_handles = mig.read_mig(probe, handle)
+        if MISSING_REASON_DENIED in reasons and not mig_handles:
+            return unread(self._index, self._uuid, MISSING_REASON_DENIED, conditions.ACCESS_DENIED)
+        processes.read_processes(probe, handle, mig_handles)
         return gpu
 
     def _read_identity(self, probe: Probe, handle: Handle) -> None:
