@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import faults, footprint, load, peers
+from benchmarks import cdi, faults, footprint, load, peers
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "recovery": faults.recovery,
     "xid": faults.xid,
     "stop": faults.stop,
+    "cdi": cdi.specs,
 }
 
 

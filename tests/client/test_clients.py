@@ -30,7 +30,9 @@ def mute():
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-@pytest.mark.parametrize("method", ["__init__", "snapshot", "watch", "config", "close"])
+@pytest.mark.parametrize(
+    "method", ["__init__", "snapshot", "watch", "config", "preview_injection", "close"]
+)
 def test_both_clients_take_the_same_arguments(method):
     sync, aio = (inspect.signature(getattr(kind, method)) for kind in (Client, AsyncClient))
     assert sync.parameters == aio.parameters

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cdi.host import CdiHost
 from tests.harness import PATIENCE, environment, first_json
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "grpcurl"
@@ -31,6 +32,14 @@ def test_watch_snapshots(example):
 
 def test_get_config(example):
     assert example("get-config.sh")["gpu_filtering"]["filtering_active"] is False
+
+
+def test_preview_injection(grpcurl, machine, serve):
+    CdiHost(machine)
+    variables = environment(GPUSTAT_SERVER=serve().address)
+    response = first_json([EXAMPLES / "preview-injection.sh"], env=variables)
+    assert response["runtime_flags"] == ["--nvproxy=true"]
+    assert response["findings"][0]["code"] == "NVML_SONAME_NEEDS_HOOK"
 
 
 def test_check_health(example):
