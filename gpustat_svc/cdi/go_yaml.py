@@ -57,12 +57,16 @@ def load(data: bytes) -> Node:
             cause = "a tab indents this line, and YAML allows only spaces"
         elif "nesting depth" in cause:  # libyaml looks ahead, and met its own limit first.
             cause = TOO_DEEP
+        elif text.startswith("```", mark.index):
+            cause = "``` is Markdown, not YAML"
+        elif (at := text.find("\xa0", 0, mark.index + 1)) >= 0:
+            cause += f" (line {_line_at(text, at)} has a no-break space, as web pages do)"
         elif _FOREIGN_COMMENT.search(text, 0, mark.index + 2):
             cause += " (only # starts a comment)"
         raise InputError(f"line {mark.line + 1}, column {mark.column + 1}: {cause}") from None
     except yaml.reader.ReaderError as error:
         at = text.find(chr(error.character)) if isinstance(error.character, int) else 0
-        raise InputError(f"line {text.count(chr(10), 0, at) + 1}: {error.reason}") from None
+        raise InputError(f"line {_line_at(text, at)}: {error.reason}") from None
     except UnicodeError:  # A tag's %-escapes can be any bytes.
         raise InputError("a tag is not UTF-8") from None
 
@@ -72,6 +76,10 @@ def as_text(value: bool | int | float | str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return _float_text(value) if isinstance(value, float) else str(value)
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _decoded(data: bytes) -> str:

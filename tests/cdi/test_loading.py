@@ -98,6 +98,8 @@ def test_ways_to_save_the_same_spec(text):
         ('{\n// hi\n"kind": "a/b"}', "only # starts a comment"),
         ('{"kind": "vendor.com\\/class"}', "line 1: runtimes do not know the escape"),
         (GOOD.encode() + b"# caf\xe9\n", "line 6: the text is not UTF-8"),
+        (f"```yaml\n{GOOD}```\n", "line 1, column 1: ``` is Markdown"),
+        (GOOD.replace("cdiVersion: ", "cdiVersion:\xa0"), "line 1 has a no-break space"),
         (GOOD + "\0", "line 6: control characters"),
         (GOOD + "a: *b", "line 6: no finished value"),
         ("&a [*a]", "line 1: no finished value"),

@@ -59,8 +59,8 @@ def _check_nodes(case: Case, request: str) -> Iterator[Finding]:
         message = f"nvproxy does not proxy {some_of(paths)}, through which this GPU is used."
         yield error("NODE_NOT_PROXIED", paths[0], message, "On WSL and Jetson, use runc or crun.")
     elif paths := [node.path for node in nodes if node.path.startswith(_UNPROXIED)]:
-        message = f"{some_of(paths)} will exist in the sandbox, but nvproxy does not proxy them."
-        yield note("NODE_NOT_PROXIED", paths[0], message, "None is needed for CUDA or NVML.")
+        message = f"nvproxy does not proxy {some_of(paths)}, though the sandbox will show it."
+        yield note("NODE_NOT_PROXIED", paths[0], message, "Do nothing: CUDA and NVML work without.")
     if request == "all" and nvidia.has_gpu(case.container):
         yield note(
             "GVISOR_ADDS_GPUS",
@@ -77,7 +77,7 @@ def _check_driver(case: Case) -> Iterator[Finding]:
         yield note(
             "NOT_CHECKED",
             "runtime.supported_drivers",
-            "Whether runsc supports this driver takes both its list and the driver's version.",
+            "Whether runsc supports the driver is unknown without its list and the version.",
             "Give the output of `runsc nvproxy list-supported-drivers`, on the node.",
         )
     elif driver not in case.runtime.supported_drivers:
