@@ -93,6 +93,9 @@ class NvmlSource:
             await self._until_failing(listener)
             if self._serving and not _hung(self._failure):
                 await self._replace(None)
+            if self._hearing and self._failure.error.code not in _GPU_OUTAGES:
+                old, self._hearing = self._hearing, None
+                await old.stop()  # Its open handle would keep the driver from being reloaded.
             if time.monotonic() - began > STEADY:
                 delay = FIRST_RETRY
             await asyncio.sleep(max(FIRST_RETRY, began + delay - time.monotonic()))

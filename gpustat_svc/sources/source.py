@@ -8,6 +8,7 @@ from typing import Protocol
 
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_UNKNOWN,
+    MISSING_REASON_UNSUPPORTED,
     Condition,
     Gpu,
     MigDevice,
@@ -78,4 +79,5 @@ def instance_of(device: MigDevice) -> tuple[int, int]:
 
 def mig_failed(gpu: Gpu) -> bool:
     """Whether the GPU may have MIG devices that this reading does not list."""
-    return any(missing.field in ("mig_enabled", "mig_devices") for missing in gpu.missing)
+    failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)
+    return any(field in ("mig_enabled", "mig_devices") for field in failed)

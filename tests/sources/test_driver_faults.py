@@ -10,7 +10,7 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.sources.nvml import MAX_STUCK
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import PATIENCE, channel_to, eventually, first, patched, run
+from tests.harness import PATIENCE, channel_to, eventually, first, is_alive, patched, run
 
 SERVICE = "gpustat_svc.v1.GpuStats"
 
@@ -131,6 +131,17 @@ def test_a_worker_that_is_killed_or_frozen_is_replaced(serve, how):
     first(stream, lambda s: s.error.code == "WORKER_DIED")
     assert_recovery(server, stream)
     assert server.workers != [worker]
+
+
+def test_no_worker_holds_a_driver_that_needs_reloading(machine, serve):
+    server = serve()
+    stream = server.client.watch()
+    first(stream, readable)
+    (worker,) = server.workers
+    machine.break_calls(Error.GPU_IS_LOST, function="Handle")
+    first(stream, lambda s: s.error.code == "NO_GPU_READABLE")
+    machine.break_calls(Error.LIB_RM_VERSION_MISMATCH, function="Init")
+    eventually(lambda: not is_alive(worker))
 
 
 def test_the_pause_file_lets_go_of_the_driver(serve, tmp_path):
