@@ -4,6 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass, field
 
+from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.host import Entry, Host, Lack
 from gpustat_svc.cdi.spec import Edits, Mount
 
@@ -24,6 +25,7 @@ class Evidence:
     sources: dict[str, Entry | Lack] = field(default_factory=dict)
     # For a mounted directory, the paths within it that are NVML under some name.
     libraries: dict[str, list[str]] = field(default_factory=dict)
+    absent_programs: set[str] = field(default_factory=set)
 
     def gather(self, edits: Edits, host: Host) -> None:
         for node in edits.device_nodes:
@@ -33,8 +35,15 @@ class Evidence:
             source = mount.host_path
             if source not in self.sources and source.startswith("/"):
                 self.sources[source] = host.look(source)
-            if may_hold_libraries(mount) and isinstance(self.sources.get(source), Entry):
+        for source in (mount.host_path for mount in library_holders(edits)):
+            if isinstance(self.sources.get(source), Entry):
                 self.libraries[source] = _libraries_in(source, host)
+        # Often only the host's libraries are mounted for us, and none of its programs.
+        if edits.hooks and isinstance(host.look("/usr/bin/env"), Entry):
+            paths = {hook.path for hook in edits.hooks if hook.hook_name != "startContainer"}
+            self.absent_programs |= {
+                p for p in paths if p[:1] == "/" and host.look(p) is Lack.ABSENT
+            }
 
     def about(self, edits: Edits) -> "Evidence":
         """The part that concerns these edits."""
@@ -44,6 +53,7 @@ class Evidence:
             {path: found for path, found in self.nodes.items() if path in nodes},
             {path: found for path, found in self.sources.items() if path in sources},
             {path: found for path, found in self.libraries.items() if path in sources},
+            self.absent_programs & {hook.path for hook in edits.hooks},
         )
 
     def node(self, path: str) -> Entry | Lack:
@@ -57,9 +67,24 @@ def is_bind(mount: Mount) -> bool:
     return mount.type in ("", "bind", "none") or bool({"bind", "rbind"} & set(mount.options))
 
 
-def may_hold_libraries(mount: Mount) -> bool:
-    name = posixpath.basename(mount.container_path.rstrip("/"))
-    return is_bind(mount) and bool(_LIBRARY_HOLDER.fullmatch(name))
+def library_holders(container: Edits) -> list[Mount]:
+    """The mounts that may be directories of libraries, by their names or the loader's settings."""
+    searched = {*library_path(container)}
+    searched.update(
+        *(map(posixpath.normpath, nvidia.option(h, "--folder")) for h in container.hooks)
+    )
+    holders = []
+    for mount in filter(is_bind, container.mounts):
+        inside = posixpath.normpath(mount.container_path)
+        is_searched = any(inside + below in searched for below in _LIBRARY_SUBDIRS)
+        if is_searched or _LIBRARY_HOLDER.fullmatch(posixpath.basename(inside)):
+            holders.append(mount)
+    return holders
+
+
+def library_path(container: Edits) -> list[str]:
+    paths = nvidia.values_of(container.env, "LD_LIBRARY_PATH")[-1:]
+    return [posixpath.normpath(entry) for path in paths for entry in path.split(":") if entry]
 
 
 def loaded_driver(host: Host) -> str:

@@ -13,6 +13,7 @@ from gpustat_svc.v1.finding_pb2 import (
 )
 
 LISTED = 4
+HOW_TO_SEE = "In a container, mount the host's / recursively, and name it with --host-root."
 GENERATE = "`nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`"
 REGENERATE = f"Generate the spec anew with {GENERATE}"
 

@@ -47,7 +47,7 @@ class Host:
     """
 
     def __init__(self, root: Path, *, certain: bool = True) -> None:
-        self.certain = certain
+        self._certain = certain
         self._root = str(root).rstrip("/")
         self._answers: dict[tuple[Callable[[str], Any], str], Any] = {}
 
@@ -105,9 +105,10 @@ class Host:
 
     def _would_show(self, path: str) -> bool:
         """Whether the part of the host that holds this path is here at all."""
-        if not self.certain:
+        if not self._certain:
             return False
-        if path.split("/")[2:3] == ["cdi"]:
+        parent = path.rpartition("/")[0]
+        if parent.endswith("/cdi") and isinstance(self.look(parent), Entry):
             return True
         top = self._ask(_is_filled, f"{self._root}/{path.split('/')[1]}")
         if top is not None:  # An empty /dev or /run is a mount that did not come along.

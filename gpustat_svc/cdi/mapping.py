@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.registry import Definition
-from gpustat_svc.cdi.spec import Device, Edits
+from gpustat_svc.cdi.spec import Edits
 
 UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]+)*", re.IGNORECASE)
 _MIG_POSITION = re.compile(r"(?:mig)?[0-9]+:([0-9]{1,3})")
@@ -53,6 +53,8 @@ def backing(definition: Definition, inventory: Inventory) -> Backing:
         found += [named] if not (minors and named) else []
     if not minors:
         found += _requested(edits, inventory)
+    # Whatever its nodes, its variables would show these to whoever previews it.
+    found += [None for uuid in UUID.findall(" ".join(edits.env)) if not _named(uuid, inventory)]
     units = tuple(dict.fromkeys(unit for unit in found if unit))
     return Backing(units, None not in found)
 
@@ -62,7 +64,7 @@ def is_shown(definition: Definition, inventory: Inventory) -> bool:
 
 
 def minors_of(edits: Edits) -> list[int]:
-    minors = (nvidia.gpu_minor(node) for node in edits.device_nodes)
+    minors = (nvidia.gpu_minor(node) for node in nvidia.nodes_of(edits))
     return list(dict.fromkeys(minor for minor in minors if minor is not None))
 
 
@@ -86,14 +88,10 @@ def _aliases(definition: Definition) -> list[str]:
     """Its own name if that is a UUID, or else those of its spec's devices with the same nodes."""
     if UUID.fullmatch(definition.device.name):
         return [definition.device.name]
-
-    def nodes(device: Device) -> set[str]:
-        return {node.source for node in device.container_edits.device_nodes}
-
-    if not any("nvidia-caps/" in path for path in nodes(definition.device)):
+    sources = definition.device.sources
+    if not any("nvidia-caps/" in path for path in sources):
         return []
-    devices = definition.file.parsed.spec.devices
-    return [device.name for device in devices if nodes(device) == nodes(definition.device)]
+    return definition.file.parsed.spec.names_by_sources[sources]
 
 
 def _requested(edits: Edits, inventory: Inventory) -> list[Unit | None]:

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 import anyio
 
-from gpustat_svc.cdi.findings import warning
+from gpustat_svc.cdi.findings import error
 from gpustat_svc.cdi.host import Host
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
@@ -64,8 +64,8 @@ class Monitor:
     def no_report(self) -> Cdi:
         """For when there is no survey."""
         message = "The CDI specs could not be examined in time."
-        fix = "Look for a file system that hangs, and at the server's log."
-        finding = warning("NOT_CHECKED", "CDI", message, fix)
+        fix = "Look for a huge spec or a file system that hangs, and at the server's log."
+        finding = error("NOT_CHECKED", "CDI", message, fix)
         return Cdi(spec_dirs=map(valid_unicode, self.directories), findings=[finding])
 
     async def _refresh(self, inventory: Inventory) -> bool:

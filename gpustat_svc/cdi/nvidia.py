@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook
+from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
 
 MAJOR = 195
 CONTROL = "/dev/nvidiactl"
@@ -58,18 +58,27 @@ def is_per_gpu(node: DeviceNode) -> bool:
     return not (shared or node.path.startswith(TEGRA))
 
 
+def as_node(mount: Mount) -> DeviceNode:
+    return DeviceNode(path=mount.container_path, host_path=mount.host_path)
+
+
+def nodes_of(container: Edits) -> list[DeviceNode]:
+    """With the nodes that are bind mounts, as in rootless containers."""
+    mounted = (as_node(mount) for mount in container.mounts if "/dev/" in mount.host_path)
+    return [*container.device_nodes, *mounted]
+
+
 def is_tegra(container: Edits) -> bool:
-    return any(node.path.startswith(TEGRA) for node in container.device_nodes)
+    return any(node.path.startswith(TEGRA) for node in nodes_of(container))
 
 
 def has_node(container: Edits, path: str) -> bool:
-    return any(node.path == path for node in container.device_nodes)
+    return any(node.path == path for node in nodes_of(container))
 
 
 def has_gpu(container: Edits) -> bool:
     return is_tegra(container) or any(
-        node.path in (CONTROL, WSL) or gpu_minor(node) is not None
-        for node in container.device_nodes
+        node.path in (CONTROL, WSL) or gpu_minor(node) is not None for node in nodes_of(container)
     )
 
 

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from gpustat_svc.cdi.limits import MAX_DEPTH, TOO_DEEP, InputError
+from gpustat_svc.cdi.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP, InputError
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
 from gpustat_svc.cdi.validation import HOOK_STAGES
 from gpustat_svc.text import quoted
@@ -52,7 +52,7 @@ def parse(text: str) -> Config:
         raise InputError(TOO_DEEP) from None
     except ValueError:
         raise InputError("a number is out of range") from None
-    _check_depth(config)
+    _check_size(config)
     conformed: Config = _conform(config, _SHAPE, "")
     return conformed
 
@@ -133,9 +133,11 @@ def _real(text: str) -> float:
     return value
 
 
-def _check_depth(config: Any) -> None:
-    level = [config]
+def _check_size(config: Any) -> None:
+    level, count = [config], 0
     for _ in range(MAX_DEPTH + 1):
+        if (count := count + len(level)) > MAX_CONFIG_VALUES:
+            raise InputError(f"it passes the limit of {MAX_CONFIG_VALUES:,} values")
         if not (level := [value for value in level if isinstance(value, dict | list)]):
             return
         level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]

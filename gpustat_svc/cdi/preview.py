@@ -1,19 +1,20 @@
 """What a runtime would make of a container's config and CDI devices, and what would go wrong."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpustat_svc.cdi import checks, injection, nvidia, oci
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.findings import error, note, ranked, some_of, warning
+from gpustat_svc.cdi.findings import HOW_TO_SEE, error, note, some_of, warning
 from gpustat_svc.cdi.host import Host, Lack
 from gpustat_svc.cdi.limits import InputError
 from gpustat_svc.cdi.mapping import is_shown
 from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import make_runtime
-from gpustat_svc.cdi.spec import Edits
+from gpustat_svc.cdi.spec import DeviceNode, Edits
 from gpustat_svc.cdi.survey import Survey
 from gpustat_svc.telemetry.query import MAX_SELECTORS, RefusalError, bad_request
 from gpustat_svc.text import quoted, valid_unicode
@@ -26,6 +27,7 @@ NVPROXY_FLAG = "--nvproxy=true"
 # It ends up in a gRPC trailer, where a long one would be dropped with the status.
 MAX_REFUSAL_LENGTH = 600
 
+_GPU_KIND = re.compile(r"nvidia\.com/gpu[.=]|gpu\.nvidia\.com/")
 _ASK_LOCALLY = "A server probes no path that a request names. Run `gpustat-svc inject` on the node."
 
 
@@ -39,18 +41,22 @@ def preview(
     edits = injection.collect(definitions)
     evidence = survey.evidence.about(edits)
     brought = oci.contents(config)
+    traced = _traced(brought.device_nodes, survey)
     if host:
-        evidence.gather(brought, host)
+        evidence.gather(replace(brought, device_nodes=traced), host)
     injection.apply(config, edits, evidence.node)
 
-    container = _as_checked(oci.contents(config), edits)
-    advice = _ASK_LOCALLY if not host and brought != Edits() else Case.how_to_see
-    case = Case(SUBJECT, container, runtime, evidence, survey.driver_version, advice)
+    # A config does not tell where on the host its nodes are from, so they are put back as found.
+    nodes = {node.path: node for node in (*brought.device_nodes, *traced, *edits.device_nodes)}
+    container = replace(oci.contents(config), device_nodes=tuple(nodes.values()))
+    advice = _ASK_LOCALLY if not host and brought != Edits() else HOW_TO_SEE
+    numbered = frozenset(brought.device_nodes) - {*traced, *edits.device_nodes}
+    case = Case(SUBJECT, container, runtime, evidence, survey.driver_version, advice, numbered)
     findings = [*checks.of_container(case), *checks.of_parts(case), *_guesses(edits, evidence)]
     for file in {definition.file.path: definition.file for definition in definitions}.values():
         findings += survey.check_device_set(file)
     wants_gpu = nvidia.has_gpu(container) or any(map(nvidia.is_nvidias, container.hooks))
-    if request.check_only and not wants_gpu:
+    if request.check_only and not (nvidia.has_gpu(container) or runtime.legacy_request(container)):
         findings.append(_no_gpu(names))
 
     response = PreviewInjectionResponse(injection=_summary(edits))
@@ -60,7 +66,7 @@ def preview(
         config["linux"]["devices"] = []
         findings.append(_cleared(container))
     response.oci_config_json = request.oci_config_json if request.check_only else oci.dump(config)
-    response.findings.extend(ranked(findings))
+    response.findings.extend(survey.told(findings))
     return response
 
 
@@ -83,7 +89,8 @@ def _read(request: PreviewInjectionRequest) -> tuple[oci.Config, list[str]]:
 def _resolve(name: str, survey: Survey) -> Definition:
     if definition := survey.devices.get(name):
         return definition
-    message = f"The CDI device {quoted(name)} cannot be resolved: {_why_not(name, survey)}."
+    reason = survey.discreet(_why_not(name, survey))
+    message = f"The CDI device {quoted(name)} cannot be resolved: {reason}."
     names = list(survey.devices)
     nearest = difflib.get_close_matches(name[:200], names, cutoff=0.4) or names[:3]
     if alike := [other for other in names if other.endswith(f"={name.strip()}")]:
@@ -109,16 +116,21 @@ def _why_not(name: str, survey: Survey) -> str:
         reasons = [f"it is not in {some_of(file.path for file in loaded)}{visible}"]
     for path, _priority, (spec, fault, _denied) in registry.files:
         if fault and spec.kind in ("", kind):
-            reasons.append(f"{path} is ignored ({survey.discreet(fault)})")
+            reasons.append(f"{path} is ignored ({fault})")
     reasons += [f"{f.subject} is ignored" for f in registry.findings if f.code == "SPEC_IGNORED"]
     return "; ".join(reasons)
 
 
-def _as_checked(container: Edits, injected: Edits) -> Edits:
-    """With the injected nodes as their spec has them: a config does not tell their host paths."""
-    nodes = {node.path: node for node in injected.device_nodes}
-    restored = tuple(nodes.get(node.path, node) for node in container.device_nodes)
-    return replace(container, device_nodes=restored)
+def _traced(nodes: Sequence[DeviceNode], survey: Survey) -> tuple[DeviceNode, ...]:
+    """NVIDIA's nodes among these, each with its host path, which a spec may move."""
+    sources = {n.path: n.source for d in survey.devices.values() for n in d.edits.device_nodes}
+    traced = []
+    for node in nodes:
+        minor = nvidia.gpu_minor(node)
+        name = node.path if minor is None else f"/dev/nvidia{minor}"
+        if name.startswith("/dev/nvidia"):
+            traced.append(replace(node, host_path=sources.get(name, name)))
+    return tuple(traced)
 
 
 def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
@@ -130,19 +142,20 @@ def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
     ]
     if unknown:
         message = f"The config lacks the numbers of {some_of(unknown)}, which only the host knows."
-        yield note("NOT_CHECKED", unknown[0], message, Case.how_to_see)
+        yield note("NOT_CHECKED", unknown[0], message, HOW_TO_SEE)
 
 
 def _no_gpu(requests: Sequence[str]) -> Finding:
-    if any("nvidia.com/" in name for name in requests):
+    if any(_GPU_KIND.search(name) for name in requests):
         return error(
             "CDI_NOT_INJECTED",
             SUBJECT,
             f"An annotation asks for {some_of(requests)}, but the config has no GPU device node.",
             "Turn CDI on in the container engine: enable_cdi in containerd before 2.0.",
         )
-    message = "The config has no GPU device node and no NVIDIA hook, so the container gets no GPU."
-    return note("NO_GPU_REQUESTED", SUBJECT, message, "If it should, ask for a CDI device.")
+    message = "The config has no GPU device node, and asks no NVIDIA hook for one."
+    fix = f"For a GPU, ask for a CDI device, or set {nvidia.VISIBLE_DEVICES} for the hook."
+    return note("NO_GPU_REQUESTED", SUBJECT, message, fix)
 
 
 def _cleared(container: Edits) -> Finding:

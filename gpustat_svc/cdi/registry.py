@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpustat_svc.cdi import validation
-from gpustat_svc.cdi.findings import note, warning
+from gpustat_svc.cdi.findings import HOW_TO_SEE, note, warning
 from gpustat_svc.cdi.host import Entry, Host, Lack
 from gpustat_svc.cdi.limits import MAX_FILE_BYTES, InputError
 from gpustat_svc.cdi.spec import Device, Edits, Spec
@@ -119,6 +119,9 @@ def _spec_paths(host: Host, directory: str, findings: list[Finding]) -> Iterator
         findings.append(warning("SPEC_IGNORED", path, f"Runtimes pass over {path}: {why}.", fix))
 
     found = host.look(directory, follow=False)
+    if found is Lack.UNSEEN:
+        message = f"The host's {directory} cannot be seen from here, and may hold specs."
+        findings.append(note("NOT_CHECKED", directory, message, HOW_TO_SEE))
     if isinstance(found, Lack):
         return
     if not stat.S_ISDIR(found.mode):

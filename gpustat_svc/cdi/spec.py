@@ -1,6 +1,7 @@
 """A CDI spec. Each field is its key in the file, with the underscores left out."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NewType
 
 Uint32 = NewType("Uint32", int)  # A plain int is Go's int64.
@@ -90,6 +91,10 @@ class Device(Placed):
     annotations: dict[str, str] = field(default_factory=dict)
     container_edits: Edits = Edits()
 
+    @property
+    def sources(self) -> frozenset[str]:
+        return frozenset(node.source for node in self.container_edits.device_nodes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec(Placed):
@@ -102,3 +107,11 @@ class Spec(Placed):
     @property
     def all_edits(self) -> list[Edits]:
         return [self.container_edits, *(device.container_edits for device in self.devices)]
+
+    @cached_property
+    def names_by_sources(self) -> dict[frozenset[str], list[str]]:
+        """Devices with the same nodes are one device under several names."""
+        names: dict[frozenset[str], list[str]] = {}
+        for device in self.devices:
+            names.setdefault(device.sources, []).append(device.name)
+        return names

@@ -1,6 +1,6 @@
 """The node's CDI state at one moment. Taking it reads files; asking it things does not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -37,7 +37,6 @@ class Survey:
             name: [unit.uuid for unit in backing(definition, inventory).units]
             for name, definition in self.devices.items()
         }
-        self._sees_host = host.certain
         self._own_libraries = here.find_libraries(own_container) if own_container else None
         # By spec: the container that each of its devices would make, and all their parts as one.
         self._containers: dict[str, dict[Edits, None]] = {}
@@ -59,23 +58,34 @@ class Survey:
         cdi = Cdi(spec_dirs=map(valid_unicode, self.directories))
         for path, _priority, (spec, error, _denied) in self.registry.files:
             cdi.specs.add(
-                path=valid_unicode(path),
+                path=self.discreet(path),
                 kind=spec.kind,
                 version=spec.cdi_version,
                 minimum_version=validation.minimum_version(spec)[0] if spec.kind else "",
                 error=self.discreet(error),
             )
         for name, definition in self.devices.items():
-            path = valid_unicode(definition.file.path)
+            path = self.discreet(definition.file.path)
             cdi.devices.add(name=name, spec_path=path, uuids=self.uuids[name])
-        cdi.findings.extend(ranked(self._findings(runtime)))
-        for finding in cdi.findings:
-            finding.message = self.discreet(finding.message)
-            finding.subject = self.discreet(finding.subject)
+        cdi.findings.extend(self.told(self._findings(runtime)))
         return cdi
 
+    def told(self, findings: Iterable[Finding]) -> list[Finding]:
+        """As callers get them."""
+        return ranked(
+            Finding(
+                code=finding.code,
+                severity=finding.severity,
+                subject=self.discreet(finding.subject),
+                message=self.discreet(finding.message),
+                fix=self.discreet(finding.fix),
+            )
+            for finding in findings
+        )
+
     def discreet(self, text: str) -> str:
-        """Without UUIDs that may be of hidden GPUs: a faulty spec is quoted, whatever it holds."""
+        """Without UUIDs that may be of hidden GPUs: a path or a quoted fault can hold any."""
+        text = valid_unicode(text)
         if not self.inventory.hides:
             return text
         visible = {unit.uuid for unit in self.inventory.units}
@@ -98,19 +108,13 @@ class Survey:
                     yield from checks.of_container(replace(case, container=container))
                 yield from checks.of_parts(case)
                 yield from self.check_device_set(file)
-        if not self.registry.files:
-            yield self._no_specs()
-        elif not self.inventory.readable and any(map(nvidia.has_gpu, self._parts.values())):
-            message = "The driver cannot be read, so the specs were not compared with its GPUs."
-            yield note("NOT_CHECKED", "GPUs", message, "Mend the driver first.")
-
-    def _no_specs(self) -> Finding:
-        places = " or ".join(self.directories)
-        if self._sees_host:
+        if not (self.registry.files or self.registry.findings):
+            places = " or ".join(self.directories)
             fix = f"NVIDIA's own runtime needs none. For others, run {GENERATE}."
-            return note("NO_SPECS", places, f"There is no CDI spec in {places}.", fix)
-        message = f"This container has no CDI spec in {places}, and cannot see the host's."
-        return note("NOT_CHECKED", places, message, Case.how_to_see)
+            yield note("NO_SPECS", places, f"There is no CDI spec in {places}.", fix)
+        if not self.inventory.readable and any(map(nvidia.has_gpu, self._parts.values())):
+            message = "Not every GPU can be read, so the specs were not compared with them."
+            yield note("NOT_CHECKED", "GPUs", message, "`gpustat-svc show` tells what is amiss.")
 
     def _shown_part(self, definition: Definition) -> Edits:
         """A hidden device's libraries are still checked: they are no GPU's in particular."""
@@ -118,7 +122,8 @@ class Survey:
         if definition.name in self.devices:
             return edits
         nodes = tuple(node for node in edits.device_nodes if not nvidia.is_per_gpu(node))
-        return replace(edits, device_nodes=nodes)
+        mounts = tuple(m for m in edits.mounts if nvidia.gpu_minor(nvidia.as_node(m)) is None)
+        return replace(edits, device_nodes=nodes, mounts=mounts)
 
 
 def _union(containers: list[Edits]) -> Edits:

@@ -2,7 +2,7 @@
 
 from gpustat_svc.cdi.mapping import Inventory, Unit
 from gpustat_svc.sources import outages
-from gpustat_svc.sources.source import instance_of
+from gpustat_svc.sources.source import instance_of, mig_failed
 from gpustat_svc.telemetry.devices import Device
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
@@ -15,14 +15,14 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
         minor = gpu.minor_number if gpu.HasField("minor_number") else None
         if visibility.shows(Device(gpu.index)):
             whole_count += 1
-            units.append(Unit(gpu.uuid, gpu.index, minor, divided=bool(gpu.mig_devices)))
+            units.append(Unit(gpu.uuid, gpu.index, minor, divided=gpu.mig_enabled))
         for device in gpu.mig_devices:
             units.append(Unit(device.uuid, gpu.index, minor, instance_of(device)))
     return Inventory(
         units=tuple(unit for unit in units if unit.uuid),
         driver_version=publication.header.driver_version,
-        # A GPU that has never told its UUID could be any that a spec names.
-        readable=not publication.error_code and all(unit.uuid for unit in units),
+        # A GPU that gave no readings counts too: its MIG devices are among those that it lacks.
+        readable=not publication.error_code and not any(map(mig_failed, publication.gpus)),
         library_absent=publication.error_code == outages.NOT_FOUND,
         hides=state.filtering_active and not 0 < whole_count == state.total_system_gpus,
         confined=state.nvidia_visible_devices not in ("", "all"),

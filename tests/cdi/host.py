@@ -46,6 +46,10 @@ class CdiHost:
         self.write(self.nvml, "ELF")
         self.write(self.cuda, "ELF")
         self.path("/run/cdi").mkdir(parents=True)
+        self.write("/run/utmp", "")
+        self.write("/usr/bin/env", "ELF")
+        for program in ("nvidia-cdi-hook", "nvidia-ctk", "nvidia-container-runtime-hook"):
+            self.write(f"/usr/bin/{program}", "ELF")
         self.path("/var").mkdir()
         self.path("/var/run").symlink_to("/run")  # Absolute, as on many hosts.
         self.add_node("/dev/nvidiactl", 195, 255)

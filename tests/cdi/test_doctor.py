@@ -63,6 +63,20 @@ def mount_source_dangles(host, machine):
     host.path(host.nvml).symlink_to("/etc/alternatives/gone")
 
 
+def mount_source_is_a_directory(host, machine):
+    host.path(host.nvml).unlink()
+    host.path(host.nvml).mkdir()
+
+
+def hook_gone(host, machine):
+    host.path("/usr/bin/nvidia-cdi-hook").unlink()
+
+
+def gpu_named_by_index_removed(host, machine):
+    host.spec["devices"] = [device for device in host.spec["devices"] if "-" not in device["name"]]
+    del machine.gpus[3]
+
+
 def node_gone(host, machine):
     host.path("/dev/nvidia-uvm-tools").unlink()
 
@@ -122,6 +136,9 @@ def relative_hook(host, machine):
         (driver_upgraded, "DRIVER_VERSION_STALE"),
         (mount_source_gone, "MOUNT_SOURCE_MISSING"),
         (mount_source_dangles, "MOUNT_SOURCE_MISSING"),
+        (mount_source_is_a_directory, "MOUNT_SOURCE_MISSING"),
+        (hook_gone, "HOOK_MISSING"),
+        (gpu_named_by_index_removed, "DEVICE_SET_STALE"),
         (node_gone, "DEVICE_NODE_MISSING"),
         (node_is_a_symlink, "DEVICE_NODE_MISSING"),
         (major_changed, "DEVICE_NUMBER_STALE"),
@@ -169,6 +186,17 @@ def whole_directory_mounted(host, machine):
     del host.shared["hooks"]
 
 
+def directory_on_the_library_path(host, machine):
+    host.write("/srv/driver-files/libnvidia-ml.so.1", "ELF")
+    host.shared["mounts"] = [mount("/srv/driver-files", "/opt/extra")]
+    host.shared["env"].append("LD_LIBRARY_PATH=/opt/extra")
+
+
+def mig_on_without_devices(host, machine):
+    machine.gpus[3].enable_mig({})
+    del host.spec["devices"][6:8]
+
+
 def other_versions_in_names(host, machine):
     host.write(f"{LIB}/libnvidia-egl-gbm.so.1.1.2", "ELF")
     host.shared["mounts"].append(mount(f"{LIB}/libnvidia-egl-gbm.so.1.1.2"))
@@ -195,6 +223,8 @@ def wsl(host, machine):
         linked_explicitly,
         mounted_under_its_soname,
         whole_directory_mounted,
+        directory_on_the_library_path,
+        mig_on_without_devices,
         other_versions_in_names,
         wsl,
     ],
@@ -269,6 +299,24 @@ def test_what_cannot_be_seen_is_not_called_missing(host, machine, doctor):
     result = run("doctor", *specs, **machine.environment, KUBERNETES_SERVICE_HOST="here")
     assert "MISSING" not in result.stdout
     assert "--host-root" in result.stdout
+
+
+def test_specs_and_mig_devices_that_cannot_be_seen_are_not_called_absent(machine, doctor):
+    mig_turned_on(None, machine)
+    host = CdiHost(machine)
+    machine.break_calls(Error.NO_PERMISSION, machine.gpus[0], "MigDevice/0")
+    assert [(f.code, f.subject) for f in doctor()] == [("NOT_CHECKED", "GPUs")]
+    shutil.rmtree(host.path("/run"))
+    host.path("/run").mkdir()
+    assert [(f.code, f.subject) for f in doctor()] == [("NOT_CHECKED", "/var/run/cdi")]
+
+
+def test_no_release_of_runsc_is_advised_for_a_stage_that_none_runs(host, doctor):
+    host.shared["hooks"] = [{"hookName": "startContainer", "path": "/sbin/ldconfig"}]
+    host.save()
+    assert troubles(doctor()) == []
+    finding = by_code(doctor(*runsc("20260801.0")))["NVML_SONAME_NEEDS_HOOK"]
+    assert finding.fix.startswith("Make it a createContainer hook")
 
 
 def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, machine, doctor):

@@ -227,7 +227,13 @@ def test_check_only_diagnoses_and_changes_nothing(host, serve):
             old_runsc,
             [],
         ),
-        (hook_path, None, ["NVML_NOT_MOUNTED"]),
+        (hook_path, None, []),
+        (
+            {"mounts": [{"source": "/dev/nvidia0", "destination": "/dev/nvidia0"}]},
+            None,
+            ["NVML_NOT_MOUNTED"],
+        ),
+        ({"annotations": {"cdi.k8s.io/a": "k8s.device-plugin.nvidia.com/mofed=all"}}, None, []),
         (
             hook_path | env("NVIDIA_VISIBLE_DEVICES=0", "NVIDIA_DRIVER_CAPABILITIES=compute"),
             None,
@@ -258,6 +264,25 @@ def test_only_the_local_command_probes_a_configs_own_paths(host, serve, local, t
     codes = [finding["code"] for finding in json.loads(result.stdout)["findings"]]
     assert (result.returncode, codes) == (1, ["MOUNT_SOURCE_MISSING", "DEVICE_NUMBER_STALE"])
     assert json.loads(path.read_text()) == config
+
+
+def test_a_configs_nodes_are_traced_to_the_host_by_spec_and_number(host, local, tmp_path):
+    host.add_node("/dev/video0", 81, 0)
+    for edits in (host.shared, *(device["containerEdits"] for device in host.spec["devices"])):
+        for node in edits["deviceNodes"]:
+            node["hostPath"] = f"/run/nvidia/driver{node['path']}"
+    host.path("/run/nvidia/driver/dev").mkdir(parents=True)
+    for node in host.path("/dev").glob("nvidia*"):
+        node.rename(host.path("/run/nvidia/driver/dev") / node.name)
+    host.save()
+    config = json.loads(json.loads(local("inject", GPU + "3", "--json").stdout)["oci_config_json"])
+    config["linux"]["devices"][-1]["path"] = "/dev/nvidia0"
+    config["linux"]["devices"].append({"path": "/dev/video0", "type": "c", "major": 81, "minor": 2})
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check = ["inject", "--check", "--config", tmp_path / "config.json"]
+    assert local(*check).stdout == "No errors or warnings.\n"
+    host.path("/run/nvidia/driver/dev/nvidia3").unlink()
+    assert "has no /run/nvidia/driver/dev/nvidia3" in local(*check).stdout
 
 
 def test_inject_lists_what_it_adds(host, local):
@@ -319,6 +344,7 @@ def test_bad_requests_are_named(simulated):
         ('{"process": {"user": {"uid": true}}}', "process.user.uid must be a whole number"),
         ('{"a": ' + "[" * 64 + "]" * 64 + "}", "64 levels"),
         ("[" * 500_000, "64 levels"),
+        (json.dumps({"mounts": [{}] * 50_000}), "50,000 values"),
     ],
     ids=lambda value: value[:20],
 )

@@ -6,7 +6,7 @@ import pytest
 
 from gpustat_client import GpuStatsError
 from gpustat_svc.cdi.host import Entry, Host, Lack
-from tests.cdi.host import SPEC_PATH, CdiHost, by_code, nodes, troubles
+from tests.cdi.host import SPEC_PATH, CdiHost, by_code, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
 from tests.harness import eventually, patched
 
@@ -198,6 +198,8 @@ def test_a_device_that_includes_a_hidden_gpu_is_hidden(machine, serve):
                 "deviceNodes": [{"path": "/dev/nvidia0", "hostPath": "/dev/nvidia3"}]
             },
         },
+        {"name": "tells", "containerEdits": {"env": [f"PEER={hidden}"], **nodes("/dev/nvidia0")}},
+        {"name": "bound", "containerEdits": {"mounts": [mount("/dev/nvidia3")]}},
         {"name": "parent", "containerEdits": nodes("/dev/nvidia1")},
         {"name": "no-gpu", "containerEdits": {"env": ["A=1"]}},
     ]
@@ -205,7 +207,7 @@ def test_a_device_that_includes_a_hidden_gpu_is_hidden(machine, serve):
     host.spec["devices"] = [device for device in host.spec["devices"] if device["name"] == hidden]
     host.save("/var/run/cdi/rival.yaml")
     host.spec["devices"][0]["name"] += "!"
-    host.save("/var/run/cdi/bad.yaml")
+    host.save(f"/var/run/cdi/{hidden}.yaml")
     server = serve(CUDA_VISIBLE_DEVICES=f"0,{ours}")
 
     assert set(devices(server)) == {"0", uuid_of(0), "1:0", ours, "no-gpu"}
@@ -214,6 +216,7 @@ def test_a_device_that_includes_a_hidden_gpu_is_hidden(machine, serve):
     config = server.client.config(runtime="runsc")
     assert "SPEC_INVALID" in by_code(config.cdi.findings)
     everything = f"{config} {server.client.preview_injection('nvidia.com/gpu=0')} {server.log}"
+    everything += str(refusals(server, "7"))
     for secret in (hidden, theirs, "nvidia3", "nvidia2"):
         assert secret not in everything
 

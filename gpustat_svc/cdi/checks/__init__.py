@@ -17,6 +17,7 @@ def of_parts(case: Case) -> Iterator[Finding]:
     """The checks that judge each node, mount or hook alone, so a whole spec can be one case."""
     yield from library.check_version(case)
     yield from paths.check_mounts(case)
+    yield from paths.check_hooks(case)
     yield from paths.check_nodes(case)
     yield from paths.check_seen(case)
     if case.runtime.gvisor:

@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
 from gpustat_svc.cdi.evidence import Evidence
+from gpustat_svc.cdi.findings import HOW_TO_SEE
 from gpustat_svc.cdi.runtime import Runtime
-from gpustat_svc.cdi.spec import Edits
+from gpustat_svc.cdi.spec import DeviceNode, Edits
 
 
 @dataclass(frozen=True)
@@ -15,4 +16,10 @@ class Case:
     evidence: Evidence
     driver_version: str  # Empty if unknown.
     # What to do about paths that were not seen.
-    how_to_see: str = "In a container, mount the host's / read-only and name it with --host-root."
+    how_to_see: str = HOW_TO_SEE
+    # Nodes that a config has by their numbers alone. Their paths say nothing of the host's.
+    numbered: frozenset[DeviceNode] = frozenset()
+
+    @property
+    def host_nodes(self) -> list[DeviceNode]:
+        return [node for node in self.container.device_nodes if node not in self.numbered]

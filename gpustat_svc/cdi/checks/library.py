@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
-from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, may_hold_libraries
+from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
 from gpustat_svc.cdi.findings import REGENERATE, error, note, some_of, warning
 from gpustat_svc.cdi.host import Lack
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, driver_number
@@ -37,13 +37,6 @@ def check(case: Case) -> Iterator[Finding]:
             yield from _check_loading(case, files)
         else:
             yield _not_mounted(case)
-    elif nvidia.has_legacy_hook(container):
-        yield error(
-            "NVML_NOT_MOUNTED",
-            case.subject,
-            f"NVIDIA's hook adds nothing to {case.subject}, which asks it for no GPU.",
-            f"Set {nvidia.VISIBLE_DEVICES} to `all`, or to indices or UUIDs.",
-        )
 
 
 def check_version(case: Case) -> Iterator[Finding]:
@@ -73,18 +66,18 @@ def check_version(case: Case) -> Iterator[Finding]:
 
 def _library_files(case: Case) -> list[str]:
     """Its paths in the container, under any of its names."""
-    paths = []
-    for mount in case.container.mounts:
-        inside = (
-            case.evidence.libraries.get(mount.host_path, ()) if may_hold_libraries(mount) else ()
-        )
-        paths += [posixpath.normpath(mount.container_path + below) for below in ("", *inside)]
+    paths = [posixpath.normpath(mount.container_path) for mount in case.container.mounts]
+    for mount in library_holders(case.container):
+        inside = case.evidence.libraries.get(mount.host_path, ())
+        paths += [posixpath.normpath(mount.container_path + below) for below in inside]
     return [path for path in paths if posixpath.basename(path).startswith(LIBRARY)]
 
 
 def _not_mounted(case: Case) -> Finding:
-    holders = (mount.host_path for mount in case.container.mounts if may_hold_libraries(mount))
-    if unseen := [path for path in holders if case.evidence.source(path) is Lack.UNSEEN]:
+    unlisted = {
+        m.host_path for m in library_holders(case.container)
+    } - case.evidence.libraries.keys()
+    if unseen := sorted(path for path in unlisted if case.evidence.source(path) is not Lack.ABSENT):
         message = f"No mount names NVML, but it may be in {some_of(unseen)}, which was not seen."
         return note("NOT_CHECKED", unseen[0], message, case.how_to_see)
     message = f"There are GPU device nodes in {case.subject}, but no mount provides {SONAME}."
@@ -102,8 +95,11 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
     if _loads(case, files, running):
         return
     if _loads(case, files, list(hooks)):
-        why = next(filter(None, map(case.runtime.why_skipped, hooks)))
+        early = [hook for hook in hooks if hook.hook_name != "startContainer"]
+        stage = "createContainer" if _loads(case, files, early) else "startContainer"
+        why = case.runtime.why_skipped(Hook(hook_name=stage))
         remedy = "Use a root that is not EROFS, with" if case.runtime.erofs else "Upgrade to"
+        remedy = remedy if stage == "createContainer" else "Make it a createContainer hook, under"
         yield error(
             "NVML_SONAME_NEEDS_HOOK",
             case.subject,
@@ -131,9 +127,7 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
 
 
 def _loads(case: Case, files: list[str], hooks: list[Hook]) -> bool:
-    paths = nvidia.values_of(case.container.env, "LD_LIBRARY_PATH")[-1:]
-    searched = {*LOADER_DIRS, *_cached_directories(hooks)}
-    searched |= {posixpath.normpath(entry) for path in paths for entry in path.split(":")}
+    searched = {*LOADER_DIRS, *_cached_directories(hooks), *library_path(case.container)}
     return not searched.isdisjoint(_named_directories(files, hooks))
 
 

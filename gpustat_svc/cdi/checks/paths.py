@@ -1,5 +1,7 @@
 """Whether the host still has what a container's mounts and device nodes refer to."""
 
+import posixpath
+import stat
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
@@ -23,11 +25,32 @@ def check_mounts(case: Case) -> Iterator[Finding]:
             f"The host has no {some_of(gone)}, to mount as {case.subject} asks.",
             f"Put it back, or start the driver's container. Otherwise, run {GENERATE}.",
         )
+    for mount in case.container.mounts:
+        found = case.evidence.source(mount.host_path)
+        named = posixpath.basename(mount.host_path).startswith(LIBRARY)
+        if named and isinstance(found, Entry) and stat.S_ISDIR(found.mode):
+            yield error(
+                "MOUNT_SOURCE_MISSING",
+                mount.host_path,
+                f"On the host, {mount.host_path} is a directory, and not the library.",
+                "`docker -v` makes one of a missing source. Remove it, and reinstall the driver.",
+            )
+
+
+def check_hooks(case: Case) -> Iterator[Finding]:
+    running = (hook for hook in case.container.hooks if not case.runtime.why_skipped(hook))
+    if gone := [hook.path for hook in running if hook.path in case.evidence.absent_programs]:
+        yield error(
+            "HOOK_MISSING",
+            gone[0],
+            f"The host has no {some_of(gone)}, to run as a hook of {case.subject}.",
+            f"Install it, or if it has moved, run {GENERATE}.",
+        )
 
 
 def check_nodes(case: Case) -> Iterator[Finding]:
     gone, unusable = [], []
-    for node in dict.fromkeys(case.container.device_nodes):
+    for node in dict.fromkeys(case.host_nodes):
         found = case.evidence.node(node.source)
         # With these, a runtime makes the node without a look at the host.
         self_sufficient = node.type and (node.major or node.type == "p")
@@ -64,7 +87,7 @@ def check_nodes(case: Case) -> Iterator[Finding]:
 
 def check_seen(case: Case) -> Iterator[Finding]:
     container, evidence = case.container, case.evidence
-    nodes = [n.source for n in container.device_nodes if evidence.node(n.source) is Lack.UNSEEN]
+    nodes = [n.source for n in case.host_nodes if evidence.node(n.source) is Lack.UNSEEN]
     sources = [mount.host_path for mount in container.mounts if is_bind(mount)]
     if unseen := nodes + [path for path in sources if evidence.source(path) is Lack.UNSEEN]:
         message = f"Not seen on the host, and so not checked for {case.subject}: {some_of(unseen)}."
@@ -75,7 +98,7 @@ def check_uvm(case: Case) -> Iterator[Finding]:
     container = case.container
     if not nvidia.has_node(container, nvidia.CONTROL) or nvidia.has_node(container, nvidia.UVM):
         return
-    mounted = any(m.container_path in (nvidia.UVM, "/dev") and is_bind(m) for m in container.mounts)
+    mounted = any(m.container_path == "/dev" and is_bind(m) for m in container.mounts)
     needs_none = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL)
     if not (mounted or needs_none or case.runtime.legacy_request(container)):
         yield error(

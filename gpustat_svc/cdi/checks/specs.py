@@ -72,10 +72,19 @@ def check_device_set(
     if wrong:
         message = f"{file.path} names GPUs that are gone or have moved: {some_of(wrong)}."
         yield error("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
+    elif idle := [d.name for d in shown if _stands_for_nothing(d, inventory)]:
+        message = f"In {file.path}, no GPU or MIG device of this node is behind {some_of(idle)}."
+        yield warning("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
     elif lacking := _lacking(file, inventory):
         message = f"{file.path} has no device for {some_of(lacking)}."
         fix = f"Nothing refreshes a spec when MIG changes. {REGENERATE}."
         yield warning("DEVICE_SET_STALE", file.path, message, fix)
+
+
+def _stands_for_nothing(definition: Definition, inventory: Inventory) -> bool:
+    if inventory.confined or any(unit.minor is None for unit in inventory.units):
+        return False
+    return bool(minors_of(definition.edits)) and not backing(definition, inventory).units
 
 
 def _lacking(file: SpecFile, inventory: Inventory) -> list[str]:
