@@ -14,6 +14,9 @@ WATCH = "/gpustat_svc.v1.GpuStats/WatchSnapshots"
 STREAM_COUNT = 1000
 CONNECTION_COUNT = 20
 
+# One loop for every benchmark: gRPC delivers late events to the loop that a call was made on.
+run = asyncio.new_event_loop().run_until_complete
+
 
 @asynccontextmanager
 async def streams(address: str, requests: Sequence[bytes]) -> AsyncIterator[list[Any]]:

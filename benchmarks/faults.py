@@ -97,7 +97,7 @@ def xid(rig: Rig) -> Iterator[Figure]:
         return max(times)
 
     name = "A fatal XID reaches 1,000 hourly streams during a hang"
-    yield Figure(name, 1000 * asyncio.run(worst()), " ms", 250)
+    yield Figure(name, 1000 * crowd.run(worst()), " ms", 250)
 
 
 def stop(rig: Rig) -> Iterator[Figure]:
@@ -116,7 +116,7 @@ def stop(rig: Rig) -> Iterator[Figure]:
                 return time.monotonic() - began
 
     name = "SIGTERM with 1,000 streams, 10 stalled readers and a hung GPU"
-    yield Figure(name, max(asyncio.run(seconds_to_stop()) for _ in range(3)), " s", 2)
+    yield Figure(name, max(crowd.run(seconds_to_stop()) for _ in range(3)), " s", 2)
 
     server = rig.serve(rig.machine(), "--max-streams", 1)
     command = [sys.executable, "-c", WATCHER, server.address]

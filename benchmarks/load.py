@@ -76,7 +76,7 @@ def churn(rig: Rig) -> Iterator[Figure]:
 
 
 def _run(function: Any, *arguments: object) -> Any:
-    return asyncio.run(function(*arguments))
+    return crowd.run(function(*arguments))
 
 
 def _ours_and_floor(rig: Rig) -> tuple[tuple[int, str], tuple[int, str]]:

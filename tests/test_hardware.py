@@ -1,6 +1,7 @@
 """On a real GPU: the service against nvidia-smi, and the `cuda` rule against CUDA. Only reads."""
 
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -28,6 +29,14 @@ for ordinal in range(count.value):
     found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
 print(json.dumps(list(dict.fromkeys(found))))
 """
+
+
+@pytest.fixture(autouse=True)
+def hardware():
+    if not shutil.which("nvidia-smi"):
+        pytest.exit(
+            "These tests need an NVIDIA GPU, and nvidia-smi is not installed.", returncode=1
+        )
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 MAX_FILE_BYTES = 8 << 20
 MAX_DEPTH = 64
-# Thirty times what the largest known spec has. It keeps a refusal quick.
+# Far more than any real spec has, and few enough to keep a refusal quick.
 MAX_VALUES = 250_000
-# For an OCI config, which any caller can send. One with a seccomp profile has about a thousand.
+# For an OCI config, which any caller can send.
 MAX_CONFIG_VALUES = 50_000
 TOO_DEEP = f"nesting passes the limit of {MAX_DEPTH} levels"
 
