@@ -8,7 +8,7 @@ from tests import smi
 from tests.double import captures
 from tests.harness import missing, run
 
-# Each with a few figures read from the file by eye, lest the parser agree with itself on nothing.
+# Each with a few of its figures written out, lest the parser agree with itself on nothing.
 CAPTURES = {
     "h100-x8": (8, {"name": "NVIDIA H100 80GB HBM3", "power.limit_watts": 700}),
     "a100-40gb": (1, {"mig_enabled": False, "thermal.fan_percent": None}),
