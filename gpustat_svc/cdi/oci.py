@@ -46,7 +46,7 @@ def parse(text: str) -> Config:
         if text.startswith(("//", "/*", "#"), error.pos):
             cause = "runtimes allow no comments in JSON"
         elif text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
-            cause = "runtimes allow no comma after the last entry"
+            cause = "runtimes allow no trailing comma"
         raise InputError(f"line {error.lineno}, column {error.colno}: {cause}") from None
     except RecursionError:
         raise InputError(TOO_DEEP) from None

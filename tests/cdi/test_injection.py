@@ -335,7 +335,7 @@ def test_bad_requests_are_named(simulated):
     ("text", "words"),
     [
         ('{\n  // no\n  "a": 1}', "line 2, column 3: runtimes allow no comments"),
-        ('{"a": [1,\n]}', "no comma after the last"),
+        ('{"a": [1,\n]}', "trailing comma"),
         ('{"a": "b', "line 1, column 7: unterminated string"),
         ("[]", "the config must be an object"),
         ('{"a": NaN}', "out of range"),
