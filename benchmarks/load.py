@@ -51,6 +51,7 @@ def shared_reads(rig: Rig) -> Iterator[Figure]:
     address = rig.serve(rig.machine()).address
     fresh = pb.GetSnapshotRequest(max_age=Duration()).SerializeToString()
     answers = [answer for _ in range(5) for answer in _run(_burst, address, fresh, 1000)]
+    assert len(answers) == 5000, "A call that failed would go uncounted below."
     began = sorted({sampled for _asked, sampled in answers})
     gap = min(later - earlier for earlier, later in itertools.pairwise(began))
     detail = f"{len(began)} reads served five bursts"

@@ -69,10 +69,7 @@ def is_bind(mount: Mount) -> bool:
 
 def library_holders(container: Edits) -> list[Mount]:
     """The mounts that may be directories of libraries, by their names or the loader's settings."""
-    searched = {*library_path(container)}
-    searched.update(
-        *(map(posixpath.normpath, nvidia.option(h, "--folder")) for h in container.hooks)
-    )
+    searched = set(library_path(container)).union(*map(nvidia.folders, container.hooks))
     holders = []
     for mount in filter(is_bind, container.mounts):
         inside = posixpath.normpath(mount.container_path)
@@ -83,8 +80,8 @@ def library_holders(container: Edits) -> list[Mount]:
 
 
 def library_path(container: Edits) -> list[str]:
-    paths = nvidia.values_of(container.env, "LD_LIBRARY_PATH")[-1:]
-    return [posixpath.normpath(entry) for path in paths for entry in path.split(":") if entry]
+    entries = nvidia.value_of(container.env, "LD_LIBRARY_PATH").split(":")
+    return [posixpath.normpath(entry) for entry in entries if entry]
 
 
 def loaded_driver(host: Host) -> str:

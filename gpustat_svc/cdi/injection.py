@@ -59,8 +59,7 @@ def _completed(node: DeviceNode, found: Entry | Lack) -> DeviceNode:
             node = replace(node, file_mode=Uint32(stat.S_IMODE(found.mode)))
         node = replace(node, type=node.type or found.node_type)
         # A major that the spec records is believed, however stale.
-        known = node.major or node.type == "p"
-        return node if known else replace(node, major=found.major, minor=found.minor)
+        return node if node.has_numbers else replace(node, major=found.major, minor=found.minor)
     if not node.major and (minor := nvidia.fixed_minor(node)) is not None:
         node = replace(node, major=nvidia.MAJOR, minor=minor)
     return replace(node, type=node.type or "c")
@@ -71,13 +70,12 @@ def _add_nodes(config: Config, nodes: list[DeviceNode]) -> None:
     entries, rules = [], []
     for node in nodes:
         # Unknown numbers are left out, and get no rule: one without numbers would allow all.
-        known = node.major or node.type == "p"
-        numbers = {"major": node.major, "minor": node.minor} if known else {}
+        numbers = {"major": node.major, "minor": node.minor} if node.has_numbers else {}
         uid = (user.get("uid") or None) if node.uid is None else node.uid
         gid = (user.get("gid") or None) if node.gid is None else node.gid
         owner = _set(fileMode=node.file_mode, uid=uid, gid=gid)
         entries.append({"path": node.path, "type": node.type, **numbers, **owner})
-        if known and node.type in ("b", "c"):
+        if node.has_numbers and node.type in ("b", "c"):
             access = node.permissions or "rwm"
             rules.append({"allow": True, "type": node.type, **numbers, "access": access})
     devices = ensure(config, "linux", "devices", empty=[])

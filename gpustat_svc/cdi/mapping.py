@@ -96,7 +96,7 @@ def _aliases(definition: Definition) -> list[str]:
 
 def _requested(edits: Edits, inventory: Inventory) -> list[Unit | None]:
     """What a device without /dev/nvidiaN brings: all on WSL and Jetson, or what it asks for."""
-    asked = "".join(nvidia.values_of(edits.env, nvidia.VISIBLE_DEVICES)[-1:])
+    asked = nvidia.value_of(edits.env, nvidia.VISIBLE_DEVICES)
     if asked == "all" or nvidia.has_node(edits, nvidia.WSL) or nvidia.is_tegra(edits):
         return [None] if inventory.hides else [u for u in inventory.units if not u.instance]
     if asked in ("", "void", "none"):

@@ -10,11 +10,11 @@ from queue import SimpleQueue
 
 import anyio
 
-from gpustat_svc.cdi.findings import error
 from gpustat_svc.cdi.host import Host
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
 from gpustat_svc.cdi.survey import Survey
+from gpustat_svc.findings import error
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Cdi
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO

@@ -110,3 +110,12 @@ def option(hook: Hook, flag: str) -> list[str]:
 def values_of(env: Iterable[str], name: str) -> list[str]:
     """In order. The last is the one that counts."""
     return [entry.partition("=")[2] for entry in env if entry.startswith(f"{name}=")]
+
+
+def value_of(env: Iterable[str], name: str) -> str:
+    """Empty if it is not set."""
+    return next(reversed(values_of(env, name)), "")
+
+
+def folders(hook: Hook) -> list[str]:
+    return [posixpath.normpath(folder) for folder in option(hook, "--folder")]

@@ -8,7 +8,6 @@ from dataclasses import replace
 from gpustat_svc.cdi import checks, injection, nvidia, oci
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.findings import HOW_TO_SEE, error, note, some_of, warning
 from gpustat_svc.cdi.host import Host, Lack
 from gpustat_svc.cdi.limits import InputError
 from gpustat_svc.cdi.mapping import is_shown
@@ -16,6 +15,8 @@ from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import make_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
 from gpustat_svc.cdi.survey import Survey
+from gpustat_svc.cdi.wording import HOW_TO_SEE, some_of
+from gpustat_svc.findings import error, note, warning
 from gpustat_svc.telemetry.query import MAX_SELECTORS, RefusalError, bad_request
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.config_pb2 import Injection
@@ -138,7 +139,7 @@ def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
         node.path
         for node in edits.device_nodes
         if evidence.node(node.source) is Lack.UNSEEN
-        and not (node.major or node.type == "p" or nvidia.fixed_minor(node) is not None)
+        and not (node.has_numbers or nvidia.fixed_minor(node) is not None)
     ]
     if unknown:
         message = f"The config lacks the numbers of {some_of(unknown)}, which only the host knows."

@@ -7,10 +7,11 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpustat_svc.cdi import validation
-from gpustat_svc.cdi.findings import HOW_TO_SEE, note, warning
 from gpustat_svc.cdi.host import Entry, Host, Lack
 from gpustat_svc.cdi.limits import MAX_FILE_BYTES, InputError
 from gpustat_svc.cdi.spec import Device, Edits, Spec
+from gpustat_svc.cdi.wording import HOW_TO_SEE
+from gpustat_svc.findings import note, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
 DEFAULT_DIRS = ("/etc/cdi", "/var/run/cdi")

@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from gpustat_svc.cdi import nvidia
+from gpustat_svc.cdi import RUNTIMES, nvidia
 from gpustat_svc.cdi.spec import Edits, Hook
 from gpustat_svc.telemetry.query import bad_request
 from gpustat_svc.text import quoted
 from gpustat_svc.v1 import config_pb2
 
-NAMES = ("runc", "crun", "runsc")
 MAX_DRIVERS = 1024
 
 # The first releases of runsc that ...
@@ -62,8 +61,8 @@ class Runtime:
 
 def make_runtime(message: config_pb2.Runtime) -> Runtime:
     """Raises RefusalError."""
-    if message.name and message.name not in NAMES:
-        raise bad_request(f"runtime.name is {quoted(message.name)}; give {', '.join(NAMES)}.")
+    if message.name and message.name not in RUNTIMES:
+        raise bad_request(f"runtime.name is {quoted(message.name)}; give {', '.join(RUNTIMES)}.")
     if message.name != "runsc":
         if not message.name and (message.release or message.supported_drivers):
             raise bad_request("A release and supported drivers are runsc's: set runtime.name too.")

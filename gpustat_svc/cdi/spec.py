@@ -28,6 +28,11 @@ class DeviceNode(Placed):
     def source(self) -> str:
         return self.host_path or self.path
 
+    @property
+    def has_numbers(self) -> bool:
+        """Whether it needs none from the host. A pipe has none to need."""
+        return bool(self.major) or self.type == "p"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mount(Placed):

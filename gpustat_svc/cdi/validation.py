@@ -65,10 +65,9 @@ def lapses(spec: Spec) -> Iterator[str]:
     vendor, _, device_class = spec.kind.partition("/")
     if len(vendor) > 253 or len(device_class) > 63:
         yield "kind is longer than 253 characters of vendor or 63 of class"
-    if VERSIONS.index(needed := minimum_version(spec)[0]) > VERSIONS.index(
-        spec.cdi_version.removeprefix("v")
-    ):
-        yield f"{minimum_version(spec)[1]} needs cdiVersion {needed}, as newer runtimes insist"
+    needed, why = minimum_version(spec)
+    if VERSIONS.index(needed) > VERSIONS.index(spec.cdi_version.removeprefix("v")):
+        yield f"{why} needs cdiVersion {needed}, as newer runtimes insist"
     for annotations in (spec.annotations, *(device.annotations for device in spec.devices)):
         for key in annotations:
             if not _ANNOTATION.fullmatch(key.lower()):

@@ -9,7 +9,7 @@ import click
 
 from gpustat_client import Client, Tls
 from gpustat_client.address import DEFAULT_ADDRESS, parse_address
-from gpustat_svc.cdi.runtime import NAMES
+from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import values
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.visibility import Rule
@@ -126,7 +126,7 @@ def runtime_options(command: Command) -> Command:
     """Give the command a `runtime`."""
 
     @click.option(
-        "--runtime", type=click.Choice(NAMES), help="The container runtime.  [default: runc]"
+        "--runtime", type=click.Choice(RUNTIMES), help="The container runtime.  [default: runc]"
     )
     @click.option("--runtime-release", metavar="RELEASE", help="Of runsc, such as 20260520.0.")
     @click.option(

@@ -24,6 +24,7 @@ from gpustat_svc.telemetry.query import Query, RefusalError
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import (
     GetConfigResponse,
     PreviewInjectionRequest,
@@ -53,7 +54,7 @@ class Node:
         """A serialized GetSnapshotResponse."""
         publication = await self.feed.get(max_age)
         if publication.error_code:
-            raise _outage(publication)
+            raise _refusal(publication.header.error)
         if query.devices and _names_cdi(query):
             query = await self._with_uuids(query)
         return self._checked_view(publication, query).payload
@@ -119,8 +120,7 @@ class Node:
 
     async def _needed_survey(self) -> Survey:
         if not (survey := await self._survey()):
-            finding = self._cdi.no_report().findings[0]
-            raise RefusalError(finding.code, f"{finding.message} {finding.fix}")
+            raise _refusal(self._cdi.no_report().findings[0])
         return survey
 
     async def _examine(self, work: Callable[..., T], *arguments: object) -> T:
@@ -131,7 +131,7 @@ class Node:
         """A CDI name stands for the GPUs that are behind it when the call opens."""
         publication = await self.feed.get()
         if publication.error_code and not _can_check(query, publication):
-            raise _outage(publication)
+            raise _refusal(publication.header.error)
         uuids = (await self._needed_survey()).uuids
         devices = (device for name in query.devices for device in uuids.get(name) or [name])
         return query._replace(devices=tuple(dict.fromkeys(devices)))
@@ -163,9 +163,8 @@ def _names_cdi(query: Query) -> bool:
     return any("=" in device for device in query.devices)
 
 
-def _outage(publication: Publication) -> RefusalError:
-    error = publication.header.error
-    return RefusalError(error.code, f"{error.message} {error.fix}")
+def _refusal(finding: Finding) -> RefusalError:
+    return RefusalError(finding.code, f"{finding.message} {finding.fix}")
 
 
 def _shutting_down() -> RefusalError:

@@ -93,9 +93,8 @@ class NvmlSource:
             await self._until_failing(listener)
             if self._serving and not _hung(self._failure):
                 await self._replace(None)
-            if self._hearing and self._failure.error.code not in _GPU_OUTAGES:
-                old, self._hearing = self._hearing, None
-                await old.stop()  # Its open handle would keep the driver from being reloaded.
+            if self._failure.error.code not in _GPU_OUTAGES:
+                await self._hear_through(None)  # An open handle keeps a driver from being reloaded.
             if time.monotonic() - began > STEADY:
                 delay = FIRST_RETRY
             await asyncio.sleep(max(FIRST_RETRY, began + delay - time.monotonic()))
@@ -103,10 +102,7 @@ class NvmlSource:
 
     async def _until_failing(self, listener: Listener) -> None:
         while not self._failing.is_set():
-            if self._hearing is not self._serving:  # Its successor hears the XIDs now.
-                old, self._hearing = self._hearing, self._serving
-                if old:
-                    await old.stop()
+            await self._hear_through(self._serving)
             with anyio.move_on_after(SECOND_OPINION_INTERVAL) as timer:
                 await self._failing.wait()
             if timer.cancelled_caught and self._ailing and not self._count_stuck():
@@ -163,6 +159,11 @@ class NvmlSource:
             await old.stop()
             if self._failure.error.code == outages.WORKER_DIED and self._failing.is_set():
                 self._log_output(old)
+
+    async def _hear_through(self, child: Child | None) -> None:
+        old, self._hearing = self._hearing, child
+        if old and old is not child:
+            await old.stop()
 
     def _log_output(self, child: Child) -> None:
         if child.output and not self._logged_output:

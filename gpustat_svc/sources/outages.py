@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gpustat_svc.text import valid_unicode
-from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
+from gpustat_svc.findings import error
+from gpustat_svc.v1.finding_pb2 import Finding
 
 LIBRARY = "libnvidia-ml.so.1"
 NOT_FOUND = "NVML_NOT_FOUND"
@@ -14,12 +14,8 @@ UNRESPONSIVE = "NVML_UNRESPONSIVE"
 _READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
 
 
-def _outage(code: str, subject: str, message: str, fix: str) -> Finding:
-    return Finding(code=code, severity=SEVERITY_ERROR, subject=subject, message=message, fix=fix)
-
-
 def not_found(loader_error: str) -> Finding:
-    return _outage(
+    return error(
         NOT_FOUND,
         LIBRARY,
         f"The NVIDIA driver's library cannot be loaded: {loader_error}.",
@@ -30,7 +26,7 @@ def not_found(loader_error: str) -> Finding:
 
 
 def not_loaded() -> Finding:
-    return _outage(
+    return error(
         "DRIVER_NOT_LOADED",
         "nvidia",
         "NVML is installed, but the NVIDIA kernel module is not running.",
@@ -39,7 +35,7 @@ def not_loaded() -> Finding:
 
 
 def mismatch() -> Finding:
-    return _outage(
+    return error(
         "DRIVER_MISMATCH",
         LIBRARY,
         "The NVML library and the NVIDIA kernel module are of different versions.",
@@ -48,7 +44,7 @@ def mismatch() -> Finding:
 
 
 def denied() -> Finding:
-    return _outage(
+    return error(
         "DRIVER_DENIED",
         "/dev/nvidiactl",
         "This process is not allowed to talk to the NVIDIA driver.",
@@ -57,7 +53,7 @@ def denied() -> Finding:
 
 
 def failed(call: str, cause: str) -> Finding:
-    return _outage(
+    return error(
         "NVML_FAILED",
         call,
         f"{call} failed: {cause}.",
@@ -67,13 +63,11 @@ def failed(call: str, cause: str) -> Finding:
 
 
 def unresponsive(what: str) -> Finding:
-    return _outage(
-        UNRESPONSIVE, what, f"The driver hangs: {what} did not return.", _READ_KERNEL_LOG
-    )
+    return error(UNRESPONSIVE, what, f"The driver hangs: {what} did not return.", _READ_KERNEL_LOG)
 
 
 def no_gpus() -> Finding:
-    return _outage(
+    return error(
         "NO_GPUS",
         LIBRARY,
         "The driver runs, but reports no GPU.",
@@ -82,13 +76,13 @@ def no_gpus() -> Finding:
 
 
 def no_gpu_readable() -> Finding:
-    return _outage(
+    return error(
         NO_GPU_READABLE, LIBRARY, "The driver lists GPUs, but none can be read.", _READ_KERNEL_LOG
     )
 
 
 def worker_died(how: str) -> Finding:
-    return _outage(
+    return error(
         WORKER_DIED,
         "NVML worker",
         f"The process that reads NVML {how}.",
@@ -97,7 +91,7 @@ def worker_died(how: str) -> Finding:
 
 
 def workers_stuck(count: int) -> Finding:
-    return _outage(
+    return error(
         "WORKERS_STUCK",
         "NVML worker",
         f"{count} killed workers are stuck in the driver, and no more are started until one exits.",
@@ -107,8 +101,8 @@ def workers_stuck(count: int) -> Finding:
 
 def paused(path: Path, stuck_count: int) -> Finding:
     held = f" {stuck_count} stuck worker(s) may still hold the driver." if stuck_count else ""
-    name = valid_unicode(str(path))
-    return _outage(
+    name = str(path)
+    return error(
         "PAUSED",
         name,
         f"Reading is paused while {name} exists.{held}",

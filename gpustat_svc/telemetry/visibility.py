@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpustat_svc.findings import warning
 from gpustat_svc.telemetry.devices import Device, by_index_or_uuid, restrict
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.config_pb2 import GpuFiltering
-from gpustat_svc.v1.finding_pb2 import SEVERITY_WARNING, Finding
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 Rule = Literal["lenient", "cuda"]
@@ -34,7 +35,7 @@ class _Choice:
     findings: list[Finding] = field(default_factory=list)
 
     def reject(self, entry: str, code: str, consequence: str) -> None:
-        finding = _warning(
+        finding = warning(
             code,
             entry,
             f"{VARIABLE}: {quoted(entry)} {_PROBLEMS[code]}, so {consequence}.",
@@ -167,13 +168,9 @@ def _gpu_ids(devices: list[Device]) -> list[int]:
     return list(dict.fromkeys(device.gpu_index for device in devices))
 
 
-def _warning(code: str, subject: str, message: str, fix: str) -> Finding:
-    return Finding(code=code, severity=SEVERITY_WARNING, subject=subject, message=message, fix=fix)
-
-
 def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
     # Counts only: under either rule, the other may take in a GPU that is hidden.
-    return _warning(
+    return warning(
         "RULES_DISAGREE",
         value,
         f"The rules read {VARIABLE} differently: `lenient` finds {len(lenient.devices)} "
@@ -182,7 +179,7 @@ def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
     )
 
 
-_ORDER_UNCERTAIN = _warning(
+_ORDER_UNCERTAIN = warning(
     "CUDA_ORDER_UNCERTAIN",
     "CUDA_DEVICE_ORDER",
     "This node mixes GPU models and CUDA numbers the fastest first, so its indices may differ.",

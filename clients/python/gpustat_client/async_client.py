@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import grpc
 
 from gpustat_client import errors
-from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint
+from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
 from gpustat_client.requests import (
     Devices,
     Fields,
@@ -44,9 +44,7 @@ class AsyncClient:
         self._endpoint = Endpoint(address, tls)
         self._timeout = deadline_seconds(timeout)
         self._closed = False
-        self._credentials: object = None
-        self._channels: list[grpc.aio.Channel] = []  # The one in use comes last.
-        self._current: GpuStatsAsyncStub | None = None
+        self._shared = SharedChannel(self._endpoint, grpc.aio)
         self._watches: set[Any] = set()
 
     async def snapshot(
@@ -128,9 +126,9 @@ class AsyncClient:
         self._closed = True
         for call in self._watches:
             call.cancel()
-        while self._channels:
+        for channel in self._shared.release():
             # Without the grace, gRPC would raise CancelledError in tasks that nobody cancelled.
-            await self._channels.pop().close(self._timeout)
+            await channel.close(self._timeout)
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -140,14 +138,9 @@ class AsyncClient:
 
     async def _stub(self) -> "GpuStatsAsyncStub":
         self._check_open()
-        credentials = self._endpoint.credentials()
-        if not self._current or credentials != self._credentials:
-            self._credentials = credentials
-            self._channels.append(self._endpoint.open(grpc.aio))
-            self._current = cast("GpuStatsAsyncStub", GpuStatsStub(self._channels[-1]))
-            if len(self._channels) > 2:  # The one before may still have calls in flight.
-                await self._channels.pop(0).close(self._timeout)
-        return self._current
+        for channel in self._shared.refresh():
+            await channel.close(self._timeout)
+        return cast("GpuStatsAsyncStub", self._shared.stub)
 
     async def _read(self, call: Any, patience: float | None) -> Snapshot | errors.GpuStatsError:
         """The call's next snapshot, or why there is none."""

@@ -3,12 +3,12 @@
 import sys
 import threading
 from collections.abc import Generator
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
 from gpustat_client import errors
-from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint
+from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
 from gpustat_client.requests import (
     Devices,
     Fields,
@@ -47,9 +47,7 @@ class Client:
         self._timeout = deadline_seconds(timeout)
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._credentials: object = None
-        self._channels: list[grpc.Channel] = []  # The one in use comes last.
-        self._current: GpuStatsStub | None = None
+        self._shared = SharedChannel(self._endpoint, grpc)
         self._watches: set[Any] = set()
 
     def snapshot(
@@ -126,8 +124,8 @@ class Client:
             self._closed.set()
             for call in list(self._watches):
                 call.cancel()
-            while self._channels:
-                self._channels.pop().close()
+            for channel in self._shared.release():
+                channel.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -138,14 +136,9 @@ class Client:
     def _stub(self) -> GpuStatsStub:
         with self._lock:
             self._check_open()
-            credentials = self._endpoint.credentials()
-            if not self._current or credentials != self._credentials:
-                self._credentials = credentials
-                self._channels.append(self._endpoint.open(grpc))
-                self._current = GpuStatsStub(self._channels[-1])
-                if len(self._channels) > 2:  # The one before may still have calls in flight.
-                    self._channels.pop(0).close()
-            return self._current
+            for channel in self._shared.refresh():
+                channel.close()
+            return cast("GpuStatsStub", self._shared.stub)
 
     def _watch_once(
         self, request: pb.WatchSnapshotsRequest, retry: Retry

@@ -7,6 +7,7 @@ import grpc
 
 from gpustat_client.address import DEFAULT_ADDRESS, UnixAddress, parse_address
 from gpustat_client.tls import PemFiles, Tls
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 DEFAULT_TIMEOUT = 10.0
 
@@ -61,3 +62,31 @@ class Endpoint:
         return api.secure_channel(
             self._target, grpc.ssl_channel_credentials(ca, key, cert), options
         )
+
+
+class SharedChannel:
+    """The channel for unary calls, opened anew when the TLS files change.
+
+    It hands back the channels to close, because one API closes with `await` and one without.
+    """
+
+    def __init__(self, endpoint: Endpoint, api: Any) -> None:
+        self._endpoint = endpoint
+        self._api = api
+        self._credentials: object = None
+        self._channels: list[Any] = []  # The one in use comes last.
+        self.stub: Any = None
+
+    def refresh(self) -> list[Any]:
+        """Bring `stub` up to date. The channel before stays open: it may have calls in flight."""
+        credentials = self._endpoint.credentials()
+        if not self.stub or credentials != self._credentials:
+            self._credentials = credentials
+            self._channels.append(self._endpoint.open(self._api))
+            self.stub = GpuStatsStub(self._channels[-1])
+        retired, self._channels = self._channels[:-2], self._channels[-2:]
+        return retired
+
+    def release(self) -> list[Any]:
+        channels, self._channels = self._channels, []
+        return channels

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
 from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.findings import HOW_TO_SEE
 from gpustat_svc.cdi.runtime import Runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
+from gpustat_svc.cdi.wording import HOW_TO_SEE
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
-from gpustat_svc.cdi.findings import REGENERATE, error, note, some_of, warning
 from gpustat_svc.cdi.host import Lack
-from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, driver_number
+from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.cdi.spec import Hook
+from gpustat_svc.cdi.wording import REGENERATE, some_of
+from gpustat_svc.findings import error, note, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
 # Where some common image's loader looks without being told. The last two are CUDA images'.
@@ -104,9 +105,9 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
             "NVML_SONAME_NEEDS_HOOK",
             case.subject,
             f"In {case.subject}, programs find {SONAME} only once a hook has run, and {why}.",
-            f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, 20260601.0). Or mount "
-            f"the library a second time as {_beside(files[0])}, with its directory in "
-            "LD_LIBRARY_PATH; libcuda.so.1 needs the same.",
+            f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, "
+            f"{SKIPS_FAILING_HOOK}.0). Or mount the library a second time as {_beside(files[0])}, "
+            "with its directory in LD_LIBRARY_PATH; libcuda.so.1 needs the same.",
         )
     elif named := _named_directories(files, list(hooks)):
         yield warning(
@@ -143,14 +144,14 @@ def _cached_directories(hooks: list[Hook]) -> set[str]:
     found: set[str] = set()
     for hook in hooks:
         if nvidia.action(hook) == "update-ldcache":
-            found.update(LOADER_DIRS, map(posixpath.normpath, nvidia.option(hook, "--folder")))
+            found.update(LOADER_DIRS, nvidia.folders(hook))
         elif nvidia.program(hook).startswith("ldconfig"):
             found.update(LOADER_DIRS, map(posixpath.normpath, hook.args[1:]))
     return found
 
 
 def _check_capabilities(case: Case) -> Iterator[Finding]:
-    value = "".join(nvidia.values_of(case.container.env, "NVIDIA_DRIVER_CAPABILITIES")[-1:])
+    value = nvidia.value_of(case.container.env, "NVIDIA_DRIVER_CAPABILITIES")
     granted = {word.strip() for word in value.split(",")}
     if value and not granted & {"all", "utility"} and not _library_files(case):
         yield error(

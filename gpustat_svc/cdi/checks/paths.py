@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import LIBRARY, is_bind
-from gpustat_svc.cdi.findings import GENERATE, REGENERATE, error, note, some_of
 from gpustat_svc.cdi.host import Entry, Lack
 from gpustat_svc.cdi.spec import DeviceNode
+from gpustat_svc.cdi.wording import GENERATE, REGENERATE, some_of
+from gpustat_svc.findings import error, note
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _MAKE_NODES = "Run nvidia-smi and `nvidia-modprobe -u -c 0` on the host, to make the nodes."
@@ -53,7 +54,7 @@ def check_nodes(case: Case) -> Iterator[Finding]:
     for node in dict.fromkeys(case.host_nodes):
         found = case.evidence.node(node.source)
         # With these, a runtime makes the node without a look at the host.
-        self_sufficient = node.type and (node.major or node.type == "p")
+        self_sufficient = node.type and node.has_numbers
         if found is Lack.ABSENT:
             if not self_sufficient or node.path.startswith("/dev/nvidia"):
                 gone.append(node.source)

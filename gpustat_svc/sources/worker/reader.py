@@ -17,7 +17,6 @@ from gpustat_svc.sources.worker.gpu import UNRESPONSIVE_AFTER, Attempt, GpuReade
 from gpustat_svc.sources.worker.lane import Job, Lane
 from gpustat_svc.sources.worker.names import ProcessNames
 from gpustat_svc.sources.worker.probe import FAILURES, code_of, within
-from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Snapshot
 
@@ -152,7 +151,7 @@ def _explain(call: str, error: Exception) -> Finding:
     code = code_of(error)
     if code == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
         # The binding drops the loader's message, which tells an absent file from a broken one.
-        return outages.not_found(valid_unicode(str(error.__context__)))
+        return outages.not_found(str(error.__context__))
     if code in _OUTAGES:
         return _OUTAGES[code]()
     return outages.failed(call, f"{error} (NVML error {code})" if code else str(error))
