@@ -1,6 +1,7 @@
-"""Makes findings, whose text may come from files, paths or the environment."""
+"""Makes and logs findings, whose text may come from files, paths or the environment."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from gpustat_svc.text import valid_unicode
@@ -24,3 +25,22 @@ def _make(severity: Severity.ValueType, code: str, subject: str, message: str, f
 error: Maker = partial(_make, SEVERITY_ERROR)
 warning: Maker = partial(_make, SEVERITY_WARNING)
 note: Maker = partial(_make, SEVERITY_INFO)
+
+
+class FindingLog:
+    """Logs each warning and error once for as long as it lasts, and the end of the last."""
+
+    def __init__(self, log: logging.Logger, all_clear: str) -> None:
+        self._log = log
+        self._all_clear = all_clear
+        self._logged: set[str] = set()
+
+    def record(self, findings: Iterable[Finding]) -> None:
+        troubles = [finding for finding in findings if finding.severity != SEVERITY_INFO]
+        before, self._logged = self._logged, {finding.message for finding in troubles}
+        for finding in troubles:
+            if finding.message not in before:
+                level = logging.ERROR if finding.severity == SEVERITY_ERROR else logging.WARNING
+                self._log.log(level, "%s: %s %s", finding.code, finding.message, finding.fix)
+        if before and not troubles:
+            self._log.info(self._all_clear)

@@ -1,6 +1,9 @@
 """Keeps text from outside, such as a process's name or a caller's typo, harmless to show."""
 
+from collections.abc import Iterable
+
 QUOTE_LIMIT = 80
+LISTED = 4
 
 
 def plain(text: str) -> str:
@@ -18,3 +21,10 @@ def quoted(text: str) -> str:
 def valid_unicode(text: str) -> str:
     """Paths and environment variables can hold bytes that a protobuf string refuses."""
     return text.encode(errors="replace").decode()
+
+
+def some_of(names: Iterable[str]) -> str:
+    """A list for a sentence, cut short if it is long."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else ""
+    return ", ".join(name[:200] for name in distinct[:LISTED]) + more

@@ -5,7 +5,7 @@
                                                            GPUs end here)
 
 The reference is the Go library that runtimes embed, at version 1.1.0, quirks included. `checks`
-judges containers, whether a spec implies them or a caller brings one. Only `host` touches files.
+judges containers, whether a spec implies them or a caller brings one.
 """
 
 # Here, so that the command line can offer them without loading the rest.

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
-from gpustat_svc.cdi.go_yaml import Node, as_text
-from gpustat_svc.cdi.limits import InputError
 from gpustat_svc.cdi.spec import Uint32
+from gpustat_svc.files.go_yaml import Node, as_text
+from gpustat_svc.files.limits import InputError
 from gpustat_svc.text import quoted
 
 T = TypeVar("T")

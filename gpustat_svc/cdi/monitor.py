@@ -1,23 +1,20 @@
-"""Keeps a survey up to date, on a thread of its own: a file system can hang, too."""
+"""Keeps a survey up to date, on a thread of its own."""
 
 import asyncio
 import logging
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
-from queue import SimpleQueue
 
 import anyio
 
-from gpustat_svc.cdi.host import Host
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
 from gpustat_svc.cdi.survey import Survey
-from gpustat_svc.findings import error
+from gpustat_svc.files.host import Host
+from gpustat_svc.files.thread import SideThread
+from gpustat_svc.findings import FindingLog, error
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Cdi
-from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO
 
 PERIOD = 1.0
 # How long a call waits for a survey that fits the GPUs of the moment.
@@ -36,8 +33,9 @@ class Monitor:
         self._scanner = Scanner()
         self._looked_at: list[Host] = []
         self._survey: Survey | None = None
-        self._logged: set[str] = set()
-        self._jobs: SimpleQueue[tuple[Inventory, Future[None]]] = SimpleQueue()
+        self._log = FindingLog(log, "The CDI specs are in order again.")
+        self._failed = False
+        self._thread = SideThread("cdi")
         self._job: asyncio.Future[None] | None = None
 
     def new_host(self) -> Host:
@@ -46,8 +44,6 @@ class Monitor:
         )
 
     async def run(self, inventory: Callable[[], Awaitable[Inventory]]) -> None:
-        # Not a pool's thread: those are joined at exit, and a stuck one would hang that.
-        threading.Thread(target=self._work, name="cdi", daemon=True).start()
         while True:
             await self._refresh(await inventory())
             await asyncio.sleep(PERIOD)
@@ -71,24 +67,18 @@ class Monitor:
     async def _refresh(self, inventory: Inventory) -> bool:
         """Wait for the job in hand, or a new one, and tell whether it went well."""
         if not self._job or self._job.done():
-            future: Future[None] = Future()
-            self._job = asyncio.wrap_future(future)
-            self._jobs.put((inventory, future))
+            self._job = self._thread.start(lambda: self._try_update(inventory))
         await asyncio.shield(self._job)
         return self._survey is not None
 
-    def _work(self) -> None:
-        failed = False
-        while True:
-            inventory, future = self._jobs.get()
-            try:
-                self._update(inventory)
-                failed = False
-            except Exception:  # A bug here must not stop the readings.
-                if not failed:
-                    log.exception("The CDI specs could not be examined.")
-                self._survey, failed = None, True
-            future.set_result(None)
+    def _try_update(self, inventory: Inventory) -> None:
+        try:
+            self._update(inventory)
+            self._failed = False
+        except Exception:  # A bug here must not stop the readings.
+            if not self._failed:
+                log.exception("The CDI specs could not be examined.")
+            self._survey, self._failed = None, True
 
     def _update(self, inventory: Inventory) -> None:
         unchanged = self._survey and self._survey.inventory == inventory
@@ -98,15 +88,5 @@ class Monitor:
         registry = self._scanner.scan(local if self._own_dirs else host, self.directories)
         own_container = local if self._contained and inventory.library_absent else None
         survey = Survey(self.directories, registry, inventory, host, own_container)
-        self._log_news(survey)
+        self._log.record(survey.usual_report.findings)
         self._survey, self._looked_at = survey, [host, local]
-
-    def _log_news(self, survey: Survey) -> None:
-        troubles = [f for f in survey.usual_report.findings if f.severity != SEVERITY_INFO]
-        before, self._logged = self._logged, {finding.message for finding in troubles}
-        for finding in troubles:
-            if finding.message not in before:
-                level = logging.ERROR if finding.severity == SEVERITY_ERROR else logging.WARNING
-                log.log(level, "%s: %s %s", finding.code, finding.message, finding.fix)
-        if before and not troubles:
-            log.info("The CDI specs are in order again.")

@@ -4,9 +4,9 @@ import json
 import math
 from typing import Any
 
-from gpustat_svc.cdi.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP, InputError
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
 from gpustat_svc.cdi.validation import HOOK_STAGES
+from gpustat_svc.files.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP, InputError
 from gpustat_svc.text import quoted
 
 Config = dict[str, Any]

@@ -8,17 +8,17 @@ from dataclasses import replace
 from gpustat_svc.cdi import checks, injection, nvidia, oci
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.host import Host, Lack
-from gpustat_svc.cdi.limits import InputError
 from gpustat_svc.cdi.mapping import is_shown
 from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import make_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
 from gpustat_svc.cdi.survey import Survey
-from gpustat_svc.cdi.wording import HOW_TO_SEE, some_of
+from gpustat_svc.cdi.wording import HOW_TO_SEE
+from gpustat_svc.files.host import Host, Lack
+from gpustat_svc.files.limits import InputError
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.telemetry.query import MAX_SELECTORS, RefusalError, bad_request
-from gpustat_svc.text import quoted, valid_unicode
+from gpustat_svc.text import quoted, some_of, valid_unicode
 from gpustat_svc.v1.config_pb2 import Injection
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest, PreviewInjectionResponse

@@ -7,10 +7,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpustat_svc.cdi import validation
-from gpustat_svc.cdi.host import Entry, Host, Lack
-from gpustat_svc.cdi.limits import MAX_FILE_BYTES, InputError
 from gpustat_svc.cdi.spec import Device, Edits, Spec
 from gpustat_svc.cdi.wording import HOW_TO_SEE
+from gpustat_svc.files.host import Entry, Host, Lack
+from gpustat_svc.files.limits import MAX_FILE_BYTES, InputError
 from gpustat_svc.findings import note, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
@@ -52,7 +52,8 @@ class Registry:
 
 def parse(data: bytes) -> Parsed:
     # Imported here: a node without specs need never load PyYAML.
-    from gpustat_svc.cdi import decode, go_yaml
+    from gpustat_svc.cdi import decode
+    from gpustat_svc.files import go_yaml
 
     try:
         if len(data) > MAX_FILE_BYTES:

@@ -8,12 +8,12 @@ from gpustat_svc.cdi import checks, nvidia, validation
 from gpustat_svc.cdi.checks import here, specs
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import Evidence, loaded_driver
-from gpustat_svc.cdi.host import Host
 from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.cdi.runtime import Runtime
 from gpustat_svc.cdi.spec import Edits
 from gpustat_svc.cdi.wording import GENERATE, ranked
+from gpustat_svc.files.host import Host
 from gpustat_svc.findings import note
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Cdi

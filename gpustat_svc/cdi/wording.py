@@ -4,17 +4,9 @@ from collections.abc import Iterable
 
 from gpustat_svc.v1.finding_pb2 import Finding
 
-LISTED = 4
 HOW_TO_SEE = "In a container, mount the host's / recursively, and name it with --host-root."
 GENERATE = "`nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`"
 REGENERATE = f"Generate the spec anew with {GENERATE}"
-
-
-def some_of(names: Iterable[str]) -> str:
-    """A list for a sentence, cut short if it is long."""
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else ""
-    return ", ".join(name[:200] for name in distinct[:LISTED]) + more
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:

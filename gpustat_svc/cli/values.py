@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gpustat_svc.cdi.limits import MAX_FILE_BYTES
+from gpustat_svc.files.limits import MAX_FILE_BYTES
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
 

@@ -8,12 +8,12 @@ from typing import TypeVar
 import anyio
 
 import gpustat_svc
-from gpustat_svc.cdi.host import in_container
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.monitor import Monitor
 from gpustat_svc.cdi.preview import preview
 from gpustat_svc.cdi.runtime import make_runtime
 from gpustat_svc.cdi.survey import Survey
+from gpustat_svc.files.host import in_container
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.sources.nvml import NvmlSource

@@ -6,8 +6,8 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from gpustat_svc.cdi.checks import here
-from gpustat_svc.cdi.host import Host
 from gpustat_svc.cdi.runtime import Runtime
+from gpustat_svc.files.host import Host
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, driver_number
-from gpustat_svc.cdi.wording import some_of
 from gpustat_svc.findings import error, note, warning
+from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _UNPROXIED = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", "/dev/dri/", "/dev/nvidia-caps/")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.library import LOADER_DIRS
 from gpustat_svc.cdi.evidence import LIBRARY, SONAME
-from gpustat_svc.cdi.host import Entry, Host, Lack
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, Runtime
 from gpustat_svc.cdi.spec import Hook
+from gpustat_svc.files.host import Entry, Host, Lack
 from gpustat_svc.findings import error
 from gpustat_svc.v1.finding_pb2 import Finding
 

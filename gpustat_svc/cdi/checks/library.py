@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
-from gpustat_svc.cdi.host import Lack
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.cdi.spec import Hook
-from gpustat_svc.cdi.wording import REGENERATE, some_of
+from gpustat_svc.cdi.wording import REGENERATE
+from gpustat_svc.files.host import Lack
 from gpustat_svc.findings import error, note, warning
+from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding
 
 # Where some common image's loader looks without being told. The last two are CUDA images'.

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.case import Case
 from gpustat_svc.cdi.evidence import LIBRARY, is_bind
-from gpustat_svc.cdi.host import Entry, Lack
 from gpustat_svc.cdi.spec import DeviceNode
-from gpustat_svc.cdi.wording import GENERATE, REGENERATE, some_of
+from gpustat_svc.cdi.wording import GENERATE, REGENERATE
+from gpustat_svc.files.host import Entry, Lack
 from gpustat_svc.findings import error, note
+from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _MAKE_NODES = "Run nvidia-smi and `nvidia-modprobe -u -c 0` on the host, to make the nodes."

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gpustat_svc.cdi.limits import MAX_FILE_BYTES
+from gpustat_svc.files.limits import MAX_FILE_BYTES
 
 MAX_LINKS = 40
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gpustat_svc.cdi.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, InputError
+from gpustat_svc.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, InputError
 from gpustat_svc.text import quoted
 
 Scalar = None | bool | int | float | str
