@@ -9,7 +9,8 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint $(PIN
 # Stubs load on any runtime at least as new as their generator, so an old one fits most users.
 GENERATOR := grpcio-tools==1.71.0 grpcio==1.71.0 protobuf==5.29.6 mypy-protobuf==3.6.0
 PROTOC := PATH="$(CURDIR)/.venv/protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
-stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 protos/gpustat_svc/v1/*.proto && \
+PROTOS := protos/gpustat_svc/v1/*.proto protos/gpustat_svc/kubelet/v1/*.proto
+stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
 
 .PHONY: run test test-install test-gpu bench lint generate check-generated
@@ -36,14 +37,16 @@ lint: .venv/.installed-lint check-generated ## Check style, types, imports and p
 	$(BIN)/lint-imports
 	buf lint protos
 
-generate: .venv/protoc/.installed ## Write gpustat_svc/v1 anew from protos/.
-	rm -f gpustat_svc/v1/*_pb2*
+generate: .venv/protoc/.installed ## Write the generated code anew from protos/.
+	rm -f gpustat_svc/v1/*_pb2* gpustat_svc/kubelet/v1/*_pb2*
 	$(call stubs,.)
 
 check-generated: .venv/protoc/.installed
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call stubs,build/stubs)
-	diff -ru -x __init__.py -x __pycache__ gpustat_svc/v1 build/stubs/gpustat_svc/v1
+	for package in gpustat_svc/v1 gpustat_svc/kubelet; do \
+		diff -ru -x __init__.py -x __pycache__ $$package build/stubs/$$package || exit; \
+	done
 
 .venv/.installed: pyproject.toml $(PINS)
 	$(PYTHON) -m venv .venv

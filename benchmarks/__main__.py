@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, faults, footprint, load, peers
+from benchmarks import cdi, faults, footprint, leases, load, peers
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -23,6 +23,10 @@ BENCHMARKS = {
     "xid": faults.xid,
     "stop": faults.stop,
     "cdi": cdi.specs,
+    "handover": leases.handover,
+    "leases": leases.many_leases,
+    "waiters": leases.many_waiters,
+    "replicas": leases.many_replicas,
 }
 
 

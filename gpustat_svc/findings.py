@@ -12,6 +12,7 @@ from gpustat_svc.v1.finding_pb2 import (
     Finding,
     Severity,
 )
+from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
 # Takes the code, the subject, the message and the fix.
 Maker = Callable[[str, str, str, str], Finding]
@@ -44,3 +45,8 @@ class FindingLog:
                 self._log.log(level, "%s: %s %s", finding.code, finding.message, finding.fix)
         if before and not troubles:
             self._log.info(self._all_clear)
+
+
+def all_findings(config: GetConfigResponse) -> list[Finding]:
+    parts = (config.server, config.gpu_filtering, config.cdi, config.time_slicing)
+    return [finding for part in parts for finding in part.findings]

@@ -28,3 +28,8 @@ def some_of(names: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else ""
     return ", ".join(name[:200] for name in distinct[:LISTED]) + more
+
+
+def in_mib(size: int) -> str:
+    """Bytes, for a sentence. Rounded down, as room should be, unless that would leave nothing."""
+    return f"{size:,} bytes" if 0 < size < 1 << 20 else f"{size >> 20:,} MiB"

@@ -2,12 +2,14 @@ import itertools
 import os
 import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.double.machine import Machine
+from tests.sharing.kubelet import Kubelet
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -33,6 +35,7 @@ def serve(machine, tmp_path):
         machine.save()
         variables = {
             "GPUSTAT_HOST_ROOT": str(machine.directory),
+            "GPUSTAT_LEASE_GRACE": "0",
             **machine.environment,
             **variables,
         }
@@ -50,7 +53,9 @@ def serve(machine, tmp_path):
 @pytest.fixture(scope="session")
 def simulated(tmp_path_factory):
     """One simulated node, for the tests that only ask."""
-    server = Server(tmp_path_factory.mktemp("simulated") / "server.log", "--simulate")
+    server = Server(
+        tmp_path_factory.mktemp("simulated") / "server.log", "--simulate", "--lease-grace", 0
+    )
     yield server
     assert server.stop() == 0
     assert "Traceback" not in server.log
@@ -61,6 +66,13 @@ def socket_path():
     """Short, as a socket's must be, unlike pytest's own paths."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory) / "gpustat.sock"
+
+
+@pytest.fixture
+def kubelet(socket_path):
+    """Running, and advertising nothing. Its socket is for `--kubelet-socket`."""
+    with closing(Kubelet(socket_path.with_name("kubelet.sock"))) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
 from gpustat_svc.cdi.spec import Uint32
-from gpustat_svc.files.go_yaml import Node, as_text
+from gpustat_svc.files.go_yaml import Node, as_text, expect, mismatch
 from gpustat_svc.files.limits import InputError
 from gpustat_svc.text import quoted
 
@@ -47,7 +47,7 @@ def _decoder(kind: Any) -> Decoder:
 def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: Node, key: str) -> Any:
     values = {}
     # Keys match in any case. Of two spellings, Go sees the one that sorts last.
-    for name, child in sorted(_expect(dict, "a mapping", node, key).items()):
+    for name, child in sorted(expect(dict, "a mapping", node, key).items()):
         if name.lower() not in fields:
             spellings = [re.sub("_(.)", lambda m: m[1].upper(), f) for f, _ in fields.values()]
             near = difflib.get_close_matches(name[:40], spellings, n=1)
@@ -61,7 +61,7 @@ def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: Node, key: 
 
 def _items(kind: Any, node: Node, key: str) -> tuple[Any, ...]:
     decoder, entry, items = _decoder(kind), f"each entry of {key}", []
-    for item in _expect(list, "a list", node, key):
+    for item in expect(list, "a list", node, key):
         if item.value is not None:
             items.append(decoder(item, entry))
         elif dataclasses.is_dataclass(kind):
@@ -74,16 +74,16 @@ def _items(kind: Any, node: Node, key: str) -> tuple[Any, ...]:
 
 
 def _labels(node: Node, key: str) -> dict[str, str]:
-    labels = _expect(dict, "a mapping", node, key).items()
+    labels = expect(dict, "a mapping", node, key).items()
     return {name: "" if n.value is None else _text(n, quoted(name)) for name, n in labels}
 
 
 def _text(node: Node, key: str) -> str:
-    return as_text(_expect(str | int | float, "text", node, key))
+    return as_text(expect(str | int | float, "text", node, key))
 
 
 def _flag(node: Node, key: str) -> bool:
-    return bool(_expect(bool, "true or false", node, key))
+    return bool(expect(bool, "true or false", node, key))
 
 
 def _integer(allowed: range, node: Node, key: str) -> int:
@@ -91,18 +91,5 @@ def _integer(allowed: range, node: Node, key: str) -> int:
         int(node.value) if isinstance(node.value, float) and node.value.is_integer() else node.value
     )
     if type(value) is not int or value not in allowed:
-        raise _mismatch(f"a whole number from {allowed.start} to {allowed.stop - 1}", node, key)
+        raise mismatch(f"a whole number from {allowed.start} to {allowed.stop - 1}", node, key)
     return value
-
-
-def _expect(kind: Any, words: str, node: Node, key: str) -> Any:
-    if not isinstance(node.value, kind):
-        raise _mismatch(words, node, key)
-    return node.value
-
-
-def _mismatch(words: str, node: Node, key: str) -> InputError:
-    value = node.value
-    found = {"list": "a list", "dict": "a mapping"}.get(type(value).__name__)
-    found = found or (f"the text {quoted(value)}" if isinstance(value, str) else str(value).lower())
-    return InputError(f"line {node.line}: {key} must be {words}, not {found}")

@@ -10,7 +10,7 @@ from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.spec import Device, Edits, Spec
 from gpustat_svc.cdi.wording import HOW_TO_SEE
 from gpustat_svc.files.host import Entry, Host, Lack
-from gpustat_svc.files.limits import MAX_FILE_BYTES, InputError
+from gpustat_svc.files.limits import InputError
 from gpustat_svc.findings import note, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
@@ -56,8 +56,6 @@ def parse(data: bytes) -> Parsed:
     from gpustat_svc.files import go_yaml
 
     try:
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"the file passes the limit of {MAX_FILE_BYTES >> 20} MiB")
         if (document := go_yaml.load(data)).value is None:
             raise InputError("the file is empty")
         spec = decode.decode(Spec, document)

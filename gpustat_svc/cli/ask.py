@@ -8,8 +8,7 @@ import click
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import client_options, filter_options, json_option
-from gpustat_svc.cli.output import print_json
-from gpustat_svc.text import plain
+from gpustat_svc.cli.output import print_json, say
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
 
 # The `render` package is imported only where it is used: `serve` and --json do without rich.
@@ -20,7 +19,7 @@ from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResp
 @filter_options
 @json_option
 def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
-    """Print the GPUs and their processes."""
+    """Print the GPUs, their tenants and their processes."""
     snapshot = client.snapshot(**selection)
     if as_json:
         print_json(GetSnapshotResponse(snapshot=snapshot))
@@ -52,7 +51,7 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
         if screen and screen.is_live:
             screen.show_gap(str(error))
         else:
-            click.echo(f"gpustat-svc: reconnecting. {plain(str(error))}", err=True)
+            say(f"reconnecting. {error}")
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is how a watch ends.
         snapshots = client.watch(**selection, interval=interval, on_disconnect=on_disconnect)
@@ -73,7 +72,7 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
 @client_options
 @json_option
 def config(client: Client, as_json: bool) -> None:
-    """Print the server's settings, which GPUs it shows, and its CDI state."""
+    """Print the server's settings, which GPUs it shows, and its CDI and time-slicing state."""
     response = client.config()
     if as_json:
         print_json(response)

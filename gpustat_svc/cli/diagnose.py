@@ -11,7 +11,8 @@ import click
 
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
-from gpustat_svc.cli.output import print_json
+from gpustat_svc.cli.output import EXIT_NO, EXIT_UNAVAILABLE, Failure, print_json
+from gpustat_svc.findings import all_findings
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.query import RefusalError
 from gpustat_svc.text import valid_unicode
@@ -22,8 +23,6 @@ from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 if TYPE_CHECKING:
     from gpustat_svc.node.node import Node
 
-EXIT_ERRORS_FOUND = 1
-
 T = TypeVar("T")
 
 
@@ -32,7 +31,7 @@ T = TypeVar("T")
 @runtime_options
 @json_option
 def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
-    """Check the driver, GPU visibility and CDI specs, and say how to fix what is wrong."""
+    """Check the driver, visibility, CDI specs and time-slicing, and say how to fix any fault."""
     config, driver = _with_node(node_settings, lambda node: _examine(node, runtime))
     if as_json:
         print_json(config)
@@ -41,7 +40,7 @@ def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
         from gpustat_svc.cli.render.screen import print_view
 
         print_view(doctor_view(config, driver))
-    _exit_for([*config.server.findings, *config.gpu_filtering.findings, *config.cdi.findings])
+    _exit_for(all_findings(config))
 
 
 @click.command()
@@ -109,9 +108,11 @@ def _with_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) 
     try:
         return asyncio.run(run())
     except RefusalError as error:
+        if error.code == "NOT_CHECKED":
+            raise Failure(str(error), EXIT_UNAVAILABLE) from error
         raise click.UsageError(str(error).replace("oci_config_json", "--config")) from error
 
 
 def _exit_for(findings: Iterable[Finding]) -> None:
     if any(finding.severity == SEVERITY_ERROR for finding in findings):
-        sys.exit(EXIT_ERRORS_FOUND)
+        sys.exit(EXIT_NO)

@@ -10,23 +10,24 @@ import gpustat_svc
 from gpustat_client import GpuStatsError
 from gpustat_svc.cli.ask import config, show, watch
 from gpustat_svc.cli.diagnose import doctor, inject
+from gpustat_svc.cli.fit import fit
+from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, Failure, describe, say
+from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
-from gpustat_svc.text import plain
 
-EXIT_BAD_INPUT = 2
-EXIT_UNAVAILABLE = 3
 EXIT_INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, show, watch, config, doctor, inject],
+    commands=[serve, show, watch, config, fit, run, doctor, inject],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
 def cli() -> None:
     """Serve this node's GPU readings over gRPC, ask a server for them, or examine the node.
 
-    Exit status: 0 success, 1 errors found, 2 bad usage or input, 3 server or driver unavailable.
+    Exit status: 0 yes, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
+    unavailable.
     """
 
 
@@ -40,12 +41,13 @@ def main() -> None:
         _fail(error.format_message(), EXIT_BAD_INPUT)
     except GpuStatsError as error:
         bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
-        message = f"{error.code}: {error}" if error.code else str(error)
-        _fail(message, EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
+        _fail(describe(error), EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
+    except Failure as failure:
+        _fail(str(failure), failure.status)
     except click.Abort:
         sys.exit(EXIT_INTERRUPTED)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"gpustat-svc: {plain(message)}", err=True)
+    say(message)
     sys.exit(status)

@@ -12,6 +12,7 @@ from gpustat_client.address import DEFAULT_ADDRESS, parse_address
 from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import values
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.telemetry.visibility import Rule
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -68,7 +69,7 @@ def filter_options(command: Command) -> Command:
         type=values.devices,
         multiple=True,
         metavar="LIST",
-        help="Only these indices, UUIDs, PCI bus IDs or CDI names, such as 0,2.",
+        help="Only these indices, UUIDs, PCI bus IDs, CDI names or replica IDs, such as 0,2.",
     )
     @click.option(
         "--min-free",
@@ -96,6 +97,39 @@ def filter_options(command: Command) -> Command:
     return with_selection
 
 
+def demand_options(command: Command) -> Command:
+    """Give the command a `demand`: keyword arguments for the client's methods."""
+
+    @click.option(
+        "--memory",
+        type=values.memory,
+        metavar="SIZE",
+        help="Needed on each device, such as 8GiB.  [default: whole, idle devices]",
+    )
+    @click.option(
+        "--gpus",
+        type=click.IntRange(1, MAX_SELECTORS),
+        default=1,
+        metavar="N",
+        help="How many distinct devices.",
+    )
+    @click.option("--spread", is_flag=True, help="Prefer the emptiest devices, not the fullest.")
+    @click.option("--allow-mig", is_flag=True, help="A MIG device will do, if one is all it needs.")
+    @functools.wraps(command)
+    def with_demand(
+        memory: int | None, gpus: int, spread: bool, allow_mig: bool, **options: Any
+    ) -> None:
+        demand = {
+            "memory_bytes": memory,
+            "gpu_count": gpus,
+            "spread": spread,
+            "allow_mig": allow_mig,
+        }
+        command(demand=demand, **options)
+
+    return with_demand
+
+
 def node_options(command: Command) -> Command:
     """Give the command the fields of NodeSettings that say what this node looks like."""
     options = [
@@ -117,6 +151,20 @@ def node_options(command: Command) -> Command:
             multiple=True,
             metavar="DIR",
             help="Repeat it for more; later ones win.  [default: /etc/cdi, /var/run/cdi]",
+        ),
+        setting(
+            "--kubelet-socket",
+            type=values.socket_path,
+            metavar="PATH",
+            help="Of its PodResources API.  [default: the host's, if there is one]",
+        ),
+        file_setting("--device-plugin-config", "Bare, a ConfigMap or its mount, or Helm values."),
+        setting("--device-plugin-config-key", metavar="KEY", help="Which of its configs to use."),
+        setting(
+            "--node-labels",
+            type=values.path,
+            metavar="FILE",
+            help="key=value lines, or a Node.  [default: GPU Feature Discovery's, if there]",
         ),
     ]
     return functools.reduce(lambda inner, option: option(inner), reversed(options), command)

@@ -1,14 +1,39 @@
-"""Standard output, which may be a pipe that closes or a disk that fills."""
+"""What commands print, to what may be a pipe that closes or a disk that fills."""
 
 import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
+
+from gpustat_client import GpuStatsError
+from gpustat_svc.text import plain
+
+EXIT_NO = 1
+EXIT_BAD_INPUT = 2
+EXIT_UNAVAILABLE = 3
+
+
+class Failure(Exception):
+    """Ends the command with one line and this exit status."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def say(message: str) -> None:
+    """One line on stderr."""
+    with suppress(OSError):
+        click.echo(f"gpustat-svc: {plain(message)}", err=True)
+
+
+def describe(error: GpuStatsError) -> str:
+    return f"{error.code}: {error}" if error.code else str(error)
 
 
 @contextmanager

@@ -34,6 +34,13 @@ _DEFAULTS = NodeSettings()
 )
 @setting("--simulate", is_flag=True, help="Serve a made-up node of eight GPUs.")
 @file_setting("--pause-file", "Let go of the driver while this file exists.")
+@setting(
+    "--lease-grace",
+    type=values.grace,
+    default=f"{_DEFAULTS.lease_grace:g}s",
+    metavar="DURATION",
+    help="How long after the start only earlier holders get leases.",
+)
 @node_options
 @setting(
     "--fatal-xids",
@@ -47,7 +54,7 @@ _DEFAULTS = NodeSettings()
     type=click.IntRange(min=1),
     default=_DEFAULTS.max_streams,
     metavar="N",
-    help="How many watches may be open at once.",
+    help="How many watches and leases may be open at once.",
 )
 @file_setting("--tls-cert", "The server's certificate, for TCP addresses.")
 @file_setting("--tls-key", "Its key.")

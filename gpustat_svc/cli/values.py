@@ -10,6 +10,7 @@ from gpustat_svc.files.limits import MAX_FILE_BYTES
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
 
+MAX_GRACE = 600.0
 MAX_SIZE = (1 << 63) - 1
 
 _QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
@@ -23,12 +24,20 @@ _BYTES = {"b": 1} | {
 
 
 def interval(text: str) -> float:
+    return _duration(text, MIN_INTERVAL, MAX_INTERVAL)
+
+
+def grace(text: str) -> float:
+    return _duration(text, 0, MAX_GRACE)
+
+
+def _duration(text: str, least: float, most: float) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _SECONDS:
         raise ValueError(f"{quoted(text)} is not a duration such as 250ms or 2s.")
     seconds = float(Decimal(match[1]) * _SECONDS[match[2]])
-    if not MIN_INTERVAL <= seconds <= MAX_INTERVAL:
-        raise ValueError(f"{quoted(text)} is not from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s.")
+    if not least <= seconds <= most:
+        raise ValueError(f"{quoted(text)} is not from {least:g}s to {most:g}s.")
     return seconds
 
 
@@ -39,6 +48,12 @@ def size(text: str) -> int:
     count = int(Decimal(match[1]) * _BYTES[match[2]])
     if count > MAX_SIZE:
         raise ValueError(f"{quoted(text)} is too large.")
+    return count
+
+
+def memory(text: str) -> int:
+    if not (count := size(text)):
+        raise ValueError(f"{quoted(text)} is no memory at all.")
     return count
 
 
@@ -61,6 +76,11 @@ def path(text: str) -> Path:
     if not text:  # To Path, that is the working directory.
         raise ValueError("The path is empty.")
     return Path(text)
+
+
+def socket_path(text: str) -> Path:
+    """Kubernetes' own tools want it as a URI."""
+    return path(text.removeprefix("unix://").removeprefix("unix:"))
 
 
 def directory(text: str) -> Path:

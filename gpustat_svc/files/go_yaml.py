@@ -1,19 +1,26 @@
-"""YAML as Go's sigs.k8s.io/yaml reads it, which is how runtimes read both .yaml and .json specs.
+"""YAML and JSON as Go's sigs.k8s.io/yaml reads them, for runtimes and the device plugin alike.
 
 PyYAML does the parsing, but not the typing of scalars: to it, the MIG name `1:0` is 60.
 """
 
 import base64
-import codecs
 import math
 import re
 import struct
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import yaml
 
-from gpustat_svc.files.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, InputError
+from gpustat_svc.files.limits import (
+    MAX_DEPTH,
+    MAX_FILE_BYTES,
+    MAX_VALUES,
+    TOO_DEEP,
+    InputError,
+    decoded,
+)
 from gpustat_svc.text import quoted
 
 Scalar = None | bool | int | float | str
@@ -45,10 +52,19 @@ class Node(NamedTuple):
 
 
 def load(data: bytes) -> Node:
-    """The first document; any others are ignored. Raises InputError."""
-    text = _decoded(data)
+    """The first document, read strictly; any others are ignored. Raises InputError."""
+    return next(_documents(data, strict=True), Node(None, 1))
+
+
+def load_all(data: bytes) -> list[Node]:
+    """The documents that are not empty. Of two equal keys, the later wins. Raises InputError."""
+    return [node for node in _documents(data, strict=False) if node.value is not None]
+
+
+def _documents(data: bytes, *, strict: bool) -> Iterator[Node]:
+    text = decoded(data)
     try:
-        return _Builder(text).document()
+        yield from _Builder(text, strict).documents()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         assert mark
@@ -78,17 +94,22 @@ def as_text(value: bool | int | float | str) -> str:
     return _float_text(value) if isinstance(value, float) else str(value)
 
 
+def expect(kind: Any, words: str, node: Node, key: str) -> Any:
+    """The node's value, which must be of this type. Raises InputError."""
+    if not isinstance(node.value, kind):
+        raise mismatch(words, node, key)
+    return node.value
+
+
+def mismatch(words: str, node: Node, key: str) -> InputError:
+    value = node.value
+    found = {"list": "a list", "dict": "a mapping", "NoneType": "empty"}.get(type(value).__name__)
+    found = found or (f"the text {quoted(value)}" if isinstance(value, str) else str(value).lower())
+    return InputError(f"line {node.line}: {key} must be {words}, not {found}")
+
+
 def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
-
-
-def _decoded(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: the text is not {'UTF-16' if utf16 else 'UTF-8'}") from None
 
 
 class _Anchor(NamedTuple):
@@ -101,21 +122,21 @@ class _Anchor(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, strict: bool) -> None:
         self._text = text
+        self._strict = strict
         self._escapes_slashes = "\\/" in text
         self._next: Any = _Loader(text).get_event
         self._anchors: dict[str, _Anchor] = {}
         self._values = self._characters = self._deepest = 0
         self._in_brackets = False
 
-    def document(self) -> Node:
+    def documents(self) -> Iterator[Node]:
         self._next()  # The stream's start.
-        if isinstance(self._next(), yaml.StreamEndEvent):
-            return Node(None, 1)
-        node = self._node(self._next(), 1)
-        self._next()  # The document's end, which may not be as it should.
-        return node
+        while not isinstance(self._next(), yaml.StreamEndEvent):
+            node = self._node(self._next(), 1)
+            self._next()  # The document's end, which may not be as it should.
+            yield node
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
@@ -164,7 +185,7 @@ class _Builder:
             for name, value in (
                 _merged(node) if merges else [(as_text(key), Node(node.value, line))]
             ):
-                if name in mapping:  # Go's strict mode, which also forbids overriding a merged key.
+                if self._strict and name in mapping:  # Even where it overrides a merged key.
                     raise InputError(f"line {line}: the key {quoted(name)} is given twice")
                 mapping[name] = value
         return mapping

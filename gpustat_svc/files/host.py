@@ -59,15 +59,19 @@ class Host:
         found = self._ask(_lstat, self._root + real)
         return Lack.UNSEEN if found is Lack.ABSENT and not self._would_show(real) else found
 
+    def locate(self, path: str) -> str:
+        """Where the host's path is from here."""
+        return self._root + self._resolve(path, follow=True)
+
     def names_in(self, directory: str) -> list[str] | Lack:
         if isinstance(found := self.look(directory), Lack):
             return found
-        return self._ask(_listdir, self._root + self._resolve(directory, follow=True))
+        return self._ask(_listdir, self.locate(directory))
 
     def read(self, path: str) -> bytes:
         """Up to one byte more than the limit. Raises OSError."""
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
-        fd = os.open(self._root + self._resolve(path, follow=True), os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(self.locate(path), os.O_RDONLY | os.O_NONBLOCK)
         try:
             if not stat.S_ISREG(os.fstat(fd).st_mode):
                 raise OSError(errno.EINVAL, "Not a regular file")

@@ -1,4 +1,4 @@
-"""Joins a source, its telemetry and the CDI specs, and decides which calls get an answer."""
+"""Joins a source, its telemetry, tenants and CDI specs, and decides which calls get an answer."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -8,6 +8,8 @@ from typing import TypeVar
 import anyio
 
 import gpustat_svc
+from gpustat_svc.capacity.claim import Claim, Line
+from gpustat_svc.capacity.need import Need
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.monitor import Monitor
 from gpustat_svc.cdi.preview import preview
@@ -16,16 +18,20 @@ from gpustat_svc.cdi.survey import Survey
 from gpustat_svc.files.host import in_container
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.node.tenancy import Tenancy
 from gpustat_svc.sources.nvml import NvmlSource
 from gpustat_svc.sources.source import Source
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.query import Query, RefusalError
+from gpustat_svc.telemetry.selection import selector_problem
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility
+from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import (
+    FindFitResponse,
     GetConfigResponse,
     PreviewInjectionRequest,
     PreviewInjectionResponse,
@@ -41,6 +47,7 @@ class Node:
         self.feed = Feed(
             _source(settings), self._visibility, settings.fatal_xids, settings.interval
         )
+        self._tenancy = Tenancy(settings, self._visibility, self.feed)
         self._cdi = Monitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
         self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
         self._closing = False
@@ -48,6 +55,7 @@ class Node:
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.feed.run)
+            tasks.start_soon(self._tenancy.run)
             tasks.start_soon(self._cdi.run, self._inventory)
 
     async def snapshot(self, query: Query, max_age: float | None) -> bytes:
@@ -66,18 +74,32 @@ class Node:
         if _names_cdi(query):
             query = await self._with_uuids(query)
         first = await self.feed.get()
-        if self._closing:
-            raise _shutting_down()
-        if len(self.feed.streams) >= (limit := self.settings.max_streams):
-            raise RefusalError(
-                "TOO_MANY_STREAMS",
-                f"The server is at its limit of {limit} streams (--max-streams).",
-            )
+        self._admit_stream()
         if _can_check(query, first):
             self._checked_view(first, query)
         pace = Pace(interval or self.settings.interval, changes_only)
         with self.feed.subscribe(query, pace, first) as stream:
             yield stream
+
+    async def find_fit(self, need: Need) -> FindFitResponse:
+        need, leases = await self._checked_need(need), self._tenancy.leases
+        publication = await self.feed.get(max_age=0)
+        if leases.releasing:  # A caller who has just released a lease expects to see its memory.
+            publication = await self.feed.get(max_age=0)
+        if publication.error_code:
+            raise _refusal(publication.header.error)
+        fit = leases.find_fit(need)
+        return FindFitResponse(fits=bool(fit.uuids), uuids=fit.uuids, verdicts=fit.verdicts)
+
+    @asynccontextmanager
+    async def hold_lease(self, claim: Claim, owner: ProcessRef | None) -> AsyncIterator[Line]:
+        if not claim.reclaims:  # A reclaim must not lose its place by waiting for the driver.
+            claim.need = await self._checked_need(claim.need)
+        if owner:
+            claim.promise.owner = await self._tenancy.origins.verify(owner)
+        self._admit_stream()
+        with self._tenancy.leases.hold(claim) as line:
+            yield line
 
     async def config(self, listen_addresses: Sequence[str], runtime: Runtime) -> GetConfigResponse:
         checked_runtime = make_runtime(runtime)
@@ -88,8 +110,11 @@ class Node:
         else:
             cdi = survey.usual_report
         header = (await self.feed.get()).header
-        config = GetConfigResponse(gpu_filtering=self._visibility.state, cdi=cdi)
+        config = GetConfigResponse(
+            gpu_filtering=self._visibility.state, cdi=cdi, time_slicing=self._tenancy.time_slicing()
+        )
         server = config.server
+        server.boot_id = self._tenancy.origins.boot_id
         server.version = gpustat_svc.__version__
         server.listen_addresses.extend(listen_addresses)
         server.poll_interval.FromNanoseconds(round(self.settings.interval * 1e9))
@@ -107,10 +132,28 @@ class Node:
         return await self._examine(preview, request, await self._needed_survey(), host)
 
     def close(self) -> None:
-        """End every stream, and open no more."""
+        """End every stream and lease, and open no more."""
         self._closing = True
+        self._tenancy.leases.close(_shutting_down())
         for stream in self.feed.streams:
             stream.end(_shutting_down())
+
+    def _admit_stream(self) -> None:
+        if self._closing:
+            raise _shutting_down()
+        count = len(self.feed.streams) + self._tenancy.leases.call_count
+        if count >= (limit := self.settings.max_streams):
+            raise RefusalError(
+                "TOO_MANY_STREAMS",
+                f"The server is at its limit of {limit} watches and leases (--max-streams).",
+            )
+
+    async def _checked_need(self, need: Need) -> Need:
+        query = await self._with_uuids(need.query) if _names_cdi(need.query) else need.query
+        publication = await self.feed.get()
+        if not publication.error_code and (problem := selector_problem(publication.gpus, query)):
+            raise problem
+        return need._replace(query=query)
 
     async def _inventory(self) -> Inventory:
         return take_inventory(await self.feed.get(), self._visibility)

@@ -19,5 +19,10 @@ class NodeSettings:
     visibility_rule: Rule = "lenient"
     host_root: Path | None = None  # Then `/`, which in a container is not the host's.
     cdi_spec_dir: tuple[Path, ...] = ()
+    kubelet_socket: Path | None = None
+    device_plugin_config: Path | None = None
+    device_plugin_config_key: str | None = None
+    node_labels: Path | None = None
+    lease_grace: float = 3.0
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     max_streams: int = 4096

@@ -8,6 +8,8 @@ import grpc
 from grpc import StatusCode
 
 from gpustat_client.errors import CODE_TRAILER
+from gpustat_svc.capacity.claim import make_claim
+from gpustat_svc.capacity.need import make_need
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import requests
 from gpustat_svc.telemetry.query import RefusalError
@@ -23,6 +25,11 @@ _STATUSES = {
     "DEVICE_AMBIGUOUS": StatusCode.INVALID_ARGUMENT,
     "DEVICE_NOT_FOUND": StatusCode.NOT_FOUND,
     "TOO_MANY_STREAMS": StatusCode.RESOURCE_EXHAUSTED,
+    "NO_ROOM": StatusCode.RESOURCE_EXHAUSTED,
+    "RECOVERING": StatusCode.RESOURCE_EXHAUSTED,
+    "NEVER_FITS": StatusCode.FAILED_PRECONDITION,
+    "LEASE_LOST": StatusCode.ABORTED,
+    "LEASE_TAKEN_OVER": StatusCode.ABORTED,
     "INTERNAL": StatusCode.INTERNAL,
 }
 
@@ -40,6 +47,8 @@ class GpuStats:
             "WatchSnapshots": grpc.unary_stream_rpc_method_handler(self.watch_snapshots),
             "GetConfig": grpc.unary_unary_rpc_method_handler(self.get_config),
             "PreviewInjection": grpc.unary_unary_rpc_method_handler(self.preview_injection),
+            "FindFit": grpc.unary_unary_rpc_method_handler(self.find_fit),
+            "HoldLease": grpc.unary_stream_rpc_method_handler(self.hold_lease),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
@@ -71,6 +80,25 @@ class GpuStats:
         try:
             request = requests.decode(gpu_stats_pb2.PreviewInjectionRequest, raw)
             return (await self._node.preview(request)).SerializeToString()
+        except Exception as error:
+            await _abort(context, error)
+
+    async def find_fit(self, raw: bytes, context: Context) -> bytes:
+        try:
+            need = make_need(requests.decode(gpu_stats_pb2.FindFitRequest, raw).demand)
+            return (await self._node.find_fit(need)).SerializeToString()
+        except Exception as error:
+            await _abort(context, error)
+
+    async def hold_lease(self, raw: bytes, context: Context) -> None:
+        try:
+            request = requests.decode(gpu_stats_pb2.HoldLeaseRequest, raw)
+            owner = request.process if request.HasField("process") else None
+            async with self._node.hold_lease(make_claim(request), owner) as line:
+                while True:
+                    await context.write(await line.next())
+        except grpc.aio.InternalError:
+            pass  # As above.
         except Exception as error:
             await _abort(context, error)
 

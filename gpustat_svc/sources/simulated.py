@@ -15,6 +15,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     Gpu,
     Memory,
     Snapshot,
+    Workload,
 )
 
 MIB = 1 << 20
@@ -32,6 +33,7 @@ class _Job(NamedTuple):
     low: int
     high: int
     period: float
+    pod: str = ""  # Its namespace is named after its user.
 
     def load(self, seconds: float) -> float:
         swing = (1 + math.sin(2 * math.pi * seconds / self.period + self.pid)) / 2
@@ -43,8 +45,8 @@ _JOBS = {
     1: [_Job(41_211, "pt_main_thread", "training", 71_196, 76, 100, 23)],
     2: [_Job(38_455, "vllm", "serving", 60_812, 4, 92, 13)],
     3: [
-        _Job(52_077, "tritonserver", "serving", 11_264, 2, 45, 7),
-        _Job(60_318, "python3", "notebooks", 5_930, 0, 30, 41),
+        _Job(52_077, "tritonserver", "serving", 11_264, 2, 45, 7, "triton-0"),
+        _Job(60_318, "python3", "notebooks", 5_930, 0, 30, 41, "jupyter-4"),
     ],
     6: [_Job(47_902, "python3", "batch", 38_420, 85, 100, 31)],
 }
@@ -144,6 +146,8 @@ def _start(gpu: Gpu, job: _Job, now: float, mig_uuid: str) -> int:
     """List the job as a process, and return the bytes that it uses."""
     used = (job.mib + 64 * round(job.load(now) / 10)) * MIB
     gpu.processes.add(pid=job.pid, name=job.name, user=job.user, used_bytes=used, mig_uuid=mig_uuid)
+    if job.pod:
+        gpu.processes[-1].workload.CopyFrom(Workload(pod_namespace=job.user, pod_name=job.pod))
     return used
 
 

@@ -1,7 +1,7 @@
 """How text names a GPU or a MIG device, for CUDA_VISIBLE_DEVICES and filters alike."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.sources.source import instance_of, mig_failed
@@ -12,6 +12,10 @@ _UUID_PREFIX = re.compile(r"(GPU|MIG)-.+", re.IGNORECASE | re.ASCII)
 # How drivers before R470 named a MIG device: its parent, GPU instance and compute instance.
 _MIG_PATH = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})", re.IGNORECASE | re.ASCII)
 _PCI_BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.0)?", re.IGNORECASE)
+
+# NVIDIA's device plugin numbers replicas in the first way, and GKE's in the second.
+_REPLICA = re.compile(r"(.+)(?:::|/vgpu)[0-9]{1,9}")
+_GKE_NAME = re.compile(r"nvidia[0-9]{1,9}(/gi[0-9]{1,9})?")
 
 
 class Device(NamedTuple):
@@ -54,6 +58,28 @@ def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
         if wanted[1] is None or int(wanted[1], 16) == int(own[1] or "0", 16):
             found.append(Device(gpu.index))
     return found
+
+
+def by_gke_name(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+    """As above."""
+    if not _GKE_NAME.fullmatch(text):
+        return None
+    return [device for name, device in gke_names(gpus) if name == text]
+
+
+def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Device]]:
+    """Such as nvidia0 and nvidia0/gi3. The first number is the device's minor, not its index."""
+    for gpu in gpus:
+        if gpu.HasField("minor_number"):
+            name = f"nvidia{gpu.minor_number}"
+            yield name, Device(gpu.index)
+            for device in gpu.mig_devices:
+                yield f"{name}/gi{instance_of(device)[0]}", Device(gpu.index, device.uuid)
+
+
+def without_replica(text: str) -> str:
+    """The device's part of a replica ID, such as GPU-…::7 or nvidia0/vgpu3."""
+    return match[1] if (match := _REPLICA.fullmatch(text)) else text
 
 
 def restrict(gpus: Iterable[Gpu], devices: Collection[Device]) -> list[Gpu]:

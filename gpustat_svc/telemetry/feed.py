@@ -14,7 +14,7 @@ from gpustat_svc.telemetry.cache import SingleFlight
 from gpustat_svc.telemetry.journal import Journal
 from gpustat_svc.telemetry.poller import Poller
 from gpustat_svc.telemetry.publication import Publication
-from gpustat_svc.telemetry.publisher import Publisher
+from gpustat_svc.telemetry.publisher import Annotator, Publisher
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility
@@ -30,6 +30,7 @@ class Feed:
         self, source: Source, visibility: Visibility, fatal_xids: Collection[int], interval: float
     ) -> None:
         self._publisher = Publisher(visibility, fatal_xids)
+        self.annotator = Annotator()
         self.streams: set[Stream] = set()
         # Told whether the driver can be read, at first and then whenever that changes.
         self.on_readable: Callable[[bool], object] = lambda _readable: None
@@ -38,7 +39,7 @@ class Feed:
         self._reads = SingleFlight(self._read)
         self._poller = Poller(self._reads.request, interval)
         self._periods = Counter([interval])  # How many parties need each poll period.
-        self._trouble_period = math.inf
+        self._trouble_period = self._hurried_period = math.inf
         self._readable: bool | None = None
 
     async def run(self) -> None:
@@ -68,17 +69,24 @@ class Feed:
             self.streams.remove(stream)
             self._count_period(pace.poll_period, -1)
 
+    def hurry(self, period: float | None) -> None:
+        """From the next publication on, poll at least this often. None ends that."""
+        self._hurried_period = period or math.inf
+
     def on_change(self) -> None:
         self._reads.request()
 
     def on_xid(self, uuid: str, xid: Xid) -> None:
-        if publication := self._publisher.publish_xid(uuid, xid):
+        if publication := self._publisher.publish_xid(uuid, xid, self.annotator):
             self._announce(publication)
 
     async def _read(self, began: float) -> None:
         sample_time_ns = time.time_ns()
         reading = await self._source.read()
-        self._announce(self._publisher.publish_reading(reading, began, sample_time_ns))
+        await self.annotator.prepare(reading)
+        self._announce(
+            self._publisher.publish_reading(reading, began, sample_time_ns, self.annotator)
+        )
 
     def _announce(self, publication: Publication) -> None:
         slack = self._poller.period / 2
@@ -98,7 +106,7 @@ class Feed:
         self._retime()
 
     def _retime(self) -> None:
-        self._poller.period = min(self._trouble_period, *self._periods)
+        self._poller.period = min(self._trouble_period, self._hurried_period, *self._periods)
 
 
 def _trouble_period(publication: Publication) -> float:

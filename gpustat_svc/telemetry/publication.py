@@ -40,6 +40,10 @@ class View:
     def content(self) -> bytes:
         """What `changes_only` compares."""
         snapshot = GetSnapshotResponse.FromString(self.payload).snapshot
+        for gpu in snapshot.gpus:
+            for sharing in (gpu.sharing, *(device.sharing for device in gpu.mig_devices)):
+                if sharing.HasField("placement_time"):  # A clock, like sample_time.
+                    sharing.ClearField("placement_time")
         return Snapshot(gpus=snapshot.gpus, error=snapshot.error).SerializeToString()
 
 

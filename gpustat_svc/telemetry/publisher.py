@@ -1,5 +1,6 @@
 """Turns readings and XIDs into publications, in which only visible GPUs appear."""
 
+import copy
 import socket
 import time
 from collections import defaultdict
@@ -11,6 +12,16 @@ from gpustat_svc.telemetry.roster import Roster
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot, Xid
+
+
+class Annotator:
+    """Adds what the driver does not know. This one adds nothing."""
+
+    async def prepare(self, reading: Snapshot) -> None:
+        """Look up whatever `annotate` will need for this reading."""
+
+    def annotate(self, header: Snapshot, gpus: Sequence[Gpu], began: float) -> None:
+        """Write into what is about to be published. After an XID, it may have done so before."""
 
 
 class Publisher:
@@ -26,7 +37,9 @@ class Publisher:
         )
         self._constants.server_start_time.FromNanoseconds(time.time_ns())
 
-    def publish_reading(self, reading: Snapshot, began: float, sample_time_ns: int) -> Publication:
+    def publish_reading(
+        self, reading: Snapshot, began: float, sample_time_ns: int, annotator: Annotator
+    ) -> Publication:
         roster = self._roster.settle(reading)
         gpus = self._visibility.apply(roster, reading.driver_version, self._roster.made_up)
         for gpu in gpus:
@@ -41,9 +54,10 @@ class Publisher:
         )
         header.MergeFrom(self._constants)
         header.sample_time.FromNanoseconds(sample_time_ns)
+        annotator.annotate(header, gpus, began)
         return self._publish(header, gpus, began)
 
-    def publish_xid(self, uuid: str, xid: Xid) -> Publication | None:
+    def publish_xid(self, uuid: str, xid: Xid, annotator: Annotator) -> Publication | None:
         """The latest reading with this XID in it, unless that would tell callers nothing."""
         latest = self.latest
         # A hidden GPU's XID must not even move the sequence number.
@@ -51,16 +65,10 @@ class Publisher:
             return None
         if all(gpu.uuid != uuid for gpu in latest.gpus):
             return None
-        gpus = [self._redescribed(gpu) if gpu.uuid == uuid else gpu for gpu in latest.gpus]
-        header = Snapshot()
-        header.CopyFrom(latest.header)
+        header, gpus = copy.deepcopy(latest.header), copy.deepcopy(latest.gpus)
+        self._health[uuid].describe(next(gpu for gpu in gpus if gpu.uuid == uuid))
+        annotator.annotate(header, gpus, latest.began)
         return self._publish(header, gpus, latest.began)
-
-    def _redescribed(self, published: Gpu) -> Gpu:
-        gpu = Gpu()
-        gpu.CopyFrom(published)
-        self._health[gpu.uuid].describe(gpu)
-        return gpu
 
     def _publish(self, header: Snapshot, gpus: Sequence[Gpu], began: float) -> Publication:
         header.sequence = self.latest.header.sequence + 1 if self.latest else 1

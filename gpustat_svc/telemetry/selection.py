@@ -5,16 +5,18 @@ from typing import Final
 
 from gpustat_svc.telemetry.devices import (
     Device,
+    by_gke_name,
     by_index_or_uuid,
     by_pci_bus_id,
     restrict,
     with_only,
+    without_replica,
 )
 from gpustat_svc.telemetry.query import Query, RefusalError, bad_request
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Memory, Summary
 
-_HINT = " Give an index, a UUID, a PCI bus ID, or a CDI name that GetConfig lists."
+_HINT = " Give an index, a UUID, a PCI bus ID, a replica ID, or a CDI name that GetConfig lists."
 _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_bytes")
 
 
@@ -74,8 +76,11 @@ def summarize(gpus: Sequence[Gpu]) -> Summary:
 
 
 def _meanings(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
-    found = by_index_or_uuid(text, gpus)
-    return by_pci_bus_id(text, gpus) if found is None else found
+    name = without_replica(text)
+    if name != text and name.isdecimal():  # Such as 0::1, which no plugin writes.
+        return None
+    ways = (way(name, gpus) for way in (by_index_or_uuid, by_pci_bus_id, by_gke_name))
+    return next((found for found in ways if found is not None), None)
 
 
 def _with_room(gpu: Gpu, size: int) -> Gpu | None:

@@ -8,12 +8,66 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import gpustat_svc.v1.finding_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _SharingStrategy:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SharingStrategyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SharingStrategy.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SHARING_STRATEGY_UNSPECIFIED: _SharingStrategy.ValueType  # 0
+    """Nothing on this node says."""
+    SHARING_STRATEGY_NONE: _SharingStrategy.ValueType  # 1
+    SHARING_STRATEGY_TIME_SLICING: _SharingStrategy.ValueType  # 2
+    SHARING_STRATEGY_MPS: _SharingStrategy.ValueType  # 3
+    SHARING_STRATEGY_UNKNOWN: _SharingStrategy.ValueType  # 4
+    """Shared, but no source says how."""
+
+class SharingStrategy(_SharingStrategy, metaclass=_SharingStrategyEnumTypeWrapper): ...
+
+SHARING_STRATEGY_UNSPECIFIED: SharingStrategy.ValueType  # 0
+"""Nothing on this node says."""
+SHARING_STRATEGY_NONE: SharingStrategy.ValueType  # 1
+SHARING_STRATEGY_TIME_SLICING: SharingStrategy.ValueType  # 2
+SHARING_STRATEGY_MPS: SharingStrategy.ValueType  # 3
+SHARING_STRATEGY_UNKNOWN: SharingStrategy.ValueType  # 4
+"""Shared, but no source says how."""
+global___SharingStrategy = SharingStrategy
+
+class _SharingSource:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SharingSourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SharingSource.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SHARING_SOURCE_UNSPECIFIED: _SharingSource.ValueType  # 0
+    """Nothing on this node says."""
+    SHARING_SOURCE_KUBELET: _SharingSource.ValueType  # 1
+    SHARING_SOURCE_PLUGIN_CONFIG: _SharingSource.ValueType  # 2
+    SHARING_SOURCE_NODE_LABELS: _SharingSource.ValueType  # 3
+
+class SharingSource(_SharingSource, metaclass=_SharingSourceEnumTypeWrapper):
+    """Where replica counts came from, most trusted first."""
+
+SHARING_SOURCE_UNSPECIFIED: SharingSource.ValueType  # 0
+"""Nothing on this node says."""
+SHARING_SOURCE_KUBELET: SharingSource.ValueType  # 1
+SHARING_SOURCE_PLUGIN_CONFIG: SharingSource.ValueType  # 2
+SHARING_SOURCE_NODE_LABELS: SharingSource.ValueType  # 3
+global___SharingSource = SharingSource
 
 @typing.final
 class Server(google.protobuf.message.Message):
@@ -25,8 +79,11 @@ class Server(google.protobuf.message.Message):
     START_TIME_FIELD_NUMBER: builtins.int
     SIMULATED_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
+    BOOT_ID_FIELD_NUMBER: builtins.int
     version: builtins.str
     simulated: builtins.bool
+    boot_id: builtins.str
+    """Its /proc/sys/kernel/random/boot_id, by which a client can tell that it is on the same host."""
     @property
     def listen_addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -46,9 +103,10 @@ class Server(google.protobuf.message.Message):
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         simulated: builtins.bool = ...,
         findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+        boot_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["poll_interval", b"poll_interval", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "listen_addresses", b"listen_addresses", "poll_interval", b"poll_interval", "simulated", b"simulated", "start_time", b"start_time", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boot_id", b"boot_id", "findings", b"findings", "listen_addresses", b"listen_addresses", "poll_interval", b"poll_interval", "simulated", b"simulated", "start_time", b"start_time", "version", b"version"]) -> None: ...
 
 global___Server = Server
 
@@ -297,3 +355,75 @@ class Hook(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["args", b"args", "path", b"path", "stage", b"stage"]) -> None: ...
 
 global___Hook = Hook
+
+@typing.final
+class TimeSlicing(google.protobuf.message.Message):
+    """Of the visible GPUs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ACTIVE_FIELD_NUMBER: builtins.int
+    STRATEGY_FIELD_NUMBER: builtins.int
+    PHYSICAL_GPU_COUNT_FIELD_NUMBER: builtins.int
+    ADVERTISED_DEVICE_COUNT_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    active: builtins.bool
+    """Some resource has more than one replica."""
+    strategy: global___SharingStrategy.ValueType
+    physical_gpu_count: builtins.int
+    advertised_device_count: builtins.int
+    """What a scheduler sees."""
+    source: global___SharingSource.ValueType
+    @property
+    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SharedResource]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]: ...
+    def __init__(
+        self,
+        *,
+        active: builtins.bool | None = ...,
+        strategy: global___SharingStrategy.ValueType = ...,
+        physical_gpu_count: builtins.int | None = ...,
+        advertised_device_count: builtins.int | None = ...,
+        resources: collections.abc.Iterable[global___SharedResource] | None = ...,
+        source: global___SharingSource.ValueType = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_active", b"_active", "_advertised_device_count", b"_advertised_device_count", "_physical_gpu_count", b"_physical_gpu_count", "active", b"active", "advertised_device_count", b"advertised_device_count", "physical_gpu_count", b"physical_gpu_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_active", b"_active", "_advertised_device_count", b"_advertised_device_count", "_physical_gpu_count", b"_physical_gpu_count", "active", b"active", "advertised_device_count", b"advertised_device_count", "findings", b"findings", "physical_gpu_count", b"physical_gpu_count", "resources", b"resources", "source", b"source", "strategy", b"strategy"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_active", b"_active"]) -> typing.Literal["active"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_advertised_device_count", b"_advertised_device_count"]) -> typing.Literal["advertised_device_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_physical_gpu_count", b"_physical_gpu_count"]) -> typing.Literal["physical_gpu_count"] | None: ...
+
+global___TimeSlicing = TimeSlicing
+
+@typing.final
+class SharedResource(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    UUIDS_FIELD_NUMBER: builtins.int
+    REPLICA_COUNT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """As advertised, such as nvidia.com/gpu.shared."""
+    replica_count: builtins.int
+    """For each of them."""
+    @property
+    def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The GPUs or MIG devices behind it."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        uuids: collections.abc.Iterable[builtins.str] | None = ...,
+        replica_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "replica_count", b"replica_count", "uuids", b"uuids"]) -> None: ...
+
+global___SharedResource = SharedResource

@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
+import gpustat_svc.v1.capacity_pb2
 import gpustat_svc.v1.config_pb2
 import gpustat_svc.v1.finding_pb2
 import gpustat_svc.v1.snapshot_pb2
@@ -145,21 +146,25 @@ class GetConfigResponse(google.protobuf.message.Message):
     SERVER_FIELD_NUMBER: builtins.int
     GPU_FILTERING_FIELD_NUMBER: builtins.int
     CDI_FIELD_NUMBER: builtins.int
+    TIME_SLICING_FIELD_NUMBER: builtins.int
     @property
     def server(self) -> gpustat_svc.v1.config_pb2.Server: ...
     @property
     def gpu_filtering(self) -> gpustat_svc.v1.config_pb2.GpuFiltering: ...
     @property
     def cdi(self) -> gpustat_svc.v1.config_pb2.Cdi: ...
+    @property
+    def time_slicing(self) -> gpustat_svc.v1.config_pb2.TimeSlicing: ...
     def __init__(
         self,
         *,
         server: gpustat_svc.v1.config_pb2.Server | None = ...,
         gpu_filtering: gpustat_svc.v1.config_pb2.GpuFiltering | None = ...,
         cdi: gpustat_svc.v1.config_pb2.Cdi | None = ...,
+        time_slicing: gpustat_svc.v1.config_pb2.TimeSlicing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server", "time_slicing", b"time_slicing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server", "time_slicing", b"time_slicing"]) -> None: ...
 
 global___GetConfigResponse = GetConfigResponse
 
@@ -224,3 +229,121 @@ class PreviewInjectionResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["findings", b"findings", "injection", b"injection", "oci_config_json", b"oci_config_json", "runtime_flags", b"runtime_flags"]) -> None: ...
 
 global___PreviewInjectionResponse = PreviewInjectionResponse
+
+@typing.final
+class FindFitRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEMAND_FIELD_NUMBER: builtins.int
+    @property
+    def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
+    def __init__(
+        self,
+        *,
+        demand: gpustat_svc.v1.capacity_pb2.Demand | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["demand", b"demand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand"]) -> None: ...
+
+global___FindFitRequest = FindFitRequest
+
+@typing.final
+class FindFitResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FITS_FIELD_NUMBER: builtins.int
+    UUIDS_FIELD_NUMBER: builtins.int
+    VERDICTS_FIELD_NUMBER: builtins.int
+    fits: builtins.bool
+    @property
+    def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Distinct devices; empty unless all of the demand fits."""
+
+    @property
+    def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.capacity_pb2.Verdict]:
+        """One for each candidate."""
+
+    def __init__(
+        self,
+        *,
+        fits: builtins.bool | None = ...,
+        uuids: collections.abc.Iterable[builtins.str] | None = ...,
+        verdicts: collections.abc.Iterable[gpustat_svc.v1.capacity_pb2.Verdict] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_fits", b"_fits", "fits", b"fits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_fits", b"_fits", "fits", b"fits", "uuids", b"uuids", "verdicts", b"verdicts"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_fits", b"_fits"]) -> typing.Literal["fits"] | None: ...
+
+global___FindFitResponse = FindFitResponse
+
+@typing.final
+class HoldLeaseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEMAND_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    RECLAIM_FIELD_NUMBER: builtins.int
+    holder: builtins.str
+    """A name to show to other users."""
+    wait: builtins.bool
+    """Queue until the demand fits; otherwise RESOURCE_EXHAUSTED, with the reasons.
+    A demand that the node is too small for is FAILED_PRECONDITION either way.
+    """
+    @property
+    def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
+    @property
+    def process(self) -> gpustat_svc.v1.capacity_pb2.ProcessRef:
+        """With its descendants."""
+
+    @property
+    def workload(self) -> gpustat_svc.v1.snapshot_pb2.Workload:
+        """It need not have started."""
+
+    @property
+    def reclaim(self) -> gpustat_svc.v1.capacity_pb2.Lease:
+        """A lease from a call that broke: asks for its devices again. ABORTED if they are gone."""
+
+    def __init__(
+        self,
+        *,
+        demand: gpustat_svc.v1.capacity_pb2.Demand | None = ...,
+        holder: builtins.str = ...,
+        process: gpustat_svc.v1.capacity_pb2.ProcessRef | None = ...,
+        workload: gpustat_svc.v1.snapshot_pb2.Workload | None = ...,
+        wait: builtins.bool = ...,
+        reclaim: gpustat_svc.v1.capacity_pb2.Lease | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["demand", b"demand", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["owner", b"owner"]) -> typing.Literal["process", "workload"] | None: ...
+
+global___HoldLeaseRequest = HoldLeaseRequest
+
+@typing.final
+class HoldLeaseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAITING_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
+    @property
+    def waiting(self) -> gpustat_svc.v1.capacity_pb2.Waiting:
+        """At most once a second."""
+
+    @property
+    def granted(self) -> gpustat_svc.v1.capacity_pb2.Lease:
+        """Sent again when its faults change."""
+
+    def __init__(
+        self,
+        *,
+        waiting: gpustat_svc.v1.capacity_pb2.Waiting | None = ...,
+        granted: gpustat_svc.v1.capacity_pb2.Lease | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["granted", b"granted", "state", b"state", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["granted", b"granted", "state", b"state", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["waiting", "granted"] | None: ...
+
+global___HoldLeaseResponse = HoldLeaseResponse

@@ -57,6 +57,16 @@ class GpuStatsStub(object):
                 request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.SerializeToString,
                 response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.FromString,
                 _registered_method=True)
+        self.FindFit = channel.unary_unary(
+                '/gpustat_svc.v1.GpuStats/FindFit',
+                request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitResponse.FromString,
+                _registered_method=True)
+        self.HoldLease = channel.unary_stream(
+                '/gpustat_svc.v1.GpuStats/HoldLease',
+                request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.FromString,
+                _registered_method=True)
 
 
 class GpuStatsServicer(object):
@@ -80,7 +90,7 @@ class GpuStatsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetConfig(self, request, context):
-        """Returns the server's settings, filtering and CDI state. Answers without a driver too.
+        """Returns the filtering, CDI and time-slicing state. Answers without a driver too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,6 +98,20 @@ class GpuStatsServicer(object):
 
     def PreviewInjection(self, request, context):
         """Resolves CDI devices as a container runtime would, and says what would go wrong.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindFit(self, request, context):
+        """Says whether a demand fits now, where, and why not elsewhere. Reserves nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HoldLease(self, request, context):
+        """Reserves GPU memory for as long as the call stays open.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,6 +139,16 @@ def add_GpuStatsServicer_to_server(servicer, server):
                     servicer.PreviewInjection,
                     request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.FromString,
                     response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.SerializeToString,
+            ),
+            'FindFit': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindFit,
+                    request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitResponse.SerializeToString,
+            ),
+            'HoldLease': grpc.unary_stream_rpc_method_handler(
+                    servicer.HoldLease,
+                    request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -228,6 +262,60 @@ class GpuStats(object):
             '/gpustat_svc.v1.GpuStats/PreviewInjection',
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionRequest.SerializeToString,
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.PreviewInjectionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindFit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/FindFit',
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.FindFitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/HoldLease',
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,13 +40,25 @@ class GpuStatsStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+    """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
 
     PreviewInjection: grpc.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse,
     ]
     """Resolves CDI devices as a container runtime would, and says what would go wrong."""
+
+    FindFit: grpc.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.FindFitRequest,
+        gpustat_svc.v1.gpu_stats_pb2.FindFitResponse,
+    ]
+    """Says whether a demand fits now, where, and why not elsewhere. Reserves nothing."""
+
+    HoldLease: grpc.UnaryStreamMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
+        gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
+    ]
+    """Reserves GPU memory for as long as the call stays open."""
 
 class GpuStatsAsyncStub:
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -70,13 +82,25 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+    """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
 
     PreviewInjection: grpc.aio.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse,
     ]
     """Resolves CDI devices as a container runtime would, and says what would go wrong."""
+
+    FindFit: grpc.aio.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.FindFitRequest,
+        gpustat_svc.v1.gpu_stats_pb2.FindFitResponse,
+    ]
+    """Says whether a demand fits now, where, and why not elsewhere. Reserves nothing."""
+
+    HoldLease: grpc.aio.UnaryStreamMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
+        gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
+    ]
+    """Reserves GPU memory for as long as the call stays open."""
 
 class GpuStatsServicer(metaclass=abc.ABCMeta):
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -106,7 +130,7 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         request: gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse]]:
-        """Returns the server's settings, filtering and CDI state. Answers without a driver too."""
+        """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
 
     @abc.abstractmethod
     def PreviewInjection(
@@ -115,5 +139,21 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionResponse]]:
         """Resolves CDI devices as a container runtime would, and says what would go wrong."""
+
+    @abc.abstractmethod
+    def FindFit(
+        self,
+        request: gpustat_svc.v1.gpu_stats_pb2.FindFitRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.FindFitResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.FindFitResponse]]:
+        """Says whether a demand fits now, where, and why not elsewhere. Reserves nothing."""
+
+    @abc.abstractmethod
+    def HoldLease(
+        self,
+        request: gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse], collections.abc.AsyncIterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse]]:
+        """Reserves GPU memory for as long as the call stays open."""
 
 def add_GpuStatsServicer_to_server(servicer: GpuStatsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

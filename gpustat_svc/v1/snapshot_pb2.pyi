@@ -113,8 +113,9 @@ class GpuFilter(google.protobuf.message.Message):
     """Only HEALTH_STATE_HEALTHY."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Indices, UUIDs or unique UUID prefixes, MIG UUIDs, PCI bus IDs or CDI names.
-        Empty means all. NOT_FOUND if, when the call opens, one names no visible GPU.
+        """Indices, UUIDs or unique UUID prefixes, MIG UUIDs, PCI bus IDs, CDI names
+        or replica IDs. Empty means all. NOT_FOUND if, when the call opens, one
+        names no visible GPU.
         """
 
     def __init__(
@@ -149,6 +150,8 @@ class Snapshot(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     SERVER_START_TIME_FIELD_NUMBER: builtins.int
     FILTERING_ACTIVE_FIELD_NUMBER: builtins.int
+    WAITERS_FIELD_NUMBER: builtins.int
+    WAITER_COUNT_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Grows by one with each reading or other change, from 1 at server start."""
     hostname: builtins.str
@@ -158,6 +161,8 @@ class Snapshot(google.protobuf.message.Message):
     """The figures are made up."""
     filtering_active: builtins.bool
     """The server's CUDA_VISIBLE_DEVICES may be hiding GPUs."""
+    waiter_count: builtins.int
+    """The length of the whole queue."""
     @property
     def sample_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the reading began."""
@@ -178,6 +183,10 @@ class Snapshot(google.protobuf.message.Message):
     def server_start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """Changes when the server restarts."""
 
+    @property
+    def waiters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Waiter]:
+        """The front of the queue for leases: twenty at most."""
+
     def __init__(
         self,
         *,
@@ -192,9 +201,11 @@ class Snapshot(google.protobuf.message.Message):
         summary: global___Summary | None = ...,
         server_start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         filtering_active: builtins.bool = ...,
+        waiters: collections.abc.Iterable[global___Waiter] | None = ...,
+        waiter_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "sample_time", b"sample_time", "server_start_time", b"server_start_time", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -260,6 +271,7 @@ class Gpu(google.protobuf.message.Message):
     PROCESSES_FIELD_NUMBER: builtins.int
     MIG_ENABLED_FIELD_NUMBER: builtins.int
     MIG_DEVICES_FIELD_NUMBER: builtins.int
+    SHARING_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
@@ -293,6 +305,8 @@ class Gpu(google.protobuf.message.Message):
     @property
     def mig_devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___MigDevice]: ...
     @property
+    def sharing(self) -> global___Sharing: ...
+    @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Missing]:
         """Why each absent reading is absent."""
 
@@ -316,10 +330,11 @@ class Gpu(google.protobuf.message.Message):
         processes: collections.abc.Iterable[global___Process] | None = ...,
         mig_enabled: builtins.bool | None = ...,
         mig_devices: collections.abc.Iterable[global___MigDevice] | None = ...,
+        sharing: global___Sharing | None = ...,
         missing: collections.abc.Iterable[global___Missing] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "thermal", b"thermal", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -595,6 +610,8 @@ class Process(google.protobuf.message.Message):
     USED_BYTES_FIELD_NUMBER: builtins.int
     SM_PERCENT_FIELD_NUMBER: builtins.int
     MIG_UUID_FIELD_NUMBER: builtins.int
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    GRAPHICS_ONLY_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the driver reports it, which in a container may be the host's."""
     name: builtins.str
@@ -603,6 +620,10 @@ class Process(google.protobuf.message.Message):
     sm_percent: builtins.int
     mig_uuid: builtins.str
     """Set where the process runs on a MIG device."""
+    graphics_only: builtins.bool
+    """It only draws, as a display server does, and leaves the GPU idle."""
+    @property
+    def workload(self) -> global___Workload: ...
     def __init__(
         self,
         *,
@@ -612,9 +633,11 @@ class Process(google.protobuf.message.Message):
         used_bytes: builtins.int | None = ...,
         sm_percent: builtins.int | None = ...,
         mig_uuid: builtins.str = ...,
+        workload: global___Workload | None = ...,
+        graphics_only: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "name", b"name", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "name", b"name", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "graphics_only", b"graphics_only", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
     @typing.overload
@@ -627,6 +650,32 @@ class Process(google.protobuf.message.Message):
 global___Process = Process
 
 @typing.final
+class Workload(google.protobuf.message.Message):
+    """A pod or a Slurm job; whatever is known of it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POD_NAMESPACE_FIELD_NUMBER: builtins.int
+    POD_NAME_FIELD_NUMBER: builtins.int
+    POD_UID_FIELD_NUMBER: builtins.int
+    SLURM_JOB_ID_FIELD_NUMBER: builtins.int
+    pod_namespace: builtins.str
+    pod_name: builtins.str
+    pod_uid: builtins.str
+    slurm_job_id: builtins.str
+    def __init__(
+        self,
+        *,
+        pod_namespace: builtins.str = ...,
+        pod_name: builtins.str = ...,
+        pod_uid: builtins.str = ...,
+        slurm_job_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pod_name", b"pod_name", "pod_namespace", b"pod_namespace", "pod_uid", b"pod_uid", "slurm_job_id", b"slurm_job_id"]) -> None: ...
+
+global___Workload = Workload
+
+@typing.final
 class MigDevice(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -635,6 +684,7 @@ class MigDevice(google.protobuf.message.Message):
     GPU_INSTANCE_ID_FIELD_NUMBER: builtins.int
     COMPUTE_INSTANCE_ID_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
+    SHARING_FIELD_NUMBER: builtins.int
     uuid: builtins.str
     profile: builtins.str
     """Such as 1g.10gb."""
@@ -644,6 +694,8 @@ class MigDevice(google.protobuf.message.Message):
     def memory(self) -> global___Memory:
         """Shared by the devices of one GPU instance."""
 
+    @property
+    def sharing(self) -> global___Sharing: ...
     def __init__(
         self,
         *,
@@ -652,9 +704,10 @@ class MigDevice(google.protobuf.message.Message):
         gpu_instance_id: builtins.int | None = ...,
         compute_instance_id: builtins.int | None = ...,
         memory: global___Memory | None = ...,
+        sharing: global___Sharing | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing", "uuid", b"uuid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_instance_id", b"_compute_instance_id"]) -> typing.Literal["compute_instance_id"] | None: ...
     @typing.overload
@@ -663,6 +716,131 @@ class MigDevice(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_profile", b"_profile"]) -> typing.Literal["profile"] | None: ...
 
 global___MigDevice = MigDevice
+
+@typing.final
+class Sharing(google.protobuf.message.Message):
+    """Who shares a device, and how much memory is left to promise."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICA_COUNT_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
+    UNATTRIBUTED_BYTES_FIELD_NUMBER: builtins.int
+    AVAILABLE_BYTES_FIELD_NUMBER: builtins.int
+    IDLE_FIELD_NUMBER: builtins.int
+    RESOURCE_NAME_FIELD_NUMBER: builtins.int
+    PLACEMENT_TIME_FIELD_NUMBER: builtins.int
+    replica_count: builtins.int
+    """How many times the device is advertised. Unset when no source says."""
+    unattributed_bytes: builtins.int
+    """Used memory that no tenant accounts for."""
+    available_bytes: builtins.int
+    """The most that a lease could get here: 0 on a device that takes no work, unset while unknown."""
+    idle: builtins.bool
+    """Usable, with no lease, kubelet allocation or compute process."""
+    resource_name: builtins.str
+    """As advertised, such as nvidia.com/gpu.shared."""
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]: ...
+    @property
+    def placement_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the kubelet was last asked who holds replicas. Unset if it cannot be.
+        To changes_only, this alone is no change.
+        """
+
+    def __init__(
+        self,
+        *,
+        replica_count: builtins.int | None = ...,
+        tenants: collections.abc.Iterable[global___Tenant] | None = ...,
+        unattributed_bytes: builtins.int | None = ...,
+        available_bytes: builtins.int | None = ...,
+        idle: builtins.bool | None = ...,
+        resource_name: builtins.str = ...,
+        placement_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_idle", b"_idle", "_replica_count", b"_replica_count", "_unattributed_bytes", b"_unattributed_bytes", "available_bytes", b"available_bytes", "idle", b"idle", "placement_time", b"placement_time", "replica_count", b"replica_count", "unattributed_bytes", b"unattributed_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_idle", b"_idle", "_replica_count", b"_replica_count", "_unattributed_bytes", b"_unattributed_bytes", "available_bytes", b"available_bytes", "idle", b"idle", "placement_time", b"placement_time", "replica_count", b"replica_count", "resource_name", b"resource_name", "tenants", b"tenants", "unattributed_bytes", b"unattributed_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_available_bytes", b"_available_bytes"]) -> typing.Literal["available_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_idle", b"_idle"]) -> typing.Literal["idle"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replica_count", b"_replica_count"]) -> typing.Literal["replica_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_unattributed_bytes", b"_unattributed_bytes"]) -> typing.Literal["unattributed_bytes"] | None: ...
+
+global___Sharing = Sharing
+
+@typing.final
+class Tenant(google.protobuf.message.Message):
+    """A workload or lease on a device."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    REPLICA_COUNT_FIELD_NUMBER: builtins.int
+    USED_BYTES_FIELD_NUMBER: builtins.int
+    LEASE_HOLDER_FIELD_NUMBER: builtins.int
+    LEASED_BYTES_FIELD_NUMBER: builtins.int
+    WHOLE_DEVICE_FIELD_NUMBER: builtins.int
+    replica_count: builtins.int
+    """Replicas that the kubelet gave it."""
+    used_bytes: builtins.int
+    """Unset where its processes cannot be told from the others."""
+    lease_holder: builtins.str
+    """Set for a lease, and only then."""
+    leased_bytes: builtins.int
+    whole_device: builtins.bool
+    """The lease leaves nothing for others: it asked for that, or the GPU is in exclusive mode."""
+    @property
+    def workload(self) -> global___Workload: ...
+    def __init__(
+        self,
+        *,
+        workload: global___Workload | None = ...,
+        replica_count: builtins.int = ...,
+        used_bytes: builtins.int | None = ...,
+        lease_holder: builtins.str = ...,
+        leased_bytes: builtins.int | None = ...,
+        whole_device: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "leased_bytes", b"leased_bytes", "used_bytes", b"used_bytes", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "replica_count", b"replica_count", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_leased_bytes", b"_leased_bytes"]) -> typing.Literal["leased_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_used_bytes", b"_used_bytes"]) -> typing.Literal["used_bytes"] | None: ...
+
+global___Tenant = Tenant
+
+@typing.final
+class Waiter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOLDER_FIELD_NUMBER: builtins.int
+    GPU_COUNT_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    holder: builtins.str
+    gpu_count: builtins.int
+    memory_bytes: builtins.int
+    """Unset for whole devices."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    def __init__(
+        self,
+        *,
+        holder: builtins.str = ...,
+        gpu_count: builtins.int = ...,
+        memory_bytes: builtins.int | None = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memory_bytes", b"_memory_bytes", "memory_bytes", b"memory_bytes", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memory_bytes", b"_memory_bytes", "gpu_count", b"gpu_count", "holder", b"holder", "memory_bytes", b"memory_bytes", "start_time", b"start_time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_memory_bytes", b"_memory_bytes"]) -> typing.Literal["memory_bytes"] | None: ...
+
+global___Waiter = Waiter
 
 @typing.final
 class Missing(google.protobuf.message.Message):

@@ -58,3 +58,13 @@ def test_over_a_unix_socket_it_lists_services_and_shows_refusals(grpcurl, serve,
     refusal = ask("-v", "-d", request, what="gpustat_svc.v1.GpuStats/GetSnapshot")
     assert "Code: NotFound" in refusal.stderr
     assert "gpustat-code: DEVICE_NOT_FOUND" in refusal.stdout
+
+
+def test_find_fit(example):
+    response = example("find-fit.sh")
+    assert response["fits"] is True
+    assert response["verdicts"][0]["fits"] is False  # Printed, although it is false.
+
+
+def test_hold_lease(example):
+    assert len(example("hold-lease.sh")["granted"]["uuids"]) == 1

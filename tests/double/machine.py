@@ -181,13 +181,15 @@ class Machine:
         self._library.unlink()
         self._library.touch()
 
-    def add_process(self, gpu, name="python3", uid=1000, **details):
+    def add_process(self, gpu, name="python3", uid=1000, cgroup=None, **details):
         """Run a process on a GPU or MIG device, with an entry in the host's /proc."""
         proc = self.directory / "proc"
         pid = FIRST_PID + len(list(proc.glob("*")))
         (proc / str(pid)).mkdir(parents=True)
         (proc / str(pid) / "comm").write_bytes(os.fsencode(name) + b"\n")
         (proc / str(pid) / "status").write_text(f"Name:\tx\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
+        if cgroup:
+            (proc / str(pid) / "cgroup").write_text(f"{cgroup}\n")
         gpu.processes.append(Process(pid, **details))
         return pid
 

@@ -8,6 +8,7 @@ with Client() as client:
 from gpustat_client.async_client import AsyncClient
 from gpustat_client.client import Client
 from gpustat_client.errors import GpuStatsError
+from gpustat_client.lease import HeldLease
 from gpustat_client.tls import Tls
 
-__all__ = ["AsyncClient", "Client", "GpuStatsError", "Tls"]
+__all__ = ["AsyncClient", "Client", "GpuStatsError", "HeldLease", "Tls"]

@@ -1,22 +1,28 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
 from gpustat_client import errors
 from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
+from gpustat_client.keepers import keep
+from gpustat_client.lease import HeldLease, News, OnLost, OnWait, Tenure, Vigil
 from gpustat_client.requests import (
     Devices,
     Fields,
     OciConfig,
+    Owner,
     Seconds,
     deadline_seconds,
+    demand,
     duration,
     entries,
     gpu_filter,
+    lease_request,
     preview_request,
     runtime_of,
 )
@@ -45,7 +51,7 @@ class AsyncClient:
         self._timeout = deadline_seconds(timeout)
         self._closed = False
         self._shared = SharedChannel(self._endpoint, grpc.aio)
-        self._watches: set[Any] = set()
+        self._streams: set[Any] = set()
 
     async def snapshot(
         self,
@@ -91,14 +97,14 @@ class AsyncClient:
         while not self._closed:
             async with self._endpoint.open(grpc.aio) as channel:
                 call = GpuStatsStub(channel).WatchSnapshots(request)
-                self._watches.add(call)
+                self._streams.add(call)
                 try:
                     while isinstance(outcome := await self._read(call, retry.patience), Snapshot):
                         retry.succeeded()
                         yield outcome
                 finally:
                     call.cancel()
-                    self._watches.discard(call)
+                    self._streams.discard(call)
             if not self._closed:
                 await asyncio.sleep(retry.delay_after(outcome))
 
@@ -121,10 +127,66 @@ class AsyncClient:
         with errors.translated(self._endpoint.address):
             return await (await self._stub()).PreviewInjection(request, timeout=self._timeout)
 
+    async def find_fit(
+        self,
+        memory_bytes: int | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        spread: bool = False,
+        allow_mig: bool = False,
+    ) -> pb.FindFitResponse:
+        """Whether this much memory fits now, and where. Without a size, whole devices."""
+        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
+        stub = await self._stub()
+        with errors.translated(self._endpoint.address):
+            return await stub.FindFit(pb.FindFitRequest(demand=wanted), timeout=self._timeout)
+
+    @asynccontextmanager
+    async def lease(
+        self,
+        memory_bytes: int | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        spread: bool = False,
+        allow_mig: bool = False,
+        holder: str | None = None,
+        owner: Owner | None = None,
+        wait: bool | Seconds = True,
+        on_wait: OnWait | None = None,
+        on_lost: OnLost | None = None,
+    ) -> AsyncIterator[HeldLease]:
+        """As `Client.lease`. A task keeps it, so a blocked event loop cannot reclaim it."""
+        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
+        vigil = Vigil(self._endpoint.address, self._timeout, wait, on_wait)
+        news: asyncio.Queue[News] = asyncio.Queue()
+        tenure = Tenure(lease_request(wanted, holder, owner, wait), news.put_nowait, on_lost)
+        self._check_open()
+        keeper = asyncio.create_task(keep(self._endpoint, tenure))
+        keeper.add_done_callback(lambda _task: tenure.end())
+        self._streams.add(keeper)
+        try:
+            while not (lease := vigil.outcome(await _news_of(news, vigil.patience))):
+                pass
+            yield lease
+        finally:
+            self._streams.discard(keeper)
+            keeper.cancel()
+            await asyncio.wait([keeper])
+
     async def close(self) -> None:
-        """End every watch, let other calls finish, and hang up."""
+        """End every watch and lease, let other calls finish, and hang up."""
         self._closed = True
-        for call in self._watches:
+        for call in self._streams:
             call.cancel()
         for channel in self._shared.release():
             # Without the grace, gRPC would raise CancelledError in tasks that nobody cancelled.
@@ -166,3 +228,10 @@ async def _next_of(call: Any, address: str) -> Snapshot | errors.GpuStatsError:
     if isinstance(response, pb.WatchSnapshotsResponse):
         return response.snapshot
     return errors.stream_ended(address)
+
+
+async def _news_of(news: asyncio.Queue[News], patience: float | None) -> News | None:
+    try:
+        return await asyncio.wait_for(news.get(), patience) if news.empty() else news.get_nowait()
+    except asyncio.TimeoutError:
+        return None

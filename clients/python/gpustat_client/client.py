@@ -2,22 +2,29 @@
 
 import sys
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 import grpc
 
 from gpustat_client import errors
 from gpustat_client.endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
+from gpustat_client.keepers import Keeper
+from gpustat_client.lease import HeldLease, News, OnLost, OnWait, Tenure, Vigil
 from gpustat_client.requests import (
     Devices,
     Fields,
     OciConfig,
+    Owner,
     Seconds,
     deadline_seconds,
+    demand,
     duration,
     entries,
     gpu_filter,
+    lease_request,
     preview_request,
     runtime_of,
 )
@@ -48,7 +55,7 @@ class Client:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._shared = SharedChannel(self._endpoint, grpc)
-        self._watches: set[Any] = set()
+        self._streams: set[Any] = set()
 
     def snapshot(
         self,
@@ -118,11 +125,71 @@ class Client:
         with errors.translated(self._endpoint.address):
             return self._stub().PreviewInjection(request, timeout=self._timeout)
 
+    def find_fit(
+        self,
+        memory_bytes: int | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        spread: bool = False,
+        allow_mig: bool = False,
+    ) -> pb.FindFitResponse:
+        """Whether this much memory fits now, and where. Without a size, whole devices."""
+        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
+        with errors.translated(self._endpoint.address):
+            return self._stub().FindFit(pb.FindFitRequest(demand=wanted), timeout=self._timeout)
+
+    @contextmanager
+    def lease(
+        self,
+        memory_bytes: int | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: int | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        spread: bool = False,
+        allow_mig: bool = False,
+        holder: str | None = None,
+        owner: Owner | None = None,
+        wait: bool | Seconds = True,
+        on_wait: OnWait | None = None,
+        on_lost: OnLost | None = None,
+    ) -> Iterator[HeldLease]:
+        """Reserve what `find_fit` would find, for as long as the `with` block lasts.
+
+        `wait` is whether to queue, or for how long; `on_wait` hears of the place in the queue. The
+        use of `owner`, a PID or a workload, counts within the lease: by default, this process's.
+        It is reclaimed after a server restart. If that fails, another thread calls `on_lost`.
+        """
+        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
+        vigil = Vigil(self._endpoint.address, self._timeout, wait, on_wait)
+        news: SimpleQueue[News] = SimpleQueue()
+        tenure = Tenure(lease_request(wanted, holder, owner, wait), news.put, on_lost)
+        keeper = Keeper(self._endpoint, tenure)
+        with self._lock:
+            self._check_open()
+            self._streams.add(keeper)
+            keeper.start()
+        try:
+            while not (lease := vigil.outcome(_next_of(news, vigil.patience))):
+                pass
+            yield lease
+        finally:
+            self._streams.discard(keeper)
+            keeper.finish()
+
     def close(self) -> None:
-        """Hang up, and end every watch."""
+        """Hang up, and end every watch and lease."""
         with self._lock:
             self._closed.set()
-            for call in list(self._watches):
+            for call in list(self._streams):
                 call.cancel()
             for channel in self._shared.release():
                 channel.close()
@@ -148,7 +215,7 @@ class Client:
         # Its own channel dials at once, with the TLS files as they are now.
         channel = self._endpoint.open(grpc)
         call: Any = GpuStatsStub(channel).WatchSnapshots(request)
-        self._watches.add(call)
+        self._streams.add(call)
         # A gRPC deadline would cover the whole stream, not just its first snapshot.
         timer = threading.Timer(retry.patience or 0, call.cancel)
         try:
@@ -164,7 +231,7 @@ class Client:
             return errors.from_rpc_error(error, address)
         finally:
             timer.cancel()
-            self._watches.discard(call)
+            self._streams.discard(call)
             if not sys.is_finalizing():  # Closing waits for a thread, which by then runs no more.
                 channel.close()
         return errors.stream_ended(address)
@@ -172,3 +239,10 @@ class Client:
     def _check_open(self) -> None:
         if self._closed.is_set():
             raise ValueError("The client is closed.")
+
+
+def _next_of(news: SimpleQueue[News], patience: float | None) -> News | None:
+    try:
+        return news.get(timeout=patience)
+    except Empty:
+        return None

@@ -1,21 +1,25 @@
 """Builds requests from Python's own types. Judging the values is left to the server."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
+from gpustat_client import identity
+from gpustat_svc.v1.capacity_pb2 import PLACEMENT_PACK, PLACEMENT_SPREAD, Demand
 from gpustat_svc.v1.config_pb2 import Runtime
-from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
-from gpustat_svc.v1.snapshot_pb2 import GpuFilter
+from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, PreviewInjectionRequest
+from gpustat_svc.v1.snapshot_pb2 import GpuFilter, Workload
 
 MAX_TIMEOUT = 366 * 86400
 
 Devices = Iterable[int | str] | int | str
 Fields = Iterable[str] | str
 OciConfig = Mapping[str, Any] | str
+Owner = Workload | int
 Seconds = float | timedelta
 
 
@@ -40,10 +44,10 @@ def entries(value: Devices) -> list[str]:
     return [str(entry) for entry in value]
 
 
-def deadline_seconds(timeout: Seconds) -> float:
+def deadline_seconds(timeout: Seconds, name: str = "timeout") -> float:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT:
-        raise ValueError(f"timeout is {timeout!r}; give seconds above 0, and at most a year.")
+        raise ValueError(f"{name} is {timeout!r}; give seconds above 0, and at most a year.")
     return seconds
 
 
@@ -70,3 +74,32 @@ def preview_request(
         runtime=runtime_of(runtime),
         check_only=check_only,
     )
+
+
+def demand(
+    memory_bytes: int | None, gpu_count: int, selection: GpuFilter, spread: bool, allow_mig: bool
+) -> Demand:
+    wanted = Demand(
+        gpu_count=gpu_count,
+        filter=selection,
+        placement=PLACEMENT_SPREAD if spread else PLACEMENT_PACK,
+        allow_mig=allow_mig,
+    )
+    if memory_bytes is None:
+        wanted.whole_device = True
+    else:
+        wanted.memory_bytes = memory_bytes
+    return wanted
+
+
+def lease_request(
+    wanted: Demand, holder: str | None, owner: Owner | None, wait: bool | Seconds
+) -> HoldLeaseRequest:
+    request = HoldLeaseRequest(
+        demand=wanted, holder=holder or identity.holder_name(), wait=bool(wait)
+    )
+    if isinstance(owner, Workload):
+        request.workload.CopyFrom(owner)
+    else:
+        request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
+    return request

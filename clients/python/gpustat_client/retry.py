@@ -1,4 +1,4 @@
-"""When a broken watch is opened again."""
+"""When a broken stream is opened again."""
 
 import logging
 import random
@@ -15,6 +15,8 @@ LONGEST_DELAY = 1.0
 OnDisconnect = Callable[[GpuStatsError], object]
 
 _FINAL = {
+    StatusCode.ABORTED,
+    StatusCode.FAILED_PRECONDITION,
     StatusCode.INVALID_ARGUMENT,
     StatusCode.NOT_FOUND,
     StatusCode.PERMISSION_DENIED,

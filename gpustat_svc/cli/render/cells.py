@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from rich.table import Table
 from rich.text import Text
 
 from gpustat_svc.text import plain
@@ -87,3 +88,12 @@ def sparkline(percents: Iterable[int | None], *, ascii_only: bool) -> Text:
 
 def _load_style(percent: float) -> str:
     return "red" if percent >= 90 else "yellow" if percent >= 60 else "green"
+
+
+def table(*headers: str) -> Table:
+    """A header that ends in `>` is of a column that is set to the right."""
+    columns = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        right = header.endswith(">")
+        columns.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
+    return columns

@@ -1,4 +1,4 @@
-"""The server's settings, filtering and CDI state, then whatever it has found wrong."""
+"""The server's settings, filtering, CDI and time-slicing state, then what it has found wrong."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,16 +8,18 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server
+from gpustat_svc.findings import all_findings
+from gpustat_svc.sharing.report import SOURCE_NAMES, STRATEGY_NAMES
+from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server, TimeSlicing
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
 Rows = Iterator[tuple[str, str]]
 
 
 def config_view(config: GetConfigResponse) -> Group:
-    server, filtering, cdi = config.server, config.gpu_filtering, config.cdi
-    table = facts([*_server_rows(server), *filtering_rows(filtering), *cdi_rows(cdi)])
-    findings = [cells.finding(f) for f in (*server.findings, *filtering.findings, *cdi.findings)]
+    rows = [*_server_rows(config.server), *filtering_rows(config.gpu_filtering)]
+    table = facts([*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)])
+    findings = [cells.finding(finding) for finding in all_findings(config)]
     return Group(table, Text(), *findings) if findings else Group(table)
 
 
@@ -54,6 +56,20 @@ def cdi_rows(cdi: Cdi) -> Rows:
         if names:
             more = f", and {len(names) - len(short)} by UUID" * (short != names)
             yield "  its devices", ", ".join(short) + more
+
+
+def sharing_rows(state: TimeSlicing) -> Rows:
+    if not state.source:
+        yield "Sharing", cells.UNKNOWN
+        return
+    how = STRATEGY_NAMES.get(state.strategy, "yes" if state.active else "none")
+    yield "Sharing", f"{how}, according to {SOURCE_NAMES.get(state.source, 'the server')}"
+    if state.HasField("advertised_device_count"):
+        counts = f"{state.advertised_device_count}, on {state.physical_gpu_count} physical"
+        yield "Advertised devices", counts
+    for resource in state.resources:
+        devices = len(resource.uuids) or "each"
+        yield "Resource", f"{resource.name}: {devices} x {resource.replica_count}"
 
 
 def _server_rows(server: Server) -> Rows:

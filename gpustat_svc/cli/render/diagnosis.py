@@ -10,7 +10,8 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.config import cdi_rows, facts, filtering_rows
+from gpustat_svc.cli.render.config import cdi_rows, facts, filtering_rows, sharing_rows
+from gpustat_svc.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionResponse
@@ -18,12 +19,14 @@ from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionResp
 
 def doctor_view(config: GetConfigResponse, driver_version: str) -> Group:
     server, filtering, cdi = config.server, config.gpu_filtering, config.cdi
+    sharing = config.time_slicing
     state = "cannot be read" if server.findings else f"works, driver {driver_version}"
     return Group(
         *_section("Driver", facts([("NVML", state)]), *_findings(server.findings)),
         *_section("Visibility", facts(filtering_rows(filtering)), *_findings(filtering.findings)),
         *_section("CDI", facts(cdi_rows(cdi)), *_findings(cdi.findings)),
-        _verdict([*server.findings, *filtering.findings, *cdi.findings]),
+        *_section("Time-slicing", facts(sharing_rows(sharing)), *_findings(sharing.findings)),
+        _verdict(all_findings(config)),
     )
 
 

@@ -1,4 +1,4 @@
-"""A snapshot: a heading, the GPUs, what ails them, and their processes."""
+"""A snapshot: a heading, the GPUs, what ails them, their tenants and their processes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
+from gpustat_svc.cli.render.tenants import sharing_views, workload_name
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
@@ -55,6 +56,7 @@ class SnapshotView:
         if notes := list(_notes(snapshot.gpus)):
             yield Text()
             yield from notes
+        yield from sharing_views(snapshot)
         if any(gpu.processes for gpu in snapshot.gpus):
             yield Text()
             yield _process_table(snapshot.gpus)
@@ -62,7 +64,7 @@ class SnapshotView:
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
         rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu)]
         name_width, bar_width, history_width = self._share_out(width, rows)
-        table = _table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
+        table = cells.table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
         table.columns[1].max_width = name_width
         table.columns[1].overflow = "crop" if ascii_only else "ellipsis"
         for number, least in zip((0, 2, 4, 5, 6, 7), STEADY_WIDTHS, strict=True):
@@ -157,7 +159,7 @@ def _notes(gpus: Sequence[Gpu]) -> Iterator[Text]:
 
 
 def _process_table(gpus: Sequence[Gpu]) -> Table:
-    table = _table("GPU>", "PID>", "User", "Memory>", "SM>", "Process")
+    table = cells.table("GPU>", "PID>", "User", "Memory>", "SM>", "Process")
     for gpu in gpus:
         profiles = {device.uuid: device.profile for device in gpu.mig_devices}
         for process in gpu.processes:
@@ -165,6 +167,8 @@ def _process_table(gpus: Sequence[Gpu]) -> Table:
             if process.mig_uuid:
                 place = profiles.get(process.mig_uuid) or process.mig_uuid
                 name.append(text(f" (MIG {place})", "cyan"))
+            if process.HasField("workload"):
+                name.append(text(f" ({workload_name(process.workload)})", "dim"))
             table.add_row(
                 text(gpu.index),
                 text(process.pid),
@@ -173,13 +177,4 @@ def _process_table(gpus: Sequence[Gpu]) -> Table:
                 field(process, "sm_percent", "{}%"),
                 name,
             )
-    return table
-
-
-def _table(*headers: str) -> Table:
-    """A header that ends in `>` is of a column that is set to the right."""
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        right = header.endswith(">")
-        table.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
     return table

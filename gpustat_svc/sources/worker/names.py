@@ -1,12 +1,12 @@
 """Process and user names from /proc, given only where a PID cannot be mistaken for another."""
 
-import os
 import pwd
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from gpustat_svc.files import proc
 from gpustat_svc.sources.worker.lane import Job, Lane
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.snapshot_pb2 import (
@@ -18,8 +18,6 @@ from gpustat_svc.v1.snapshot_pb2 import (
     MissingReason,
 )
 
-# The kernel gives the host's PID namespace this fixed inode (PROC_PID_INIT_INO).
-HOST_PID_NAMESPACE = 0xEFFFFFFC
 # Short, because PIDs are reused and processes rename themselves.
 LIFETIME = 5.0
 # A user lookup can go to a directory server, which must not hold up GPU readings.
@@ -38,7 +36,6 @@ _LATE = _Name(why_not=MISSING_REASON_TIMED_OUT)
 class ProcessNames:
     def __init__(self, host_root: Path) -> None:
         self._host_root = host_root
-        self._on_host = _in_host_pid_namespace()
         self._known: dict[int, _Name] = {}
         self._expiry = 0.0
         self._lane = Lane("names")
@@ -75,14 +72,12 @@ class ProcessNames:
         return {pid: self._name(pid, users) for pid in pids}
 
     def _name(self, pid: int, users: dict[int, str]) -> _Name:
-        # In a container some drivers give the host's PIDs and some the container's. Only a PID
-        # that is not one of the container's is surely the host's.
-        if not self._on_host and os.path.lexists(f"/proc/{pid}"):
+        if not proc.is_surely_the_hosts(pid):
             return _Name(why_not=MISSING_REASON_UNSUPPORTED)
         try:
             directory = f"{self._host_root}/proc/{pid}"
-            name = _read(f"{directory}/comm").removesuffix("\n")
-            uid = int(_read(f"{directory}/status").partition("\nUid:")[2].split()[0])
+            name = proc.read(f"{directory}/comm").removesuffix("\n")
+            uid = int(proc.read(f"{directory}/status").partition("\nUid:")[2].split()[0])
         except PermissionError:
             return _Name(why_not=MISSING_REASON_DENIED)
         except (OSError, IndexError, ValueError):
@@ -96,20 +91,8 @@ class ProcessNames:
         try:
             if self._host_root == Path("/"):
                 return valid_unicode(pwd.getpwuid(uid).pw_name)
-            lines = _read(f"{self._host_root}/etc/passwd").splitlines()
+            lines = proc.read(f"{self._host_root}/etc/passwd").splitlines()
         except (KeyError, OSError):
             return str(uid)
         accounts = (line.split(":") for line in lines if not line.startswith("#"))
         return next((a[0] for a in accounts if a[2:3] == [str(uid)]), str(uid))
-
-
-def _read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.readall().decode("utf-8-sig", errors="replace")
-
-
-def _in_host_pid_namespace() -> bool:
-    try:
-        return Path("/proc/self/ns/pid").stat().st_ino == HOST_PID_NAMESPACE
-    except OSError:
-        return False

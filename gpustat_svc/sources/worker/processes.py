@@ -53,7 +53,8 @@ def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle])
                     instance = (entry.gpuInstanceId, entry.computeInstanceId)
                     place = mig_uuid or instances.get(instance, "")
                     if (pid, place) not in found:
-                        found[pid, place] = Process(pid=pid, mig_uuid=place)
+                        found[pid, place] = Process(pid=pid, mig_uuid=place, graphics_only=True)
+                    found[pid, place].graphics_only &= kind == "Graphics"
                     _merge_memory(found[pid, place], entry.usedGpuMemory)
     if not found:
         return

@@ -1,0 +1,71 @@
+"""The accounts of one reading, and which of them a filter names."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpustat_svc.capacity.account import Account
+from gpustat_svc.sharing.monitor import Placements
+from gpustat_svc.sharing.origins import Origin, Owner
+from gpustat_svc.sources.source import instance_of
+from gpustat_svc.telemetry.query import Query
+from gpustat_svc.telemetry.selection import select
+from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice
+
+
+class Candidate(NamedTuple):
+    uuid: str
+    account: Account
+    passes: bool  # The filter's conditions hold.
+
+
+class Ledger:
+    def __init__(
+        self, gpus: Sequence[Gpu], origin_of: Callable[[int], Origin], placements: Placements
+    ) -> None:
+        self.gpus = gpus
+        self.accounts = [
+            Account(gpu, devices, origin_of, placements)
+            for gpu in gpus
+            for devices in _memories(gpu)
+        ]
+        self.by_uuid = {d.uuid: account for account in self.accounts for d in account.devices}
+        self._wholes = {a.gpu.index: a for a in self.accounts if not a.is_mig}
+        self._candidates: dict[tuple[Query, bool], list[Candidate]] = {}
+
+    def candidates(self, query: Query, *, mig: bool) -> list[Candidate]:
+        """The devices that the query names. With `mig`, MIG devices stand for their GPU."""
+        if (query, mig) not in self._candidates:
+            passing = {uuid for uuid, _account in self._devices(query, mig)}
+            named = self._devices(Query(query.devices), mig)
+            self._candidates[query, mig] = [Candidate(u, a, u in passing) for u, a in named]
+        return self._candidates[query, mig]
+
+    def is_used_by(self, owner: Owner | None) -> bool:
+        return owner is not None and any(account.is_used_by(owner) for account in self.accounts)
+
+    def describe(self, placement_time_ns: int | None) -> None:
+        """Write each device's `sharing`."""
+        for account in self.accounts:
+            account.describe()
+            if placement_time_ns:
+                for device in account.devices:
+                    device.sharing.placement_time.FromNanoseconds(placement_time_ns)
+
+    def _devices(self, query: Query, mig: bool) -> Iterator[tuple[str, Account]]:
+        for gpu in select(self.gpus, query):
+            if mig and gpu.mig_devices:
+                yield from ((d.uuid, self.by_uuid[d.uuid]) for d in gpu.mig_devices)
+            else:  # By index: a GPU that has never been readable has no UUID.
+                yield gpu.uuid, self._wholes[gpu.index]
+
+
+def _memories(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
+    """The GPU, then its MIG devices, grouped by the GPU instance whose memory they share."""
+    groups = defaultdict(list)
+    for device in gpu.mig_devices:
+        instance, _compute_instance = instance_of(device)
+        # Without an id, only a profile like 1c.3g.20gb shows that it has siblings.
+        alone = instance < 0 and device.profile and "c." not in device.profile
+        groups[device.uuid if alone else instance].append(device)
+    return [[gpu], *groups.values()]

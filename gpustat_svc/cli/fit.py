@@ -1,0 +1,42 @@
+"""The `fit` command."""
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from gpustat_client import Client
+from gpustat_svc.cli.options import client_options, demand_options, filter_options, json_option
+from gpustat_svc.cli.output import EXIT_NO, print_json
+from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
+
+RECOVERY_POLL = 0.2
+
+
+@click.command()
+@client_options
+@filter_options
+@demand_options
+@json_option
+def fit(client: Client, selection: dict[str, Any], demand: dict[str, Any], as_json: bool) -> None:
+    """Say which GPUs have room now, and why the others have not. It reserves nothing."""
+    response = fit_after_recovery(client, **selection, **demand)
+    if as_json:
+        print_json(response)
+    else:
+        from gpustat_svc.cli.render.fit import fit_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(fit_view(response, demand["gpu_count"]))
+    if not response.fits:
+        sys.exit(EXIT_NO)
+
+
+def fit_after_recovery(client: Client, **demand: Any) -> FindFitResponse:
+    """A server that has just started keeps its GPUs for earlier holders, for a few seconds."""
+    while True:
+        response = client.find_fit(**demand)
+        if all(verdict.code != "RECOVERING" for verdict in response.verdicts):
+            return response
+        time.sleep(RECOVERY_POLL)

@@ -1,0 +1,31 @@
+"""Where a demand fits, and a verdict for each device."""
+
+from rich.console import Group
+from rich.text import Text
+
+from gpustat_svc.cli.render import cells
+from gpustat_svc.cli.render.cells import text
+from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
+
+
+def fit_view(response: FindFitResponse, device_count: int) -> Group:
+    if not response.verdicts:
+        return Group(text("Does not fit: no GPU is visible.", "bold red"))
+    table = cells.table("Device", "Available>", "Verdict", "")
+    table.columns[-1].no_wrap = False
+    for verdict in response.verdicts:
+        chosen = verdict.uuid in response.uuids
+        word = text(verdict.code, "yellow") if verdict.code else text("fits", "green")
+        table.add_row(
+            text(verdict.uuid[:12] or cells.UNKNOWN),
+            cells.mebibytes(verdict, "available_bytes"),
+            text("chosen", "bold green") if chosen else word,
+            text(verdict.message),
+        )
+    if response.fits:
+        heading = text(f"Fits: {','.join(response.uuids)}", "bold green")
+    else:
+        fitting = sum(verdict.fits for verdict in response.verdicts)
+        why = f": it needs {device_count} distinct devices, and {fitting} would do" * bool(fitting)
+        heading = text(f"Does not fit{why}.", "bold red")
+    return Group(heading, Text(), table)

@@ -1,0 +1,75 @@
+"""The command that `run` runs, and the signals that are meant for it."""
+
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpustat_svc.cli.output import Failure
+from gpustat_svc.text import quoted
+
+EXIT_CANNOT_RUN = 126
+EXIT_NOT_FOUND = 127
+EXIT_BY_SIGNAL = 128
+
+_FROM_KEYS = ("SIGINT", "SIGQUIT")
+_RELAYED = (*_FROM_KEYS, "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_SI_KERNEL = 0x80
+
+
+class Child:
+    def __init__(self, command: Sequence[str]) -> None:
+        """Fails now, and not after an hour in the queue, if there is no such program."""
+        name = command[0]
+        if not shutil.which(name):
+            if Path(name).exists() if "/" in name else shutil.which(name, os.F_OK):
+                raise Failure(f"Cannot run {quoted(name)}: it is not executable.", EXIT_CANNOT_RUN)
+            raise Failure(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
+        self._command = command
+        self._pid = 0
+        self._ended = False
+        self._lock = threading.Lock()
+        self._callers_mask: set[int | signal.Signals] = set()
+
+    def relay_signals(self) -> None:
+        """Call it before any other thread starts: each must inherit the mask."""
+        signals = [signal.Signals[name] for name in _RELAYED]
+        wanted = {s for s in signals if signal.getsignal(s) != signal.SIG_IGN}  # As under nohup.
+        self._callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        threading.Thread(target=self._relay, args=[wanted], daemon=True).start()
+
+    def run(self, environment: Mapping[str, str]) -> int:
+        """Its exit status, as a shell would give it."""
+        try:
+            with self._lock:  # Not by fork, which gRPC's threads do not survive.
+                self._pid = os.posix_spawnp(
+                    self._command[0],
+                    [*self._command],
+                    environment,
+                    setsigmask=self._callers_mask,
+                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
+                )
+        except OSError as error:
+            status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
+            raise Failure(
+                f"Cannot run {quoted(self._command[0])}: {error.strerror}.", status
+            ) from None
+        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+        with self._lock:  # Once it is reaped, its PID may be another's.
+            self._ended = True
+        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return status if status >= 0 else EXIT_BY_SIGNAL - status
+
+    def _relay(self, signals: set[signal.Signals]) -> None:
+        while True:
+            info = signal.sigwaitinfo(signals)
+            # The terminal has sent Ctrl-C to the child too, and a second often means "abort".
+            typed = info.si_code == _SI_KERNEL and signal.Signals(info.si_signo).name in _FROM_KEYS
+            with self._lock, suppress(PermissionError):
+                if not self._pid:
+                    os._exit(EXIT_BY_SIGNAL + info.si_signo)
+                if not typed and not self._ended:
+                    os.kill(self._pid, info.si_signo)

@@ -1,0 +1,105 @@
+"""Waits for a lease, and runs a command within it."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from gpustat_client import Client, GpuStatsError, identity
+from gpustat_svc.cli.fit import fit_after_recovery
+from gpustat_svc.cli.options import client_options, demand_options, filter_options
+from gpustat_svc.cli.output import Failure, describe, say
+from gpustat_svc.cli.run import allowance
+from gpustat_svc.cli.run.child import Child
+from gpustat_svc.text import some_of
+from gpustat_svc.v1.capacity_pb2 import Waiting
+
+EXIT_OWN_FAILURE = 125
+
+
+class _Run(click.Command):
+    """Every other status is the command's, so all failures of our own take one that it won't."""
+
+    def make_context(self, *arguments: Any, **details: Any) -> click.Context:
+        with _as_own_failure():
+            return super().make_context(*arguments, **details)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _as_own_failure():
+            return super().invoke(ctx)
+
+
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@client_options
+@filter_options
+@demand_options
+@click.option("--no-wait", is_flag=True, help="Fail if there is no room now.")
+@click.argument("command", nargs=-1, required=True)
+def run(
+    client: Client,
+    selection: dict[str, Any],
+    demand: dict[str, Any],
+    no_wait: bool,
+    command: tuple[str, ...],
+) -> None:
+    """Wait for room, lease it, and run COMMAND with CUDA_VISIBLE_DEVICES set to the GPUs granted.
+
+    The exit status is the command's, or 125 if `run` fails, 126 if the command cannot be run and
+    127 if it is not found.
+    """
+    child = Child(command)
+    local = allowance.read_locally(os.environ)
+    child.relay_signals()
+    config = client.config()
+    if not config.server.boot_id or config.server.boot_id != identity.boot_id():
+        raise click.UsageError(
+            "The server is on another host, or this is a sandbox with a kernel of its own. "
+            "Its GPUs may not be those that the command would get: ask a server that runs here."
+        )
+    if config.server.simulated:
+        say("The server is simulated, so the GPUs that it grants do not exist.")
+    selection["devices"] = allowance.narrowed(selection["devices"], local, client, config)
+    if no_wait:
+        fit_after_recovery(client, **selection, **demand)
+    logging.getLogger("gpustat_client").addHandler(_Sayer())
+    holder = identity.holder_name(command[0])
+    with client.lease(
+        **selection, **demand, holder=holder, wait=not no_wait, on_wait=_Progress().show
+    ) as lease:
+        status = child.run({**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
+    raise click.exceptions.Exit(status)
+
+
+class _Progress:
+    """Says why it waits, and again only when the place or the kind of reason changes."""
+
+    def __init__(self) -> None:
+        self._shown: object = None
+
+    def show(self, waiting: Waiting) -> None:
+        gist = (waiting.position, [verdict.code for verdict in waiting.verdicts])
+        if gist != self._shown:
+            self._shown = gist
+            refusals = [verdict for verdict in waiting.verdicts if not verdict.fits]
+            reasons = some_of(verdict.message.rstrip(".") for verdict in refusals)
+            say(f"waiting, number {waiting.position} in the queue. {reasons}.")
+
+
+class _Sayer(logging.Handler):
+    """The client logs a lease's gaps, faults and loss. The command runs on regardless."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def _as_own_failure() -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        raise Failure(error.format_message(), EXIT_OWN_FAILURE) from error
+    except GpuStatsError as error:
+        raise Failure(describe(error), EXIT_OWN_FAILURE) from error

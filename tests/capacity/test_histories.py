@@ -1,0 +1,166 @@
+"""Seeded histories of leases, use and faults, checked against the account's formula."""
+
+import itertools
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+
+from gpustat_svc.capacity.claim import make_claim
+from gpustat_svc.capacity.leases import Leases
+from gpustat_svc.capacity.ledger import Ledger
+from gpustat_svc.sharing.monitor import Placements
+from gpustat_svc.sharing.origins import Origin
+from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
+from gpustat_svc.v1.snapshot_pb2 import (
+    HEALTH_STATE_HEALTHY,
+    HEALTH_STATE_UNHEALTHY,
+    Snapshot,
+    Workload,
+)
+
+USABLE = {"GPU-a": 12, "GPU-b": 8}
+GRACE = 3
+# 1 is the parent of 2 and 3, and 2 of 4. 3 and 5 are of one job, and nothing is known of 6.
+LINEAGES = {1: [1], 2: [2, 1], 3: [3, 1, "job"], 4: [4, 2, 1], 5: [5, "job"], 6: []}
+UUIDS = st.sampled_from(list(USABLE))
+
+
+def origin_of(pid):
+    workload = Workload(slurm_job_id="1") if "job" in LINEAGES[pid] else None
+    return Origin(tuple((owner,) for owner in LINEAGES[pid]), workload)
+
+
+@dataclass(eq=False)
+class Caller:
+    size: int
+    count: int
+    owner: object
+    claim: object = None
+    call: ExitStack = None
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.use = {uuid: {} for uuid in USABLE}
+        self.lost = set()
+        self.callers = []
+        self.known = set()  # Those whose grants have been checked.
+        self.boot()
+        self.now += GRACE
+
+    def boot(self):
+        self.leases = Leases(GRACE, lambda: None, lambda: self.now)
+        self.leases.open()
+        self.grace_ends = self.now + GRACE
+
+    def dial(self, caller, **details):
+        demand = {"memory_bytes": caller.size, "gpu_count": caller.count}
+        caller.claim = make_claim(HoldLeaseRequest(demand=demand, **details))
+        caller.claim.promise.owner = caller.owner and (caller.owner,)
+        caller.call = ExitStack()
+        caller.call.enter_context(self.leases.hold(caller.claim))
+
+    @rule(
+        size=st.integers(1, 9),
+        count=st.sampled_from([1, 1, 2]),
+        owner=st.sampled_from([None, 1, 2, 4, "job"]),
+        wait=st.booleans(),
+    )
+    def ask(self, size, count, owner, wait):
+        self.callers.append(Caller(size, count, owner))
+        self.dial(self.callers[-1], wait=wait)
+
+    @precondition(lambda self: self.callers)
+    @rule(data=st.data())
+    def hang_up(self, data):
+        self.callers.pop(data.draw(st.integers(0, len(self.callers) - 1))).call.close()
+
+    @rule(uuid=UUIDS, pid=st.sampled_from(list(LINEAGES)), size=st.integers(0, 6))
+    def change_use(self, uuid, pid, size):
+        others = sum(self.use[uuid].values()) - self.use[uuid].get(pid, 0)
+        self.use[uuid][pid] = min(size, USABLE[uuid] - others)
+
+    @rule(uuid=UUIDS)
+    def lose_or_regain(self, uuid):
+        self.lost ^= {uuid}
+
+    @rule(late=st.booleans())
+    def restart(self, late):
+        self.boot()
+        self.read()
+        self.now += GRACE * late
+        self.known.clear()
+        for caller in self.callers:
+            id_, uuids = caller.claim.id, caller.claim.uuids
+            self.dial(caller, wait=True, reclaim={"id": id_, "uuids": uuids} if uuids else None)
+
+    @rule(seconds=st.sampled_from([0.1, 0.1, GRACE]))
+    def wait_and_read(self, seconds):
+        self.now += seconds
+        gpus = self.read()
+        held = [caller for caller in self.callers if caller in self.known]
+        new = [caller for caller in self.callers if caller.claim.uuids and caller not in held]
+        for caller in sorted(new, key=lambda caller: not self.is_privileged(caller)):
+            held.append(caller)
+            self.check_grant(caller, held)
+        self.known = set(held)
+        for gpu in gpus:
+            self.check_account(gpu, [caller for caller in held if gpu.uuid in caller.claim.uuids])
+
+    def read(self):
+        snapshot = Snapshot()
+        for index, (uuid, usable) in enumerate(USABLE.items()):
+            gpu = snapshot.gpus.add(index=index, uuid=uuid)
+            gpu.health.state = HEALTH_STATE_UNHEALTHY if uuid in self.lost else HEALTH_STATE_HEALTHY
+            gpu.memory.total_bytes, gpu.memory.reserved_bytes = usable + 1, 1
+            gpu.memory.used_bytes = sum(self.use[uuid].values())
+            for pid, size in self.use[uuid].items():
+                gpu.processes.add(pid=pid, used_bytes=size)
+        ledger = Ledger(list(snapshot.gpus), origin_of, Placements())
+        self.leases.settle(ledger, snapshot, self.now)
+        ledger.describe(None)
+        return snapshot.gpus
+
+    def is_privileged(self, caller):
+        return bool(caller.claim.reclaims) and caller.claim.arrived < self.grace_ends
+
+    def charge(self, uuid, holders):
+        """Summed by owner: each costs the greater of its leases and its use."""
+        holders = [caller for caller in holders if uuid in caller.claim.uuids]
+        owners = {caller.owner for caller in holders}
+        payers = {pid: next((o for o in line if o in owners), "") for pid, line in LINEAGES.items()}
+        return sum(
+            max(
+                sum(caller.size for caller in holders if caller.owner == payer),
+                sum(size for pid, size in self.use[uuid].items() if payers[pid] == payer),
+            )
+            for payer in {*owners, ""}
+        )
+
+    def check_grant(self, caller, held):
+        uuids = caller.claim.uuids
+        assert len(set(uuids)) == caller.count
+        for uuid in uuids:
+            assert sum(c.size for c in held if uuid in c.claim.uuids) <= USABLE[uuid]
+            if not self.is_privileged(caller):
+                assert self.now >= self.grace_ends
+                assert uuid not in self.lost
+                assert self.charge(uuid, held) <= USABLE[uuid]
+
+    def check_account(self, gpu, holders):
+        sharing = gpu.sharing
+        credited = (tenant.used_bytes for tenant in sharing.tenants)
+        assert sum(itertools.chain(credited, [sharing.unattributed_bytes])) == gpu.memory.used_bytes
+        leased = [tenant.leased_bytes for tenant in sharing.tenants if tenant.lease_holder]
+        assert sorted(leased) == sorted(caller.size for caller in holders)
+        room = max(0, USABLE[gpu.uuid] - self.charge(gpu.uuid, holders))
+        assert sharing.available_bytes == (0 if gpu.uuid in self.lost else room)
+
+
+TestHistories = Histories.TestCase
+TestHistories.settings = settings(max_examples=150, stateful_step_count=40)

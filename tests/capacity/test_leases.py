@@ -1,0 +1,247 @@
+"""Leases through real calls: grants, the queue, owners and restarts."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from gpustat_client import identity
+from tests.capacity.holders import Holders, ending_of, grant_of
+from tests.double.machine import GIB, MIB, Error, Process, memory, uuid_of
+from tests.harness import eventually, run
+from tests.sharing.test_tenants import UID, run_pod
+
+NO_ROOM = ("RESOURCE_EXHAUSTED", "NO_ROOM")
+NEVER = ("FAILED_PRECONDITION", "NEVER_FITS")
+LOST = ("ABORTED", "LEASE_LOST")
+ON_0, ON_1 = ({"devices": [index]} for index in "01")
+
+
+@pytest.fixture
+def start(machine, serve):
+    """A server on that many GPUs with 32 GiB to lease on each, and a way to call it."""
+    with ExitStack() as stack:
+
+        def start(gpu_count=1, *arguments, **variables):
+            del machine.gpus[gpu_count:]
+            server = serve(*arguments, **variables)
+            return server, stack.enter_context(Holders(server.address))
+
+        for gpu in machine.gpus:
+            gpu.memory = memory(32 * GIB, 0)
+        yield start
+
+
+def leases(server, index=0):
+    """Each one's GiB leased and used, then the GiB available."""
+    sharing = server.fresh().gpus[index].sharing
+    held = [(t.leased_bytes / GIB, t.used_bytes / GIB) for t in sharing.tenants if t.lease_holder]
+    return held, sharing.available_bytes / GIB
+
+
+def reasons(waiting):
+    return [verdict.code for verdict in waiting.verdicts]
+
+
+@pytest.mark.parametrize(("gpu_count", "replica_count"), [(1, 100), (2, 100), (1, 0)])
+def test_four_fit_on_each_gpu_and_the_next_waits_for_a_death(
+    machine, start, kubelet, gpu_count, replica_count
+):
+    for gpu in machine.gpus:
+        gpu.memory = memory(32_607 * MIB, 520 * MIB)
+    kubelet.advertise(machine.gpus[:gpu_count], replica_count)
+    server, holders = start(gpu_count, "--kubelet-socket", kubelet.path)
+    assert server.fresh().gpus[0].sharing.replica_count == replica_count
+    processes = [holders.spawn(8000 * MIB) for _ in range(4 * gpu_count + 1)]
+    news = [process.stdout.readline().strip() for process in processes]
+    assert sorted(news) == ["1", *["granted"] * 4 * gpu_count]
+    assert [len(gpu.sharing.tenants) for gpu in server.fresh().gpus] == [4] * gpu_count
+    processes[news.index("granted")].kill()
+    assert "granted\n" in processes[news.index("1")].stdout
+
+
+def test_23_of_24_simultaneous_demands_fit(machine, start):
+    machine.gpus[0].memory = memory(46_068 * MIB, 0)
+    _server, holders = start()
+    calls = [holders.call(2000 * MIB) for _ in range(24)]
+    assert sum(next(call).HasField("granted") for call in calls) == 23
+
+
+def test_waiters_are_served_in_order_and_shown(start):
+    server, holders = start()
+    holder = holders.granted(20 * GIB, holder="first")
+    large = holders.waiting(30 * GIB, holder="large\x1b[2J")
+    small = holders.waiting(GIB, holder="small")
+    last = holders.waiting(GIB)
+    assert [call.waiting.position for call in (large, small, last)] == [1, 2, 3]
+    assert (reasons(large.waiting), reasons(small.waiting)) == (["BUSY"], ["QUEUED"])
+    assert holders.refused(GIB, wait=False) == NO_ROOM
+    assert reasons(server.client.find_fit(GIB)) == ["QUEUED"]
+    snapshot = server.fresh()
+    assert [w.holder for w in snapshot.waiters] == ["large\x1b[2J", "small", "anonymous"]
+    assert holder.lease.id not in str(snapshot)
+    shown = run("show", "--server", server.address).stdout
+    assert "30,720 MiB" in shown
+    assert r"large\x1b[2J" in shown
+    small.cancel()
+    assert next(last).waiting.position == 2
+    holder.cancel()
+    assert grant_of(large).uuids == grant_of(last).uuids == [uuid_of(0)]
+    assert leases(server) == ([(30, 0), (1, 0)], 1)
+
+
+def test_a_waiter_holds_back_only_what_it_could_use(machine, start):
+    machine.gpus[2].memory = memory(8 * GIB, 0)
+    server, holders = start(3)
+    holders.granted(20 * GIB, filter=ON_0)
+    holders.waiting(30 * GIB, filter={"devices": ["0", "2"]})
+    assert reasons(server.client.find_fit(GIB)) == ["QUEUED", "", ""]
+    holders.waiting(16 * GIB, gpu_count=2)
+    assert reasons(server.client.find_fit(GIB)) == ["QUEUED", "QUEUED", ""]
+    assert holders.granted(GIB).lease.uuids == [uuid_of(2)]
+
+
+def test_what_could_never_fit_fails_at_once(machine, start):
+    server, holders = start(2)
+    server.fresh()
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    assert holders.refused(33 * GIB) == holders.refused(500 * GIB, wait=False) == NEVER
+    assert holders.refused(GIB, gpu_count=3) == holders.refused(gpu_count=3) == NEVER
+    assert holders.refused(GIB, filter={"min_free_bytes": 33 * GIB}) == NEVER
+    assert holders.refused(GIB, filter={"devices": ["5"]}) == ("NOT_FOUND", "DEVICE_NOT_FOUND")
+    both = holders.waiting(GIB, gpu_count=2)  # It waits for a repair, and is in nobody's way.
+    assert holders.granted(GIB, wait=False).lease.uuids == [uuid_of(0)]
+    machine.repair()
+    assert len(grant_of(both).uuids) == 2
+
+
+def test_whole_and_exclusive_leases_leave_nothing(machine, start):
+    machine.gpus[1].compute_mode = 3
+    server, holders = start(2)
+    whole = holders.granted(filter=ON_0)
+    holders.granted(GIB, filter=ON_1)
+    assert reasons(server.client.find_fit(1)) == ["BUSY", "BUSY"]
+    assert [gpu.sharing.tenants[0].whole_device for gpu in server.fresh().gpus] == [True, True]
+    whole.cancel()
+    eventually(lambda: server.client.find_fit().fits)
+
+
+def test_use_that_ends_lets_a_waiter_in_whatever_the_interval(machine, start):
+    machine.gpus[0].memory = memory(32 * GIB, 0, 30 * GIB)
+    _server, holders = start(1, "--interval", "1h")
+    waiter = holders.waiting(8 * GIB)
+    machine.gpus[0].memory = memory(32 * GIB, 0)
+    machine.save()
+    assert grant_of(waiter)
+
+
+def use(machine, **gib_by_pid):
+    gpu = machine.gpus[0]
+    gpu.processes = [Process(int(pid[1:]), gib * GIB) for pid, gib in gib_by_pid.items()]
+    gpu.memory = memory(32 * GIB, 0, sum(gib_by_pid.values()) * GIB)
+    machine.save()
+
+
+def test_use_counts_within_the_leases_of_the_nearest_owner(machine, start):
+    server, holders = start(GPUSTAT_HOST_ROOT="/")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        me, key = identity.process_ref(os.getpid()), f"p{child.pid}"
+        assert holders.granted(4 * GIB, process=me).lease.attributed
+        holders.granted(6 * GIB, process=me)
+        use(machine, **{key: 5})
+        eventually(lambda: leases(server) == ([(4, 4), (6, 1)], 22))
+        use(machine, **{key: 13})  # More than was leased: it is charged what it uses.
+        assert leases(server) == ([(4, 4), (6, 9)], 19)
+        holders.granted(20 * GIB, process=identity.process_ref(child.pid))
+        assert leases(server) == ([(4, 0), (6, 0), (20, 13)], 2)
+
+
+@pytest.mark.parametrize("wrong", [{"boot_id": "other"}, {"pid_namespace": 1}, {"pid": 1 << 30}])
+def test_an_owner_that_cannot_be_verified_earns_no_credit(machine, start, wrong):
+    server, holders = start(GPUSTAT_HOST_ROOT="/")
+    owner = identity.process_ref(os.getpid())
+    owner.MergeFrom(type(owner)(**wrong))
+    assert not holders.granted(8 * GIB, process=owner).lease.attributed
+    use(machine, **{f"p{os.getpid()}": 8})
+    assert leases(server)[1] == 16
+
+
+def test_a_pod_may_own_a_lease_before_it_starts(machine, start):
+    server, holders = start()
+    holders.granted(8 * GIB, workload={"pod_namespace": "ml", "pod_name": "train"})
+    run_pod(machine, machine.gpus[0], "train", UID, 5 * GIB)
+    machine.gpus[0].memory = memory(32 * GIB, 0, 5 * GIB)
+    machine.save()
+    eventually(lambda: leases(server) == ([(8, 5)], 24))
+
+
+def test_a_fault_is_told_and_revokes_nothing(machine, start):
+    server, holders = start(2)
+    call = holders.granted(GIB, filter=ON_0)
+    with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
+        assert [fault.code for fault in next(call).granted.faults] == ["GPU_LOST"]
+        assert leases(server) == ([(1, 0)], 0)
+    assert not next(call).granted.faults
+
+
+def test_reclaiming_a_live_lease_takes_it_over(start):
+    server, holders = start()
+    old = holders.granted(30 * GIB)
+    new = holders.granted(30 * GIB, reclaim=old.lease)
+    assert new.lease == old.lease
+    assert ending_of(old) == ("ABORTED", "LEASE_TAKEN_OVER")
+    assert leases(server) == ([(30, 0)], 2)
+
+
+def test_after_a_restart_reclaims_come_first(machine, start):
+    server, holders = start()
+    held = holders.granted(20 * GIB)
+    waiter = holders.waiting(20 * GIB)
+    assert server.stop() == 0
+    assert ending_of(held) == ending_of(waiter) == ("UNAVAILABLE", "SHUTTING_DOWN")
+
+    machine.gpus[0].memory = memory(32 * GIB, 0, 20 * GIB)  # The holder is at work.
+    server, holders = start(1, "--lease-grace", "10m")
+    assert holders.refused(GIB, wait=False) == ("RESOURCE_EXHAUSTED", "RECOVERING")
+    assert reasons(holders.waiting(GIB).waiting) == ["RECOVERING"]
+    assert holders.granted(20 * GIB, reclaim=held.lease).lease == held.lease
+    assert holders.refused(20 * GIB, reclaim={"id": "x", "uuids": held.lease.uuids}) == LOST
+    assert holders.refused(GIB, reclaim={"id": "x", "uuids": [uuid_of(9)]}) == LOST
+    assert server.stop(signal.SIGKILL)
+
+    _server, holders = start()
+    assert holders.refused(20 * GIB, reclaim=held.lease) == LOST
+
+
+def test_a_late_reclaim_is_credited_with_its_own_use(machine, start):
+    use(machine, **{f"p{os.getpid()}": 20})
+    _server, holders = start(GPUSTAT_HOST_ROOT="/")
+    me, lease = identity.process_ref(os.getpid()), {"id": "x", "uuids": [uuid_of(0)]}
+    assert eventually(lambda: next(holders.call(24 * GIB, reclaim=lease, process=me)).granted.id)
+
+
+def test_a_reclaim_outlasts_a_driver_that_is_slow_to_come(machine, start, tmp_path):
+    (pause := tmp_path / "pause").touch()
+    server, holders = start(1, "--pause-file", pause)
+    call = holders.call(8 * GIB, reclaim={"id": "x", "uuids": [uuid_of(0)]})
+    assert holders.refused(GIB) == ("UNAVAILABLE", "PAUSED")
+    pause.unlink()
+    assert grant_of(call).id == "x"
+    assert leases(server)[1] == 24
+
+
+def test_leases_count_as_streams_and_bad_requests_are_named(start):
+    _server, holders = start(1, "--max-streams", 1)
+    for bad in (
+        {"holder": "x" * 254},
+        {"workload": {"pod_name": "no-namespace"}},
+        {"workload": {}},
+        {"process": {"pid": -1}},
+        {"reclaim": {"uuids": [uuid_of(0)]}},
+        {"reclaim": {"id": "x", "uuids": [uuid_of(0)] * 2}, "gpu_count": 2},
+    ):
+        assert holders.refused(GIB, **bad) == ("INVALID_ARGUMENT", "BAD_REQUEST")
+    holders.granted(GIB)
+    assert holders.refused(GIB) == ("RESOURCE_EXHAUSTED", "TOO_MANY_STREAMS")

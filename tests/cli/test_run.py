@@ -1,0 +1,156 @@
+"""`gpustat-svc run`, as a shell would use it."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.double.machine import GIB, Machine, Mig, uuid_of
+from tests.harness import COMMAND, PATIENCE, environment, eventually, refused, run
+
+SHOW = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
+# Prints each signal that it gets, and ends on SIGTERM.
+LISTENER = """
+import signal, sys
+signals = {signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+print("ready", flush=True)
+while (number := signal.sigwait(signals)) != signal.SIGTERM:
+    print(number.name, flush=True)
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def server(serve):
+    return serve(GPUSTAT_HOST_ROOT="/")
+
+
+@pytest.fixture
+def launch(machine, server):
+    processes = []
+
+    def launch(*arguments, **how):
+        variables = environment(GPUSTAT_SERVER=server.address, **machine.environment)
+        how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
+        command = [*how.pop("prefix", ()), COMMAND, "run", *arguments]
+        processes.append(subprocess.Popen(command, env=variables, text=True, **how))
+        return processes[-1]
+
+    yield launch
+    for process in processes:
+        process.terminate()
+        process.communicate(timeout=PATIENCE)
+
+
+def granted(server, *options, **variables):
+    result = run("run", "--server", server.address, *options, "--", *SHOW, **variables)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip().split(",")
+
+
+def test_it_waits_saying_why_then_runs_and_frees(server, launch):
+    with server.client.lease(gpu_count=4):
+        process = launch(
+            "--memory",
+            "8GiB",
+            "--gpus",
+            "2",
+            "sh",
+            "-c",
+            f"{SHOW[2]}; read x; exit 42",
+            stdin=subprocess.PIPE,
+        )
+        assert "number 1 in the queue. GPU 0 is leased whole" in process.stderr.readline()
+        assert ": sh (" in server.fresh().waiters[0].holder
+        at = ("run", "--server", server.address)
+        assert "NO_ROOM" in refused(*at, "--no-wait", "true", status=125)
+    assert process.stdout.readline() == f"{uuid_of(0)},{uuid_of(1)}\n"
+    assert server.fresh().gpus[1].sharing.tenants[0].leased_bytes == 8 * GIB
+    process.stdin.write("\n")
+    process.stdin.flush()
+    assert process.wait(PATIENCE) == 42
+    eventually(lambda: all(gpu.sharing.idle for gpu in server.fresh().gpus))
+
+
+def test_it_keeps_within_the_callers_devices(machine, server, tmp_path):
+    here = machine.environment
+    assert granted(server, CUDA_VISIBLE_DEVICES="2,3", **here) == [uuid_of(2)]
+    assert granted(server, "--devices", "0,3", CUDA_VISIBLE_DEVICES="2,3", **here) == [uuid_of(3)]
+    for value in ("", "0 1", "-1,1"):
+        arguments = ("run", "--server", server.address, "--devices", "1", "true")
+        assert "allows here" in refused(*arguments, status=125, CUDA_VISIBLE_DEVICES=value, **here)
+
+    confined = Machine(tmp_path / "job")  # As under Slurm, where GPU 0 is the job's first.
+    del confined.gpus[:2]
+    confined.save()
+    assert granted(server, **confined.environment) == [uuid_of(2)]
+    assert granted(server, CUDA_VISIBLE_DEVICES="1", **confined.environment) == [uuid_of(3)]
+    confined.uninstall()  # Then only the server's numbers are left.
+    assert granted(server, CUDA_VISIBLE_DEVICES="1", **confined.environment) == [uuid_of(1)]
+
+
+def test_no_wait_waits_out_the_grace_period_and_may_get_a_mig_device(machine, serve):
+    machine.gpus[0].enable_mig({0: Mig(uuid_of(1, "MIG"))})
+    server = serve("--lease-grace", "2s")
+    options = ("--no-wait", "--allow-mig", "--memory", "1GiB")
+    assert granted(server, *options, **machine.environment) == [uuid_of(1, "MIG")]
+
+
+def test_signals_reach_the_command(launch):
+    process = launch("--", sys.executable, "-c", LISTENER)
+    assert process.stdout.readline() == "ready\n"
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        process.send_signal(number)
+        assert process.stdout.readline() == f"{number.name}\n"
+    process.terminate()
+    assert process.wait(PATIENCE) == 7
+    assert launch("sh", "-c", "kill -PIPE $$").wait(PATIENCE) == 128 + signal.SIGPIPE
+
+
+def test_ctrl_c_reaches_it_once(launch):
+    keyboard, terminal = pty.openpty()
+    process = launch(sys.executable, "-c", LISTENER, stdin=terminal, prefix=["setsid", "--ctty"])
+    assert process.stdout.readline() == "ready\n"
+    for _ in range(5):
+        os.write(keyboard, b"\x03")
+        assert process.stdout.readline() == "SIGINT\n"
+        process.send_signal(signal.SIGUSR1)
+        assert process.stdout.readline() == "SIGUSR1\n"
+    process.terminate()
+    assert process.wait(PATIENCE) == 7
+    os.close(keyboard), os.close(terminal)
+
+
+def test_a_signal_ends_the_wait(server, launch):
+    with server.client.lease(gpu_count=4):
+        process = launch("echo", "ran")
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(PATIENCE), process.stdout.read()) == (130, "")
+        eventually(lambda: not server.fresh().waiters)
+
+
+def test_its_own_failures_are_told_from_the_commands(machine, server, socket_path, tmp_path):
+    def fails(status, *arguments):
+        variables = {"GPUSTAT_SERVER": server.address, **machine.environment}
+        return refused("run", *arguments, status=status, **variables)
+
+    (script := tmp_path / "script").write_text("no shebang")
+    assert "not found" in fails(127, "no-such-program")
+    assert "not executable" in fails(126, script)
+    script.chmod(0o755)
+    assert "Exec format error" in fails(126, script)
+    assert "Missing argument" in fails(125)
+    assert "not a size" in fails(125, "--memory", "8", "true")
+    assert "NEVER_FITS" in fails(125, "--memory", "500GiB", "true")
+    assert "Cannot reach" in fails(125, "--server", f"unix:{socket_path}", "true")
+
+
+def test_it_refuses_a_server_on_another_host(machine, serve):
+    (directory := machine.directory / "proc/sys/kernel/random").mkdir(parents=True)
+    (directory / "boot_id").write_text("of-another-host\n")
+    assert "another host" in refused("run", "--server", serve().address, "true", status=125)

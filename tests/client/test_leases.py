@@ -1,0 +1,124 @@
+"""The clients' lease context managers."""
+
+import asyncio
+import signal
+import threading
+
+import pytest
+
+from gpustat_client import AsyncClient, Client, GpuStatsError
+from gpustat_svc.v1.snapshot_pb2 import Workload
+from tests.double.machine import GIB, Error, memory
+from tests.harness import PATIENCE, eventually
+
+
+@pytest.fixture
+def start(machine, serve, socket_path):
+    """Each server is at the same address."""
+    del machine.gpus[1:]
+    return lambda *options: serve(
+        "--listen", f"unix:{socket_path}", *options, GPUSTAT_HOST_ROOT="/"
+    )
+
+
+def tenants(server):
+    return server.fresh().gpus[0].sharing.tenants
+
+
+def test_a_lease_lasts_as_long_as_its_block_and_can_be_had_again_at_once(machine, start):
+    server = start()
+    for _ in range(10):
+        with server.client.lease(wait=False) as lease:
+            assert (lease.uuids, lease.held, lease.attributed) == (
+                (machine.gpus[0].uuid,),
+                True,
+                True,
+            )
+        assert not lease.held
+        assert server.client.find_fit().fits
+    with server.client.lease(GIB, owner=Workload(slurm_job_id="7"), holder="sbatch"):
+        (tenant,) = tenants(server)
+        assert (tenant.lease_holder, tenant.workload.slurm_job_id) == ("sbatch", "7")
+
+
+def test_a_wait_is_told_and_can_be_limited(start):
+    server, heard = start(), []
+    with server.client.lease():
+        with (
+            pytest.raises(GpuStatsError, match="GPU 0 is leased whole") as error,
+            server.client.lease(GIB, wait=0.3, on_wait=heard.append),
+        ):
+            pass
+        assert (error.value.code, heard[0].position) == ("NO_ROOM", 1)
+        eventually(lambda: not server.fresh().waiters)
+
+
+def test_it_is_reclaimed_after_a_restart_and_its_user_is_told_if_it_is_not(machine, start):
+    server, losses = start(), []
+    with Client(server.address) as client, client.lease(60 * GIB, on_lost=losses.append) as lease:
+        server.stop(signal.SIGKILL)
+        eventually(lambda: not lease.held)
+        machine.gpus[0].memory = memory(used=60 * GIB)
+        server = start("--lease-grace", "10m")
+        eventually(lambda: lease.held and tenants(server))
+        with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
+            eventually(lambda: lease.faults)
+        server.stop()
+        start()  # With no grace, and a stranger's use in the way.
+        eventually(lambda: losses)
+        assert (lease.held, lease.lost, losses[0].code) == (False, losses[0], "LEASE_LOST")
+
+
+def test_a_waiter_waits_on_through_a_restart(machine, start):
+    machine.gpus[0].memory = memory(used=79 * GIB)
+    servers = [start()]
+
+    def restart_once(_waiting):
+        if len(servers) == 1:
+            servers[0].stop()
+            machine.gpus[0].memory = memory()
+            servers.append(start())
+
+    with Client(servers[0].address) as client, client.lease(8 * GIB, on_wait=restart_once):
+        assert len(tenants(servers[1])) == 1
+
+
+def test_closing_the_client_ends_a_wait_and_a_lease(start):
+    server = start()
+    client = Client(server.address)
+    with client.lease() as lease:
+        closer = threading.Thread(target=client.close)
+        with (
+            pytest.raises(GpuStatsError, match="closed"),
+            client.lease(on_wait=lambda _waiting: closer.ident or closer.start()),
+        ):
+            pass
+        eventually(lambda: not lease.held and not tenants(server))
+
+
+def test_no_server_is_an_error_at_once(socket_path):
+    with pytest.raises(GpuStatsError, match="Cannot reach"), Client(f"unix:{socket_path}").lease():
+        pass
+
+
+async def test_the_async_client_waits_reclaims_and_lets_go_when_cancelled(start):
+    server, losses = start(), []
+    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+        waiting = asyncio.Event()
+
+        async def wait_in_vain():
+            async with client.lease(on_wait=lambda _waiting: waiting.set()):
+                raise AssertionError("Granted twice.")
+
+        async with client.lease(GIB, on_lost=losses.append) as lease:
+            task = asyncio.create_task(wait_in_vain())
+            await waiting.wait()
+            task.cancel()
+            await asyncio.to_thread(eventually, lambda: not server.fresh().waiters)
+            await asyncio.to_thread(server.stop)
+            server = await asyncio.to_thread(start)
+            await asyncio.to_thread(eventually, lambda: tenants(server) and lease.held)
+        assert (lease.held, losses) == (False, [])
+        await asyncio.to_thread(eventually, lambda: not tenants(server))
+        async with AsyncClient(server.address) as fresh:
+            assert (await fresh.find_fit()).fits
