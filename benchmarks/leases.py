@@ -117,7 +117,7 @@ async def _queue_and_serve(server: Any, count: int) -> tuple[float, float]:
             start = cpu()
             calls = await stack.enter_async_context(_calls(server.address, requests))
             queued, began = cpu(), time.monotonic()
-            await asyncio.sleep(10)
+            await asyncio.sleep(5)
             waited, seconds = cpu(), time.monotonic() - began
         await asyncio.gather(*map(_until_granted, calls))
         total = cpu() - waited + queued - start

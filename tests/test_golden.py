@@ -14,6 +14,7 @@ VOLATILE = [
     (r'"sequence": "\d+"', '"sequence": "N"'),
     (r'(?<="hostname": ")[^"]*|^\S+(?=  driver)', "HOST"),
     (r"127\.0\.0\.1:\d+", "ADDRESS"),
+    (r'(?<="boot_id": ")[^"]*', "BOOT"),
 ]
 
 

@@ -8,7 +8,7 @@ from gpustat_svc.capacity.ledger import Candidate, Ledger
 from gpustat_svc.capacity.need import Need
 from gpustat_svc.text import in_mib, some_of
 from gpustat_svc.v1.capacity_pb2 import Verdict
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_DEGRADED, HEALTH_STATE_HEALTHY
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_DEGRADED
 
 # No amount of waiting helps with these.
 _LASTING = ("TOO_SMALL", "MEMORY_UNKNOWN", "MIG_ENABLED")
@@ -37,32 +37,33 @@ class Fit(NamedTuple):
 
 
 def find_fit(need: Need, promise: Promise, ledger: Ledger, hindrances: Hindrances) -> Fit:
-    candidates = ledger.candidates(need.query, mig=need.allow_mig and need.device_count == 1)
     verdicts, fitting, wanted, possible_count = [], [], [], 0
-    for candidate in candidates:
+    for candidate in ledger.candidates(need):
         account = candidate.account
         code, why = _refusal(need, promise, candidate, hindrances)
+        available = account.available
         message = f"{_name(candidate)} {why}." if code else ""
         verdicts.append(
             Verdict(
                 uuid=candidate.uuid,
                 fits=not code,
-                available_bytes=account.available,
+                available_bytes=available,
                 code=code,
                 message=message,
             )
         )
+        degraded = account.gpu.health.state == HEALTH_STATE_DEGRADED
         if not code:
-            fitting.append(candidate)
+            room = available or 0
+            fitting.append(((degraded, -room if need.spread else room), candidate.uuid))
         if code in _LASTING or not _is_large_enough(need, candidate, hindrances):
             continue
         possible_count += 1
-        degraded = account.gpu.health.state == HEALTH_STATE_DEGRADED
         if code not in _OUT_OF_SERVICE and not (degraded and need.query.healthy_only):
             wanted.append(account)
     count = need.device_count
-    fitting.sort(key=lambda candidate: _rank(need, candidate.account))
-    uuids = [candidate.uuid for candidate in fitting[:count]] if len(fitting) >= count else []
+    fitting.sort(key=lambda ranked: ranked[0])
+    uuids = [uuid for _rank, uuid in fitting[:count]] if len(fitting) >= count else []
     # One that must wait for a repair anyway would only leave the other devices idle.
     return Fit(uuids, verdicts, possible_count >= count, wanted if len(wanted) >= count else ())
 
@@ -128,11 +129,6 @@ def _is_large_enough(need: Need, candidate: Candidate, hindrances: Hindrances) -
         no_size_needed = need.size is None and need.query.min_free_bytes is None
         return account.closed_by == "NO_READING" or (no_size_needed and bool(candidate.uuid))
     return size >= max(need.size or 0, need.query.min_free_bytes or 0)
-
-
-def _rank(need: Need, account: Account) -> tuple[bool, int]:
-    room = account.available or 0
-    return account.gpu.health.state != HEALTH_STATE_HEALTHY, -room if need.spread else room
 
 
 def _name(candidate: Candidate) -> str:

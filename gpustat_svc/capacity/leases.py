@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import filterfalse
+from itertools import filterfalse, islice
 
 from gpustat_svc.capacity.account import Promise
 from gpustat_svc.capacity.claim import Claim, Line
@@ -24,9 +24,9 @@ from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot
 
 SHOWN_WAITERS = 20
-# A waiter hears at most once a second, and in a long queue less often, to bound the work.
+# The first so many waiters hear once a period. The rest hear less often, the further back they are.
 REPORT_PERIOD = 1.0
-REPORTS_PER_SECOND = 1000
+PROMPTLY_TOLD = 50
 
 _GONE = Condition(code="DEVICE_GONE", message="A device of this lease no longer exists.")
 
@@ -47,6 +47,7 @@ class Leases:
         # By id, oldest first.
         self._held: dict[str, Claim] = {}
         self._queue: dict[str, Claim] = {}
+        self._arrivals: dict[str, Claim] = {}  # Neither granted, refused nor queued yet.
         self.call_count = 0
         self.releasing = False  # The latest reading still charged a lease that has been released.
         self._sizes: dict[str, int] = {}
@@ -56,7 +57,7 @@ class Leases:
 
     @property
     def has_queue(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or self._arrivals)
 
     def open(self) -> None:
         """Earlier holders can call from now on, so their grace period begins."""
@@ -66,7 +67,7 @@ class Leases:
     def hold(self, claim: Claim) -> Iterator[Line]:
         """The claim waits, or holds its lease, for as long as this lasts."""
         line = claim.line
-        if earlier := self._held.get(claim.id) or self._queue.get(claim.id):
+        if earlier := self._find(claim.id):
             earlier.line.end("LEASE_TAKEN_OVER", "Another call has reclaimed this lease.")
             claim = earlier
             claim.line, claim.released = line, None
@@ -74,7 +75,7 @@ class Leases:
                 self._tell_grant(claim)
         else:
             claim.arrived = self._clock()
-            self._queue[claim.id] = claim
+            self._arrivals[claim.id] = claim
             self._request_reading()
         self.call_count += 1
         try:
@@ -84,8 +85,8 @@ class Leases:
             if claim.line is line and claim.uuids:
                 claim.released, self.releasing = self._clock(), True
                 self._request_reading()
-            elif claim.line is line and self._queue.get(claim.id) is claim:
-                del self._queue[claim.id]
+            elif claim.line is line and self._find(claim.id) is claim:
+                self._dismiss(claim)
                 self._request_reading()
 
     def find_fit(self, need: Need) -> Fit:
@@ -95,8 +96,9 @@ class Leases:
 
     def close(self, reason: RefusalError) -> None:
         """End every call. The queue is emptied, or waiters would get what holders will reclaim."""
-        for claim in [*self._queue.values(), *self._held.values()]:
+        for claim in [*self._arrivals.values(), *self._queue.values(), *self._held.values()]:
             claim.line.end(reason.code, str(reason))
+        self._arrivals.clear()
         self._queue.clear()
 
     def settle(self, ledger: Ledger, header: Snapshot, began: float) -> None:
@@ -114,46 +116,60 @@ class Leases:
         self._sizes |= {u: a.usable for u, a in ledger.by_uuid.items() if a.usable is not None}
         self._note_faults(ledger, header)
         self._round = Round(ledger, self._sizes, recovering=began < self._grace_ends)
-        if self._queue:
-            self._serve_queue(self._round, header, began)
+        if self.has_queue:
+            self._serve(self._round, header, began)
         self._list_waiters(header)
 
-    def _serve_queue(self, this_round: Round, header: Snapshot, began: float) -> None:
-        due = [claim for claim in self._queue.values() if claim.arrived <= began]
+    def _serve(self, this_round: Round, header: Snapshot, began: float) -> None:
+        arrivals = [claim for claim in self._arrivals.values() if claim.arrived <= began]
         # While the driver cannot be read, reclaims wait, and keep any privilege that they have.
         if header.error.code:
-            due = [claim for claim in due if not claim.reclaims]
-        for claim in filter(self._is_privileged, due):
+            arrivals = [claim for claim in arrivals if not claim.reclaims]
+        for claim in filter(self._is_privileged, arrivals):
             self._restore(claim, this_round)
-        if report := began >= self._next_report:
-            self._next_report = began + max(REPORT_PERIOD, len(due) / REPORTS_PER_SECOND)
-        position = 0
-        for claim in filterfalse(self._is_privileged, due):
-            if claim.wait and claim.judged and not report and this_round.all_held_back:
-                position += 1
-                continue
-            fit = this_round.find_fit(claim.need, claim.promise)
-            if fit.uuids:
-                same = set(fit.uuids) == set(claim.reclaims)  # Then their order must hold too.
-                self._grant(claim, claim.reclaims if same else fit.uuids, this_round)
-            elif refusal := self._refusal(claim, fit, header):
-                self._refuse(claim, *refusal)
-            elif claim.wait:
-                position += 1
-                this_round.hold_back(fit)
-                # One that has only just had its first news skips a report.
-                if not claim.judged or (report and began >= claim.told + REPORT_PERIOD):
-                    claim.told = began
-                    waiting = Waiting(position=position, verdicts=fit.verdicts)
-                    claim.line.tell(HoldLeaseResponse(waiting=waiting))
-            claim.judged = True
+        self._serve_queue(this_round, header, began)
+        for claim in filterfalse(self._is_privileged, arrivals):
+            fit = self._judge(claim, this_round, header)
+            if fit and claim.wait:
+                self._queue[claim.id] = self._arrivals.pop(claim.id)
+                self._tell_place(claim, len(self._queue), fit, began)
+
+    def _serve_queue(self, this_round: Round, header: Snapshot, began: float) -> None:
+        if reporting := began >= self._next_report:
+            self._next_report = began + REPORT_PERIOD
+        position = 1
+        for claim in list(self._queue.values()):
+            if this_round.all_held_back and not reporting:
+                return
+            period = REPORT_PERIOD * max(1, position / PROMPTLY_TOLD)
+            tell = reporting and began >= claim.told + period
+            if tell or this_round.is_open_to(claim.need):
+                if not (fit := self._judge(claim, this_round, header)):
+                    continue
+                if tell:
+                    self._tell_place(claim, position, fit, began)
+            position += 1
+
+    def _judge(self, claim: Claim, this_round: Round, header: Snapshot) -> Fit | None:
+        """Grant it or refuse it. Otherwise it stays, and this is why."""
+        fit = this_round.find_fit(claim.need, claim.promise)
+        if fit.uuids:
+            same = set(fit.uuids) == set(claim.reclaims)  # Then their order must hold too.
+            self._grant(claim, claim.reclaims if same else fit.uuids, this_round)
+            return None
+        if refusal := self._refusal(claim, fit, header):
+            self._refuse(claim, *refusal)
+            return None
+        claim.judged = True
+        if claim.wait:
+            this_round.hold_back(fit)
+        return fit
 
     def _is_privileged(self, claim: Claim) -> bool:
         return bool(claim.reclaims) and claim.arrived < self._grace_ends
 
     def _refusal(self, claim: Claim, fit: Fit, header: Snapshot) -> tuple[str, str] | None:
         """Why a claim that does not fit should not stay for the next reading."""
-        codes = {verdict.code for verdict in fit.verdicts}
         if error := header.error.code:
             stays = claim.wait and claim.judged
             return None if stays else (error, f"{header.error.message} {header.error.fix}")
@@ -163,6 +179,7 @@ class Leases:
         # A caller who has just released a lease expects to get its memory.
         if claim.wait or (self.releasing and not claim.judged):
             return None
+        codes = {verdict.code for verdict in fit.verdicts}
         if claim.reclaims:
             reasons = fit.reasons or "A device of it no longer exists."
             undecided = codes & {"NO_READING", "RECOVERING"}
@@ -187,13 +204,27 @@ class Leases:
 
     def _grant(self, claim: Claim, uuids: Sequence[str], this_round: Round) -> None:
         claim.uuids = tuple(uuids)
-        self._held[claim.id] = self._queue.pop(claim.id)
+        self._dismiss(claim)
+        self._held[claim.id] = claim
         this_round.charge(claim.promise, uuids)
         self._tell_grant(claim)
 
     def _refuse(self, claim: Claim, code: str, message: str) -> None:
-        del self._queue[claim.id]
+        self._dismiss(claim)
         claim.line.end(code, message)
+
+    def _find(self, id_: str) -> Claim | None:
+        return self._held.get(id_) or self._queue.get(id_) or self._arrivals.get(id_)
+
+    def _dismiss(self, claim: Claim) -> None:
+        self._arrivals.pop(claim.id, None)
+        self._queue.pop(claim.id, None)
+
+    def _tell_place(self, claim: Claim, position: int, fit: Fit, now: float) -> None:
+        claim.told = now
+        claim.line.tell(
+            HoldLeaseResponse(waiting=Waiting(position=position, verdicts=fit.verdicts))
+        )
 
     def _tell_grant(self, claim: Claim) -> None:
         lease = Lease(id=claim.id, uuids=claim.uuids, attributed=claim.promise.owner is not None)
@@ -202,7 +233,7 @@ class Leases:
         claim.line.tell(HoldLeaseResponse(granted=lease))
 
     def _note_faults(self, ledger: Ledger, header: Snapshot) -> None:
-        if not (self._held or self._queue):
+        if not (self._held or self.has_queue):
             return
         error = header.error
         outage = [Condition(code=error.code, message=error.message)] if error.code else []
@@ -214,9 +245,8 @@ class Leases:
 
     def _list_waiters(self, header: Snapshot) -> None:
         del header.waiters[:]
-        waiters = [claim for claim in self._queue.values() if claim.wait and claim.judged]
-        header.waiter_count = len(waiters)
-        for claim in waiters[:SHOWN_WAITERS]:
+        header.waiter_count = len(self._queue)
+        for claim in islice(self._queue.values(), SHOWN_WAITERS):
             waiter = header.waiters.add(
                 holder=claim.promise.holder,
                 gpu_count=claim.need.device_count,

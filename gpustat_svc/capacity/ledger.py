@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account
+from gpustat_svc.capacity.need import Need
 from gpustat_svc.sharing.monitor import Placements
 from gpustat_svc.sharing.origins import Origin, Owner
 from gpustat_svc.sources.source import instance_of
@@ -33,8 +34,9 @@ class Ledger:
         self._wholes = {a.gpu.index: a for a in self.accounts if not a.is_mig}
         self._candidates: dict[tuple[Query, bool], list[Candidate]] = {}
 
-    def candidates(self, query: Query, *, mig: bool) -> list[Candidate]:
-        """The devices that the query names. With `mig`, MIG devices stand for their GPU."""
+    def candidates(self, need: Need) -> list[Candidate]:
+        """The devices that it names. Where they may serve it, MIG devices stand for their GPU."""
+        query, mig = need.query, need.allow_mig and need.device_count == 1
         if (query, mig) not in self._candidates:
             passing = {uuid for uuid, _account in self._devices(query, mig)}
             named = self._devices(Query(query.devices), mig)

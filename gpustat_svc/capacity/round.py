@@ -22,6 +22,13 @@ class Round:
     def all_held_back(self) -> bool:
         return not self._open
 
+    def is_open_to(self, need: Need) -> bool:
+        """If not, it can neither get a device nor hold back another, and need not be judged."""
+        return any(
+            account in self._open and (need.size or 0) <= (account.usable or 0)
+            for _uuid, account, _passes in self.ledger.candidates(need)
+        )
+
     def find_fit(self, need: Need, promise: Promise) -> Fit:
         personal = promise.workload or self.ledger.is_used_by(promise.owner)
         key = (need, promise if personal else None)

@@ -1,12 +1,12 @@
 """Seeded histories of leases, use and faults, checked against the account's formula."""
 
 import itertools
+import random
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+import pytest
 
 from gpustat_svc.capacity.claim import make_claim
 from gpustat_svc.capacity.leases import Leases
@@ -25,7 +25,6 @@ USABLE = {"GPU-a": 12, "GPU-b": 8}
 GRACE = 3
 # 1 is the parent of 2 and 3, and 2 of 4. 3 and 5 are of one job, and nothing is known of 6.
 LINEAGES = {1: [1], 2: [2, 1], 3: [3, 1, "job"], 4: [4, 2, 1], 5: [5, "job"], 6: []}
-UUIDS = st.sampled_from(list(USABLE))
 
 
 def origin_of(pid):
@@ -42,9 +41,10 @@ class Caller:
     call: ExitStack = None
 
 
-class Histories(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
+class History:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.grants = Counter()
         self.now = 0.0
         self.use = {uuid: {} for uuid in USABLE}
         self.lost = set()
@@ -65,46 +65,53 @@ class Histories(RuleBasedStateMachine):
         caller.call = ExitStack()
         caller.call.enter_context(self.leases.hold(caller.claim))
 
-    @rule(
-        size=st.integers(1, 9),
-        count=st.sampled_from([1, 1, 2]),
-        owner=st.sampled_from([None, 1, 2, 4, "job"]),
-        wait=st.booleans(),
-    )
-    def ask(self, size, count, owner, wait):
-        self.callers.append(Caller(size, count, owner))
-        self.dial(self.callers[-1], wait=wait)
+    def step(self):
+        weights = {self.ask: 8, self.hang_up: 7, self.change_use: 8, self.wait_and_read: 12}
+        weights |= {self.lose_or_regain: 1, self.restart: 1}
+        self.random.choices(list(weights), list(weights.values()))[0]()
 
-    @precondition(lambda self: self.callers)
-    @rule(data=st.data())
-    def hang_up(self, data):
-        self.callers.pop(data.draw(st.integers(0, len(self.callers) - 1))).call.close()
+    def ask(self):
+        while len(self.callers) > 7:
+            self.hang_up()
+        choice = self.random.choice
+        owner = choice([None, 1, 1, 2, 4, "job"])
+        self.callers.append(Caller(choice([1, 2, 2, 3, 4, 7]), choice([1, 1, 1, 2]), owner))
+        self.dial(self.callers[-1], wait=choice([True, False]))
 
-    @rule(uuid=UUIDS, pid=st.sampled_from(list(LINEAGES)), size=st.integers(0, 6))
-    def change_use(self, uuid, pid, size):
+    def hang_up(self):
+        if self.callers:
+            self.callers.pop(self.random.randrange(len(self.callers))).call.close()
+
+    def change_use(self):
+        uuid, pid, size = (
+            self.random.choice([*of]) for of in (USABLE, LINEAGES, [0, 0, 0, 1, 2, 5])
+        )
         others = sum(self.use[uuid].values()) - self.use[uuid].get(pid, 0)
         self.use[uuid][pid] = min(size, USABLE[uuid] - others)
 
-    @rule(uuid=UUIDS)
-    def lose_or_regain(self, uuid):
-        self.lost ^= {uuid}
+    def lose_or_regain(self):
+        self.lost = set() if self.lost else {self.random.choice([*USABLE])}
 
-    @rule(late=st.booleans())
-    def restart(self, late):
+    def restart(self):
         self.boot()
         self.read()
-        self.now += GRACE * late
+        self.now += self.random.choice([0, 0, GRACE])
         self.known.clear()
         for caller in self.callers:
             id_, uuids = caller.claim.id, caller.claim.uuids
             self.dial(caller, wait=True, reclaim={"id": id_, "uuids": uuids} if uuids else None)
+        if self.random.random() < 0.3:  # One who slept through an earlier restart.
+            self.callers.append(Caller(7, 1, None))
+            self.dial(
+                self.callers[-1], reclaim={"id": str(self.random.random()), "uuids": ["GPU-b"]}
+            )
 
-    @rule(seconds=st.sampled_from([0.1, 0.1, GRACE]))
-    def wait_and_read(self, seconds):
-        self.now += seconds
+    def wait_and_read(self):
+        self.now += self.random.choice([0.1, 1])
         gpus = self.read()
         held = [caller for caller in self.callers if caller in self.known]
         new = [caller for caller in self.callers if caller.claim.uuids and caller not in held]
+        # In the order of their grants: reclaims in the grace period, waiters, and then the rest.
         for caller in sorted(new, key=lambda caller: not self.is_privileged(caller)):
             held.append(caller)
             self.check_grant(caller, held)
@@ -144,6 +151,7 @@ class Histories(RuleBasedStateMachine):
 
     def check_grant(self, caller, held):
         uuids = caller.claim.uuids
+        self.grants[bool(caller.claim.reclaims), self.is_privileged(caller)] += 1
         assert len(set(uuids)) == caller.count
         for uuid in uuids:
             assert sum(c.size for c in held if uuid in c.claim.uuids) <= USABLE[uuid]
@@ -162,5 +170,10 @@ class Histories(RuleBasedStateMachine):
         assert sharing.available_bytes == (0 if gpu.uuid in self.lost else room)
 
 
-TestHistories = Histories.TestCase
-TestHistories.settings = settings(max_examples=150, stateful_step_count=40)
+@pytest.mark.parametrize("seed", range(4))
+def test_no_grant_exceeds_what_is_available_and_no_byte_is_credited_twice(seed):
+    history = History(seed)
+    for _ in range(5000):
+        history.step()
+    assert len(history.grants) == 3  # New leases, and reclaims both early and late.
+    assert min(history.grants.values()) > 10
