@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, faults, footprint, leases, load, peers
+from benchmarks import cdi, extender, faults, footprint, leases, load, peers
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -27,6 +27,7 @@ BENCHMARKS = {
     "leases": leases.many_leases,
     "waiters": leases.many_waiters,
     "replicas": leases.many_replicas,
+    "filter": extender.filtering,
 }
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
+from statistics import median
 from typing import Any
 
 import grpc
@@ -21,6 +22,7 @@ from tests.sharing.kubelet import Kubelet
 HOLD = "/gpustat_svc.v1.GpuStats/HoldLease"
 HELD_COUNT = 1000
 WAITER_COUNTS = (1000, 10_000)
+WAIT = 5.0
 CALLS_PER_CONNECTION = 500
 # Longer than two reads' spacing, so that no call waits for the read that a release asks for.
 PAUSE = 0.12
@@ -39,7 +41,7 @@ def handover(rig: Rig) -> Iterator[Figure]:
         grant_of(waiter)
         delays.append(1000 * (time.monotonic() - began))
         waiter.cancel()
-    detail = f"median {sorted(delays)[len(delays) // 2]:.0f} ms, of {len(delays)}"
+    detail = f"median {median(delays):.0f} ms, of {len(delays)}"
     yield Figure(
         "From a holder's SIGKILL to the waiter's grant", max(delays), " ms", 200, detail=detail
     )
@@ -62,18 +64,18 @@ def many_leases(rig: Rig) -> Iterator[Figure]:
 
 def many_waiters(rig: Rig) -> Iterator[Figure]:
     server = rig.serve(rig.machine(), "--lease-grace", 0, "--max-streams", 20_000)
-    costs: dict[int, list[tuple[float, float]]] = {count: [] for count in WAITER_COUNTS}
+    moves: dict[int, list[float]] = {count: [] for count in WAITER_COUNTS}
 
     def cost(count: int) -> float:
-        costs[count].append(crowd.run(_queue_and_serve(server, count)))
-        return costs[count][-1][0]
+        moving, waiting = crowd.run(_queue_and_serve(server, count))
+        moves[count].append(moving)
+        return moving + waiting
 
     few, many = WAITER_COUNTS
     ratio, detail = compare(partial(cost, many), partial(cost, few), "ms")
-    yield Figure("CPU to queue and grant 10,000 waiters, over 1,000", ratio, "×", 10, detail=detail)
-    standing = {count: iter(pair[1] for pair in pairs) for count, pairs in costs.items()}
-    ratio, detail = compare(standing[many].__next__, standing[few].__next__, "ms")
-    yield Figure("CPU per second while they wait", ratio, "×", 10, detail=detail)
+    detail += f"; {median(moves[many]) / median(moves[few]):.3g}× without the wait"
+    name = f"CPU for 10,000 waiters to queue, wait {WAIT:g} s and be granted, over 1,000"
+    yield Figure(name, ratio, "×", 10, detail=detail)
 
 
 def many_replicas(rig: Rig) -> Iterator[Figure]:
@@ -101,11 +103,11 @@ def _latency(call: Any) -> float:
         answer = call()
         times.append(time.perf_counter() - began)
         getattr(answer, "cancel", lambda: None)()
-    return sorted(times)[len(times) // 2]
+    return median(times)
 
 
 async def _queue_and_serve(server: Any, count: int) -> tuple[float, float]:
-    """CPU seconds from the first call to the last grant, and for a second of waiting."""
+    """CPU seconds for the arrivals and grants, and for the wait between them."""
     cpu = partial(cpu_seconds, server.process.pid)
     everything = Demand(memory_bytes=server.fresh().gpus[0].memory.free_bytes, gpu_count=8)
     blocker = HoldLeaseRequest(demand=everything)
@@ -116,13 +118,13 @@ async def _queue_and_serve(server: Any, count: int) -> tuple[float, float]:
         async with _calls(server.address, [blocker]):
             start = cpu()
             calls = await stack.enter_async_context(_calls(server.address, requests))
-            queued, began = cpu(), time.monotonic()
-            await asyncio.sleep(5)
-            waited, seconds = cpu(), time.monotonic() - began
+            queued = cpu()
+            await asyncio.sleep(WAIT)
+            waited = cpu()
         await asyncio.gather(*map(_until_granted, calls))
         total = cpu() - waited + queued - start
     eventually(lambda: not any(gpu.sharing.tenants for gpu in server.fresh().gpus))
-    return total, (waited - queued) / seconds
+    return total, waited - queued
 
 
 @asynccontextmanager

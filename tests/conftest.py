@@ -13,6 +13,7 @@ from tests.sharing.kubelet import Kubelet
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.extender.control_plane import PROGRAMS, ControlPlane  # noqa: E402
 from tests.harness import Server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -84,7 +85,30 @@ def corpus():
 
 @pytest.fixture(scope="session")
 def grpcurl():
-    return shutil.which("grpcurl") or lacking("grpcurl is not installed.")
+    return program("grpcurl")
+
+
+@pytest.fixture(scope="session")
+def promtool():
+    return program("promtool")
+
+
+@pytest.fixture(scope="session")
+def prometheus():
+    return program("prometheus")
+
+
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    """With the chart installed. Its tests are of one xdist group, so that only one is started."""
+    for name in PROGRAMS:
+        program(name)
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
+        yield plane.start()
+
+
+def program(name):
+    return shutil.which(name) or lacking(f"{name} is not installed.")
 
 
 def lacking(reason):

@@ -4,9 +4,13 @@ import json
 import os
 import re
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,11 +30,14 @@ import sys, gpustat_client
 for _ in gpustat_client.Client(sys.argv[1]).watch(interval=3600):
     print(flush=True)
 """
+# The default would load the system's authorities for every call.
+_NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def environment(**changes):
     """This process's own, less whatever would steer the product."""
     steering = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
+    steering += ("NODE_NAME", "KUBE", "HELM_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(steering)}
     return kept | changes
 
@@ -72,6 +79,28 @@ def first_json(command, **how):
         finally:
             process.kill()
     raise AssertionError(f"{command} printed no JSON: {output!r}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url, body=None, *, method=None, headers=None, tls=None):
+    """The status and text of an HTTP call. `body` is sent as JSON."""
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    handlers = (
+        urllib.request.ProxyHandler({}),
+        urllib.request.HTTPSHandler(context=tls or _NO_TRUST),
+    )
+    request = urllib.request.Request(url, data, headers, method=method)
+    try:
+        response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()
 
 
 def channel_to(address, api=grpc, **options):
@@ -129,7 +158,8 @@ class Server:
 
     def __init__(self, log_path, *arguments, command=(COMMAND,), **variables):
         arguments = [str(argument) for argument in arguments]
-        if "--listen" not in arguments and "GPUSTAT_LISTEN" not in variables:
+        listens = any(argument.startswith("--listen") for argument in arguments)
+        if not listens and "GPUSTAT_LISTEN" not in variables:
             arguments += ["--listen", "127.0.0.1:0"]
         self._log_path = log_path
         with log_path.open("w") as log:
@@ -152,6 +182,10 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    @property
+    def http_address(self):
+        return re.search(r"HTTP is served on (\S+?)(\.$| \()", self.log, re.MULTILINE)[1]
 
     @property
     def workers(self):

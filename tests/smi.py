@@ -25,6 +25,7 @@ _TAGS = {
     "thermal.gpu_celsius": ["temperature/gpu_temp"],
     "thermal.memory_celsius": ["temperature/memory_temp"],
     "thermal.fan_percent": ["fan_speed"],
+    "errors.pcie_replay_count": ["pci/replay_counter"],
     "clocks.sm_mhz": ["clocks/sm_clock"],
     "clocks.memory_mhz": ["clocks/mem_clock"],
 }

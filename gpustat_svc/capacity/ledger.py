@@ -1,6 +1,5 @@
 """The accounts of one reading, and which of them a filter names."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,10 @@ from gpustat_svc.capacity.account import Account
 from gpustat_svc.capacity.need import Need
 from gpustat_svc.sharing.monitor import Placements
 from gpustat_svc.sharing.origins import Origin, Owner
-from gpustat_svc.sources.source import instance_of
+from gpustat_svc.sources.source import memories_of
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select
-from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice
+from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 
 class Candidate(NamedTuple):
@@ -28,7 +27,7 @@ class Ledger:
         self.accounts = [
             Account(gpu, devices, origin_of, placements)
             for gpu in gpus
-            for devices in _memories(gpu)
+            for devices in memories_of(gpu)
         ]
         self.by_uuid = {d.uuid: account for account in self.accounts for d in account.devices}
         self._wholes = {a.gpu.index: a for a in self.accounts if not a.is_mig}
@@ -60,14 +59,3 @@ class Ledger:
                 yield from ((d.uuid, self.by_uuid[d.uuid]) for d in gpu.mig_devices)
             else:  # By index: a GPU that has never been readable has no UUID.
                 yield gpu.uuid, self._wholes[gpu.index]
-
-
-def _memories(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
-    """The GPU, then its MIG devices, grouped by the GPU instance whose memory they share."""
-    groups = defaultdict(list)
-    for device in gpu.mig_devices:
-        instance, _compute_instance = instance_of(device)
-        # Without an id, only a profile like 1c.3g.20gb shows that it has siblings.
-        alone = instance < 0 and device.profile and "c." not in device.profile
-        groups[device.uuid if alone else instance].append(device)
-    return [[gpu], *groups.values()]

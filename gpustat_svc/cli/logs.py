@@ -36,8 +36,16 @@ def set_up(log_format: str) -> None:
     handler.setFormatter(FORMATS[log_format]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     for package in ("gpustat_svc", "gpustat_client"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each caller that sends it nonsense, or hangs up."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_nonsense = type(error).__module__ == "aiohttp.http_exceptions"
+    return not (is_nonsense or isinstance(error, ConnectionError))
 
 
 def _time_of(record: logging.LogRecord) -> str:

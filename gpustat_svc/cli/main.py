@@ -10,6 +10,7 @@ import gpustat_svc
 from gpustat_client import GpuStatsError
 from gpustat_svc.cli.ask import config, show, watch
 from gpustat_svc.cli.diagnose import doctor, inject
+from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
 from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, Failure, describe, say
 from gpustat_svc.cli.run.command import run
@@ -19,7 +20,7 @@ EXIT_INTERRUPTED = 130
 
 
 @click.group(
-    commands=[serve, show, watch, config, fit, run, doctor, inject],
+    commands=[serve, show, watch, config, fit, run, doctor, inject, extender],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")

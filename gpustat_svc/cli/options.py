@@ -10,7 +10,7 @@ import click
 from gpustat_client import Client, Tls
 from gpustat_client.address import DEFAULT_ADDRESS, parse_address
 from gpustat_svc.cdi import RUNTIMES
-from gpustat_svc.cli import values
+from gpustat_svc.cli import logs, values
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.telemetry.visibility import Rule
@@ -32,6 +32,24 @@ def file_setting(flag: str, help: str) -> Decorator:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON each.")
+log_option = setting(
+    "--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="For stderr."
+)
+
+
+def tls_options(command: Command) -> Command:
+    """Give the command a `tls` with which to call servers, or None."""
+
+    @file_setting("--tls-ca", "The authority that signed the server's certificate.")
+    @file_setting("--tls-cert", "This client's certificate, for mutual TLS.")
+    @file_setting("--tls-key", "Its key.")
+    @setting("--tls-server-name", metavar="NAME", help="The name in the server's certificate.")
+    @functools.wraps(command)
+    def with_tls(**options: Any) -> None:
+        tls = {name: options.pop(f"tls_{name}") for name in ("ca", "cert", "key", "server_name")}
+        command(tls=Tls(**tls) if any(tls.values()) else None, **options)
+
+    return with_tls
 
 
 def client_options(command: Command) -> Command:
@@ -44,15 +62,11 @@ def client_options(command: Command) -> Command:
         metavar="ADDR",
         help="host:port or unix:PATH.",
     )
-    @file_setting("--tls-ca", "The authority that signed the server's certificate.")
-    @file_setting("--tls-cert", "This client's certificate, for mutual TLS.")
-    @file_setting("--tls-key", "Its key.")
-    @setting("--tls-server-name", metavar="NAME", help="The name in the server's certificate.")
+    @tls_options
     @functools.wraps(command)
-    def with_client(server: str, **options: Any) -> None:
-        tls = {name: options.pop(f"tls_{name}") for name in ("ca", "cert", "key", "server_name")}
+    def with_client(server: str, tls: Tls | None, **options: Any) -> None:
         try:
-            client = Client(server, tls=Tls(**tls) if any(tls.values()) else None)
+            client = Client(server, tls=tls)
         except ValueError as error:
             raise click.UsageError(str(error)) from error
         with client:

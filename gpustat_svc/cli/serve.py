@@ -2,7 +2,6 @@
 
 import gc
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import click
 
 from gpustat_client.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.cli import logs, values
-from gpustat_svc.cli.options import file_setting, node_options, setting
+from gpustat_svc.cli.options import file_setting, log_option, node_options, setting
 from gpustat_svc.node.settings import NodeSettings
 
 _DEFAULTS = NodeSettings()
@@ -24,6 +23,12 @@ _DEFAULTS = NodeSettings()
     default=[DEFAULT_ADDRESS],
     metavar="ADDR",
     help="host:port or unix:PATH. Repeat it for more.",
+)
+@setting(
+    "--http",
+    type=parse_address,
+    metavar="ADDR",
+    help="Also serve /metrics and the JSON routes here.",
 )
 @setting(
     "--interval",
@@ -60,9 +65,10 @@ _DEFAULTS = NodeSettings()
 @file_setting("--tls-key", "Its key.")
 @file_setting("--tls-client-ca", "Require client certificates from this authority.")
 @setting("--insecure", is_flag=True, help="Allow a non-loopback address without mutual TLS.")
-@setting("--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="For stderr.")
+@log_option
 def serve(
     listen: tuple[Address, ...],
+    http: Address | None,
     tls_cert: Path | None,
     tls_key: Path | None,
     tls_client_ca: Path | None,
@@ -76,24 +82,17 @@ def serve(
 
     from gpustat_svc.node.node import Node
     from gpustat_svc.server import serve as server
-    from gpustat_svc.server.security import Security, StartError
+    from gpustat_svc.server.security import Security
+    from gpustat_svc.sockets import StartError, allow_many_connections
 
     if node_settings["simulate"] and node_settings["pause_file"]:
         raise click.UsageError("--pause-file lets go of the driver, and --simulate uses none.")
     logs.set_up(log_format)
-    _allow_many_connections()
+    allow_many_connections()
     gc.freeze()  # What was imported stays, so no collection need ever walk it.
     try:
         security = Security(tls_cert, tls_key, tls_client_ca, insecure)
-        uvloop.run(server.serve(Node(NodeSettings(**node_settings), os.environ), listen, security))
+        node = Node(NodeSettings(**node_settings), os.environ)
+        uvloop.run(server.serve(node, listen, http, security))
     except StartError as error:
         raise click.UsageError(str(error)) from error
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files would be reached long before --max-streams."""
-    import resource
-
-    _soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from gpustat_client.address import TcpAddress, parse_address
 from gpustat_svc.files.limits import MAX_FILE_BYTES
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
@@ -76,6 +77,12 @@ def path(text: str) -> Path:
     if not text:  # To Path, that is the working directory.
         raise ValueError("The path is empty.")
     return Path(text)
+
+
+def tcp_address(text: str) -> TcpAddress:
+    if not isinstance(address := parse_address(text), TcpAddress):
+        raise ValueError(f"{quoted(text)} is not host:port.")
+    return address
 
 
 def socket_path(text: str) -> Path:

@@ -23,12 +23,13 @@ from gpustat_svc.sources.nvml import NvmlSource
 from gpustat_svc.sources.source import Source
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publication import Publication, View
+from gpustat_svc.telemetry.publisher import Publisher
 from gpustat_svc.telemetry.query import Query, RefusalError
 from gpustat_svc.telemetry.selection import selector_problem
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
-from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.config_pb2 import GpuFiltering, Runtime
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import (
     FindFitResponse,
@@ -44,9 +45,9 @@ class Node:
     def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
         self.settings = settings
         self._visibility = Visibility(environment, settings.visibility_rule)
-        self.feed = Feed(
-            _source(settings), self._visibility, settings.fatal_xids, settings.interval
-        )
+        # In a pod, the host name is the pod's. NODE_NAME is the custom for passing the node's.
+        publisher = Publisher(self._visibility, settings.fatal_xids, environment.get("NODE_NAME"))
+        self.feed = Feed(_source(settings), publisher, settings.interval)
         self._tenancy = Tenancy(settings, self._visibility, self.feed)
         self._cdi = Monitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
         self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
@@ -124,6 +125,10 @@ class Node:
             server.findings.append(header.error)
         return config
 
+    async def filtering(self) -> GpuFiltering:
+        await self.feed.get()
+        return self._visibility.state
+
     async def preview(
         self, request: PreviewInjectionRequest, *, probe: bool = False
     ) -> PreviewInjectionResponse:
@@ -145,7 +150,7 @@ class Node:
         if count >= (limit := self.settings.max_streams):
             raise RefusalError(
                 "TOO_MANY_STREAMS",
-                f"The server is at its limit of {limit} watches and leases (--max-streams).",
+                f"The server is at its limit of {limit} streams, leases included (--max-streams).",
             )
 
     async def _checked_need(self, need: Need) -> Need:

@@ -4,76 +4,82 @@ import errno
 import fcntl
 import os
 import socket
+import ssl
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
 from gpustat_client.address import Address, TcpAddress, UnixAddress
-from gpustat_svc.server.security import Security, StartError
+from gpustat_svc.server.security import Security
+from gpustat_svc.sockets import StartError, bind, resolve
 
 SOCKET_UMASK = 0o117  # Owner and group only.
 LOCK_PATIENCE = 1.0
 
 
+class HttpListener(NamedTuple):
+    address: Address
+    sockets: Sequence[socket.socket]
+    tls: ssl.SSLContext | None = None
+
+
 @contextmanager
 def listening(
-    server: grpc.aio.Server, addresses: Sequence[Address], security: Security
-) -> Iterator[list[Address]]:
+    server: grpc.aio.Server, addresses: Sequence[Address], http: Address | None, security: Security
+) -> Iterator[tuple[list[Address], HttpListener | None]]:
     """Bind them all, and yield them with any port 0 replaced. No socket file outlasts this."""
     addresses = list(dict.fromkeys(addresses))
-    resolved = {a: _resolve(a) for a in addresses if isinstance(a, TcpAddress)}
+    resolved = {a: resolve(a) for a in (*addresses, http) if isinstance(a, TcpAddress)}
     security.check([endpoint for endpoints in resolved.values() for endpoint in endpoints])
     with ExitStack() as cleanup:
         bound: list[Address] = []
         for address in addresses:
-            try:
+            with _explained(address):
                 if isinstance(address, UnixAddress):
-                    cleanup.enter_context(_unix_socket(server, address))
+                    cleanup.enter_context(_unix_socket(address, partial(_give_to_grpc, server)))
                     bound.append(address)
                 else:
                     port = _bind_tcp(server, resolved[address], security)
                     bound.append(address._replace(port=port))
-            except OSError as error:
-                raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
-            except RuntimeError as error:  # All that gRPC says is that it failed.
-                raise StartError(
-                    f"Cannot listen on {address}: gRPC refused it. With TLS, the key must be RSA "
-                    "or ECDSA. GRPC_VERBOSITY=ERROR shows the cause."
-                ) from error
-        yield bound
+        listener = None
+        with _explained(http):
+            if isinstance(http, UnixAddress):
+                listener = HttpListener(
+                    http, [cleanup.enter_context(socket.socket(socket.AF_UNIX))]
+                )
+                cleanup.enter_context(_unix_socket(http, partial(_listen, listener.sockets[0])))
+            elif http:
+                sockets = bind(resolved[http], cleanup)
+                http = http._replace(port=sockets[0].getsockname()[1])
+                listener = HttpListener(http, sockets, security.ssl_context())
+        yield bound, listener
 
 
-def _resolve(address: TcpAddress) -> list[TcpAddress]:
-    """gRPC is given these, so that it binds just what was checked."""
+@contextmanager
+def _explained(address: Address | None) -> Iterator[None]:
     try:
-        found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise StartError(f"Cannot listen on {address}: the host name is unknown.") from error
-    hosts = dict.fromkeys(str(sockaddr[0]) for *_, sockaddr in found)
-    return [address._replace(host=host) for host in hosts]
+        yield
+    except OSError as error:
+        raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
+    except RuntimeError as error:  # All that gRPC says is that it failed.
+        raise StartError(
+            f"Cannot listen on {address}: gRPC refused it. With TLS, the key must be RSA "
+            "or ECDSA. GRPC_VERBOSITY=ERROR shows the cause."
+        ) from error
 
 
 def _bind_tcp(server: grpc.aio.Server, endpoints: list[TcpAddress], security: Security) -> int:
-    port, absent = endpoints[0].port, []
-    for host, _port in endpoints:
-        try:
-            # gRPC gives no reason for a failure, and is content with one of IPv4 and IPv6.
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            with socket.socket(family) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind((host, port))
-        except OSError as error:
-            # `localhost` is often ::1 too, where IPv6 is off.
-            absent.append(host)
-            if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) and len(absent) < len(
-                endpoints
-            ):
-                continue
-            raise
+    # A trial first: gRPC gives no reason for a failure, and is content with one of IPv4 and IPv6.
+    with ExitStack() as trial:
+        hosts = [probe.getsockname()[0] for probe in bind(endpoints, trial)]
+    port = endpoints[0].port
+    for host in hosts:
         target = str(TcpAddress(host, port))
         if credentials := security.credentials():
             port = server.add_secure_port(target, credentials)
@@ -82,17 +88,26 @@ def _bind_tcp(server: grpc.aio.Server, endpoints: list[TcpAddress], security: Se
     return port
 
 
+def _give_to_grpc(server: grpc.aio.Server, address: UnixAddress) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:  # For the reason, should it fail.
+        probe.bind(address.path)
+    Path(address.path).unlink()
+    server.add_insecure_port(address.uri)
+
+
+def _listen(listener: socket.socket, address: UnixAddress) -> None:
+    listener.bind(address.path)
+    listener.listen()
+
+
 @contextmanager
-def _unix_socket(server: grpc.aio.Server, address: UnixAddress) -> Iterator[None]:
+def _unix_socket(address: UnixAddress, take: Callable[[UnixAddress], None]) -> Iterator[None]:
     path = Path(address.path)
     with _locked(path.parent):
         _clear_the_way(path)
         umask = os.umask(SOCKET_UMASK)
         try:
-            with socket.socket(socket.AF_UNIX) as probe:  # For the reason, should it fail.
-                probe.bind(address.path)
-            path.unlink()
-            server.add_insecure_port(address.uri)
+            take(address)
         finally:
             os.umask(umask)
         ours = path.stat()

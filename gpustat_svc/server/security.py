@@ -1,6 +1,9 @@
 """Who may connect over TCP, and the certificates for it. Unix sockets rely on file permissions."""
 
+import functools
 import logging
+import os
+import ssl
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,9 @@ import grpc
 
 from gpustat_client.address import TcpAddress
 from gpustat_client.tls import PemFiles, Pems, Tls
+from gpustat_svc.sockets import StartError
 
 log = logging.getLogger(__name__)
-
-
-class StartError(Exception):
-    """The server cannot start as asked. The text is for the operator."""
 
 
 class Security:
@@ -42,7 +42,7 @@ class Security:
     def check(self, endpoints: Sequence[TcpAddress]) -> None:
         """Raise StartError unless it is safe, or asked for, to listen on these IP addresses."""
         if self._files and not endpoints:
-            raise StartError("TLS applies to TCP addresses, and --listen names only Unix sockets.")
+            raise StartError("TLS applies to TCP addresses, and only Unix sockets are named.")
         exposed = next((endpoint for endpoint in endpoints if not endpoint.is_loopback), None)
         if not exposed or self._mutual:
             return
@@ -69,6 +69,37 @@ class Security:
             return _configuration(in_use)
 
         return grpc.dynamic_ssl_server_credentials(_configuration(in_use), fetch, self._mutual)
+
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """The same, for HTTP."""
+        if not (files := self._files):
+            return None
+
+        def on_hello(connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _: Any) -> None:
+            files.refresh()
+            connection.context = _context(files.current)
+
+        first = _context.__wrapped__(files.current)
+        first.sni_callback = on_hello  # Called whether or not the client sends a name.
+        return first
+
+
+@functools.lru_cache(maxsize=1)
+def _context(pems: Pems) -> ssl.SSLContext:
+    assert pems.key
+    assert pems.cert
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # A resumed session would skip the check of a client whose authority has since been removed.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    # `ssl` takes a key only by path, and the files may no longer be what was checked.
+    with os.fdopen(os.memfd_create("tls"), "wb", buffering=0) as file:
+        file.write(pems.cert + b"\n" + pems.key)
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    if pems.ca:
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.load_verify_locations(cadata=pems.ca.decode("ascii", errors="ignore"))
+    return context
 
 
 def _configuration(pems: Pems) -> grpc.ServerCertificateConfiguration:

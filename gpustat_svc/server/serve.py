@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import anyio
 import grpc
+from anyio.abc import TaskStatus
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -13,7 +14,7 @@ import gpustat_svc
 from gpustat_client.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
 from gpustat_svc.server.handlers import SERVICE, GpuStats
-from gpustat_svc.server.listeners import listening
+from gpustat_svc.server.listeners import HttpListener, listening
 from gpustat_svc.server.security import Security
 from gpustat_svc.text import valid_unicode
 
@@ -42,12 +43,14 @@ _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 log = logging.getLogger(__name__)
 
 
-async def serve(node: Node, addresses: Sequence[Address], security: Security) -> None:
+async def serve(
+    node: Node, addresses: Sequence[Address], http: Address | None, security: Security
+) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be had."""
     server = grpc.aio.server(options=list(GRPC_OPTIONS.items()))
     with (
         anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        listening(server, addresses, security) as bound,
+        listening(server, addresses, http, security) as (bound, http_listener),
     ):
         GpuStats(node, [valid_unicode(str(address)) for address in bound]).add_to(server)
         checks = await _add_standard_services(server)
@@ -58,7 +61,11 @@ async def serve(node: Node, addresses: Sequence[Address], security: Security) ->
             tasks.start_soon(node.run)
             try:
                 await server.start()
-                _log_start(bound, security)
+                if http_listener:
+                    await tasks.start(_serve_http, node, http_listener)
+                    log.info("HTTP is served on %s.", _places([http_listener.address], security))
+                version = gpustat_svc.__version__
+                log.info("gpustat-svc %s is listening on %s.", version, _places(bound, security))
                 log.info("Stopping on %s.", (await anext(signals)).name)
             finally:
                 # The worker leaves while the calls do, so that neither waits for the other.
@@ -79,6 +86,13 @@ async def _add_standard_services(server: grpc.aio.Server) -> "health.aio.HealthS
     return checks
 
 
-def _log_start(bound: Sequence[Address], security: Security) -> None:
-    places = (f"{a} ({security})" if isinstance(a, TcpAddress) else str(a) for a in bound)
-    log.info("gpustat-svc %s is listening on %s.", gpustat_svc.__version__, ", ".join(places))
+async def _serve_http(node: Node, listener: HttpListener, task_status: TaskStatus[None]) -> None:
+    from gpustat_svc.server.http.app import serving  # aiohttp takes longer to load than all else.
+
+    async with serving(node, listener):
+        task_status.started()
+        await anyio.sleep_forever()
+
+
+def _places(bound: Sequence[Address], security: Security) -> str:
+    return ", ".join(f"{a} ({security})" if isinstance(a, TcpAddress) else str(a) for a in bound)

@@ -139,6 +139,11 @@ def _describe(gpu: Gpu) -> None:
     gpu.compute_mode = COMPUTE_MODE_DEFAULT
     gpu.mig_enabled = gpu.index == _MIG_GPU
     gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
+    gpu.errors.pcie_replay_count = 0
+    rows = gpu.errors.remapped_rows
+    rows.corrected_count = rows.uncorrected_count = 0
+    rows.failed = gpu.vgpu_licensed = False
+    gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
     gpu.missing.add(field="thermal.fan_percent", reason=MISSING_REASON_UNSUPPORTED)
 
 

@@ -4,6 +4,8 @@ A reading is a `Snapshot` as the driver sees the node: every GPU, under the driv
 moment, with only the health conditions that the driver reports. Telemetry makes it fit to serve.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Protocol
 
 from gpustat_svc.v1.snapshot_pb2 import (
@@ -30,6 +32,8 @@ READING_FIELDS = (
     "processes",
     "mig_enabled",
     "mig_devices",
+    "nvlink",
+    "vgpu_licensed",
 )
 
 
@@ -81,3 +85,14 @@ def mig_failed(gpu: Gpu) -> bool:
     """Whether the GPU may have MIG devices that this reading does not list."""
     failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)
     return any(field in ("mig_enabled", "mig_devices") for field in failed)
+
+
+def memories_of(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
+    """The GPU, then its MIG devices, grouped by the GPU instance whose memory they share."""
+    groups = defaultdict(list)
+    for device in gpu.mig_devices:
+        instance, _compute_instance = instance_of(device)
+        # Without an id, only a profile like 1c.3g.20gb shows that it has siblings.
+        alone = instance < 0 and device.profile and "c." not in device.profile
+        groups[device.uuid if alone else instance].append(device)
+    return [[gpu], *groups.values()]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anyio
@@ -17,7 +17,6 @@ from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.publisher import Annotator, Publisher
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.stream import Pace, Stream
-from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Xid
 
 # Whatever the interval, a late GPU soon proves hung or well, and the end of a fault is soon seen.
@@ -26,16 +25,15 @@ PERIOD_WHILE_FAILING = 1.0
 
 
 class Feed:
-    def __init__(
-        self, source: Source, visibility: Visibility, fatal_xids: Collection[int], interval: float
-    ) -> None:
-        self._publisher = Publisher(visibility, fatal_xids)
+    def __init__(self, source: Source, publisher: Publisher, interval: float) -> None:
+        self._publisher = publisher
+        self.previous: Publication | None = None  # Of the reading before the latest.
         self.annotator = Annotator()
         self.streams: set[Stream] = set()
         # Told whether the driver can be read, at first and then whenever that changes.
         self.on_readable: Callable[[bool], object] = lambda _readable: None
         self._source = source
-        self._journal = Journal(visibility.state)
+        self._journal = Journal(publisher.visibility.state)
         self._reads = SingleFlight(self._read)
         self._poller = Poller(self._reads.request, interval)
         self._periods = Counter([interval])  # How many parties need each poll period.
@@ -84,6 +82,7 @@ class Feed:
         sample_time_ns = time.time_ns()
         reading = await self._source.read()
         await self.annotator.prepare(reading)
+        self.previous = self._publisher.latest
         self._announce(
             self._publisher.publish_reading(reading, began, sample_time_ns, self.annotator)
         )

@@ -33,7 +33,7 @@ _UNREACHABLE = {
 }
 _FAULTS = {conditions.ROW_REMAP_FAILED.code, conditions.RECOVERY_REQUIRED}
 _UNHEALTHY = _UNREACHABLE | _FAULTS
-_XID_MEANINGS = {
+XID_MEANINGS = {
     48: "an uncorrectable memory error",
     63: "a memory row was marked for replacement",
     64: "a memory row could not be replaced",
@@ -116,7 +116,7 @@ class GpuHealth:
         health.Clear()
         health.conditions.extend(self._conditions.values())
         for code, span in self._xids.items():
-            meaning = f": {_XID_MEANINGS[code]}" if code in _XID_MEANINGS else ""
+            meaning = f": {XID_MEANINGS[code]}" if code in XID_MEANINGS else ""
             message = f"The driver reported XID {code}{meaning}."
             health.conditions.append(_since(span.first, f"XID_{code}", message))
         health.recent_xids.extend(self._recent)

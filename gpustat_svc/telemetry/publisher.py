@@ -25,14 +25,16 @@ class Annotator:
 
 
 class Publisher:
-    def __init__(self, visibility: Visibility, fatal_xids: Collection[int]) -> None:
+    def __init__(
+        self, visibility: Visibility, fatal_xids: Collection[int] = (), hostname: str | None = None
+    ) -> None:
         self.latest: Publication | None = None
-        self._visibility = visibility
+        self.visibility = visibility
         self._roster = Roster()
         # By UUID, or by index for a GPU that has never told it.
         self._health: defaultdict[str | int, GpuHealth] = defaultdict(lambda: GpuHealth(fatal_xids))
         self._constants = Snapshot(
-            hostname=valid_unicode(socket.gethostname()),
+            hostname=valid_unicode(hostname or socket.gethostname()),
             filtering_active=visibility.state.filtering_active,
         )
         self._constants.server_start_time.FromNanoseconds(time.time_ns())
@@ -41,7 +43,7 @@ class Publisher:
         self, reading: Snapshot, began: float, sample_time_ns: int, annotator: Annotator
     ) -> Publication:
         roster = self._roster.settle(reading)
-        gpus = self._visibility.apply(roster, reading.driver_version, self._roster.made_up)
+        gpus = self.visibility.apply(roster, reading.driver_version, self._roster.made_up)
         for gpu in gpus:
             health = self._health[gpu.uuid or gpu.index]
             health.observe(gpu, sample_time_ns)

@@ -155,6 +155,7 @@ class Snapshot(google.protobuf.message.Message):
     sequence: builtins.int
     """Grows by one with each reading or other change, from 1 at server start."""
     hostname: builtins.str
+    """The server's NODE_NAME, if that is set."""
     driver_version: builtins.str
     cuda_version: builtins.str
     simulated: builtins.bool
@@ -273,6 +274,8 @@ class Gpu(google.protobuf.message.Message):
     MIG_DEVICES_FIELD_NUMBER: builtins.int
     SHARING_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    NVLINK_FIELD_NUMBER: builtins.int
+    VGPU_LICENSED_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
     that was taken. Neither filtering nor the loss of another GPU renumbers it.
@@ -286,6 +289,8 @@ class Gpu(google.protobuf.message.Message):
     compute_capability: builtins.str
     compute_mode: global___ComputeMode.ValueType
     mig_enabled: builtins.bool
+    vgpu_licensed: builtins.bool
+    """Some vGPU feature has a licence. False, too, where none needs one."""
     @property
     def health(self) -> global___Health: ...
     @property
@@ -310,6 +315,8 @@ class Gpu(google.protobuf.message.Message):
     def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Missing]:
         """Why each absent reading is absent."""
 
+    @property
+    def nvlink(self) -> global___NvLink: ...
     def __init__(
         self,
         *,
@@ -332,9 +339,11 @@ class Gpu(google.protobuf.message.Message):
         mig_devices: collections.abc.Iterable[global___MigDevice] | None = ...,
         sharing: global___Sharing | None = ...,
         missing: collections.abc.Iterable[global___Missing] | None = ...,
+        nvlink: global___NvLink | None = ...,
+        vgpu_licensed: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -347,6 +356,8 @@ class Gpu(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pci_bus_id", b"_pci_bus_id"]) -> typing.Literal["pci_bus_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_vgpu_licensed", b"_vgpu_licensed"]) -> typing.Literal["vgpu_licensed"] | None: ...
 
 global___Gpu = Gpu
 
@@ -513,23 +524,88 @@ class ErrorCounts(google.protobuf.message.Message):
 
     ECC_CORRECTED_COUNT_FIELD_NUMBER: builtins.int
     ECC_UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    PCIE_REPLAY_COUNT_FIELD_NUMBER: builtins.int
+    REMAPPED_ROWS_FIELD_NUMBER: builtins.int
     ecc_corrected_count: builtins.int
     """Since the driver loaded."""
     ecc_uncorrected_count: builtins.int
+    pcie_replay_count: builtins.int
+    @property
+    def remapped_rows(self) -> global___RemappedRows: ...
     def __init__(
         self,
         *,
         ecc_corrected_count: builtins.int | None = ...,
         ecc_uncorrected_count: builtins.int | None = ...,
+        pcie_replay_count: builtins.int | None = ...,
+        remapped_rows: global___RemappedRows | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_pcie_replay_count", b"_pcie_replay_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "pcie_replay_count", b"pcie_replay_count", "remapped_rows", b"remapped_rows"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_pcie_replay_count", b"_pcie_replay_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "pcie_replay_count", b"pcie_replay_count", "remapped_rows", b"remapped_rows"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count"]) -> typing.Literal["ecc_corrected_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_uncorrected_count", b"_ecc_uncorrected_count"]) -> typing.Literal["ecc_uncorrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pcie_replay_count", b"_pcie_replay_count"]) -> typing.Literal["pcie_replay_count"] | None: ...
 
 global___ErrorCounts = ErrorCounts
+
+@typing.final
+class RemappedRows(google.protobuf.message.Message):
+    """Memory rows replaced by spares in the GPU's life, by the kind of error that they had."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    corrected_count: builtins.int
+    uncorrected_count: builtins.int
+    failed: builtins.bool
+    """A row could not be replaced."""
+    def __init__(
+        self,
+        *,
+        corrected_count: builtins.int | None = ...,
+        uncorrected_count: builtins.int | None = ...,
+        failed: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "uncorrected_count", b"uncorrected_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "uncorrected_count", b"uncorrected_count"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_corrected_count", b"_corrected_count"]) -> typing.Literal["corrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_failed", b"_failed"]) -> typing.Literal["failed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_uncorrected_count", b"_uncorrected_count"]) -> typing.Literal["uncorrected_count"] | None: ...
+
+global___RemappedRows = RemappedRows
+
+@typing.final
+class NvLink(google.protobuf.message.Message):
+    """Payload over all links, since the driver loaded."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SENT_BYTES_FIELD_NUMBER: builtins.int
+    RECEIVED_BYTES_FIELD_NUMBER: builtins.int
+    sent_bytes: builtins.int
+    received_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        sent_bytes: builtins.int | None = ...,
+        received_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_received_bytes", b"_received_bytes", "_sent_bytes", b"_sent_bytes", "received_bytes", b"received_bytes", "sent_bytes", b"sent_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_received_bytes", b"_received_bytes", "_sent_bytes", b"_sent_bytes", "received_bytes", b"received_bytes", "sent_bytes", b"sent_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_received_bytes", b"_received_bytes"]) -> typing.Literal["received_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sent_bytes", b"_sent_bytes"]) -> typing.Literal["sent_bytes"] | None: ...
+
+global___NvLink = NvLink
 
 @typing.final
 class Health(google.protobuf.message.Message):

@@ -54,6 +54,7 @@ def _gpu(element):
         else sum(map(_REASON_BITS.get, reasons)),
         ecc_corrected=answer("errors.ecc_corrected_count"),
         ecc_uncorrected=answer("errors.ecc_uncorrected_count"),
+        pcie_replays=answer("errors.pcie_replay_count"),
         mig_mode=answer("mig_enabled", "mig_enabled"),
     )
     # Captures name no MIG device, so those UUIDs are made up.

@@ -87,6 +87,9 @@ class Gpu:
     ecc_corrected: object = 0
     ecc_uncorrected: object = 0
     remapped_rows: object = (0, 0, 0, 0)  # Corrected, uncorrected, pending, failed.
+    pcie_replays: object = 0
+    nvlink_kib: object = (0, 0)  # In each direction: a count, and its growth each second.
+    licences: object = ()  # Whether each vGPU feature is licensed.
     recovery_action: object = 0
     compute_mode: object = 0
     event_types: object = 0xFF
@@ -125,6 +128,10 @@ class Gpu:
             "TotalEccErrors/0": self.ecc_corrected,
             "TotalEccErrors/1": self.ecc_uncorrected,
             "RemappedRows": self.remapped_rows,
+            "PcieReplayCounter": self.pcie_replays,
+            "Field/138": self.nvlink_kib,
+            "Field/139": self.nvlink_kib,
+            "GridLicensableFeatures": self.licences,
             "Field/230": self.recovery_action,
             "ComputeMode": self.compute_mode,
             "SupportedEventTypes": self.event_types,

@@ -105,6 +105,7 @@ NUMBER(EnforcedPowerLimit, unsigned)
 NUMBER(PowerManagementLimit, unsigned)
 NUMBER(TotalEnergyConsumption, unsigned long long)
 NUMBER(FanSpeed, unsigned)
+NUMBER(PcieReplayCounter, unsigned)
 NUMBER(CurrentClocksEventReasons, unsigned long long)
 NUMBER(CurrentClocksThrottleReasons, unsigned long long)
 NUMBER(ComputeMode, nvmlComputeMode_t)
@@ -167,6 +168,16 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t d, unsigned *corrected, unsi
 
 static nvmlReturn_t field_value(nvmlDevice_t d, nvmlFieldValue_t *field) {
     ASK_AT(d, "Field", field->fieldId);
+    if (field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX ||
+        field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX) {
+        /* A count, and how much it grows each second. Any scope but this is one idle link. */
+        struct timespec now;
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        unsigned long long count = a.at[0] + (now.tv_sec + now.tv_nsec / 1e9) * a.at[1];
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        field->value.ullVal = field->scopeId == 0xFFFFFFFF ? count : 0;
+        return status;
+    }
     field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
     field->value.ullVal = ~0ULL; /* Only the member that valueType names is to be trusted. */
     field->value.uiVal = a.at[0];
@@ -176,6 +187,14 @@ static nvmlReturn_t field_value(nvmlDevice_t d, nvmlFieldValue_t *field) {
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
     for (int i = 0; i < count; i++) fields[i].nvmlReturn = field_value(d, &fields[i]);
     return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGridLicensableFeatures_v4(nvmlDevice_t d,
+                                                    nvmlGridLicensableFeatures_t *out) {
+    ASK(d, "GridLicensableFeatures");
+    *out = (nvmlGridLicensableFeatures_t){a.count > 0, a.count};
+    for (unsigned i = 0; i < a.count; i++) out->gridLicensableFeatures[i].featureState = a.at[i];
+    return status;
 }
 
 /* MIG */

@@ -33,6 +33,8 @@ FIELDS = {
     "memory_mhz": ["clocks.memory_mhz"],
     "ecc_corrected": ["errors.ecc_corrected_count"],
     "ecc_uncorrected": ["errors.ecc_uncorrected_count"],
+    "pcie_replays": ["errors.pcie_replay_count"],
+    "nvlink_kib": ["nvlink"],
     "mig_mode": ["mig_enabled"],
 }
 
@@ -178,6 +180,8 @@ def test_older_drivers_are_read_through_their_older_calls(machine, serve):
     assert gpu.thermal.gpu_celsius == 50
     assert gpu.clocks.throttle_reasons == ["sw_power_cap", "0x8000"]
     assert missing(gpu) == NO_FAN | {
+        "errors.remapped_rows": "UNSUPPORTED",
+        "nvlink": "UNSUPPORTED",
         "thermal.memory_celsius": "UNSUPPORTED",
         "health.recent_xids": "UNSUPPORTED",
     }

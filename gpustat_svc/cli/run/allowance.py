@@ -23,9 +23,12 @@ def read_locally(environment: Mapping[str, str]) -> list[str] | None:
     """The UUIDs that a CUDA program would find here. None if the driver cannot be read."""
     from gpustat_svc.sources.nvml import NvmlSource
     from gpustat_svc.telemetry.feed import Feed
+    from gpustat_svc.telemetry.publisher import Publisher
 
     async def read() -> list[str] | None:
-        feed = Feed(NvmlSource(Path("/")), Visibility(environment, "cuda"), (), interval=3600)
+        feed = Feed(
+            NvmlSource(Path("/")), Publisher(Visibility(environment, "cuda")), interval=3600
+        )
         running = asyncio.create_task(feed.run())
         try:
             publication = await feed.get()

@@ -107,6 +107,8 @@ class GpuReader:
         mig_handles = mig.read_mig(probe, handle)
         if MISSING_REASON_DENIED in reasons and not mig_handles:
             return unread(self._index, self._uuid, MISSING_REASON_DENIED, conditions.ACCESS_DENIED)
+        if not gpu.HasField("vgpu_licensed") and not sensors.read_licence(probe, handle):
+            self._identity.vgpu_licensed = gpu.vgpu_licensed
         processes.read_processes(probe, handle, mig_handles)
         return gpu
 
@@ -115,9 +117,9 @@ class GpuReader:
         if self._identity.uuid == gpu.uuid:
             gpu.MergeFrom(self._identity)
             return
+        self._identity = Gpu()
         sensors.read_identity(probe, handle)
         if all(missing.reason == MISSING_REASON_UNSUPPORTED for missing in gpu.missing):
-            self._identity = Gpu()
             self._identity.CopyFrom(gpu)
 
     def _failed(self, condition: Condition) -> Gpu:

@@ -1,10 +1,10 @@
 """One GPU's identity and figures, a few NVML calls each."""
 
-from typing import Any
-
 import pynvml
 
 from gpustat_svc.sources import conditions
+from gpustat_svc.sources.worker import fields
+from gpustat_svc.sources.worker.fields import Fields
 from gpustat_svc.sources.worker.probe import Handle, Probe, newest, within
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_DEFAULT,
@@ -21,6 +21,7 @@ MAX_MHZ = 100_000
 MAX_CELSIUS = 200
 MAX_FAN_PERCENT = 200  # NVML allows more than 100.
 MAX_COUNTER = (1 << 63) - 1
+MAX_SMALL_COUNTER = (1 << 32) - 2
 
 _THROTTLE_REASONS = {
     0x1: "gpu_idle",
@@ -47,10 +48,6 @@ _RECOVERY_ACTIONS = {
     3: "peer-to-peer traffic to be drained",
     4: "the GPU to be drained and reset",
 }
-_MEMORY_TEMPERATURE = 82
-_RECOVERY_ACTION = 230
-# The member of nvmlValue_t for each nvmlValueType_t.
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 def read_identity(probe: Probe, handle: Handle) -> None:
@@ -69,12 +66,27 @@ def read_figures(probe: Probe, handle: Handle) -> None:
     read_memory(probe, handle, probe.gpu.memory, "memory")
     _read_utilization(probe, handle)
     _read_power(probe, handle)
-    _read_thermal(probe, handle)
+    values = Fields(handle)
+    _read_thermal(probe, handle, values)
     _read_clocks(probe, handle)
-    _read_faults(probe, handle)
+    _read_faults(probe, handle, values)
+    with probe("nvlink"):
+        sent = values.get(fields.NVLINK_KIB_SENT, 0, MAX_COUNTER >> 10)
+        received = values.get(fields.NVLINK_KIB_RECEIVED, 0, MAX_COUNTER >> 10)
+        probe.gpu.nvlink.sent_bytes, probe.gpu.nvlink.received_bytes = sent << 10, received << 10
     with probe("compute_mode"):
         mode = within(pynvml.nvmlDeviceGetComputeMode(handle), 0, len(_COMPUTE_MODES) - 1)
         probe.gpu.compute_mode = _COMPUTE_MODES[mode]
+
+
+def read_licence(probe: Probe, handle: Handle) -> bool:
+    """Tells whether the answer can change. On a GPU that is not virtual, it cannot."""
+    with probe("vgpu_licensed"):
+        answer = pynvml.nvmlDeviceGetGridLicensableFeatures(handle)
+        features = answer.gridLicensableFeatures[: answer.licensableFeaturesCount]
+        probe.gpu.vgpu_licensed = any(feature.featureState for feature in features)
+        return bool(answer.isGridLicenseSupported)
+    return True
 
 
 def read_memory(probe: Probe, handle: Handle, memory: Memory, field: str) -> None:
@@ -126,7 +138,7 @@ def _read_power(probe: Probe, handle: Handle) -> None:
         power.energy_joules = within(millijoules, 0, MAX_COUNTER) / 1000
 
 
-def _read_thermal(probe: Probe, handle: Handle) -> None:
+def _read_thermal(probe: Probe, handle: Handle, values: Fields) -> None:
     thermal = probe.gpu.thermal
     with probe("thermal.gpu_celsius"):
         celsius = newest(
@@ -135,8 +147,7 @@ def _read_thermal(probe: Probe, handle: Handle) -> None:
         )
         thermal.gpu_celsius = within(celsius, -MAX_CELSIUS, MAX_CELSIUS)
     with probe("thermal.memory_celsius"):
-        celsius = _field_value(handle, _MEMORY_TEMPERATURE)
-        thermal.memory_celsius = within(celsius, -MAX_CELSIUS, MAX_CELSIUS)
+        thermal.memory_celsius = values.get(fields.MEMORY_TEMPERATURE, -MAX_CELSIUS, MAX_CELSIUS)
     with probe("thermal.fan_percent"):
         thermal.fan_percent = within(pynvml.nvmlDeviceGetFanSpeed(handle), 0, MAX_FAN_PERCENT)
 
@@ -159,7 +170,7 @@ def _read_clocks(probe: Probe, handle: Handle) -> None:
         clocks.throttle_reasons.extend(_THROTTLE_REASONS.get(bit) or hex(bit) for bit in bits)
 
 
-def _read_faults(probe: Probe, handle: Handle) -> None:
+def _read_faults(probe: Probe, handle: Handle, values: Fields) -> None:
     errors = probe.gpu.errors
     with probe("errors.ecc_corrected_count"):
         errors.ecc_corrected_count = pynvml.nvmlDeviceGetTotalEccErrors(
@@ -169,23 +180,23 @@ def _read_faults(probe: Probe, handle: Handle) -> None:
         errors.ecc_uncorrected_count = pynvml.nvmlDeviceGetTotalEccErrors(
             handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         )
-    with probe(conditions.FIELD, optional=True):
-        _corrected, _uncorrected, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
+    with probe("errors.pcie_replay_count"):
+        replays = pynvml.nvmlDeviceGetPcieReplayCounter(handle)
+        errors.pcie_replay_count = within(replays, 0, MAX_SMALL_COUNTER)
+    with probe("errors.remapped_rows"):
+        corrected, uncorrected, pending, failed = pynvml.nvmlDeviceGetRemappedRows(handle)
         if failed:
             probe.report(conditions.ROW_REMAP_FAILED)
         if pending:
             probe.report(conditions.ROW_REMAP_PENDING)
+        within(max(corrected, uncorrected), 0, MAX_SMALL_COUNTER)
+        rows = errors.remapped_rows
+        rows.corrected_count, rows.uncorrected_count = corrected, uncorrected
+        rows.failed = bool(failed)
+    reason = None if errors.HasField("remapped_rows") else probe.gpu.missing[-1].reason
+    if reason and reason != MISSING_REASON_UNSUPPORTED:
+        probe.lacks(conditions.FIELD, reason)
     with probe(conditions.FIELD, optional=True):
-        if action := _field_value(handle, _RECOVERY_ACTION):
+        if action := values.get(fields.RECOVERY_ACTION, -MAX_COUNTER, MAX_COUNTER):
             words = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
             probe.report(conditions.recovery_required(words))
-
-
-def _field_value(handle: Handle, field_id: int) -> int:
-    answer: Any = pynvml.nvmlDeviceGetFieldValues(handle, [field_id])[0]
-    if answer.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # A driver older than the field.
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    if answer.nvmlReturn != pynvml.NVML_SUCCESS:
-        raise pynvml.NVMLError(answer.nvmlReturn)
-    member = _VALUE_MEMBERS[within(answer.valueType, 0, len(_VALUE_MEMBERS) - 1)]
-    return int(within(getattr(answer.value, member), -MAX_COUNTER, MAX_COUNTER))

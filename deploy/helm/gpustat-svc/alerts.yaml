@@ -1,0 +1,53 @@
+# Prometheus alert rules. Without the Operator, list this file under rule_files.
+groups:
+  - name: gpustat-svc
+    rules:
+      - alert: GpuAgentDown
+        expr: up == 0 and on (job, instance) last_over_time(gpustat_info[1d])
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The GPU agent at {{ $labels.instance }} cannot be scraped."
+      - alert: GpuDriverUnreadable
+        expr: gpustat_driver_error{code!="PAUSED"}
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its GPU driver: {{ $labels.code }}."
+          description: "`gpustat-svc doctor` on that node gives the cause and a fix."
+      - alert: GpuReadingsStale
+        expr: gpustat_sample_age_seconds > 120
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The GPU readings of {{ $labels.instance }} are over two minutes old."
+      - alert: GpuUnhealthy
+        expr: gpustat_gpu_health{state="unhealthy"} == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} should get no work."
+          description: "gpustat_gpu_condition has the cause."
+      - alert: GpuDegraded
+        expr: gpustat_gpu_health{state="degraded"} == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is slowed down or needs care."
+          description: "gpustat_gpu_condition has the cause."
+      - alert: SharedGpuNearlyFull
+        expr: >-
+          DCGM_FI_DEV_FB_FREE / (DCGM_FI_DEV_FB_FREE + DCGM_FI_DEV_FB_USED) < 0.02
+          and on (instance, UUID) gpustat_replicas_held > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Several pods share GPU {{ $labels.gpu }} of {{ $labels.instance }}, and it is full."
+          description: "gpustat_tenant_used_bytes shows who uses what."
+      - alert: GpuLeaseOverrun
+        expr: gpustat_lease_overrun_bytes > 256 * 1024 * 1024
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A holder on GPU {{ $labels.gpu }} of {{ $labels.instance }} uses more than it leased."
+          description: "`gpustat-svc show` names the holder."

@@ -1,0 +1,28 @@
+{{- define "gpustat.name" -}}
+{{ .Release.Name | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Takes the context and a component. */}}
+{{- define "gpustat.labels" -}}
+app.kubernetes.io/name: gpustat-svc
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gpustat.image" -}}
+{{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
+{{- define "gpustat.agentSecret" -}}
+{{ .Values.tls.agentSecret | default (printf "%s-agent-tls" (include "gpustat.name" .)) }}
+{{- end }}
+
+{{- define "gpustat.clientSecret" -}}
+{{ .Values.tls.clientSecret | default (printf "%s-client-tls" (include "gpustat.name" .)) }}
+{{- end }}
+
+{{- define "gpustat.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: { drop: [ALL] }
+{{- end }}

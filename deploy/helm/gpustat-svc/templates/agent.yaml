@@ -1,0 +1,117 @@
+{{- $agent := .Values.agent }}
+{{- $root := or $agent.placements $agent.tenants $agent.cdi }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "gpustat.name" . }}-agent
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpustat.labels" (list . "agent") | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpustat.labels" (list . "agent") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpustat.labels" (list . "agent") | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      # A Service named gpustat would otherwise set GPUSTAT_* variables, which are options.
+      enableServiceLinks: false
+      hostPID: {{ $agent.tenants }}
+      {{- with $agent.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      {{- with $agent.priorityClassName }}
+      priorityClassName: {{ . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson $agent.nodeSelector }}
+      tolerations: {{ toJson $agent.tolerations }}
+      securityContext:
+        runAsNonRoot: {{ not $root }}
+        runAsUser: {{ ternary 0 65534 $root }}
+        runAsGroup: 65534
+        fsGroup: 65534
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: agent
+          image: {{ include "gpustat.image" . }}
+          args:
+            - serve
+            - --listen=0.0.0.0:{{ $agent.port }}
+            - --listen=unix:/run/gpustat/gpustat.sock
+            - --tls-cert=/etc/gpustat/tls/tls.crt
+            - --tls-key=/etc/gpustat/tls/tls.key
+            - --tls-client-ca=/etc/gpustat/tls/ca.crt
+            - --log-format=json
+            {{- if .Values.metrics.enabled }}
+            - --http=0.0.0.0:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- if $agent.placements }}
+            - --kubelet-socket=/run/pod-resources/kubelet.sock
+            {{- end }}
+            {{- if $agent.cdi }}
+            - --host-root=/host
+            {{- end }}
+            {{- if $agent.devicePluginConfig.name }}
+            - --device-plugin-config=/etc/gpustat/device-plugin
+            {{- with $agent.devicePluginConfig.key }}
+            - {{ printf "--device-plugin-config-key=%v" . | quote }}
+            {{- end }}
+            {{- end }}
+            {{- range $agent.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - { name: NVIDIA_VISIBLE_DEVICES, value: all }
+            - { name: NVIDIA_DRIVER_CAPABILITIES, value: utility }
+            - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
+            # For the probes, and for `kubectl exec`.
+            - { name: GPUSTAT_SERVER, value: "unix:/run/gpustat/gpustat.sock" }
+          ports:
+            - { name: grpc, containerPort: {{ $agent.port }}, hostPort: {{ $agent.port }} }
+            {{- if .Values.metrics.enabled }}
+            - { name: metrics, containerPort: {{ .Values.metrics.port }} }
+            {{- end }}
+          # The kubelet's own probes cannot show a client certificate, so these use the socket.
+          # `config` answers without a driver, which no restart would bring back. `show` does not.
+          livenessProbe:
+            exec: { command: [gpustat-svc, config, --json] }
+            periodSeconds: 60
+            timeoutSeconds: 15
+          readinessProbe:
+            exec: { command: [gpustat-svc, show, --json] }
+            periodSeconds: 30
+            timeoutSeconds: 15
+          resources: {{ toJson $agent.resources }}
+          securityContext: {{- include "gpustat.confined" . | nindent 12 }}
+          volumeMounts:
+            - { name: socket, mountPath: /run/gpustat }
+            - { name: tls, mountPath: /etc/gpustat/tls, readOnly: true }
+            {{- if $agent.placements }}
+            - { name: pod-resources, mountPath: /run/pod-resources, readOnly: true }
+            {{- end }}
+            {{- if $agent.cdi }}
+            - { name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer }
+            {{- else if $agent.tenants }}
+            - { name: pod-logs, mountPath: /var/log/pods, readOnly: true }
+            {{- end }}
+            {{- if $agent.devicePluginConfig.name }}
+            - { name: device-plugin, mountPath: /etc/gpustat/device-plugin, readOnly: true }
+            {{- end }}
+      volumes:
+        - { name: socket, emptyDir: {} }
+        - name: tls
+          secret: { secretName: {{ include "gpustat.agentSecret" . }}, defaultMode: 0440 }
+        {{- if $agent.placements }}
+        # The directory, because each start of the kubelet makes the socket anew.
+        - name: pod-resources
+          hostPath: { path: {{ $agent.kubeletRoot }}/pod-resources, type: Directory }
+        {{- end }}
+        {{- if $agent.cdi }}
+        - { name: host, hostPath: { path: /, type: Directory } }
+        {{- else if $agent.tenants }}
+        - { name: pod-logs, hostPath: { path: /var/log/pods, type: Directory } }
+        {{- end }}
+        {{- with $agent.devicePluginConfig.name }}
+        - { name: device-plugin, configMap: { name: {{ quote . }}, optional: true } }
+        {{- end }}

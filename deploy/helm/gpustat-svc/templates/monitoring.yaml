@@ -1,0 +1,29 @@
+{{- if and .Values.metrics.enabled .Values.metrics.operator }}
+{{- $secret := include "gpustat.clientSecret" . }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpustat.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.metrics.labels }}
+spec:
+  selector:
+    matchLabels: {{- include "gpustat.labels" (list . "agent") | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      scheme: https
+      honorLabels: true # A tenant's namespace and pod must not give way to the agent's.
+      tlsConfig:
+        serverName: {{ .Values.tls.serverName }}
+        ca: { secret: { name: {{ $secret }}, key: ca.crt } }
+        cert: { secret: { name: {{ $secret }}, key: tls.crt } }
+        keySecret: { name: {{ $secret }}, key: tls.key }
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "gpustat.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.metrics.labels }}
+spec: {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}

@@ -1,0 +1,52 @@
+{{- if .Values.scheduler.enabled }}
+{{- $name := printf "%s-scheduler" (include "gpustat.name" .) }}
+{{- $prefix := printf "%s-%s" .Release.Namespace (include "gpustat.name" .) }}
+{{- $extender := printf "%s-extender" $prefix }}
+{{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+---
+# All that the extender needs. The rest below is for the scheduler, which shares its pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $extender }}
+rules:
+  - { apiGroups: [""], resources: [pods], verbs: [get, list, watch] }
+  - { apiGroups: [""], resources: [nodes], verbs: [list, watch] }
+  - { apiGroups: [""], resources: [pods/binding], verbs: [create] }
+{{- range $suffix, $role := dict "extender" $extender "scheduler" "system:kube-scheduler" "volumes" "system:volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $prefix }}-{{ $suffix }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $role }} }
+subjects: {{ toJson $subjects }}
+{{- end }}
+---
+# system:kube-scheduler covers only the first scheduler's lease.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+{{- range list (list .Release.Namespace $name) (list "kube-system" "extension-apiserver-authentication-reader") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $prefix }}-{{ last . }}
+  namespace: {{ first . }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ last . }} }
+subjects: {{ toJson $subjects }}
+{{- end }}
+{{- end }}

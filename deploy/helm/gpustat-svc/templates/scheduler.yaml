@@ -1,0 +1,96 @@
+{{- define "gpustat.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceName: {{ include "gpustat.name" . }}-scheduler
+  resourceNamespace: {{ .Release.Namespace }}
+profiles:
+  - schedulerName: {{ quote .Values.scheduler.name }}
+extenders:
+  # It has no managedResources, which cannot name every MIG profile: all pods come to it.
+  - urlPrefix: http://127.0.0.1:50052
+    filterVerb: filter
+    bindVerb: bind
+    nodeCacheCapable: true
+    httpTimeout: 30s # Bindings to one node take turns.
+    ignorable: false # If it were, the scheduler would bind a pod that the extender has refused.
+{{- end }}
+{{- if .Values.scheduler.enabled }}
+{{- $scheduler := .Values.scheduler }}
+{{- $name := printf "%s-scheduler" (include "gpustat.name" .) }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+data:
+  config.yaml: | {{- include "gpustat.schedulerConfig" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+spec:
+  # A node's lock is within one extender, so two must never bind at once.
+  replicas: 1
+  strategy: { type: Recreate }
+  selector:
+    matchLabels: {{- include "gpustat.labels" (list . "scheduler") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "gpustat.schedulerConfig" . | sha256sum }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson $scheduler.nodeSelector }}
+      tolerations: {{ toJson $scheduler.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65534
+        runAsGroup: 65534
+        fsGroup: 65534
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: scheduler
+          image: {{ required "Set scheduler.image to kube-scheduler's image, at your cluster's version." $scheduler.image | quote }}
+          command: [kube-scheduler, --config=/etc/scheduler/config.yaml]
+          livenessProbe:
+            httpGet: { path: /healthz, port: 10259, scheme: HTTPS }
+            initialDelaySeconds: 15
+          resources: {{ toJson $scheduler.resources }}
+          securityContext: {{- include "gpustat.confined" . | nindent 12 }}
+          volumeMounts:
+            - { name: config, mountPath: /etc/scheduler, readOnly: true }
+        - name: extender
+          image: {{ include "gpustat.image" . }}
+          args:
+            - extender
+            - --listen=127.0.0.1:50052
+            - --agent-port={{ .Values.agent.port }}
+            - --tls-ca=/etc/gpustat/tls/ca.crt
+            - --tls-cert=/etc/gpustat/tls/tls.crt
+            - --tls-key=/etc/gpustat/tls/tls.key
+            - --tls-server-name={{ .Values.tls.serverName }}
+            - --log-format=json
+            {{- with $scheduler.defaultGpuMemory }}
+            - --default-gpu-memory={{ . }}
+            {{- end }}
+            {{- range $scheduler.extender.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          resources: {{ toJson $scheduler.extender.resources }}
+          securityContext: {{- include "gpustat.confined" . | nindent 12 }}
+          volumeMounts:
+            - { name: tls, mountPath: /etc/gpustat/tls, readOnly: true }
+      volumes:
+        - { name: config, configMap: { name: {{ $name }} } }
+        - name: tls
+          secret: { secretName: {{ include "gpustat.clientSecret" . }}, defaultMode: 0440 }
+{{- end }}

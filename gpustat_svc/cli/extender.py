@@ -1,0 +1,81 @@
+"""The `extender` command."""
+
+import gc
+from pathlib import Path
+
+import click
+
+from gpustat_client import Tls
+from gpustat_client.address import TcpAddress
+from gpustat_client.tls import PemFiles
+from gpustat_svc.cli import logs, values
+from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
+from gpustat_svc.cli.output import EXIT_UNAVAILABLE, Failure
+
+
+@click.command()
+@setting(
+    "--listen",
+    type=values.tcp_address,
+    default="127.0.0.1:50052",
+    metavar="ADDR",
+    help="host:port, for kube-scheduler.",
+)
+@file_setting("--kubeconfig", "How to reach the API server.  [default: the pod's service account]")
+@setting(
+    "--agent-port",
+    type=click.IntRange(1, 65535),
+    default=50051,
+    metavar="PORT",
+    help="Of the agent at each node's InternalIP.",
+)
+@setting(
+    "--default-gpu-memory",
+    type=values.memory,
+    metavar="SIZE",
+    help="For each replica of a pod that declares none.  [default: refuse the pod]",
+)
+@setting("--allow-simulated", is_flag=True, help="Believe agents whose figures are made up.")
+@tls_options
+@setting("--insecure", is_flag=True, help="Allow a non-loopback --listen.")
+@log_option
+def extender(
+    listen: TcpAddress,
+    kubeconfig: Path | None,
+    agent_port: int,
+    default_gpu_memory: int | None,
+    allow_simulated: bool,
+    tls: Tls | None,
+    insecure: bool,
+    log_format: str,
+) -> None:
+    """Keep kube-scheduler from putting more declared memory on a shared GPU than it has.
+
+    The TLS options are for calling the agents.
+    """
+    import uvloop
+
+    from gpustat_svc.sockets import StartError, allow_many_connections
+
+    try:
+        from gpustat_svc.extender.api import ApiError
+    except ModuleNotFoundError as error:
+        raise click.UsageError("It needs an extra: install gpustat-svc[extender].") from error
+    from gpustat_svc.extender.agent import AgentSettings
+    from gpustat_svc.extender.app import serve
+    from gpustat_svc.extender.cluster import Cluster
+
+    try:
+        PemFiles(tls or Tls())  # Fail now, and not once for each node.
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    logs.set_up(log_format)
+    allow_many_connections()
+    gc.freeze()
+    cluster = Cluster(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
+    try:
+        uvloop.run(serve(cluster, listen, kubeconfig, insecure))
+    except StartError as error:
+        raise click.UsageError(str(error)) from error
+    except ApiError as error:
+        raise Failure(f"Cannot list the pods and nodes: {error}", EXIT_UNAVAILABLE) from error

@@ -1,0 +1,125 @@
+"""Follows the agent of one node."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import NoReturn
+
+import anyio
+
+from gpustat_client import AsyncClient, GpuStatsError, Tls
+from gpustat_client.address import TcpAddress
+from gpustat_svc.extender.objects import Node
+from gpustat_svc.extender.refusal import Refusal
+from gpustat_svc.extender.standing import FIELDS, Report
+from gpustat_svc.text import plain
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+INTERVAL = 2.0
+STALE_AFTER = 7.0
+TIMEOUT = 3.0
+FIRST_RETRY, SLOWEST_RETRY = 0.2, 4.0
+
+_UNREACHABLE = "had a GPU agent that cannot be reached"
+_STALE = "had a GPU agent whose readings are out of date"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    port: int
+    tls: Tls | None = None
+    allow_simulated: bool = False
+
+
+class Agent:
+    def __init__(self, node: Node, settings: AgentSettings, on_report: Callable[[], None]) -> None:
+        self.address = node.address
+        self.report = Report()
+        self.heard = asyncio.Event()  # It has answered, or failed to, at least once.
+        self._name = node.name
+        self._settings = settings
+        self._on_report = on_report
+        self._client: AsyncClient | None = None
+        self._task = asyncio.create_task(self._follow())
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def ask_now(self) -> Report:
+        """From a new reading."""
+        if not self._client:
+            return self.report
+        try:
+            return self._judged(await self._client.snapshot(fields=FIELDS, max_age=0))
+        except GpuStatsError as error:
+            return self._failed(error)
+
+    async def _follow(self) -> None:
+        delay = FIRST_RETRY
+        try:
+            while True:
+                try:
+                    await self._watch()
+                    failure = Report(self.report.snapshot, Refusal(_STALE, "it has fallen silent"))
+                except (GpuStatsError, ValueError) as error:
+                    failure = self._failed(error)
+                delay = min(2 * delay, SLOWEST_RETRY) if self.report.trouble else FIRST_RETRY
+                self._note(failure)
+                await asyncio.sleep(delay * random.uniform(0.5, 1))
+        finally:
+            if self._client:
+                await self._client.close()
+
+    async def _watch(self) -> None:
+        """Until it falls silent."""
+        if not self.address:
+            raise ValueError("the node has no InternalIP")
+        target = str(TcpAddress(self.address, self._settings.port))
+        self._client = self._client or AsyncClient(target, timeout=TIMEOUT, tls=self._settings.tls)
+        snapshots = self._client.watch(fields=FIELDS, interval=INTERVAL, on_disconnect=_give_up)
+        async with aclosing(snapshots):
+            with anyio.move_on_after(STALE_AFTER) as silence:
+                async for snapshot in snapshots:
+                    silence.deadline = anyio.current_time() + STALE_AFTER
+                    self._note(self._judged(snapshot))
+
+    def _judged(self, snapshot: Snapshot) -> Report:
+        if snapshot.simulated and not self._settings.allow_simulated:
+            return Report(None, Refusal("had a GPU agent that is simulated"))
+        if snapshot.error.code:
+            return Report(snapshot, _no_driver(snapshot.error.code))
+        if (age := time.time() - snapshot.sample_time.ToNanoseconds() / 1e9) > STALE_AFTER:
+            return Report(snapshot, Refusal(_STALE, f"by {age:.0f}s or its clock is wrong"))
+        return Report(snapshot, None)
+
+    def _failed(self, error: Exception) -> Report:
+        code = error.code if isinstance(error, GpuStatsError) else None
+        if code and code not in ("SHUTTING_DOWN", "TOO_MANY_STREAMS", "BAD_REQUEST", "INTERNAL"):
+            return Report(self.report.snapshot, _no_driver(code))
+        return Report(
+            self.report.snapshot, Refusal(_UNREACHABLE, plain(str(error).rstrip("."))[:200])
+        )
+
+    def _note(self, report: Report) -> None:
+        before, self.report = self.report.trouble, report
+        if report.trouble and (not before or before.summary != report.trouble.summary):
+            log.warning("The node %s %s.", self._name, report.trouble)
+        elif before and not report.trouble and self.heard.is_set():
+            log.info("The agent of %s is in order again.", self._name)
+        self.heard.set()
+        self._on_report()
+
+
+def _no_driver(code: str) -> Refusal:
+    return Refusal("had a GPU agent that cannot read the driver", plain(code))
+
+
+def _give_up(error: GpuStatsError) -> NoReturn:
+    """The client would try again every second, which is too often for a cluster of dead agents."""
+    raise error

@@ -1,0 +1,77 @@
+"""The extender's life: list the cluster, follow it, and answer."""
+
+import logging
+import signal
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import anyio
+from aiohttp import web
+
+import gpustat_svc
+from gpustat_client.address import TcpAddress
+from gpustat_svc import sockets
+from gpustat_svc.extender.api import connect
+from gpustat_svc.extender.cluster import Cluster
+from gpustat_svc.extender.mirror import Mirror
+from gpustat_svc.extender.protocol import make_app
+from gpustat_svc.extender.verbs import FIRST_WORD_PATIENCE, Verbs
+from gpustat_svc.sockets import StartError
+
+STOP_GRACE = 5.0  # For bindings in flight.
+
+log = logging.getLogger(__name__)
+
+
+async def serve(
+    cluster: Cluster, address: TcpAddress, kubeconfig: Path | None, insecure: bool
+) -> None:
+    """Until SIGTERM or SIGINT. Raises StartError, or ApiError if the first lists cannot be had."""
+    endpoints = sockets.resolve(address)
+    if not insecure and not all(endpoint.is_loopback for endpoint in endpoints):
+        raise StartError(
+            f"{address} is not a loopback address, and whoever can connect can bind pods. Run the "
+            "extender in the scheduler's pod, or give --insecure."
+        )
+    with ExitStack() as cleanup:
+        try:
+            listeners = sockets.bind(endpoints, cleanup)
+        except OSError as error:
+            raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
+        cleanup.callback(cluster.close)
+        async with connect(kubeconfig) as api:
+            mirrors = [
+                Mirror(api, "pods", cluster.put_pod, cluster.drop_pod),
+                Mirror(api, "nodes", cluster.put_node, cluster.drop_node),
+            ]
+            for mirror in mirrors:
+                await mirror.load()
+            runner = web.AppRunner(
+                make_app(Verbs(api, cluster, mirrors)), access_log=None, shutdown_timeout=STOP_GRACE
+            )
+            async with anyio.create_task_group() as tasks:
+                for mirror in mirrors:
+                    tasks.start_soon(mirror.follow)
+                await _hear_from_agents(cluster)
+                await _answer(runner, listeners, address)
+                tasks.cancel_scope.cancel()
+
+
+async def _hear_from_agents(cluster: Cluster) -> None:
+    with anyio.move_on_after(FIRST_WORD_PATIENCE):
+        for agent in [site.agent for site in cluster.sites.values() if site.agent]:
+            await agent.heard.wait()
+
+
+async def _answer(
+    runner: web.AppRunner, listeners: list[socket.socket], address: TcpAddress
+) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        await runner.setup()
+        for listener in listeners:
+            await web.SockSite(runner, listener).start()
+        bound = address._replace(port=listeners[0].getsockname()[1])
+        log.info("The gpustat-svc %s extender is listening on %s.", gpustat_svc.__version__, bound)
+        log.info("Stopping on %s.", (await anext(signals)).name)
+        await runner.cleanup()

@@ -1,0 +1,119 @@
+"""The nodes, their pods and their agents. Each node's standing is ready before it is asked for."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpustat_svc.extender.agent import Agent, AgentSettings
+from gpustat_svc.extender.objects import Json, Node, Pod, read_node, read_pod
+from gpustat_svc.extender.standing import Report, Standing, take_standing
+
+# The API server gives up on a request after a minute, so by then no lost Binding can still land.
+DOUBT_SECONDS = 90.0
+
+
+@dataclass
+class Site:
+    """What is known under one node's name. Its pods may come before it, or outlast it."""
+
+    node: Node | None = None
+    uid: str = ""
+    agent: Agent | None = None
+    # By UID, and only those that have GPUs.
+    pods: dict[str, Pod] = field(default_factory=dict)
+    # Those that were sent a Binding, which the watch is yet to show.
+    expected: dict[str, Pod] = field(default_factory=dict)
+    standing: Standing | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def stand(self, pods: Iterable[Pod], report: Report, newcomer: str = "") -> Standing:
+        """With these pods and the expected ones, but for the one with this UID."""
+        assert self.node
+        charged = self.expected | {pod.uid: pod for pod in pods}
+        charged.pop(newcomer, None)
+        standing = take_standing(self.node, charged.values(), report)
+        standing.unsettled = bool(self.expected)
+        return standing
+
+    def restand(self, newcomer: str = "") -> Standing | None:
+        report = self.agent.report if self.agent else Report()
+        return self.stand(self.pods.values(), report, newcomer) if self.node else None
+
+
+class Cluster:
+    def __init__(self, agents: AgentSettings, default_memory: int | None) -> None:
+        self.sites: dict[str, Site] = {}
+        self.read_pod = partial(read_pod, default_memory=default_memory)
+        self._agents = agents
+        self._names: dict[str, str] = {}  # Of the node of each pod and node, by UID.
+        self._expected_at: dict[str, dict[str, asyncio.TimerHandle]] = {}  # By UID, then node.
+
+    def put_node(self, item: Json) -> None:
+        node, uid = read_node(item), item["metadata"]["uid"]
+        site = self.sites.setdefault(node.name, Site())
+        self._names[uid], site.uid = node.name, uid
+        if node != site.node:
+            self._set_node(node.name, node)
+
+    def drop_node(self, uid: str) -> None:
+        name = self._names.pop(uid, "")
+        if name in self.sites and self.sites[name].uid == uid:  # Or it has been made anew.
+            self._set_node(name, None)
+
+    def put_pod(self, item: Json) -> None:
+        if (pod := self.read_pod(item)).replicas:
+            self._names[pod.uid] = pod.node
+            site = self.sites.setdefault(pod.node, Site())
+            if site.pods.get(pod.uid) != pod:
+                site.pods[pod.uid] = pod
+                self._refresh(pod.node)
+        for name in list(self._expected_at.get(pod.uid, ())):
+            self.stop_expecting(pod.uid, name)
+
+    def drop_pod(self, uid: str) -> None:
+        if name := self._names.pop(uid, ""):
+            del self.sites[name].pods[uid]
+            self._refresh(name)
+
+    def expect(self, pod: Pod) -> bool:
+        """Charge it to its node until the watch shows where it went. Tells whether that is new."""
+        timers = self._expected_at.setdefault(pod.uid, {})
+        if earlier := timers.get(pod.node):
+            earlier.cancel()
+        loop = asyncio.get_running_loop()
+        timers[pod.node] = loop.call_later(DOUBT_SECONDS, self.stop_expecting, pod.uid, pod.node)
+        self.sites.setdefault(pod.node, Site()).expected[pod.uid] = pod
+        self._refresh(pod.node)
+        return not earlier
+
+    def stop_expecting(self, uid: str, name: str) -> None:
+        timers = self._expected_at.get(uid, {})
+        if timer := timers.pop(name, None):
+            timer.cancel()
+            del self.sites[name].expected[uid]
+            self._refresh(name)
+        if not timers:
+            self._expected_at.pop(uid, None)
+
+    def close(self) -> None:
+        for site in self.sites.values():
+            if site.agent:
+                site.agent.close()
+
+    def _set_node(self, name: str, node: Node | None) -> None:
+        site = self.sites[name]
+        site.node = node
+        wanted = node if node and node.allocatable else None
+        if site.agent and (not wanted or wanted.address != site.agent.address):
+            site.agent.close()
+            site.agent = None
+        if wanted and not site.agent:
+            site.agent = Agent(wanted, self._agents, partial(self._refresh, name))
+        self._refresh(name)
+
+    def _refresh(self, name: str) -> None:
+        site = self.sites[name]
+        site.standing = site.restand()
+        if not (site.node or site.pods or site.expected):
+            del self.sites[name]

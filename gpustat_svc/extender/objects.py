@@ -1,0 +1,108 @@
+"""What matters here of Kubernetes' Pods and Nodes."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from gpustat_svc.text import quoted
+
+ANNOTATION = "gpu-memory"
+MIB = 1 << 20
+
+Json = Mapping[str, Any]
+
+_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)")
+_QUANTITY = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,19})?)(|[kMGTPE]|[KMGTPE]i|[eE][0-9])")
+_FACTORS = {"": 1} | {f"{e}{power}": 10**power for e in "eE" for power in range(10)}
+_FACTORS |= {prefix: 1000**power for power, prefix in enumerate("kMGTPE", start=1)}
+_FACTORS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+
+
+class Pod(NamedTuple):
+    uid: str
+    namespace: str
+    name: str
+    node: str  # Empty until it is bound.
+    replicas: Mapping[str, int]  # Of each GPU resource. Empty once it has finished.
+    memory: int | None  # For each replica. None if it declares none that can be used.
+    malformed: str  # Its annotation, quoted, if that is no size.
+    start_time: float | None
+
+
+class Node(NamedTuple):
+    name: str
+    address: str
+    allocatable: Mapping[str, int]  # Of each GPU resource that it has.
+    # How many physical devices its labels give each resource, by its name without `.shared`.
+    labelled: Mapping[str, int]
+
+
+def read_pod(pod: Json, default_memory: int | None) -> Pod:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
+    declared = (metadata.get("annotations") or {}).get(ANNOTATION)
+    memory = None if declared is None else declared_size(declared)
+    started = status.get("startTime")
+    return Pod(
+        uid=metadata.get("uid", ""),
+        namespace=metadata.get("namespace", ""),
+        name=metadata.get("name", ""),
+        node=spec.get("nodeName", ""),
+        replicas={} if status.get("phase") in ("Succeeded", "Failed") else _replicas(spec),
+        memory=memory or default_memory,
+        malformed="" if declared is None or memory else quoted(declared),
+        start_time=started and datetime.fromisoformat(started.replace("Z", "+00:00")).timestamp(),
+    )
+
+
+def read_node(node: Json) -> Node:
+    status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
+    addresses = (a["address"] for a in status.get("addresses") or () if a["type"] == "InternalIP")
+    counts = {k.removesuffix(".count"): v for k, v in labels.items() if k.endswith(".count")}
+    return Node(
+        name=node["metadata"]["name"],
+        address=next(addresses, ""),
+        allocatable=_gpu_resources(status.get("allocatable")),
+        labelled=_gpu_resources(counts),
+    )
+
+
+def declared_size(text: str) -> int | None:
+    """A bare number is MiB, as for KAI. Less than 1 MiB is surely a slip, such as `8k`."""
+    text = text.strip()
+    if text.isdecimal():
+        text += "Mi"
+    size = quantity(text) if text[-1:].isalpha() else None
+    return size if size and size >= MIB else None
+
+
+def quantity(text: str) -> int | None:
+    """The API server rewrites even counts: 8000 comes back as `8k`."""
+    match = _QUANTITY.fullmatch(text)
+    return math.ceil(Decimal(match[1]) * _FACTORS[match[2]]) if match else None
+
+
+def _replicas(spec: Json) -> dict[str, int]:
+    """The most that it holds at once. An init container hands its devices on, unless it stays."""
+    lasting: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers") or ():
+        peak |= lasting + _requests(container)
+        if container.get("restartPolicy") == "Always":
+            lasting += _requests(container)
+    return dict(peak | sum(map(_requests, spec.get("containers") or ()), lasting))
+
+
+def _requests(container: Json) -> Counter[str]:
+    resources = container.get("resources") or {}
+    return Counter(
+        _gpu_resources(resources.get("requests")) | _gpu_resources(resources.get("limits"))
+    )
+
+
+def _gpu_resources(amounts: Json | None) -> dict[str, int]:
+    ours = (name for name in amounts or () if _GPU_RESOURCE.fullmatch(name))
+    return {name: count for name in ours if amounts and (count := quantity(str(amounts[name])))}

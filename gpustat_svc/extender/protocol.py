@@ -1,0 +1,72 @@
+"""kube-scheduler's extender protocol. It translates, and decides nothing."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from gpustat_svc.extender.refusal import Until
+from gpustat_svc.extender.verbs import Verbs
+
+# Without nodeCacheCapable, a request holds every node in full.
+MAX_REQUEST_BYTES = 256 << 20
+
+
+def make_app(verbs: Verbs) -> web.Application:
+    app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+    app.router.add_post("/filter", partial(_filter, verbs))
+    app.router.add_post("/bind", partial(_bind, verbs))
+    return app
+
+
+async def _filter(verbs: Verbs, request: web.Request) -> web.Response:
+    with _reading("ExtenderArgs"):
+        arguments = await _arguments(request)
+        pod, nodes = verbs.read_pod(arguments["pod"]), arguments.get("nodes")
+        items = {item["metadata"]["name"]: item for item in nodes["items"] or ()} if nodes else {}
+        names = _texts(*(items if nodes else arguments["nodenames"]))
+    filtered = await verbs.filter(pod, names)
+    passed = [name for name in names if name not in filtered.refusals]
+    return web.json_response(
+        {
+            "Nodes": {"items": [items[name] for name in passed]} if nodes else None,
+            "NodeNames": None if nodes else passed,
+            "FailedNodes": filtered.texts(Until.ANY_MOMENT, Until.A_POD_LEAVES),
+            "FailedAndUnresolvableNodes": filtered.texts(Until.THE_POD_CHANGES),
+            "Error": filtered.error,
+        }
+    )
+
+
+async def _bind(verbs: Verbs, request: web.Request) -> web.Response:
+    with _reading("ExtenderBindingArgs"):
+        arguments = await _arguments(request)
+        given = _texts(*(arguments[key] for key in ("podnamespace", "podname", "poduid", "node")))
+    return web.json_response({"Error": await verbs.bind(*given)})
+
+
+async def _arguments(request: web.Request) -> dict[str, Any]:
+    """Go matches keys in any case."""
+    # A web page can post other types to a loopback address without the browser asking first.
+    if request.content_type != "application/json":
+        raise ValueError("its Content-Type is not application/json")
+    return {key.lower(): value for key, value in json.loads(await request.read()).items()}
+
+
+def _texts(*values: object) -> list[str]:
+    if not all(value and isinstance(value, str) for value in values):
+        raise ValueError("a name is empty, or not text")
+    return [str(value) for value in values]
+
+
+@contextmanager
+def _reading(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+        body = json.dumps({"Error": f"the request is no {kind}: {cause}"})
+        raise web.HTTPBadRequest(text=body, content_type="application/json") from None

@@ -1,0 +1,81 @@
+"""The routes, and the HTTP server's life."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import anyio
+from aiohttp import web
+
+from gpustat_svc.node.node import Node
+from gpustat_svc.server.http import metrics, statistics
+from gpustat_svc.server.listeners import HttpListener
+from gpustat_svc.telemetry.publication import Publication
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+STOP_GRACE = 0.25
+
+
+@asynccontextmanager
+async def serving(node: Node, listener: HttpListener) -> AsyncIterator[None]:
+    routes = _Routes(node, listener)
+    app = web.Application(middlewares=[_errors_as_json])
+    app.router.add_get("/metrics", routes.metrics)
+    app.router.add_get("/gpu/stats", partial(routes.readings, statistics.stats))
+    app.router.add_get("/gpu/count", partial(routes.readings, statistics.count))
+    app.router.add_get("/gpu/summary", partial(routes.readings, statistics.summary))
+    app.router.add_get("/health", routes.health)
+    app.router.add_get("/config", routes.config)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE)
+    await runner.setup()
+    try:
+        for socket in listener.sockets:
+            await web.SockSite(runner, socket, ssl_context=listener.tls).start()
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()
+
+
+class _Routes:
+    def __init__(self, node: Node, listener: HttpListener) -> None:
+        self._node = node
+        self._address = listener.address
+        self._rendered: tuple[Publication, bytes] | None = None
+
+    async def metrics(self, _request: web.Request) -> web.Response:
+        """It answers without a driver too, so that the outage can be alerted on."""
+        publication = await self._node.feed.get()
+        if not self._rendered or self._rendered[0] is not publication:
+            self._rendered = publication, metrics.render(publication, self._node.feed.previous)
+        body = self._rendered[1] + metrics.render_age(time.monotonic() - publication.began)
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def readings(
+        self, shape: Callable[[Publication], dict[str, Any]], _request: web.Request
+    ) -> web.Response:
+        publication = await self._node.feed.get()
+        if publication.error_code:
+            return web.json_response(statistics.failure(publication), status=503)
+        return web.json_response(shape(publication))
+
+    async def health(self, _request: web.Request) -> web.Response:
+        publication = await self._node.feed.get()
+        status = 503 if publication.error_code else 200
+        return web.json_response(statistics.health(publication), status=status)
+
+    async def config(self, _request: web.Request) -> web.Response:
+        filtering, interval = await self._node.filtering(), self._node.settings.interval
+        return web.json_response(statistics.config(self._address, interval, filtering))
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPNotFound:
+        paths = ", ".join(resource.canonical for resource in request.app.router.resources())
+        return web.json_response({"error": f"There is no such route. Try {paths}."}, status=404)

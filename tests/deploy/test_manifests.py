@@ -1,0 +1,154 @@
+"""The chart and the sidecar example. No kubelet runs here, so their containers run as processes."""
+
+import base64
+import json
+import ssl
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.extender.cluster import Cluster
+from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER
+from tests.harness import COMMAND, Server, environment, eventually, fetch, first_json, run
+from tests.sharing.test_files import CONFIG
+
+pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
+
+EVERYTHING = (
+    *WITH_SCHEDULER,
+    "--set=metrics.enabled=true,scheduler.defaultGpuMemory=20Gi",
+    "--set=agent.devicePluginConfig.name=slicing,agent.devicePluginConfig.key=any",
+)
+NOTHING = ("--set=agent.placements=false,agent.tenants=false",)
+
+
+def rendered(plane, *options):
+    documents = yaml.safe_load_all(plane.helm("template", "gpustat", CHART, *options))
+    return {(item["kind"], item["metadata"]["name"]): item for item in documents if item}
+
+
+def pod_of(objects, kind):
+    return next(item for item in objects.values() if item["kind"] == kind)["spec"]["template"][
+        "spec"
+    ]
+
+
+@pytest.mark.parametrize("options", [(), NOTHING, (*EVERYTHING, "--set=agent.cdi=true")])
+def test_the_chart_lints_and_the_api_server_takes_it(control_plane, tmp_path, options):
+    control_plane.helm("lint", "--strict", CHART, *options)
+    (file := tmp_path / "all.yaml").write_text(control_plane.helm("template", "x", CHART, *options))
+    assert "daemonset" in control_plane.kubectl("apply", "--dry-run=server", "-f", file)
+
+
+def test_the_agent_takes_of_the_host_only_what_its_features_need(control_plane):
+    def taken(*options):
+        spec = pod_of(rendered(control_plane, *options), "DaemonSet")
+        assert spec["enableServiceLinks"] is spec["automountServiceAccountToken"] is False
+        paths = [volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume]
+        return spec["securityContext"]["runAsUser"], spec["hostPID"], paths
+
+    assert taken() == (0, True, ["/var/lib/kubelet/pod-resources", "/var/log/pods"])
+    assert taken(*NOTHING) == (65534, False, [])
+    assert taken(*NOTHING, "--set=agent.cdi=true") == (0, False, ["/"])
+
+
+def test_an_upgrade_keeps_the_certificates(control_plane):
+    path = f"/api/v1/namespaces/{NAMESPACE}/secrets/gpustat-agent-tls"
+    before = control_plane.call("GET", path)["data"]
+    control_plane.helm("upgrade", "gpustat", CHART, *WITH_SCHEDULER)
+    assert control_plane.call("GET", path)["data"] == before
+
+
+def test_the_operators_rule_is_the_alert_file(control_plane):
+    objects = rendered(control_plane, "--set=metrics.enabled=true,metrics.operator=true")
+    alerts = yaml.safe_load((CHART / "alerts.yaml").read_text())
+    assert objects["PrometheusRule", "gpustat"]["spec"] == alerts
+
+
+class Container:
+    """Its arguments and variables, with each of its volumes at a directory of ours."""
+
+    def __init__(self, spec, name, root, objects=None, **replacements):
+        self.spec = next(
+            c for c in spec["containers"] + spec.get("initContainers", []) if c["name"] == name
+        )
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        self.paths = replacements
+        for mount in self.spec["volumeMounts"]:
+            secret = volumes[mount["name"]].get("secret", {}).get("secretName")
+            (directory := root / (secret or mount["name"])).mkdir(exist_ok=True)
+            self.paths.setdefault(mount["mountPath"], str(directory))
+            for file, data in objects["Secret", secret]["data"].items() if secret else ():
+                (directory / file).write_bytes(base64.b64decode(data))
+        self.arguments = [self._moved(argument) for argument in self.spec["args"]]
+        given = self.spec.get("env", ())
+        self.variables = {v["name"]: self._moved(v.get("value", "node1")) for v in given}
+
+    def probe(self, kind):
+        program, *arguments = self.spec[f"{kind}Probe"]["exec"]["command"]
+        assert program == "gpustat-svc"
+        return run(*arguments, **self.variables).returncode == 0
+
+    def _moved(self, text):
+        for there, here in self.paths.items():
+            text = text.replace(there, here)
+        return text
+
+
+def test_the_charts_containers_work_together_over_its_certificates(control_plane):
+    with Cluster(control_plane) as cluster:
+        root = Path(cluster.enter_context(tempfile.TemporaryDirectory()))
+        node = cluster.add_node(agent=False)
+        objects = rendered(control_plane, *EVERYTHING, f"--set=agent.port={cluster.agent_port}")
+        places = {"0.0.0.0:9400": "127.0.0.1:0", "0.0.0.0": node.address}
+        places["/run/pod-resources"] = str(node.kubelet.path.parent)
+        agent = Container(pod_of(objects, "DaemonSet"), "agent", root, objects, **places)
+        (root / "device-plugin/any").write_text(CONFIG.replace("4", "100"))
+        variables = agent.variables | node.machine.environment
+        server = Server(root / "log", *agent.arguments[1:], **variables)
+        cluster.callback(server.stop)
+        assert agent.probe("liveness")
+        assert agent.probe("readiness")
+        state = json.loads(run("config", "--json", **agent.variables).stdout)["time_slicing"]
+        assert state["strategy"] == "SHARING_STRATEGY_TIME_SLICING"
+
+        extender = Container(pod_of(objects, "Deployment"), "extender", root, objects)
+        cluster.start_extender(*extender.arguments[1:])
+        cluster.add_pods("a", "b", memory=None)
+        cluster.start_scheduler()
+        cluster.settled(1, saying="the pod needs 20480Mi")
+
+        def scrape(secret):
+            tls = ssl.create_default_context(cafile=root / "gpustat-client-tls/ca.crt")
+            tls.check_hostname = False
+            tls.load_cert_chain(root / secret / "tls.crt", root / secret / "tls.key")
+            return fetch(f"https://{server.http_address}/metrics", tls=tls)[1]
+
+        assert 'Hostname="node1"' in scrape("gpustat-client-tls")
+        with pytest.raises(OSError, match=r"."):  # One node's key does not open another's agent.
+            scrape("gpustat-agent-tls")
+        node.machine.break_calls("crash")
+        eventually(lambda: not agent.probe("readiness"))
+        assert agent.probe("liveness")
+
+
+def test_the_sidecar_example(control_plane, machine, socket_path):
+    file = CHART.parents[1] / "sidecar.yaml"
+    runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
+    control_plane.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)
+    control_plane.kubectl("create", "--dry-run=server", "-f", file)
+    spec = yaml.safe_load(file.read_text())["spec"]
+    sidecar, program = (
+        Container(spec, name, socket_path.parent) for name in ("gpustat", "program")
+    )
+    machine.save()
+    variables = sidecar.variables | machine.environment
+    server = Server(socket_path.with_name("log"), *sidecar.arguments[1:], **variables)
+    try:
+        assert sidecar.probe("startup")
+        answer = first_json([COMMAND, *program.arguments], env=environment(**program.variables))
+        assert len(answer["snapshot"]["gpus"]) == 4
+    finally:
+        server.stop()

@@ -1,0 +1,166 @@
+"""A real etcd, kube-apiserver and kube-scheduler on loopback. No other cluster is looked for."""
+
+import json
+import re
+import secrets
+import ssl
+import subprocess
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+import trustme
+import yaml
+
+from tests.harness import COMMAND, PATIENCE, environment, eventually, fetch, free_port
+
+PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "helm")
+CHART = Path(__file__).parents[2] / "deploy/helm/gpustat-svc"
+NAMESPACE = "gpu"
+WITH_SCHEDULER = ("--set", "scheduler.enabled=true,scheduler.image=kube-scheduler")
+# The extender has only the chart's role for it, and the scheduler is the chart's service account.
+USERS = {
+    "admin": "admin,1,system:masters",
+    "extender": "extender,2",
+    "scheduler": f"system:serviceaccount:{NAMESPACE}:gpustat-scheduler,3",
+}
+
+
+class ControlPlane(ExitStack):
+    def __init__(self, directory):
+        super().__init__()
+        self.directory = directory
+        self._numbers = count()
+        self._tokens = {user: secrets.token_hex() for user in USERS}
+
+    def start(self):
+        directory, authority = self.directory, trustme.CA()
+        authority.cert_pem.write_to_path(directory / "ca.pem")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+            pem := directory / "server.pem"
+        )
+        self._tls = ssl.create_default_context(cafile=directory / "ca.pem")
+        (directory / "tokens").write_text("".join(f"{self._tokens[u]},{USERS[u]}\n" for u in USERS))
+        clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        self.spawn(
+            "etcd",
+            f"--data-dir={directory}/etcd",
+            f"--listen-client-urls={clients}",
+            f"--advertise-client-urls={clients}",
+            f"--listen-peer-urls={peers}",
+            f"--initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
+        )
+        self.url = f"https://127.0.0.1:{(port := free_port())}"
+        self._api_server_command = [
+            "kube-apiserver",
+            f"--etcd-servers={clients}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--secure-port={port}",
+            f"--tls-cert-file={pem}",
+            f"--tls-private-key-file={pem}",
+            f"--token-auth-file={directory}/tokens",
+            "--anonymous-auth=false",
+            "--authorization-mode=RBAC",
+            f"--service-account-issuer={self.url}",
+            f"--service-account-key-file={pem}",
+            f"--service-account-signing-key-file={pem}",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            # With no controllers, no pod would be admitted and no node untainted.
+            "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+        ]
+        self.start_api_server()
+        self.helm("install", "gpustat", CHART, "--create-namespace", *WITH_SCHEDULER)
+        role = f"--clusterrole={NAMESPACE}-gpustat-extender"
+        self.kubectl("create", "clusterrolebinding", "extender", role, "--user=extender")
+        return self
+
+    def start_api_server(self):
+        self.api_server = self.spawn(*self._api_server_command)
+
+        def is_ready():
+            assert self.api_server.poll() is None, self.api_server.log.read_text()[-2000:]
+            with suppress(OSError, AssertionError):
+                return self.call("GET", "/readyz") and self.call(
+                    "GET", "/api/v1/namespaces/default"
+                )
+
+        eventually(is_ready, 3 * PATIENCE)
+
+    def spawn(self, *command, cleanup=None):
+        log = self.directory / f"{Path(command[0]).name}{next(self._numbers)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                map(str, command), env=environment(), stdout=output, stderr=output
+            )
+        process.log = log
+        (cleanup or self).callback(lambda: (process.kill(), process.wait()))
+        return process
+
+    def kubeconfig(self, user):
+        cluster = {"server": self.url, "certificate-authority": str(self.directory / "ca.pem")}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": user, "user": {"token": self._tokens[user]}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": user}}],
+            "current-context": "test",
+        }
+        (path := self.directory / f"{user}.kubeconfig").write_text(yaml.safe_dump(config))
+        return path
+
+    def call(self, method, path, body=None):
+        kind = "merge-patch+json" if method == "PATCH" else "json"
+        headers = {
+            "Authorization": f"Bearer {self._tokens['admin']}",
+            "Content-Type": f"application/{kind}",
+        }
+        status, text = fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
+        assert status < 300, text
+        return json.loads(text) if text.startswith("{") else text
+
+    def kubectl(self, *arguments):
+        return self._run("kubectl", f"--cache-dir={self.directory}/cache", *arguments)
+
+    def helm(self, *arguments):
+        return self._run("helm", f"--namespace={NAMESPACE}", *arguments)
+
+    def _run(self, program, *arguments):
+        command = [program, f"--kubeconfig={self.kubeconfig('admin')}", *map(str, arguments)]
+        variables = environment(HOME=str(self.directory))
+        result = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def extender(self, cleanup, *arguments, port=0, command=(COMMAND,)):
+        own = (f"--listen=127.0.0.1:{port}", f"--kubeconfig={self.kubeconfig('extender')}")
+        process = self.spawn(*command, "extender", *arguments, *own, cleanup=cleanup)
+
+        def listening():
+            assert process.poll() is None, process.log.read_text()
+            return re.search(r"is listening on 127.0.0.1:(\d+)", process.log.read_text())
+
+        process.port = int(eventually(listening, 3 * PATIENCE)[1])
+        return process
+
+    def scheduler(self, cleanup, extender_port):
+        """With the chart's config, less the extender if it has no port."""
+        path = f"/api/v1/namespaces/{NAMESPACE}/configmaps/gpustat-scheduler"
+        config = yaml.safe_load(self.call("GET", path)["data"]["config.yaml"])
+        # Slow calls make bindings lag behind filtering, which is what fools a racy extender.
+        kubeconfig = str(self.kubeconfig("scheduler"))
+        config["clientConnection"] = {"kubeconfig": kubeconfig, "qps": 10, "burst": 1}
+        config["podMaxBackoffSeconds"] = 2
+        config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{extender_port}"
+        if not extender_port:
+            del config["extenders"]
+        (file := self.directory / "scheduler.yaml").write_text(yaml.safe_dump(config))
+        return self.spawn("kube-scheduler", "--secure-port=0", f"--config={file}", cleanup=cleanup)
+
+    def clear(self):
+        self.call("DELETE", "/api/v1/namespaces/default/pods?gracePeriodSeconds=0")
+        self.call("DELETE", "/api/v1/nodes")
+        self.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")

@@ -1,0 +1,219 @@
+"""/metrics, as promtool and a real Prometheus read it."""
+
+import json
+import re
+import subprocess
+from contextlib import suppress
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpustat_client import GpuStatsError
+from gpustat_svc.v1.snapshot_pb2 import Workload
+from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
+from tests.extender.control_plane import CHART
+from tests.harness import eventually, fetch, free_port
+from tests.server.test_http import HTTP
+from tests.server.test_tls import Pki
+from tests.sharing.kubelet import replicas
+from tests.sharing.test_tenants import UID, run_pod
+
+DEV = "DCGM_FI_DEV_"
+ALERTS = CHART / "alerts.yaml"
+
+
+def scrape(server):
+    with suppress(GpuStatsError):
+        server.fresh()
+    status, text = fetch(f"http://{server.http_address}/metrics")
+    assert status == 200
+    return text
+
+
+def samples(text, name):
+    """The value and labels of each. All is read as gauges, whose names the parser leaves alone."""
+    families = text_string_to_metric_families(text.replace(" counter\n", " gauge\n"))
+    return [(s.value, s.labels) for family in families for s in family.samples if s.name == name]
+
+
+def values(text, name, **labels):
+    return [value for value, own in samples(text, name) if labels.items() <= own.items()]
+
+
+def test_the_twenty_have_dcgm_exporters_names_units_and_labels(machine, serve):
+    gpu = machine.gpus[1]
+    gpu.memory, gpu.encoder, gpu.decoder = memory(used=3 * GIB + 5), (3, 0), (4, 0)
+    gpu.pcie_replays, gpu.remapped_rows, gpu.licences = 7, (5, 6, 0, 0), (0, 1)
+    gpu.nvlink_kib = (1 << 40, 500_000)
+    server = serve(*HTTP, "--interval", "1h", CUDA_VISIBLE_DEVICES="1", NODE_NAME='n"1\n')
+    server.fresh()
+    machine.raise_xid(gpu, 63)
+    eventually(lambda: server.client.snapshot().gpus[0].health.recent_xids)
+    eventually(lambda: 900 < values(scrape(server), f"{DEV}NVLINK_BANDWIDTH_TOTAL")[0] < 1100)
+    text = scrape(server)
+    types = dict(re.findall(rf"# TYPE {DEV}(\w+) (\w+)", text))
+    assert len(types) == 20
+    found = {name: values(text, DEV + name) for name in types if "NVLINK" not in name}
+    assert found == {
+        name: [value]
+        for name, value in {
+            "SM_CLOCK": 1980,
+            "MEM_CLOCK": 2619,
+            "GPU_TEMP": 50,
+            "MEMORY_TEMP": 55,
+            "POWER_USAGE": 250,
+            "TOTAL_ENERGY_CONSUMPTION": 9_000_000,
+            "PCIE_REPLAY_COUNTER": 7,
+            "GPU_UTIL": 40,
+            "MEM_COPY_UTIL": 20,
+            "ENC_UTIL": 3,
+            "DEC_UTIL": 4,
+            "XID_ERRORS": 63,
+            "FB_FREE": 78_335,
+            "FB_USED": 3072,
+            "FB_RESERVED": 512,
+            "VGPU_LICENSE_STATUS": 1,
+            "CORRECTABLE_REMAPPED_ROWS": 5,
+            "UNCORRECTABLE_REMAPPED_ROWS": 6,
+            "ROW_REMAP_FAILURE": 0,
+        }.items()
+    }
+    counters = {name for name, kind in types.items() if kind == "counter"}
+    assert counters == {name for name in types if re.search("TOTAL|COUNTER|ROWS", name)}
+    assert samples(text, f"{DEV}GPU_TEMP")[0][1] == {
+        "gpu": "1",
+        "UUID": gpu.uuid,
+        "pci_bus_id": gpu.pci_bus_id,
+        "device": "nvidia1",
+        "modelName": gpu.name,
+        "Hostname": 'n"1\n',
+        "DCGM_FI_DRIVER_VERSION": "580.95.05",
+    }
+    assert samples(text, f"{DEV}XID_ERRORS")[0][1]["err_code"] == "63"
+    assert uuid_of(0) not in text
+    gpu.licences = (0, 0)
+    machine.save()
+    assert values(scrape(server), f"{DEV}VGPU_LICENSE_STATUS") == [0]
+
+
+def test_unknown_values_are_left_out_and_an_outage_is_told(machine, serve):
+    machine.gpus[0].celsius = machine.gpus[0].nvlink_kib = Error.NOT_SUPPORTED
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    server = serve(*HTTP)
+    server.fresh()
+    text = scrape(server)
+    for name in ("GPU_TEMP", "NVLINK_BANDWIDTH_TOTAL"):
+        assert [labels["gpu"] for _value, labels in samples(text, DEV + name)] == ["2", "3"]
+    assert not re.search(rf'{DEV}.*gpu="1"', text)
+    assert values(text, "gpustat_gpu_health", state="unhealthy") == [0, 1, 0, 0]
+    assert values(text, "gpustat_gpu_condition", code="GPU_LOST") == [1]
+    assert 0 <= values(text, "gpustat_sample_age_seconds")[0] < 30
+    machine.break_calls(Error.GPU_IS_LOST)
+    text = scrape(server)
+    assert DEV not in text
+    assert (values(text, "gpustat_driver_up"), values(text, "gpustat_driver_error")) == ([0], [1])
+
+
+@pytest.fixture
+def busy(machine, serve, kubelet):
+    """Starts a server with replicas, tenants, a lease that is overrun, and MIG devices."""
+    gpu, divided = machine.gpus[:2]
+    gpu.memory = memory(used=79 * GIB)
+    run_pod(machine, gpu, "train", UID, 70 * GIB)
+    machine.add_process(gpu, cgroup="0::/system.slice/slurmstepd.scope/job_9", used=8 * GIB)
+    kubelet.advertise([gpu], 4)
+    for name, id_ in zip(("train", "idle"), replicas(gpu, 2), strict=True):
+        kubelet.place(f"ml/{name}", id_)
+    siblings = [Mig(uuid_of(n, "MIG"), (1, n), "H100 MIG 1c.3g.40gb") for n in range(2)]
+    divided.enable_mig(dict(enumerate(siblings)))
+    machine.gpus[2].throttle_mask = 0x20
+    machine.gpus[3].remapped_rows = (0, 0, 0, 1)
+    return lambda *options: serve(*HTTP, "--kubelet-socket", kubelet.path, *options)
+
+
+def test_our_own_series(busy, promtool):
+    server = busy()
+    eventually(lambda: server.fresh().gpus[0].processes[0].HasField("workload"))
+    with server.client.lease(GIB, devices=0, owner=Workload(slurm_job_id="9"), holder="secret"):
+        text = scrape(server)
+    names = ("replicas", "replicas_held", "leases", "leased_bytes", "lease_overrun_bytes")
+    assert [values(text, f"gpustat_{n}", gpu="0") for n in names] == [
+        [4],
+        [2],
+        [1],
+        [GIB],
+        [7 * GIB],
+    ]
+    assert values(text, "gpustat_available_bytes", gpu="0") == [512 * MIB]
+    assert values(text, "gpustat_unattributed_bytes", gpu="0") == [GIB]
+    assert values(text, "gpustat_tenant_used_bytes", namespace="ml", pod="train") == [70 * GIB]
+    assert values(text, "gpustat_tenant_used_bytes", slurm_job="9") == [8 * GIB]
+    assert values(text, "gpustat_tenant_replicas") == [1, 1]
+    assert "secret" not in text
+    assert values(text, f"{DEV}FB_FREE", gpu="1", GPU_I_PROFILE="3g.40gb", GPU_I_ID="1") == [10240]
+    assert len(values(text, f"{DEV}FB_FREE", gpu="1")) == 1
+
+    check = subprocess.run(
+        [promtool, "check", "metrics"], input=text, capture_output=True, text=True
+    )
+    # Its only complaints are of the style of dcgm-exporter's names.
+    style = rf"{DEV}\w+ (label names should be|counter metrics should have|metric name should not)"
+    assert [line for line in check.stderr.splitlines() if not re.match(style, line)] == []
+
+
+def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(busy, prometheus, tmp_path):
+    pki, port = Pki(tmp_path / "pki"), free_port()
+    server = busy(*pki.mutual)
+    tls = {"ca_file": pki.ca, "cert_file": pki.client.cert, "key_file": pki.client.key}
+    job = {"job_name": "gpu", "scheme": "https", "tls_config": {k: str(v) for k, v in tls.items()}}
+    config = {
+        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [job | {"static_configs": [{"targets": [server.http_address]}]}],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+
+    def query(expression):
+        with suppress(OSError, ValueError):
+            url = f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}"
+            return json.loads(fetch(url)[1])["data"]["result"]
+
+    def alerts():
+        return {result["metric"]["alertname"] for result in query("ALERTS") or ()}
+
+    with subprocess.Popen(
+        [prometheus, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path
+    ) as process:
+        try:
+            eventually(lambda: alerts() == {"GpuUnhealthy", "GpuDegraded", "SharedGpuNearlyFull"})
+            panels = {"GPU_TEMP": 50, "POWER_USAGE": 250, "SM_CLOCK": 1980, "GPU_UTIL": 40}
+            for name, value in (panels | {"FB_USED": 79 * 1024}).items():
+                (result,) = query(f'{DEV}{name}{{instance=~"{server.http_address}", gpu=~"0"}}')
+                assert float(result["value"][1]) == value
+            assert query(f"sum({DEV}POWER_USAGE)")[0]["value"][1] == "1000"
+            server.stop()
+            eventually(lambda: alerts() == {"GpuAgentDown"})
+        finally:
+            process.kill()
+
+
+def test_the_other_alerts(promtool, tmp_path):
+    series = {
+        "GpuDriverUnreadable": ('gpustat_driver_error{code="NVML_NOT_FOUND"}', 1),
+        "GpuReadingsStale": ("gpustat_sample_age_seconds", 500),
+        "GpuLeaseOverrun": ("gpustat_lease_overrun_bytes", GIB),
+        "": ('gpustat_driver_error{code="PAUSED"}', 1),
+    }
+    firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in series if name]
+    check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
+    test = {
+        "interval": "1m",
+        "input_series": [{"series": s, "values": f"{v}+0x20"} for s, v in series.values()],
+        "promql_expr_test": [check | {"exp_samples": firing}],
+    }
+    file = tmp_path / "test.yaml"
+    file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
+    result = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
