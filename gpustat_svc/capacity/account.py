@@ -42,7 +42,7 @@ class Promise:
     size: int | None  # None takes the device whole.
     holder: str = ""
     owner: Owner | None = None
-    workload: Workload | None = None
+    workload: Workload | None = None  # The owner, or the one that the owner runs in.
 
 
 class _Share(NamedTuple):
@@ -76,10 +76,11 @@ class Account:
         known = memory.HasField("total_bytes")
         self.usable = memory.total_bytes - memory.reserved_bytes if known else None
         self.promised = 0
-        self._used = memory.used_bytes
         self._placements = placements
         places = {device.uuid for device in devices} if self.is_mig else {""}
         self._processes = [(p, origin_of(p.pid)) for p in gpu.processes if p.mig_uuid in places]
+        # The figure and the list are read one after the other, and a process may grow in between.
+        self._used = max(memory.used_bytes, sum(p.used_bytes for p, _origin in self._processes))
         self._owners = {owner for _process, origin in self._processes for owner in origin.owners}
         self._listed = all(missing.field != "processes" for missing in gpu.missing)
         self._leases: dict[Promise, str] = {}  # Oldest first, each with its device.
@@ -95,6 +96,14 @@ class Account:
 
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner in self._owners
+
+    @property
+    def room_when_empty(self) -> int | None:
+        """Where the driver counts its reserve as used, only an empty device shows this."""
+        if self.usable is None or self.devices[0].memory.HasField("reserved_bytes"):
+            return self.usable
+        is_empty = self._listed and not self._processes and not self._has_strays()
+        return self.usable - self._used if is_empty else None
 
     @property
     def leased(self) -> bool:
@@ -115,8 +124,9 @@ class Account:
             return "a lease"
         owner, workload = (newcomer.owner, newcomer.workload) if newcomer else (None, None)
         own_pod = Pod(workload.pod_namespace, workload.pod_name) if workload else None
-        if any(pod != own_pod for device in self.devices for pod in self._holders(device)):
-            return "a pod"
+        for pod in (pod for device in self.devices for pod in self._holders(device)):
+            if pod != own_pod:
+                return f"the pod {pod.namespace}/{pod.name}"
         if any(not p.graphics_only and owner not in origin.owners for p, origin in self._processes):
             return "a process"
         return "a process that the driver does not list" if self._has_strays() else ""
@@ -154,7 +164,7 @@ class Account:
             if self.closed_by != "NO_READING" and (occupied or self.occupants_known):
                 sharing.idle = not occupied
             if self.usable is not None and not _is_divided(device):
-                sharing.unattributed_bytes = max(0, self._used - tally.attributed)
+                sharing.unattributed_bytes = self._used - tally.attributed
             if tally.shares or self._leases or self._holders(device):
                 self._list_tenants(device, sharing, tally)
 
@@ -209,7 +219,7 @@ class Account:
     def _charge(self, tally: _Tally, promised: int) -> int:
         """The sum at the top, rearranged: all that is used, and the unused part of each lease."""
         within = sum(min(p.size or 0, used or 0) for p, used in tally.lease_use.items())
-        return max(self._used, tally.attributed) + promised - within
+        return self._used + promised - within
 
     def _holders(self, device: Gpu | MigDevice) -> Mapping[Pod, int]:
         return self._placements.holders.get(device.uuid, {})

@@ -8,12 +8,12 @@ from gpustat_svc.capacity.ledger import Candidate, Ledger
 from gpustat_svc.capacity.need import Need
 from gpustat_svc.text import in_mib, some_of
 from gpustat_svc.v1.capacity_pb2 import Verdict
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_DEGRADED
-
-# No amount of waiting helps with these.
-_LASTING = ("TOO_SMALL", "MEMORY_UNKNOWN", "MIG_ENABLED")
-# Nor does holding others back help with these.
-_OUT_OF_SERVICE = ("UNHEALTHY", "PROHIBITED")
+from gpustat_svc.v1.snapshot_pb2 import (
+    HEALTH_STATE_DEGRADED,
+    MISSING_REASON_DENIED,
+    MISSING_REASON_UNSUPPORTED,
+    Gpu,
+)
 
 
 class Hindrances(NamedTuple):
@@ -21,7 +21,7 @@ class Hindrances(NamedTuple):
 
     held_back: Collection[Account] = ()  # For those who are ahead in the queue.
     recovering: bool = False
-    # What each device could hold when it was last read, for those that cannot be now.
+    # What each device could hold if it were empty, as last seen.
     sizes: Mapping[str, int] = {}
 
 
@@ -56,11 +56,10 @@ def find_fit(need: Need, promise: Promise, ledger: Ledger, hindrances: Hindrance
         if not code:
             room = available or 0
             fitting.append(((degraded, -room if need.spread else room), candidate.uuid))
-        if code in _LASTING or not _is_large_enough(need, candidate, hindrances):
-            continue
-        possible_count += 1
-        if code not in _OUT_OF_SERVICE and not (degraded and need.query.healthy_only):
-            wanted.append(account)
+        if _could_ever_serve(need, candidate, hindrances):
+            possible_count += 1
+            if _helps_to_hold_back(need, code, account):
+                wanted.append(account)
     count = need.device_count
     fitting.sort(key=lambda ranked: ranked[0])
     uuids = [uuid for _rank, uuid in fitting[:count]] if len(fitting) >= count else []
@@ -84,11 +83,10 @@ def _refusal(
         return account.closed_by, _why_closed(account, need)
     if need.size is not None:
         if account.usable is None:
-            # One that could be read before has only missed this reading.
-            code = "NO_READING" if candidate.uuid in hindrances.sizes else "MEMORY_UNKNOWN"
+            code = "MEMORY_UNKNOWN" if _never_tells_memory(account) else "NO_READING"
             return code, "does not tell how much memory it has"
-        if need.size > account.usable:
-            return "TOO_SMALL", f"holds only {in_mib(account.usable)}"
+        if need.size > (size := hindrances.sizes.get(candidate.uuid, account.usable)):
+            return "TOO_SMALL", f"holds only {in_mib(size)}"
     if not candidate.passes:
         return "FILTERED", "does not pass the filter"
     if account.taken_whole:
@@ -111,7 +109,7 @@ def _why_closed(account: Account, need: Need) -> str:
     if account.closed_by == "MIG_ENABLED":
         if not account.gpu.mig_devices:
             return "is in MIG mode, and has no MIG devices"
-        limit = "serve only demands for one device" if need.allow_mig else "were not allowed"
+        limit = "serve only demands for one device" if need.allow_mig else "need --allow-mig"
         return f"is divided into MIG devices, which {limit}"
     return {
         "UNHEALTHY": f"is unhealthy ({some_of(c.code for c in account.gpu.health.conditions)})",
@@ -120,15 +118,45 @@ def _why_closed(account: Account, need: Need) -> str:
     }[account.closed_by]
 
 
-def _is_large_enough(need: Need, candidate: Candidate, hindrances: Hindrances) -> bool:
-    """Whatever else ails it. A lost GPU of unknown size is no reason to wait."""
-    account = candidate.account
-    if account.gpu.mig_devices and not account.is_mig:
+def _could_ever_serve(need: Need, candidate: Candidate, hindrances: Hindrances) -> bool:
+    """If it were empty and well. A lost GPU of unknown size is no reason to wait."""
+    account, gpu = candidate.account, candidate.account.gpu
+    if not account.is_mig and (gpu.mig_enabled or gpu.mig_devices):
         return False
-    if (size := hindrances.sizes.get(candidate.uuid)) is None:
-        no_size_needed = need.size is None and need.query.min_free_bytes is None
-        return account.closed_by == "NO_READING" or (no_size_needed and bool(candidate.uuid))
-    return size >= max(need.size or 0, need.query.min_free_bytes or 0)
+    if (need.size is None or account.exclusive) and _never_tells(gpu, "processes"):
+        return False
+    if need.query.max_utilization_percent is not None and _never_tells(
+        gpu, "utilization.gpu_percent"
+    ):
+        return False
+    least = max(need.size or 0, need.query.min_free_bytes or 0)
+    if (size := hindrances.sizes.get(candidate.uuid)) is not None:
+        return size >= least
+    if account.closed_by == "UNHEALTHY":
+        return bool(candidate.uuid) and not least
+    return not (least and _never_tells_memory(account))
+
+
+def _helps_to_hold_back(need: Need, code: str, account: Account) -> bool:
+    """Only where the waiter could be let in by others' leaving."""
+    if code in ("UNHEALTHY", "PROHIBITED"):
+        return False
+    if need.query.healthy_only and account.gpu.health.state == HEALTH_STATE_DEGRADED:
+        return False
+    return code not in ("BUSY", "FILTERED", "USE_UNKNOWN") or bool(account.occupant())
+
+
+def _never_tells_memory(account: Account) -> bool:
+    return _never_tells(account.gpu, "mig_devices.memory" if account.is_mig else "memory")
+
+
+def _never_tells(gpu: Gpu, path: str) -> bool:
+    """A missing field stands for those below it too."""
+    return any(
+        missing.reason in (MISSING_REASON_UNSUPPORTED, MISSING_REASON_DENIED)
+        and f"{path}.".startswith(f"{missing.field}.")
+        for missing in gpu.missing
+    )
 
 
 def _name(candidate: Candidate) -> str:

@@ -113,7 +113,9 @@ class Leases:
             for uuid in claim.uuids:
                 if account := ledger.by_uuid.get(uuid):
                     account.add(claim.promise, uuid)
-        self._sizes |= {u: a.usable for u, a in ledger.by_uuid.items() if a.usable is not None}
+        for uuid, account in ledger.by_uuid.items():
+            if size := account.room_when_empty or self._sizes.get(uuid) or account.usable:
+                self._sizes[uuid] = size
         self._note_faults(ledger, header)
         self._round = Round(ledger, self._sizes, recovering=began < self._grace_ends)
         if self.has_queue:
@@ -122,9 +124,12 @@ class Leases:
 
     def _serve(self, this_round: Round, header: Snapshot, began: float) -> None:
         arrivals = [claim for claim in self._arrivals.values() if claim.arrived <= began]
-        # While the driver cannot be read, reclaims wait, and keep any privilege that they have.
+        # While their devices cannot be identified, reclaims wait, and keep any privilege.
         if header.error.code:
             arrivals = [claim for claim in arrivals if not claim.reclaims]
+        elif this_round.ledger.may_lack_devices:
+            known = this_round.ledger.by_uuid.keys()
+            arrivals = [claim for claim in arrivals if known >= set(claim.reclaims)]
         for claim in filter(self._is_privileged, arrivals):
             self._restore(claim, this_round)
         self._serve_queue(this_round, header, began)
@@ -174,7 +179,7 @@ class Leases:
             stays = claim.wait and claim.judged
             return None if stays else (error, f"{header.error.message} {header.error.fix}")
         if not fit.possible and not claim.reclaims:
-            count = f"It has {len(fit.verdicts)} candidate(s)."
+            count = f"The demand may use only {len(fit.verdicts)} of its devices."
             return "NEVER_FITS", f"This node cannot offer {claim.need}. {fit.reasons or count}"
         # A caller who has just released a lease expects to get its memory.
         if claim.wait or (self.releasing and not claim.judged):
@@ -194,8 +199,7 @@ class Leases:
         for uuid in claim.reclaims:
             account = this_round.ledger.by_uuid.get(uuid) if uuid else None
             if not account or (account.is_mig and len(claim.reclaims) > 1):
-                if not any(a.closed_by == "NO_READING" for a in this_round.ledger.accounts):
-                    self._refuse(claim, "LEASE_LOST", f"{quoted(uuid)} is no visible device.")
+                self._refuse(claim, "LEASE_LOST", f"{quoted(uuid)} is no visible device.")
                 return
             if not promises_fit(claim.promise, account):
                 self._refuse(claim, "LEASE_LOST", f"Other leases leave no room on {uuid}.")

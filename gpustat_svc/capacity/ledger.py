@@ -7,7 +7,7 @@ from gpustat_svc.capacity.account import Account
 from gpustat_svc.capacity.need import Need
 from gpustat_svc.sharing.monitor import Placements
 from gpustat_svc.sharing.origins import Origin, Owner
-from gpustat_svc.sources.source import memories_of
+from gpustat_svc.sources.source import memories_of, mig_failed
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select
 from gpustat_svc.v1.snapshot_pb2 import Gpu
@@ -41,6 +41,11 @@ class Ledger:
             named = self._devices(Query(query.devices), mig)
             self._candidates[query, mig] = [Candidate(u, a, u in passing) for u, a in named]
         return self._candidates[query, mig]
+
+    @property
+    def may_lack_devices(self) -> bool:
+        """Some GPU has never told its UUID, or is not telling its MIG devices."""
+        return any(not gpu.uuid or mig_failed(gpu) for gpu in self.gpus)
 
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner is not None and any(account.is_used_by(owner) for account in self.accounts)

@@ -15,8 +15,10 @@ class Need(NamedTuple):
     allow_mig: bool = False
 
     def __str__(self) -> str:
-        devices = "a GPU" if self.device_count == 1 else f"each of {self.device_count} GPUs"
-        return f"{'all of' if self.size is None else f'{in_mib(self.size)} on'} {devices}"
+        count = self.device_count
+        if self.size is None:
+            return "a whole GPU" if count == 1 else f"{count} whole GPUs"
+        return f"{in_mib(self.size)} on {'a GPU' if count == 1 else f'each of {count} GPUs'}"
 
 
 def make_need(demand: Demand) -> Need:

@@ -8,10 +8,11 @@ import click
 
 from gpustat_client import Client
 from gpustat_svc.cli.options import client_options, demand_options, filter_options, json_option
-from gpustat_svc.cli.output import EXIT_NO, print_json
+from gpustat_svc.cli.output import EXIT_NO, print_json, say
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 RECOVERY_POLL = 0.2
+SILENT_TRIES = 20  # More than the usual grace period takes.
 
 
 @click.command()
@@ -35,8 +36,11 @@ def fit(client: Client, selection: dict[str, Any], demand: dict[str, Any], as_js
 
 def fit_after_recovery(client: Client, **demand: Any) -> FindFitResponse:
     """A server that has just started keeps its GPUs for earlier holders, for a few seconds."""
+    tries = 0
     while True:
         response = client.find_fit(**demand)
         if all(verdict.code != "RECOVERING" for verdict in response.verdicts):
             return response
+        if (tries := tries + 1) == SILENT_TRIES:
+            say("waiting for the end of the server's --lease-grace.")
         time.sleep(RECOVERY_POLL)

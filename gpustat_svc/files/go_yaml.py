@@ -53,16 +53,16 @@ class Node(NamedTuple):
 
 def load(data: bytes) -> Node:
     """The first document, read strictly; any others are ignored. Raises InputError."""
-    return next(_documents(data, strict=True), Node(None, 1))
+    return next(_documents(decoded(data), strict=True), Node(None, 1))
 
 
 def load_all(data: bytes) -> list[Node]:
     """The documents that are not empty. Of two equal keys, the later wins. Raises InputError."""
-    return [node for node in _documents(data, strict=False) if node.value is not None]
+    text = decoded(data).replace("\n\ufeff", "\n")  # Files that were joined may each have had one.
+    return [node for node in _documents(text, strict=False) if node.value is not None]
 
 
-def _documents(data: bytes, *, strict: bool) -> Iterator[Node]:
-    text = decoded(data)
+def _documents(text: str, *, strict: bool) -> Iterator[Node]:
     try:
         yield from _Builder(text, strict).documents()
     except yaml.MarkedYAMLError as error:

@@ -96,8 +96,7 @@ class Node:
     async def hold_lease(self, claim: Claim, owner: ProcessRef | None) -> AsyncIterator[Line]:
         if not claim.reclaims:  # A reclaim must not lose its place by waiting for the driver.
             claim.need = await self._checked_need(claim.need)
-        if owner:
-            claim.promise.owner = await self._tenancy.origins.verify(owner)
+        await self._tenancy.identify(claim.promise, owner)
         self._admit_stream()
         with self._tenancy.leases.hold(claim) as line:
             yield line
@@ -157,6 +156,8 @@ class Node:
         query = await self._with_uuids(need.query) if _names_cdi(need.query) else need.query
         publication = await self.feed.get()
         if not publication.error_code and (problem := selector_problem(publication.gpus, query)):
+            if problem.code == "DEVICE_NOT_FOUND" and not _can_check(query, publication):
+                raise RefusalError("NO_READING", f"{problem} It may be one that is yet to answer.")
             raise problem
         return need._replace(query=query)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import anyio
 
+from gpustat_svc.capacity.account import Promise
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.node.settings import NodeSettings
@@ -14,6 +15,7 @@ from gpustat_svc.sharing.papers import Places
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publisher import Annotator
 from gpustat_svc.telemetry.visibility import Visibility
+from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import TimeSlicing
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
@@ -48,6 +50,13 @@ class Tenancy(Annotator):
 
     def time_slicing(self) -> TimeSlicing:
         return self._monitor.report()
+
+    async def identify(self, promise: Promise, process: ProcessRef | None) -> None:
+        """Verify the process that owns it, and find out which pod its owner is or runs in."""
+        if process and (origin := await self.origins.verify(process)):
+            promise.owner, promise.workload = origin.owners[0], origin.workload
+        elif promise.workload and promise.workload.pod_uid and not promise.workload.pod_name:
+            promise.workload = await self.origins.named(promise.workload)
 
     async def prepare(self, reading: Snapshot) -> None:
         if not self._waited:

@@ -23,12 +23,10 @@ class _Shelf:
 
 def find_config(data: bytes, key: str) -> PluginConfig:
     """`key` chooses among named configs, and may be empty. Raises InputError."""
-    documents = list(_unpacked(load_all(data)))
+    documents = list(objects_in(data))
     found = [kept for document in documents if (kept := _recognised(document))]
-    if not documents:
-        raise InputError("the file is empty")
     if not found:
-        raise InputError("it is no device plugin config, and no ConfigMap or Helm values with one")
+        raise InputError(_why_none(documents))
     if len(found) > 1:
         found = [kept for kept in found if _may_be_meant(kept, key)] or found
     if len(found) > 1:
@@ -58,9 +56,9 @@ def dig(node: Node | None, *path: str) -> Node | None:
     return node if node and node.value not in (None, "", {}) else None
 
 
-def _unpacked(documents: list[Node]) -> Iterator[Node]:
-    """`kubectl get -o yaml` wraps several objects in a List."""
-    for document in documents:
+def objects_in(data: bytes) -> Iterator[Node]:
+    """Its documents, and the items of a List, in which `kubectl get -o yaml` wraps objects."""
+    for document in load_all(data):
         items = dig(document, "items")
         yield from items.value if items and isinstance(items.value, list) else [document]
 
@@ -75,9 +73,21 @@ def _recognised(document: Node) -> _Shelf | Node | None:
     operator = dig(document, "devicePlugin", "config")
     if configs := dig(operator, "data"):
         return _shelf(configs, dig(operator, "default"), dig(document, "mig", "strategy"))
-    if name := dig(document, "config", "name") or dig(operator, "name"):
-        raise InputError(f"line {name.line}: these Helm values only name a ConfigMap; give that")
     return document if _BARE_KEYS & {key.lower() for key in document.value} else None
+
+
+def _why_none(documents: list[Node]) -> str:
+    if not documents:
+        return "the file is empty"
+    for document in documents:
+        if name := dig(document, "config", "name") or dig(
+            document, "devicePlugin", "config", "name"
+        ):
+            return f"line {name.line}: these Helm values only name a ConfigMap; give that"
+    kinds = [quoted(str(kind.value)) for document in documents if (kind := dig(document, "kind"))]
+    if kinds:
+        return f"it has no ConfigMap with `data`, only the kinds {some_of(kinds)}"
+    return "it is no device plugin config, and no ConfigMap or Helm values with one"
 
 
 def _shelf(
@@ -108,6 +118,10 @@ def _from_shelf(shelf: _Shelf, key: str) -> PluginConfig:
         config = plugin_config.parse(documents[0]) if documents else PluginConfig()
     except InputError as error:
         raise InputError(f"in {quoted(name)}, {error}") from None
+    if len(documents) > 1:
+        config.ignored.append(f"line {documents[1].line}: it reads nothing after a ---")
+    elif not documents:
+        config.ignored.append(f"line {line}: {quoted(name)} is empty, so nothing is shared")
     if shelf.mig_strategy:
         config.mig_strategy = plugin_config.mig_strategy(shelf.mig_strategy)
     return config

@@ -40,7 +40,7 @@ class Pod(NamedTuple):
 class Books:
     """Devices go by the names that their plugin gave them, less the replica's number."""
 
-    adverts: Mapping[str, Advert]
+    adverts: Mapping[str, Advert] | None  # None if the kubelet does not tell.
     # How many replicas of each device each pod holds.
     holders: Mapping[str, Mapping[Pod, int]]
 
@@ -59,7 +59,7 @@ class Kubelet:
     def __init__(self, path: str) -> None:
         self.path = path
         self._channel: grpc.Channel | None = None
-        self._adverts: Mapping[str, Advert] = {}
+        self._adverts: Mapping[str, Advert] | None = None
         self._adverts_due = 0.0
 
     def ask(self) -> Books:
@@ -92,12 +92,12 @@ class Kubelet:
         if time.monotonic() >= self._adverts_due:
             try:
                 answer = _call(channel, "GetAllocatableResources")
+                self._adverts = _adverts(Allocatable.FromString(answer))
             except grpc.RpcError as error:
                 # Before 1.28 a feature gate could turn it off, and that says UNKNOWN.
                 if error.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNKNOWN):
                     raise
-                answer = b""
-            self._adverts = _adverts(Allocatable.FromString(answer))
+                answer, self._adverts = b"", None
             period = max(ALLOCATABLE_PERIOD, len(answer) / ALLOCATABLE_BYTES_PER_SECOND)
             self._adverts_due = time.monotonic() + period - 0.5  # Asked about once a second.
         return Books(self._adverts, holders)

@@ -24,8 +24,8 @@ from gpustat_svc.v1.config_pb2 import (
 
 _GKE = "cloud.google.com/gke-"
 _STRATEGIES = {"time-slicing": SHARING_STRATEGY_TIME_SLICING, "mps": SHARING_STRATEGY_MPS}
-_LABEL = re.compile(r"([-\w./]+)(?:\s*=\s*(.*))?", re.ASCII)
-_OBJECT = re.compile(r"\A\s*\{|^(apiVersion|kind|metadata):", re.MULTILINE)
+_LABEL = re.compile(r"([-\w./]+)(?:=(.*))?", re.ASCII)
+_OBJECT = re.compile(r"^ *\{|^(apiVersion|kind|metadata):", re.MULTILINE)
 
 
 @dataclass
@@ -75,8 +75,14 @@ def _number(given: Mapping[str, str], key: str) -> int | None:
 def _of_lines(text: str) -> dict[str, str]:
     """Quotes are the downward API's way, and commas that of `kubectl get --show-labels`."""
     given = {}
-    for number, line in enumerate(text.splitlines(), start=1):
-        for entry in filter(None, map(str.strip, line.partition("#")[0].split(","))):
+    lines = [line.partition("#")[0] for line in text.splitlines()]
+    if (rows := [line.split() for line in lines if line.strip()]) and rows[0][-1] == "LABELS":
+        if len(rows) != 2:
+            raise InputError(f"it lists {len(rows) - 1} nodes, and must list only this one")
+        lines = ["", rows[1][-1]]
+    for number, line in enumerate(lines, start=1):
+        entries = " ".join(line.split()).replace(" = ", "=").replace(",", " ")
+        for entry in entries.split():
             if not (match := _LABEL.fullmatch(entry)):
                 raise InputError(f"line {number}: {quoted(entry)} is not key=value")
             given[match[1]] = (match[2] or "").strip("\"'")
@@ -85,14 +91,16 @@ def _of_lines(text: str) -> dict[str, str]:
 
 def _of_object(data: bytes) -> dict[str, str]:
     # Imported here: most nodes need never load PyYAML.
-    from gpustat_svc.files.go_yaml import as_text, load_all
-    from gpustat_svc.sharing.documents import dig
+    from gpustat_svc.files.go_yaml import as_text
+    from gpustat_svc.sharing.documents import dig, objects_in
 
-    found = [
-        labels.value
-        for document in load_all(data)
-        if (labels := dig(document, "spec", "labels") or dig(document, "metadata", "labels"))
-    ]
+    found = []
+    for item in objects_in(data):
+        is_object = dig(item, "kind") or dig(item, "metadata")
+        labels = (
+            (dig(item, "spec", "labels") or dig(item, "metadata", "labels")) if is_object else item
+        )
+        found += [labels.value] if labels else []
     if len(found) != 1 or not isinstance(found[0], dict):
         raise InputError("it must hold one Node or NodeFeature, with labels")
     values = {key: node.value for key, node in found[0].items()}

@@ -49,7 +49,7 @@ class Monitor:
         # One each, so that neither holds up the other.
         self._file_thread, self._kubelet_thread = SideThread("sharing"), SideThread("kubelet")
         self._papers: Papers | None = None
-        self._books = Books({}, {})
+        self._books = Books(None, {})
         self._kubelet_trouble: Finding | None = None
         self._layout: object = None
         self._gpus: Sequence[Gpu] = ()
@@ -118,12 +118,17 @@ class Monitor:
         papers, gpus, books = self._papers or Papers(), self._gpus, self._books
         uuids = _uuids_by_name(gpus)
         holders = _by_uuid(books.holders, uuids)
-        adverts = {} if self._kubelet_trouble else _by_uuid(books.adverts, uuids)
+        told = None if self._kubelet_trouble else books.adverts
+        adverts = _by_uuid(told or {}, uuids)
         said = report.statements(adverts, papers, gpus)
         if self._seen_driver:
             self._report = report.report(said, papers, gpus, all_shown=self._all_shown)
         else:
-            self._report = report.report_without_gpus(said, papers)
+            self._report = report.report_without_gpus(said, papers, all_shown=self._all_shown)
+        if gpus and told is not None and not adverts:
+            self._report.findings.append(report.nothing_advertised(said))
+        elif not said:
+            self._report.findings.append(report.no_source(papers))
         self._report.findings.extend([*papers.findings, *filter(None, [self._kubelet_trouble])])
         self._report.findings.sort(key=lambda finding: -finding.severity)
         if self._layout:

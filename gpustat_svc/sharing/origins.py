@@ -1,10 +1,13 @@
 """Whose each GPU process is: its pod or job, and the processes that it descends from."""
 
 import asyncio
+import copy
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import anyio
 
 from gpustat_svc.files import proc
 from gpustat_svc.files.host import Host
@@ -27,6 +30,7 @@ BOOT_ID = "proc/sys/kernel/random/boot_id"
 
 # Whatever can own a lease, such as ("process", PID, start time) or ("job", ID).
 Owner = tuple[str | int, ...]
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -78,22 +82,32 @@ class Origins:
             if pid in pids and now - known[0] < 2 * LIFETIME
         }
 
-    async def verify(self, process: ProcessRef) -> Owner | None:
-        """The process as an owner, if it surely is one of this host's."""
+    async def verify(self, process: ProcessRef) -> Origin | None:
+        """Its first owner is the process itself. None unless it surely is one of this host's."""
         here = (self.boot_id, proc.pid_namespace())
         if not all(here) or (process.boot_id, process.pid_namespace) != here:
             return None
-        job = self._thread.start(lambda: self._pin(process.pid))
-        try:
-            await asyncio.wait([job], timeout=OWNER_PATIENCE)
-            return job.result() if job.done() else None
-        finally:
-            job.cancel()
+        return await self._in_time(lambda: self._pin(process.pid))
 
-    def _pin(self, pid: int) -> Owner | None:
+    async def named(self, pod: Workload) -> Workload:
+        """With its name, if it has started."""
+        copied = copy.copy(pod)
+        await self._in_time(lambda: self._name_pods([copied]))
+        return copy.copy(copied)  # A late thread may still write to the first copy.
+
+    async def _in_time(self, work: Callable[[], T]) -> T | None:
+        with anyio.move_on_after(OWNER_PATIENCE):
+            return await self._thread.start(work)
+        return None
+
+    def _pin(self, pid: int) -> Origin | None:
         found, own = _stat(self._proc, pid), _stat("/proc", pid)
         # They differ where the host's /proc is mounted into a PID namespace of our own.
-        return found[0] if found and (not own or own[0] == found[0]) else None
+        if not found or (own and own[0] != found[0]):
+            return None
+        workload = workload_of(self._cgroup(pid))
+        self._name_pods([workload] if workload and workload.pod_uid else [])
+        return Origin((found[0],), workload)
 
     def _look_up(self, pids: Collection[int]) -> dict[int, tuple[float, Origin]]:
         now = time.monotonic()

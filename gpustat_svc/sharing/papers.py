@@ -105,7 +105,9 @@ def _reported(read: Callable[[], T], kind: str, path: str, papers: Papers) -> T 
     try:
         return read()
     except OSError as problem:
-        message = f"Cannot read {path}: {problem.strerror}."
+        is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+        cause = "It is read again and again, so it must be a file" if is_pipe else problem.strerror
+        message = f"Cannot read {path}: {cause}."
         fix = "Check the path and its permissions. In a container, mount its directory."
         papers.findings.append(warning(f"{kind}_UNREADABLE", path, message, fix))
     except InputError as problem:

@@ -32,6 +32,7 @@ _STRATEGIES = {"timeSlicing": SHARING_STRATEGY_TIME_SLICING, "mps": SHARING_STRA
 _RESOURCE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?")
 _DEVICE = re.compile(r"[0-9]+(:[0-9]+)?|(GPU|MIG|MIG-GPU)-[-0-9a-fA-F]{32,36}(/[0-9]+/[0-9]+)?")
 _MAX_NAME_LENGTH = 63
+_MAX_MPS_REPLICAS = 48
 
 
 @dataclass
@@ -60,6 +61,8 @@ def parse(document: Node) -> PluginConfig:
         for key, node in given.items():
             if key.lower() == "migstrategy" and node.value is not None:
                 config.mig_strategy = mig_strategy(node)
+            elif difflib.get_close_matches(key[:40].lower(), ["migstrategy"], cutoff=0.85):
+                config.ignored.append(f"line {node.line}: {quoted(key)} is not migStrategy")
     sharing = _fields(top["sharing"], "sharing", [*_STRATEGIES], config) if "sharing" in top else {}
     for key, strategy in _STRATEGIES.items():
         if key in sharing:
@@ -85,6 +88,8 @@ def _shared(block: Node, key: str, config: PluginConfig) -> dict[str, Advert]:
     shared = {}
     for entry in entries:
         name, replica_count = _resource(entry, config)
+        if key == "mps" and replica_count > _MAX_MPS_REPLICAS:
+            raise InputError(f"line {entry.line}: MPS allows {_MAX_MPS_REPLICAS} replicas at most")
         if name in shared:
             raise InputError(f"line {entry.line}: {name} is listed twice")
         shared[name] = Advert(name + SHARED * given.get("renameByDefault", False), replica_count)

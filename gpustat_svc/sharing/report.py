@@ -31,12 +31,6 @@ _STALE = (
     "The plugin reads its config only when it starts: restart it and GPU Feature Discovery, "
     "or give this server the files that they use."
 )
-_NO_SOURCE = note(
-    "NO_SHARING_SOURCE",
-    "",
-    "Nothing here says how the GPUs are advertised to Kubernetes.",
-    "On a Kubernetes node, give --kubelet-socket, --device-plugin-config or --node-labels.",
-)
 
 
 def statements(
@@ -63,7 +57,6 @@ def report(
     """`gpus` are the visible ones."""
     state = TimeSlicing(physical_gpu_count=len(gpus))
     if not said:
-        state.findings.append(_NO_SOURCE)
         return state
     behind: defaultdict[Advert, list[str]] = defaultdict(list)
     for uuid, advert in said[0].adverts.items():
@@ -80,22 +73,41 @@ def report(
     return state
 
 
-def report_without_gpus(said: Sequence[Statement], papers: Papers) -> TimeSlicing:
+def report_without_gpus(
+    said: Sequence[Statement], papers: Papers, *, all_shown: bool
+) -> TimeSlicing:
     """For when the driver has never been read: what the files say, with no devices behind it."""
     if not said:
-        return TimeSlicing(findings=[_NO_SOURCE])
+        return TimeSlicing()
     state, config, labels = TimeSlicing(), papers.config, papers.labels
     resources = config.shared if config else labels.resources if labels else {}
     for advert in sorted(resources.values()):
         state.resources.add(name=advert.resource, replica_count=advert.replica_count)
     _conclude(state, said)
-    if labels and labels.device_count and labels.mig_strategy in ("", "none"):
+    if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
         state.physical_gpu_count = labels.device_count
         replica_count = resources.get(GPU, Advert(GPU)).replica_count
         state.advertised_device_count = min(labels.device_count * replica_count, (1 << 31) - 1)
     if state.active:
         state.findings.append(_replicas_exceed_physical(state))
     return state
+
+
+def no_source(papers: Papers) -> Finding:
+    message = "Nothing here says how the GPUs are advertised to Kubernetes."
+    if papers.labels:
+        message += f" The node's labels have no {GPU}.replicas."
+    fix = "On a Kubernetes node, give --kubelet-socket, --device-plugin-config or --node-labels."
+    return note("NO_SHARING_SOURCE", "", message, fix)
+
+
+def nothing_advertised(said: Sequence[Statement]) -> Finding:
+    """For a kubelet that lists none of the GPUs. That is in order under DRA."""
+    message = "The kubelet advertises none of these GPUs."
+    if said:
+        message += f" The figures here are from {SOURCE_NAMES[said[0].source]}."
+    fix = "If pods should get them from a device plugin, check that it runs."
+    return (warning if said else note)("NOTHING_ADVERTISED", "", message, fix)
 
 
 def _mig_strategy(papers: Papers) -> str:

@@ -119,7 +119,7 @@ class History:
         for gpu in gpus:
             self.check_account(gpu, [caller for caller in held if gpu.uuid in caller.claim.uuids])
 
-    def read(self):
+    def read(self, began=None):
         snapshot = Snapshot()
         for index, (uuid, usable) in enumerate(USABLE.items()):
             gpu = snapshot.gpus.add(index=index, uuid=uuid)
@@ -129,7 +129,7 @@ class History:
             for pid, size in self.use[uuid].items():
                 gpu.processes.add(pid=pid, used_bytes=size)
         ledger = Ledger(list(snapshot.gpus), origin_of, Placements())
-        self.leases.settle(ledger, snapshot, self.now)
+        self.leases.settle(ledger, snapshot, began or self.now)
         ledger.describe(None)
         return snapshot.gpus
 
@@ -177,3 +177,20 @@ def test_no_grant_exceeds_what_is_available_and_no_byte_is_credited_twice(seed):
         history.step()
     assert len(history.grants) == 3  # New leases, and reclaims both early and late.
     assert min(history.grants.values()) > 10
+
+
+def test_a_reading_settles_only_what_happened_before_it_began():
+    history, holder, newcomer = History(0), Caller(12, 1, None), Caller(12, 1, None)
+    history.now += 1
+    history.dial(holder)
+    history.read(began=history.now - 0.001)
+    assert not holder.claim.uuids
+    history.read()
+    history.dial(newcomer, wait=True)
+    began = history.now = history.now + 1
+    history.now += 1
+    holder.call.close()  # It may have taken the memory just now, and kept it.
+    history.read(began)
+    assert not newcomer.claim.uuids
+    history.read()
+    assert newcomer.claim.uuids == holder.claim.uuids == ("GPU-a",)

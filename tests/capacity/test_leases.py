@@ -3,13 +3,15 @@
 import os
 import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from gpustat_client import identity
 from tests.capacity.holders import Holders, ending_of, grant_of
-from tests.double.machine import GIB, MIB, Error, Process, memory, uuid_of
+from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, uuid_of
 from tests.harness import eventually, run
 from tests.sharing.test_tenants import UID, run_pod
 
@@ -115,6 +117,68 @@ def test_what_could_never_fit_fails_at_once(machine, start):
     assert holders.granted(GIB, wait=False).lease.uuids == [uuid_of(0)]
     machine.repair()
     assert len(grant_of(both).uuids) == 2
+
+
+def test_what_a_gpu_will_never_tell_is_not_waited_for(machine, start):
+    gpu = machine.gpus[0]
+    gpu.memory, gpu.memory_v2 = memory(15_360 * MIB, 450 * MIB), Error.NOT_SUPPORTED
+    server, holders = start()
+    assert holders.refused(15_000 * MIB) == NEVER  # Though this driver hides its reserve.
+    gpu.utilization = Error.NOT_SUPPORTED
+    machine.break_calls(Error.NOT_SUPPORTED, gpu, "ComputeProcesses")
+    assert holders.refused(GIB, filter={"max_utilization_percent": 100}) == NEVER
+    assert holders.refused() == holders.refused(15_000 * MIB) == NEVER
+    assert server.client.find_fit(GIB).fits
+
+
+def test_a_failed_memory_read_is_waited_out_and_an_idle_gpu_is_not_held_back(machine, start):
+    gpu = machine.gpus[0]
+    gpu.memory = Error.UNKNOWN
+    server, holders = start()
+    waiter = holders.waiting(32 * GIB)
+    gpu.memory = memory(32 * GIB, 0, GIB)
+    machine.add_process(gpu, "Xorg", used=GIB, lists=("Graphics",))
+    machine.save()
+    assert server.client.find_fit(GIB).fits
+    use(machine)
+    assert grant_of(waiter)
+
+
+def test_a_holder_that_grows_during_a_reading_hides_nobodys_memory(machine, start):
+    server, holders = start(1, "--interval", "1h", GPUSTAT_HOST_ROOT="/")
+    gpu = machine.gpus[0]
+    holders.granted(12 * GIB, process=identity.process_ref(os.getpid()))
+    gpu.memory = memory(32 * GIB, 0, 16 * GIB)  # As it was before the holder took its share.
+    gpu.processes = [Process(os.getpid(), 12 * GIB), Process(1, 16 * GIB)]
+    machine.save()
+    eventually(lambda: leases(server) == ([(12, 12)], 4))
+
+    # The stranger is now unlisted, so only a second look at the memory can tell.
+    def take(gib):
+        gpu.processes = [Process(os.getpid(), gib * GIB)]
+        gpu.memory = memory(32 * GIB, 0, (16 + gib) * GIB)
+        machine.save()
+
+    machine.break_calls("sleep 150", gpu, "ComputeMode")  # Between the memory and the list.
+    with ThreadPoolExecutor() as pool:
+        for _ in range(3):
+            take(0)
+            reading = pool.submit(server.fresh)
+            time.sleep(0.1)
+            take(12)
+            assert reading.result().gpus[0].sharing.available_bytes <= 4 * GIB
+
+
+def test_a_pod_may_take_whole_the_gpu_that_it_holds(machine, start, kubelet):
+    kubelet.place("ml/train", uuid_of(0))
+    run_pod(machine, machine.gpus[3], "train", UID, GIB)  # For its entries in /proc and the logs.
+    (machine.directory / f"proc/{FIRST_PID}/stat").write_text("1 (a) b) S 0" + " 7" * 30)
+    server, holders = start(1, "--kubelet-socket", kubelet.path)
+    assert "the pod ml/train" in server.client.find_fit().verdicts[0].message
+    for owner in ({"workload": {"pod_uid": UID}}, {"process": identity.process_ref(FIRST_PID)}):
+        call = holders.granted(**owner)
+        assert server.fresh().gpus[0].sharing.tenants[1].workload.pod_name == "train"
+        call.cancel()
 
 
 def test_whole_and_exclusive_leases_leave_nothing(machine, start):
@@ -230,6 +294,17 @@ def test_a_reclaim_outlasts_a_driver_that_is_slow_to_come(machine, start, tmp_pa
     pause.unlink()
     assert grant_of(call).id == "x"
     assert leases(server)[1] == 24
+
+
+def test_a_reclaim_outlasts_a_gpu_that_has_yet_to_tell_its_uuid(machine, start):
+    machine.break_calls(Error.UNKNOWN, machine.gpus[1])
+    server, holders = start(2, "--lease-grace", "10m")
+    call = holders.call(30 * GIB, reclaim={"id": "x", "uuids": [uuid_of(1)]})
+    by_uuid = {"devices": [uuid_of(1)]}
+    assert holders.refused(GIB, filter=by_uuid) == ("UNAVAILABLE", "NO_READING")
+    server.fresh()
+    machine.repair()
+    assert grant_of(call).id == "x"
 
 
 def test_leases_count_as_streams_and_bad_requests_are_named(start):

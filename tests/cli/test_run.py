@@ -125,6 +125,22 @@ def test_ctrl_c_reaches_it_once(launch):
     os.close(keyboard), os.close(terminal)
 
 
+def test_ctrl_c_ends_a_shells_loop(launch):
+    keyboard, terminal = pty.openpty()
+    loop = ["setsid", "--ctty", "bash", "-c", 'for i in 1 2; do "$@"; done', "-"]
+    process = launch("sh", "-c", "echo started; exec sleep 20", stdin=terminal, prefix=loop)
+    process.stdout.readline()
+    os.write(keyboard, b"\x03")
+    assert (process.wait(PATIENCE), process.stdout.read()) == (-signal.SIGINT, "")
+    os.close(keyboard), os.close(terminal)
+
+
+def test_the_command_gets_the_callers_environment_and_its_status_is_kept(launch):
+    caller = ["env", "--ignore-signal=CHLD", "-u", "LC_CTYPE", "LANG=C", "ODD=a=\udcff"]
+    script = 'test "$GRPC_VERBOSITY$LC_CTYPE$ODD" = "$1" && exit 7'
+    assert launch("sh", "-c", script, "-", "a=\udcff", prefix=caller).wait(PATIENCE) == 7
+
+
 def test_a_signal_ends_the_wait(server, launch):
     with server.client.lease(gpu_count=4):
         process = launch("echo", "ran")

@@ -66,6 +66,7 @@ KEPT = {
     "ConfigMap": config_map(any=CONFIG),
     "default key": config_map(other=times(2), default=CONFIG),
     "manifests": f"---\n{NAMESPACE}---\n{config_map(a='x: 1')}\n---\n{config_map(any=CONFIG)}---\n",
+    "joined files": f"{NAMESPACE}\ufeff---\n{config_map(any=CONFIG)}---\nconfig: {{name: x}}\n",
     "List": yaml.safe_dump({"kind": "List", "items": [yaml.safe_load(config_map(any=CONFIG))]}),
     "Helm": shelved("config:\n  default: b\n  map:\n", 4, a=times(2), b=CONFIG),
     "Operator": shelved("devicePlugin:\n  config:\n    data:\n", 6, any=CONFIG),
@@ -102,7 +103,9 @@ def test_one_config_however_it_is_kept_and_saved(kept, saved):
         (config_map(a=CONFIG, b=CONFIG), "('a', 'b'); name one with --device-plugin-config-key"),
         (config_map(any=CONFIG).replace(" |", ""), "put |- after its colon"),
         ("config: {name: slicing}", "only name a ConfigMap"),
-        (NAMESPACE, "no device plugin config"),
+        (NAMESPACE, "no ConfigMap with `data`, only the kinds 'Namespace'"),
+        ("a: b", "no device plugin config"),
+        (times(49).replace("timeSlicing", "mps"), "MPS allows 48"),
         ("# nothing\n", "empty"),
     ],
 )
@@ -126,6 +129,7 @@ def test_a_key_chooses_and_must_exist():
         ("      devices: 1\n", "line 7: `devices` has no effect"),
         ("      rename: gpu-small\n", "line 7: `rename` has no effect"),
         ("    renamebydefault: true\n", "did you mean renameByDefault?"),
+        ("flags: {mig-strategy: single, failOnInitError: true}\n", "'mig-strategy' is not"),
         ("resources: {gpus: [{pattern: '*', name: a}]}\n", "`resources` outside `sharing`"),
     ],
 )
@@ -133,6 +137,12 @@ def test_what_the_plugin_ignores_is_ignored_and_told(more, ignored):
     assert shared(CONFIG + more) == {GPU: (GPU, 4)}
     (clause,) = find_config((CONFIG + more).encode(), "").ignored
     assert ignored in clause
+
+
+def test_a_config_that_comes_to_nothing_is_told_of():
+    for text, clause in ((f"version: v1\n---\n{CONFIG}", "nothing after"), ("# to do", "is empty")):
+        config = find_config(config_map(any=text).encode(), "")
+        assert (config.shared, clause in config.ignored[0]) == ({}, True)
 
 
 def test_mps_wins_and_may_rename():
@@ -186,6 +196,12 @@ def as_object(kind, section):
         LABELS,
         LABELS.replace("=", '="').replace("\n", '"\n'),
         LABELS.replace("\n", ","),
+        LABELS.replace("\n", " "),
+        LABELS.replace("=", " = "),
+        "nvidia.com/gpu.machine= " + LABELS,
+        "NAME STATUS LABELS\nnode1 Ready " + LABELS.replace("\n", ","),
+        json.dumps(dict(line.split("=") for line in LABELS.splitlines())),
+        yaml.safe_dump({"kind": "List", "items": [yaml.safe_load(as_object("Node", "metadata"))]}),
         as_object("Node", "metadata"),
         as_object("NodeFeature", "spec"),
     ],
@@ -238,7 +254,7 @@ def grafted(tree, path, graft):
 
 @given(st.sampled_from([*KEPT.values()]), st.lists(st.integers(0, 3), max_size=6), TREES)
 def test_any_value_anywhere_gives_a_result_or_a_message(text, path, graft):
-    data = yaml.safe_dump(grafted(next(yaml.safe_load_all(text)), path, graft)).encode()
+    data = yaml.safe_dump(grafted(next(yaml.safe_load_all(text.replace("\ufeff", ""))), path, graft)).encode()
     try:
         assert all(count >= 1 for _name, count in shared(data).values())
         labels.parse(data)

@@ -106,6 +106,12 @@ def test_the_kubelet_alone_cannot_tell_the_strategy(machine, serve, kubelet):
     eventually(lambda: gist(server) == ("KUBELET", "UNKNOWN", 4, 8))
 
 
+def test_a_kubelet_that_advertises_nothing_is_not_taken_for_an_absent_one(serve, kubelet, write):
+    assert found(serve("--kubelet-socket", kubelet.path)) == ["NOTHING_ADVERTISED"]
+    server = serve("--kubelet-socket", kubelet.path, "--device-plugin-config", write("c", CONFIG))
+    assert found(server) == [EXCEED, "NOTHING_ADVERTISED"]
+
+
 def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, kubelet):
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     kubelet.failures["GetAllocatableResources"] = grpc.StatusCode.UNIMPLEMENTED

@@ -16,7 +16,7 @@ EXIT_NOT_FOUND = 127
 EXIT_BY_SIGNAL = 128
 
 _FROM_KEYS = ("SIGINT", "SIGQUIT")
-_RELAYED = (*_FROM_KEYS, "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_RELAYED = (*_FROM_KEYS, "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
 _SI_KERNEL = 0x80
 
 
@@ -30,19 +30,24 @@ class Child:
             raise Failure(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
         self._command = command
         self._pid = 0
-        self._ended = False
+        self._ended = self._interrupted = False
         self._lock = threading.Lock()
         self._callers_mask: set[int | signal.Signals] = set()
 
     def relay_signals(self) -> None:
         """Call it before any other thread starts: each must inherit the mask."""
-        signals = [signal.Signals[name] for name in _RELAYED]
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, no status is kept.
+        signals: list[int] = [signal.Signals[name] for name in _RELAYED if hasattr(signal, name)]
+        signals += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
         wanted = {s for s in signals if signal.getsignal(s) != signal.SIG_IGN}  # As under nohup.
         self._callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        if signal.SIGINT in wanted:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # For `pass_on_interrupt`.
         threading.Thread(target=self._relay, args=[wanted], daemon=True).start()
 
-    def run(self, environment: Mapping[str, str]) -> int:
-        """Its exit status, as a shell would give it."""
+    def run(self, variables: Mapping[str, str]) -> int:
+        """With the caller's environment and these. Its exit status, as a shell would give it."""
+        environment = _callers_environment() | {**variables}
         try:
             with self._lock:  # Not by fork, which gRPC's threads do not survive.
                 self._pid = os.posix_spawnp(
@@ -63,13 +68,29 @@ class Child:
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return status if status >= 0 else EXIT_BY_SIGNAL - status
 
-    def _relay(self, signals: set[signal.Signals]) -> None:
+    def pass_on_interrupt(self, status: int) -> None:
+        """A shell's loop stops on Ctrl-C only if the job died of it, and did not merely exit."""
+        if self._interrupted and status == EXIT_BY_SIGNAL + signal.SIGINT:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            signal.raise_signal(signal.SIGINT)
+
+    def _relay(self, signals: set[int]) -> None:
+        keys = [signal.Signals[name] for name in _FROM_KEYS]
         while True:
             info = signal.sigwaitinfo(signals)
             # The terminal has sent Ctrl-C to the child too, and a second often means "abort".
-            typed = info.si_code == _SI_KERNEL and signal.Signals(info.si_signo).name in _FROM_KEYS
+            typed = info.si_code == _SI_KERNEL and info.si_signo in keys
             with self._lock, suppress(PermissionError):
+                self._interrupted |= typed and info.si_signo == signal.SIGINT
                 if not self._pid:
+                    self.pass_on_interrupt(EXIT_BY_SIGNAL + info.si_signo)
                     os._exit(EXIT_BY_SIGNAL + info.si_signo)
                 if not typed and not self._ended:
                     os.kill(self._pid, info.si_signo)
+
+
+def _callers_environment() -> dict[str, str]:
+    """Python and this program have each added to os.environ."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, equals, value in pairs if name and equals}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,6 +51,8 @@ def run(
     The exit status is the command's, or 125 if `run` fails, 126 if the command cannot be run and
     127 if it is not found.
     """
+    if sys.platform != "linux":
+        raise click.UsageError("`run` works on the server's own host, which is Linux.")
     child = Child(command)
     local = allowance.read_locally(os.environ)
     child.relay_signals()
@@ -69,7 +72,8 @@ def run(
     with client.lease(
         **selection, **demand, holder=holder, wait=not no_wait, on_wait=_Progress().show
     ) as lease:
-        status = child.run({**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
+        status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
+    child.pass_on_interrupt(status)
     raise click.exceptions.Exit(status)
 
 
@@ -102,4 +106,6 @@ def _as_own_failure() -> Iterator[None]:
     except click.ClickException as error:
         raise Failure(error.format_message(), EXIT_OWN_FAILURE) from error
     except GpuStatsError as error:
-        raise Failure(describe(error), EXIT_OWN_FAILURE) from error
+        limited = error.code == "NEVER_FITS" and "CUDA_VISIBLE_DEVICES" in os.environ
+        hint = " Only those in CUDA_VISIBLE_DEVICES were considered." * limited
+        raise Failure(describe(error) + hint, EXIT_OWN_FAILURE) from error

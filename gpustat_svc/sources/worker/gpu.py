@@ -110,6 +110,8 @@ class GpuReader:
         if not gpu.HasField("vgpu_licensed") and not sensors.read_licence(probe, handle):
             self._identity.vgpu_licensed = gpu.vgpu_licensed
         processes.read_processes(probe, handle, mig_handles)
+        if gpu.processes:
+            sensors.read_memory_again(probe, handle, mig_handles)
         return gpu
 
     def _read_identity(self, probe: Probe, handle: Handle) -> None:

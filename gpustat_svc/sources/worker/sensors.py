@@ -107,6 +107,20 @@ def read_memory(probe: Probe, handle: Handle, memory: Memory, field: str) -> Non
             memory.reserved_bytes = reserved
 
 
+def read_memory_again(probe: Probe, handle: Handle, mig_handles: dict[str, Handle]) -> None:
+    """After the process list, keeping the larger use.
+
+    Otherwise what a process took in between would seem to be the memory of one that is not listed.
+    """
+    gpu = probe.gpu
+    devices = [(mig_handles[device.uuid], device.memory) for device in gpu.mig_devices]
+    for device, memory in devices or [(handle, gpu.memory)]:
+        if memory.HasField("total_bytes"):
+            read_memory(Probe(gpu.index), device, later := Memory(), "memory")
+            if later.used_bytes > memory.used_bytes:
+                memory.CopyFrom(later)
+
+
 def _read_utilization(probe: Probe, handle: Handle) -> None:
     utilization = probe.gpu.utilization
     rates = None
