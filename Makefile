@@ -13,7 +13,7 @@ PROTOS := protos/gpustat_svc/v1/*.proto protos/gpustat_svc/kubelet/v1/*.proto
 stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
 
-.PHONY: run test test-install test-gpu bench lint generate check-generated
+.PHONY: run test test-install test-gpu bench lint generate check-generated picture
 
 run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where there is no driver.
 	@exec $(BIN)/python deploy/demo.py $(LISTEN)
@@ -30,7 +30,7 @@ test-gpu: .venv/.installed-test ## Compare with nvidia-smi and the CUDA driver o
 bench: .venv/.installed-test .venv/.installed-bench ## Measure what docs/performance.md reports.
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: .venv/.installed-lint check-generated ## Check style, types, imports and protos. Needs buf.
+lint: .venv/.installed-lint .venv/.installed-extender check-generated ## Check style, types, imports and protos. Needs buf.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -40,6 +40,9 @@ lint: .venv/.installed-lint check-generated ## Check style, types, imports and p
 generate: .venv/protoc/.installed ## Write the generated code anew from protos/.
 	rm -f gpustat_svc/v1/*_pb2* gpustat_svc/kubelet/v1/*_pb2*
 	$(call stubs,.)
+
+picture: .venv/.installed ## Draw docs/watch.svg anew.
+	$(BIN)/python docs/picture.py
 
 check-generated: .venv/protoc/.installed
 	rm -rf build/stubs && mkdir -p build/stubs

@@ -254,7 +254,9 @@ def grafted(tree, path, graft):
 
 @given(st.sampled_from([*KEPT.values()]), st.lists(st.integers(0, 3), max_size=6), TREES)
 def test_any_value_anywhere_gives_a_result_or_a_message(text, path, graft):
-    data = yaml.safe_dump(grafted(next(yaml.safe_load_all(text.replace("\ufeff", ""))), path, graft)).encode()
+    data = yaml.safe_dump(
+        grafted(next(yaml.safe_load_all(text.replace("\ufeff", ""))), path, graft)
+    ).encode()
     try:
         assert all(count >= 1 for _name, count in shared(data).values())
         labels.parse(data)
