@@ -72,6 +72,9 @@ def extender(
     logs.set_up(log_format)
     allow_many_connections()
     gc.freeze()
+    # Snapshots make much garbage but no cycles. By default they would set off a full collection
+    # every few seconds, which stops a large cluster's extender for 0.2 s.
+    gc.set_threshold(100_000)
     cluster = Cluster(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
     try:
         uvloop.run(serve(cluster, listen, kubeconfig, insecure))

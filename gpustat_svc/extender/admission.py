@@ -3,13 +3,13 @@
 charged(gpu) + unplaced + request ≤ usable(gpu)
 """
 
-from collections.abc import Iterator
-
 from gpustat_svc.extender.objects import ANNOTATION, Pod
 from gpustat_svc.extender.refusal import Refusal, Until
-from gpustat_svc.extender.standing import Room, Standing
+from gpustat_svc.extender.rooms import Room
+from gpustat_svc.extender.standing import Standing
 
 _HOW = "a size for each replica in MiB or like 8Gi"
+_FULL = f"had too much {ANNOTATION} declared by other pods"
 _UNDECLARED = Refusal(
     f"had shared GPUs so the pod needs a {ANNOTATION} annotation with {_HOW}",
     until=Until.THE_POD_CHANGES,
@@ -18,46 +18,43 @@ _UNDECLARED = Refusal(
 
 def judge(pod: Pod, standing: Standing) -> Refusal | None:
     """Of several refusals, the one that lasts longest: until that ends, the others are moot."""
-    if not standing.shared:
-        return None
-    if not standing.trouble and standing.rooms.keys().isdisjoint(pod.replicas):
-        return None
+    if standing.trouble:
+        return _undeclared(pod) or standing.trouble
+    worst = None
+    for room in standing.rooms:
+        share = 0
+        for resource in room.resources:
+            share += room.share_of(pod.replicas.get(resource, 0))
+        if not share:
+            continue
+        if undeclared := _undeclared(pod):
+            return undeclared
+        refusal = room.trouble or _shortage(room, share * (pod.memory or 0), standing.unsettled)
+        if refusal and (not worst or refusal.until > worst.until):
+            worst = refusal
+    return worst
+
+
+def _undeclared(pod: Pod) -> Refusal | None:
     if pod.malformed:
         summary = f"had shared GPUs and the pod's {ANNOTATION} annotation {pod.malformed} is not"
         return Refusal(f"{summary} {_HOW}", until=Until.THE_POD_CHANGES)
-    if pod.memory is None:
-        return _UNDECLARED
-    refusals = _refusals(pod, pod.memory, standing)
-    return standing.trouble or max(refusals, key=lambda r: r.until, default=None)
+    return _UNDECLARED if pod.memory is None else None
 
 
-def _refusals(pod: Pod, memory: int, standing: Standing) -> Iterator[Refusal]:
-    needs: dict[Room, int] = {}
-    for resource, count in pod.replicas.items():
-        rooms = standing.rooms.get(resource)
-        if rooms is not None and not rooms:
-            yield Refusal(f"had a GPU agent that knows no device behind {resource}")
-        for room in rooms or ():
-            needs[room] = needs.get(room, 0) + memory * room.share_of(count)
-    for room, need in needs.items():
-        if room.trouble:
-            yield room.trouble
-        elif room.charged + need > room.usable:
-            # On one of several GPUs, an unplaced pod may soon prove to be on another.
-            sure = room.placed + room.unplaced * (len(needs) == 1)
-            yield _shortage(room, need, 0 if standing.unsettled else sure)
-
-
-def _shortage(room: Room, need: int, surely_declared: int) -> Refusal:
+def _shortage(room: Room, need: int, unsettled: bool) -> Refusal | None:
+    if room.charged + need <= room.usable:
+        return None
     if need > room.usable:
         detail = f"{room.name} holds {_mi(room.usable)} and the pod could need {_mi(need)} on it"
         return Refusal("had a shared GPU that is too small", detail, Until.THE_POD_CHANGES)
     left = _mi(max(0, room.usable - room.charged))
     detail = f"{room.name} has {left} of {_mi(room.usable)} left and the pod needs {_mi(need)}"
-    if room.placed + room.unplaced + need <= room.usable:
+    if room.declared + need <= room.usable:
         return Refusal("had too much GPU memory in use or leased", detail)
-    until = Until.A_POD_LEAVES if surely_declared + need > room.usable else Until.ANY_MOMENT
-    return Refusal(f"had too much {ANNOTATION} declared by other pods", detail, until)
+    # On one of several GPUs, an unplaced pod may soon prove to be on another.
+    lasting = not unsettled and room.surely_declared + need > room.usable
+    return Refusal(_FULL, detail, Until.A_POD_LEAVES if lasting else Until.ANY_MOMENT)
 
 
 def _mi(size: int) -> str:

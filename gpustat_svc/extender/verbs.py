@@ -1,6 +1,5 @@
 """What the scheduler asks: which nodes take a pod, and to bind it to one."""
 
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -52,11 +51,12 @@ class Verbs:
         """From memory. It may be too hopeful, because bindings lag: `bind` has the last word."""
         if not pod.replicas or not names:
             return Filtered({})
+        caught_up = anyio.current_time() + WATCH_LAG
         names = list(dict.fromkeys(names))
         seen = {name: self._standing(pod, name) for name in names}
         refusals = _judge_all(pod, seen)
         if len(refusals) == len(names) and _soonest(refusals) == Until.A_POD_LEAVES:
-            await asyncio.sleep(WATCH_LAG)
+            await anyio.sleep_until(caught_up)
             changed = {n: now for n in names if (now := self._standing(pod, n)) is not seen[n]}
             refusals = {n: r for n, r in refusals.items() if n not in changed}
             refusals |= _judge_all(pod, changed)

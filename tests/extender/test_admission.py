@@ -8,7 +8,8 @@ import pytest
 from gpustat_svc.extender.admission import judge
 from gpustat_svc.extender.objects import declared_size, read_node, read_pod
 from gpustat_svc.extender.refusal import Until
-from gpustat_svc.extender.standing import Report, take_standing
+from gpustat_svc.extender.rooms import Room, tightest
+from gpustat_svc.extender.standing import Report, Standing, take_standing
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects
@@ -180,6 +181,26 @@ def test_mig_devices_are_rooms_of_their_own_and_pass_if_they_are_not_shared():
     stands = standing(made, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
     assert "MIG-1 on GPU 1 has 2048Mi" in str(judge(pod("new", resource=MIG), stands))
     assert not judge(pod("new", 32), stands)
+
+
+def test_the_tightest_rooms_decide_as_all_of_them_would():
+    chance, verdicts = random.Random(0), set()
+
+    def any_room():
+        loads = sorted(chance.randrange(24) * GIB for _ in range(3))
+        resources = chance.choice([(GPU,), (GPU,), (MIG,), (GPU, MIG)])
+        return Room(
+            "", chance.choice([24, 40]) * GIB, None, chance.choice([1, 4]), resources, *loads
+        )
+
+    for _ in range(2000):
+        rooms = [any_room() for _ in range(chance.randrange(1, 12))]
+        replicas = {GPU: chance.randrange(3), MIG: chance.randrange(2)}
+        new = pod("new", chance.randrange(1, 16))._replace(replicas=replicas)
+        every, few = (judge(new, Standing(True, rooms=some)) for some in (rooms, tightest(rooms)))
+        assert (few and few.until) == (every and every.until)
+        verdicts.add(every and every.until)
+    assert verdicts == {None, *Until}
 
 
 @pytest.mark.parametrize("seed", range(3))
