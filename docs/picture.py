@@ -32,6 +32,7 @@ def main() -> None:
     svg = console.export_svg(title="gpustat-svc watch", theme=MONOKAI)
     # The picture must load nothing from elsewhere.
     svg = svg[: svg.index("@font-face")] + svg[svg.index(".terminal-") :]
+    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)  # Or some viewers drop the padding.
     Path(__file__).with_name("watch.svg").write_text(svg)
 
 
