@@ -1,4 +1,6 @@
 # A program that asks its own agent over a Unix socket: no port, no TLS and nothing of the host's.
+# Kubernetes gives a GPU to one container, so this suits a program that only watches or decides. One
+# that computes should run the agent in its own container, or ask the node's.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -13,7 +15,7 @@ spec:
     seccompProfile: { type: RuntimeDefault }
   initContainers:
     - name: gpustat
-      image: gpustat-svc
+      image: gpustat-svc:0.1.0
       restartPolicy: Always # A sidecar: it is ready before the program starts, and outlasts it.
       args: [serve, --listen=unix:/run/gpustat/gpustat.sock]
       env: &socket
@@ -33,7 +35,7 @@ spec:
         - { name: socket, mountPath: /run/gpustat }
   containers:
     - name: program # Yours goes here. The clients find the socket by GPUSTAT_SERVER.
-      image: gpustat-svc
+      image: gpustat-svc:0.1.0
       args: [watch, --json]
       env: *socket
       securityContext: *confined

@@ -11,6 +11,12 @@ from gpustat_client.tls import PemFiles
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, Failure
+from gpustat_svc.extender.objects import declared_size
+
+
+def _default_memory(text: str) -> int:
+    """As the annotation is written, or as our other options are."""
+    return declared_size(text) or values.memory(text)
 
 
 @click.command()
@@ -31,7 +37,7 @@ from gpustat_svc.cli.output import EXIT_UNAVAILABLE, Failure
 )
 @setting(
     "--default-gpu-memory",
-    type=values.memory,
+    type=_default_memory,
     metavar="SIZE",
     help="For each replica of a pod that declares none.  [default: refuse the pod]",
 )

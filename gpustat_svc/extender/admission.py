@@ -17,7 +17,14 @@ _UNDECLARED = Refusal(
 
 
 def judge(pod: Pod, standing: Standing) -> Refusal | None:
-    """Of several refusals, the one that lasts longest: until that ends, the others are moot."""
+    refusal = _longest_refusal(pod, standing)
+    if refusal and standing.doubtful:
+        return standing.trouble or refusal._replace(until=Until.ANY_MOMENT)
+    return refusal
+
+
+def _longest_refusal(pod: Pod, standing: Standing) -> Refusal | None:
+    """Until that one ends, the others are moot."""
     if standing.trouble:
         return _undeclared(pod) or standing.trouble
     worst = None

@@ -27,18 +27,19 @@ class Site:
     standing: Standing | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def stand(self, pods: Iterable[Pod], report: Report, newcomer: str = "") -> Standing:
-        """With these pods and the expected ones, but for the one with this UID."""
+    def stand(self, pods: Iterable[Pod], report: Report, without: Iterable[str]) -> Standing:
+        """With these pods and the expected ones, less those with these UIDs."""
         assert self.node
         charged = self.expected | {pod.uid: pod for pod in pods}
-        charged.pop(newcomer, None)
+        for uid in without:
+            charged.pop(uid, None)
         standing = take_standing(self.node, charged.values(), report)
         standing.unsettled = bool(self.expected)
         return standing
 
-    def restand(self, newcomer: str = "") -> Standing | None:
+    def restand(self, without: Iterable[str] = ()) -> Standing | None:
         report = self.agent.report if self.agent else Report()
-        return self.stand(self.pods.values(), report, newcomer) if self.node else None
+        return self.stand(self.pods.values(), report, without) if self.node else None
 
 
 class Cluster:
@@ -95,6 +96,15 @@ class Cluster:
             self._refresh(name)
         if not timers:
             self._expected_at.pop(uid, None)
+
+    def has_victims_for(self, pod: Pod) -> bool:
+        """Whether a pod of lower priority holds GPUs of its kind on a node that is not shared."""
+        unshared = (s for s in self.sites.values() if s.standing and not s.standing.shared)
+        return any(
+            other.priority < pod.priority and not other.replicas.keys().isdisjoint(pod.replicas)
+            for site in unshared
+            for other in site.pods.values()
+        )
 
     def close(self) -> None:
         for site in self.sites.values():

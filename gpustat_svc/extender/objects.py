@@ -12,14 +12,16 @@ from gpustat_svc.text import quoted
 
 ANNOTATION = "gpu-memory"
 MIB = 1 << 20
+MAX_QUANTITY = 2**63 - 1
 
 Json = Mapping[str, Any]
 
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)")
-_QUANTITY = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,19})?)(|[kMGTPE]|[KMGTPE]i|[eE][0-9])")
-_FACTORS = {"": 1} | {f"{e}{power}": 10**power for e in "eE" for power in range(10)}
-_FACTORS |= {prefix: 1000**power for power, prefix in enumerate("kMGTPE", start=1)}
-_FACTORS |= {f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", start=1)}
+_QUANTITY = re.compile(
+    r"\+?((?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,4})?)(|[numkMGTPE]|[KMGTPE]i)"
+)
+_FACTORS = {p.strip(): Decimal(1000) ** power for power, p in enumerate("num kMGTPE", start=-3)}
+_FACTORS |= {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", start=1)}
 
 
 class Pod(NamedTuple):
@@ -31,12 +33,16 @@ class Pod(NamedTuple):
     memory: int | None  # For each replica. None if it declares none that can be used.
     malformed: str  # Its annotation, quoted, if that is no size.
     start_time: float | None
+    priority: int
+    erred: bool  # The scheduler's last try ended in an error.
+    nominated: bool  # Other pods are being evicted for it.
 
 
 class Node(NamedTuple):
     name: str
     address: str
     allocatable: Mapping[str, int]  # Of each GPU resource that it has.
+    capacity: Mapping[str, int]  # With the unhealthy devices too.
     # How many physical devices its labels give each resource, by its name without `.shared`.
     labelled: Mapping[str, int]
 
@@ -55,6 +61,9 @@ def read_pod(pod: Json, default_memory: int | None) -> Pod:
         memory=memory or default_memory,
         malformed="" if declared is None or memory else quoted(declared),
         start_time=started and datetime.fromisoformat(started.replace("Z", "+00:00")).timestamp(),
+        priority=spec.get("priority") or 0,
+        erred=any(c.get("reason") == "SchedulerError" for c in status.get("conditions") or ()),
+        nominated=bool(status.get("nominatedNodeName")),
     )
 
 
@@ -65,7 +74,8 @@ def read_node(node: Json) -> Node:
     return Node(
         name=node["metadata"]["name"],
         address=next(addresses, ""),
-        allocatable=_gpu_resources(status.get("allocatable")),
+        allocatable=_gpu_resources(status.get("allocatable") or {}),
+        capacity=_gpu_resources(status.get("capacity") or {}),
         labelled=_gpu_resources(counts),
     )
 
@@ -80,9 +90,9 @@ def declared_size(text: str) -> int | None:
 
 
 def quantity(text: str) -> int | None:
-    """The API server rewrites even counts: 8000 comes back as `8k`."""
+    """The API server rewrites even counts: 8000 comes back as `8k`. But it keeps `+1`."""
     match = _QUANTITY.fullmatch(text)
-    return math.ceil(Decimal(match[1]) * _FACTORS[match[2]]) if match else None
+    return math.ceil(Decimal(match[1]).min(MAX_QUANTITY) * _FACTORS[match[2]]) if match else None
 
 
 def _replicas(spec: Json) -> dict[str, int]:
@@ -98,11 +108,11 @@ def _replicas(spec: Json) -> dict[str, int]:
 
 def _requests(container: Json) -> Counter[str]:
     resources = container.get("resources") or {}
-    return Counter(
-        _gpu_resources(resources.get("requests")) | _gpu_resources(resources.get("limits"))
-    )
+    amounts = (resources.get("requests") or {}) | (resources.get("limits") or {})
+    return Counter(_gpu_resources(amounts, unreadable=MAX_QUANTITY))  # Never taken for no GPU.
 
 
-def _gpu_resources(amounts: Json | None) -> dict[str, int]:
-    ours = (name for name in amounts or () if _GPU_RESOURCE.fullmatch(name))
-    return {name: count for name in ours if amounts and (count := quantity(str(amounts[name])))}
+def _gpu_resources(amounts: Json, unreadable: int = 0) -> dict[str, int]:
+    read = {k: quantity(str(v)) for k, v in amounts.items() if _GPU_RESOURCE.fullmatch(k)}
+    counts = {name: unreadable if count is None else count for name, count in read.items()}
+    return {name: count for name, count in counts.items() if count}

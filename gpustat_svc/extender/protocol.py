@@ -18,6 +18,7 @@ MAX_REQUEST_BYTES = 256 << 20
 def make_app(verbs: Verbs) -> web.Application:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.router.add_post("/filter", partial(_filter, verbs))
+    app.router.add_post("/preempt", partial(_preempt, verbs))
     app.router.add_post("/bind", partial(_bind, verbs))
     return app
 
@@ -39,6 +40,25 @@ async def _filter(verbs: Verbs, request: web.Request) -> web.Response:
             "Error": filtered.error,
         }
     )
+
+
+async def _preempt(verbs: Verbs, request: web.Request) -> web.Response:
+    with _reading("ExtenderPreemptionArgs"):
+        arguments = await _arguments(request)
+        pod = verbs.read_pod(arguments["pod"])
+        # Victims come by UID with nodeCacheCapable, and otherwise in full.
+        plans = arguments.get("nodenametometavictims") or arguments["nodenametovictims"] or {}
+        victims = {
+            name: _texts(
+                *(item.get("UID") or item["metadata"]["uid"] for item in plan["Pods"] or ())
+            )
+            for name, plan in plans.items()
+        }
+    kept = {
+        name: plans[name] | {"Pods": [{"UID": uid} for uid in victims[name]]}
+        for name in verbs.preempt(pod, victims)
+    }
+    return web.json_response({"NodeNameToMetaVictims": kept})
 
 
 async def _bind(verbs: Verbs, request: web.Request) -> web.Response:

@@ -28,6 +28,8 @@ class Standing:
     shared: bool
     trouble: Refusal | None = None
     rooms: Sequence[Room] = ()
+    # It may prove not to be shared, with no event in the cluster.
+    doubtful: bool = False
     # Some of its charges are for bindings that the watch is yet to show.
     unsettled: bool = False
 
@@ -35,10 +37,11 @@ class Standing:
 def take_standing(node: Node, pods: Collection[Pod], report: Report) -> Standing:
     snapshot = report.snapshot or Snapshot()
     trouble = report.trouble or _hidden_gpus(node, snapshot)
-    if not is_shared(node, snapshot, trusted=not trouble):
+    by_label = _exceeds_its_labels(node)
+    if not by_label and not _is_shared_by_agent(node, snapshot, trusted=not trouble):
         return Standing(shared=False)
     if trouble:
-        return Standing(shared=True, trouble=trouble)
+        return Standing(shared=True, trouble=trouble, doubtful=not by_label)
     rooms = {empty_room(gpu, group): group for gpu in snapshot.gpus for group in memories_of(gpu)}
     resources = {*node.allocatable, *(name for pod in pods for name in pod.replicas)}
     behind = {resource: _behind(resource, rooms, snapshot) for resource in resources}
@@ -51,23 +54,35 @@ def take_standing(node: Node, pods: Collection[Pod], report: Report) -> Standing
         elif not _is_whole(count, [rooms[room] for room in behind[resource]]):
             for room in behind[resource]:
                 room.resources += (resource,)
-    return Standing(shared=True, rooms=tightest(room for room in rooms if room.resources))
+    # As time-slicing is turned off, the node's count falls a moment before the agent's.
+    doubtful = not by_label and _replica_count(snapshot) > sum(node.allocatable.values())
+    return Standing(True, rooms=tightest(r for r in rooms if r.resources), doubtful=doubtful)
 
 
-def is_shared(node: Node, snapshot: Snapshot, *, trusted: bool) -> bool:
-    """Even an agent that is now out of reach is believed where it said that the node is."""
+def _exceeds_its_labels(node: Node) -> bool:
     totals: Counter[str] = Counter()
     for resource, count in node.allocatable.items():
-        totals[resource.removesuffix(SHARED)] += count
-    if not totals:
+        totals[resource.removesuffix(SHARED)] += max(count, node.capacity.get(resource, 0))
+    return any(count > node.labelled.get(name, count) for name, count in totals.items())
+
+
+def _is_shared_by_agent(node: Node, snapshot: Snapshot, *, trusted: bool) -> bool:
+    """Even an agent that is now out of reach is believed where it said that the node is."""
+    if not node.allocatable:
         return False
-    if any(count > node.labelled.get(name, count) for name, count in totals.items()):
-        return True
     if any(device.sharing.replica_count > 1 for device in _devices(snapshot)):
         return True
-    if all(name in node.labelled for name in totals):
+    if all(resource.removesuffix(SHARED) in node.labelled for resource in node.allocatable):
         return False
-    return not trusted or totals.total() > sum(len(g.mig_devices) or 1 for g in snapshot.gpus)
+    return not trusted or sum(node.allocatable.values()) > _device_count(snapshot)
+
+
+def _device_count(snapshot: Snapshot) -> int:
+    return sum(len(gpu.mig_devices) or 1 for gpu in snapshot.gpus)
+
+
+def _replica_count(snapshot: Snapshot) -> int:
+    return sum(device.sharing.replica_count for device in _devices(snapshot))
 
 
 def _devices(snapshot: Snapshot) -> Iterator[Gpu | MigDevice]:
@@ -81,10 +96,10 @@ def _hidden_gpus(node: Node, snapshot: Snapshot) -> Refusal | None:
     summary = "had a GPU agent that does not show every GPU"
     if snapshot.filtering_active:
         return Refusal(summary, "unset its CUDA_VISIBLE_DEVICES")
-    seen = sum(len(gpu.mig_devices) or 1 for gpu in snapshot.gpus)
+    seen = _device_count(snapshot)
     if seen < (labelled := node.labelled.get(GPU, 1)):
         return Refusal(summary, f"it shows {seen} of {labelled}")
-    counted = sum(device.sharing.replica_count for device in _devices(snapshot))
+    counted = _replica_count(snapshot)
     # Only the kubelet's own count is sure to be current.
     from_kubelet = snapshot.gpus[0].sharing.HasField("placement_time")
     if from_kubelet and 0 < counted < (advertised := sum(node.allocatable.values())):

@@ -1,4 +1,4 @@
-"""What the scheduler asks: which nodes take a pod, and to bind it to one."""
+"""What the scheduler asks: which nodes take a pod, where evictions would help, and to bind it."""
 
 import logging
 from collections import Counter
@@ -61,16 +61,25 @@ class Verbs:
             refusals = {n: r for n, r in refusals.items() if n not in changed}
             refusals |= _judge_all(pod, changed)
         filtered = Filtered(refusals)
-        if len(refusals) < len(names):
-            return filtered
-        watching = all(mirror.current for mirror in self._mirrors)
-        if watching and _soonest(refusals) != Until.ANY_MOMENT:
+        if len(refusals) < len(names) or not self._needs_retry(pod, refusals):
             return filtered
         reasons = Counter(filtered.texts(*Until).values()).most_common(MOST_DETAILED)
         listed = ", ".join(f"{count} {text}" for text, count in reasons)
         return Filtered(
             refusals, f"no node has room now, and the pod will be tried again: {listed}"
         )
+
+    def preempt(self, pod: Pod, victims: Mapping[str, Collection[str]]) -> list[str]:
+        """Of the nodes where these UIDs would be evicted, all but those that would still refuse."""
+
+        def is_futile(name: str) -> bool:
+            site = self._cluster.sites.get(name)
+            standing = site and site.restand(without=[pod.uid, *victims[name]])
+            refusal = standing and judge(pod, standing)
+            # The victims' memory still shows as used, so use is no ground.
+            return bool(refusal and refusal.until != Until.ANY_MOMENT)
+
+        return [name for name in victims if not is_futile(name)]
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> str:
         """Why the pod was not bound, or nothing if it was."""
@@ -90,6 +99,14 @@ class Verbs:
         except ApiError as error:
             log.warning("Cannot bind %s/%s to %s: %s", namespace, name, node, error)
             return str(error)
+
+    def _needs_retry(self, pod: Pod, refusals: Mapping[str, Refusal]) -> bool:
+        """Whether room could come with nothing to wake the scheduler."""
+        if _soonest(refusals) != Until.ANY_MOMENT and all(m.current for m in self._mirrors):
+            return False
+        # After an error the scheduler preempts nowhere, and forgets where it has begun to. So a pod
+        # that might preempt gets a plain refusal every other time, and until its victims are gone.
+        return not (pod.nominated or (pod.erred and self._cluster.has_victims_for(pod)))
 
     async def _bind_if_it_fits(self, pod: Pod) -> Refusal | None:
         if not (site := self._cluster.sites.get(pod.node)):
@@ -121,12 +138,12 @@ class Verbs:
         report = await agent.ask_now()
         if not site.node:
             return _UNKNOWN_NODE
-        return judge(pod, site.stand([*expected, *listed], report, newcomer=pod.uid))
+        return judge(pod, site.stand([*expected, *listed], report, without=[pod.uid]))
 
     def _standing(self, pod: Pod, name: str) -> Standing | None:
         if not (site := self._cluster.sites.get(name)):
             return None
-        return site.restand(newcomer=pod.uid) if pod.uid in site.expected else site.standing
+        return site.restand(without=[pod.uid]) if pod.uid in site.expected else site.standing
 
 
 def _judge_all(pod: Pod, standings: Mapping[str, Standing | None]) -> dict[str, Refusal]:

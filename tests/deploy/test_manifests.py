@@ -54,11 +54,27 @@ def test_the_agent_takes_of_the_host_only_what_its_features_need(control_plane):
     assert taken(*NOTHING, "--set=agent.cdi=true") == (0, False, ["/"])
 
 
+def test_values_do_what_they_say_or_are_refused(control_plane):
+    def selector(*options):
+        return pod_of(rendered(control_plane, *options), "DaemonSet")["nodeSelector"]
+
+    assert selector() == {"nvidia.com/gpu.present": "true"}
+    assert selector("--set=agent.nodeSelector.pool=gpu") == {"pool": "gpu"}
+    for option, named in (
+        ("--set=image.tag=20261225", "tag"),
+        ("--set-string=agent.tenants=false", "tenants"),
+        ("--set=metrics.operator=true", "needs metrics.enabled"),
+    ):
+        with pytest.raises(AssertionError, match=named):
+            rendered(control_plane, option)
+
+
 def test_an_upgrade_keeps_the_certificates(control_plane):
     path = f"/api/v1/namespaces/{NAMESPACE}/secrets/gpustat-agent-tls"
     before = control_plane.call("GET", path)["data"]
-    control_plane.helm("upgrade", "gpustat", CHART, *WITH_SCHEDULER)
+    control_plane.helm("upgrade", "gpustat", CHART, *WITH_SCHEDULER, "--set=tls.serverName=other")
     assert control_plane.call("GET", path)["data"] == before
+    assert "--tls-server-name=gpustat-agent" in control_plane.helm("get", "manifest", "gpustat")
 
 
 def test_the_operators_rule_is_the_alert_file(control_plane):

@@ -100,6 +100,11 @@ class Cluster(ExitStack):
                 waiting[pod["metadata"]["name"]] = condition.get("reason"), condition.get("message")
         return bound, waiting
 
+    def evicted(self):
+        """With no kubelet to stop them, they stay."""
+        items = (item["metadata"] for item in self.plane.call("GET", PODS)["items"])
+        return [item["name"] for item in items if "deletionTimestamp" in item]
+
     def settled(self, bound_count, reason="Unschedulable", saying=""):
         """The state, once that many are bound and all others wait for this reason."""
 

@@ -75,6 +75,7 @@ class ControlPlane(ExitStack):
         self.helm("install", "gpustat", CHART, "--create-namespace", *WITH_SCHEDULER)
         role = f"--clusterrole={NAMESPACE}-gpustat-extender"
         self.kubectl("create", "clusterrolebinding", "extender", role, "--user=extender")
+        self.kubectl("create", "priorityclass", "high", "--value=1000")
         return self
 
     def start_api_server(self):
@@ -136,8 +137,12 @@ class ControlPlane(ExitStack):
         return result.stdout
 
     def extender(self, cleanup, *arguments, port=0, command=(COMMAND,)):
-        own = (f"--listen=127.0.0.1:{port}", f"--kubeconfig={self.kubeconfig('extender')}")
-        process = self.spawn(*command, "extender", *arguments, *own, cleanup=cleanup)
+        options = (
+            f"--kubeconfig={self.kubeconfig('extender')}",
+            *arguments,
+            f"--listen=127.0.0.1:{port}",
+        )
+        process = self.spawn(*command, "extender", *options, cleanup=cleanup)
 
         def listening():
             assert process.poll() is None, process.log.read_text()

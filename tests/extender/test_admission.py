@@ -10,7 +10,7 @@ from gpustat_svc.extender.objects import declared_size, read_node, read_pod
 from gpustat_svc.extender.refusal import Until
 from gpustat_svc.extender.rooms import Room, tightest
 from gpustat_svc.extender.standing import Report, Standing, take_standing
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects
 from tests.sharing.kubelet import GPU
@@ -77,7 +77,11 @@ def test_declared_sizes(text, size):
 
 def test_counts_are_read_as_the_api_server_writes_them():
     node = objects.node("node", "::1", {GPU: "8k", MIG: "0", "nvidia.com/gpumem": "3"}, "many")
-    assert read_node(node)[1:] == ("::1", {GPU: 8000}, {})
+    assert read_node(node)[1:] == ("::1", {GPU: 8000}, {GPU: 8000}, {})
+    for one in ("+1", "1.", "1e+0", "1E00", "10e-1", "1000m", ".001k", "0" * 99 + "1"):
+        assert pod("p", count=one).replicas == {GPU: 1}, one
+    for many in ("1e00000", "9" * 1_200_000, "9" * 1_200_000 + "x"):
+        assert pod("p", count=many).replicas[GPU] > 10**18
 
 
 def test_init_containers_hand_on_their_replicas_and_sidecars_keep_them():
@@ -109,6 +113,30 @@ def test_init_containers_hand_on_their_replicas_and_sidecars_keep_them():
 def test_which_nodes_are_shared(agent, allocatable, labelled, shared):
     stands = standing(agent, (), allocatable, labelled)
     assert stands.shared == bool(judge(pod("new", None), stands)) == shared
+
+
+def test_unhealthy_replicas_do_not_make_a_node_unshared():
+    node = objects.node("node", "127.0.0.1", 2, 2)
+    node["status"]["capacity"] = {GPU: "4"}
+    assert take_standing(read_node(node), (), Report()).shared
+
+
+def test_no_refusal_lasts_where_the_node_may_prove_unshared():
+    def until(agent, allocatable, labelled):
+        return judge(pod("new", None), standing(agent, (), allocatable, labelled)).until
+
+    assert until(None, 100, 1) == until(snapshot(1, 100), 100, None) == Until.THE_POD_CHANGES
+    assert until(None, 1, None) == until(snapshot(1, 100), 1, 1) == Until.ANY_MOMENT
+
+
+def test_one_gpu_that_cannot_be_used_closes_the_node():
+    prohibited, unknown = snapshot(), snapshot()
+    prohibited.gpus[1].compute_mode = COMPUTE_MODE_PROHIBITED
+    unknown.gpus[1].ClearField("memory")
+    assert "Prohibited (GPU 1)" in str(judge(pod("new"), standing(prohibited)))
+    assert "memory is unknown (GPU 1)" in str(judge(pod("new"), standing(unknown)))
+    odd = standing(snapshot(replica_count=0), (), {GPU: 20, MIG: 1})
+    assert f"no device behind {MIG}" in str(judge(pod("new", resource=MIG), odd))
 
 
 def test_an_agent_that_lacks_some_gpus_is_not_believed():

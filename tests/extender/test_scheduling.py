@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.extender import objects
 from tests.extender.cluster import PODS, RESERVED_MIB, TOTAL_MIB
 from tests.harness import PATIENCE, eventually
 
@@ -114,3 +115,54 @@ def test_a_pod_is_told_how_to_declare_and_is_bound_once_it_does(cluster):
         "PATCH", f"{PODS}/bare", {"metadata": {"annotations": {"gpu-memory": "8Gi"}}}
     )
     assert list(cluster.settled(1)[0]) == ["bare"]
+
+
+def test_every_node_of_a_large_cluster_is_judged(cluster):
+    """By default, the scheduler would stop looking at the first hundred."""
+    address = cluster.add_node().address
+    cluster.plane.call("DELETE", "/api/v1/nodes/node1")
+    for number in range(100, 205):
+        cluster.plane.call("POST", "/api/v1/nodes", objects.node(f"n{number}", address, 100, 1))
+    cluster.add_pods("huge", memory="900Gi")
+    cluster.start_extender()
+    cluster.start_scheduler()
+    cluster.settled(0, saying="105 node(s) had a shared GPU that is too small")
+
+
+def test_pods_are_evicted_only_where_that_lets_the_new_one_in(cluster):
+    cluster.add_node(1, 2)
+    cluster.add_pods("a", "b", memory="15000", nodeName="node1")
+    cluster.add_pods("bare", memory=None, priorityClassName="high")
+    cluster.add_pods("large", memory="20000", priorityClassName="high")
+    cluster.start_extender()
+    cluster.start_scheduler()
+    cluster.settled(2, saying="Insufficient nvidia.com/gpu")
+    cluster.add_pods("small", memory="15000", priorityClassName="high")
+    (victim,) = eventually(cluster.evicted)
+    pods = {pod["metadata"]["name"]: pod for pod in cluster.plane.call("GET", PODS)["items"]}
+    assert not any("nominatedNodeName" in pods[name]["status"] for name in ("bare", "large"))
+    for name in ("large", victim):
+        cluster.delete_pod(name)
+    eventually(lambda: "small" in cluster.state()[0])
+
+
+def test_a_shared_node_in_trouble_does_not_stop_preemption_on_another(cluster):
+    cluster.add_node(1, 1, agent=False)
+    shared = cluster.add_node(agent=False)
+    cluster.add_pods("low", memory=None, nodeName="node1")
+    cluster.add_pods("vip", priorityClassName="high")
+    cluster.start_extender()
+    cluster.start_scheduler()
+    assert eventually(cluster.evicted) == ["low"]
+    cluster.delete_pod("low")
+    assert cluster.settled(1)[0] == {"vip": "node1"}
+
+    # This one cannot use the first node, so it evicts nobody, and must still be tried again.
+    cluster.delete_pod("vip")
+    cluster.add_pods("low", memory=None, nodeName="node1")
+    cluster.plane.kubectl("label", "node", shared.name, "wanted=yes")
+    cluster.add_pods("picky", priorityClassName="high", nodeSelector={"wanted": "yes"})
+    for reason in ("Unschedulable", "SchedulerError"):
+        cluster.settled(1, reason)
+    shared.start_agent()
+    assert cluster.settled(2)[0]["picky"] == "node2"

@@ -4,10 +4,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import yaml
 
 from tests.double.machine import Error
 from tests.extender import objects
-from tests.harness import eventually, free_port, patched, refused
+from tests.extender.cluster import PODS
+from tests.harness import eventually, free_port, patched, refused, run
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
@@ -62,7 +64,7 @@ from gpustat_svc.extender import api
 bind = api.Api.bind
 async def lossy(self, pod):
     if (pod.name, pod.node) == ("lost", "node1"):
-        raise api.ApiError("timed out")
+        raise api.ApiError("timed out", 504)
     await bind(self, pod)
 api.Api.bind = lossy
 """
@@ -72,6 +74,84 @@ api.Api.bind = lossy
     assert cluster.filter(node, memory="20000")["Error"]  # The doubt may end without an event.
     assert cluster.bind(lost, other) == ""
     eventually(lambda: cluster.bind(second, node) == "")
+
+
+def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
+    node = cluster.add_node(1, 1, agent=False)
+    (pod,) = cluster.add_pods("new")
+    read_too_early = f"""
+from gpustat_svc.extender import api
+async def stale(self, *_name):
+    return {pod!r}
+api.Api.pod = stale
+"""
+    cluster.start_extender(command=patched(read_too_early))
+    cluster.delete_pod("new")
+    cluster.add_pods("new")
+    assert "UID" in cluster.bind(pod, node)
+
+
+def test_a_deletion_that_the_watch_is_yet_to_show_is_waited_for(cluster):
+    node = cluster.add_node()
+    cluster.add_pods("old", memory="30000", nodeName=node.name)
+    lagging = """
+import anyio
+from gpustat_svc.extender import api, verbs
+verbs.WATCH_LAG, events = 2, api.Api.events
+async def late(*arguments):
+    async for event in events(*arguments):
+        await anyio.sleep(0.3)
+        yield event
+api.Api.events = late
+"""
+    cluster.start_extender(command=patched(lagging))
+    eventually(lambda: "declared" in refusal(cluster, node))
+    cluster.delete_pod("old")
+    assert not refusal(cluster, node)
+
+
+def test_no_pod_is_missed_for_being_on_a_later_page_or_huge(cluster):
+    node = cluster.add_node()
+    cluster.add_pods("a", "b", "c", nodeName=node.name)
+    cluster.start_extender(
+        command=patched("from gpustat_svc.extender import api; api.PAGE_SIZE = 2")
+    )
+    eventually(lambda: "has 8087Mi" in refusal(cluster, node, memory="30000"))
+    huge = objects.pod("huge", nodeName=node.name)
+    # Go writes each as six bytes.
+    huge["spec"]["containers"][0]["args"] = ["<" * 900_000]
+    cluster.plane.call("POST", PODS, huge)
+    eventually(lambda: "has 87Mi" in refusal(cluster, node))
+
+
+def test_an_agent_whose_readings_are_old_is_not_believed(cluster):
+    node = cluster.add_node()
+    (pod,) = cluster.add_pods("new")
+    ahead = "import time; now = time.time; time.time = lambda: now() + 60"
+    cluster.start_extender(command=patched(ahead))
+    assert "or its clock is wrong" in cluster.bind(pod, node)
+
+
+def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
+    node = cluster.add_node(1, 1, agent=False)
+    (pod,) = cluster.add_pods("new")
+    config = yaml.safe_load(cluster.plane.kubeconfig("extender").read_text())
+    (token := tmp_path / "token").write_text(config["users"][0]["user"]["token"] + "\n")
+    config["users"][0]["user"] = {"tokenFile": str(token)}
+    (path := tmp_path / "config").write_text(yaml.safe_dump(config))
+    expiring = """
+from gpustat_svc.extender import api
+read, calls = api.Api.pod, []
+async def pod(self, *name):
+    if not calls:
+        self._core.api_client.configuration.api_key["BearerToken"] = "Bearer expired"
+    calls.append(name)
+    return await read(self, *name)
+api.Api.pod = pod
+"""
+    cluster.start_extender(f"--kubeconfig={path}", command=patched(expiring))
+    assert "Unauthorized" in cluster.bind(pod, node)
+    assert cluster.bind(pod, node) == ""
 
 
 def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
@@ -109,7 +189,7 @@ def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
 def test_options_allow_a_simulated_agent_and_a_default_size(cluster):
     node = cluster.add_node(agent=False)
     node.start_agent("--simulate")
-    cluster.start_extender("--allow-simulated", "--default-gpu-memory", "12GiB")
+    cluster.start_extender("--allow-simulated", "--default-gpu-memory", "12288")
     eventually(lambda: not refusal(cluster, node, memory="1Gi"))
     assert "could need 12288Mi" in refusal(cluster, node, memory=None)
     assert "'0' is not a size" in refusal(cluster, node, memory="0")
@@ -126,7 +206,10 @@ def test_whole_nodes_come_back_whole_and_bad_requests_are_named(cluster):
     assert [item["metadata"]["name"] for item in reply["Nodes"]["items"]] == [plain.name]
     assert "too small" in reply["FailedAndUnresolvableNodes"][shared.name]
     assert not reply["Error"]
-    for verb, bad in (("filter", []), ("filter", {"Pod": None}), ("bind", {"PodName": 1})):
+    plans = {name: {"Pods": [{"metadata": {"uid": "x"}}]} for name in (shared.name, plain.name)}
+    reply = cluster.post("preempt", {"Pod": body["pod"], "NodeNameToVictims": plans})
+    assert reply["NodeNameToMetaVictims"] == {plain.name: {"Pods": [{"UID": "x"}]}}
+    for verb, bad in (("filter", []), ("preempt", {"Pod": None}), ("bind", {"PodName": 1})):
         reply = cluster.post(verb, bad)
         assert (reply["status"], reply["Error"][:17]) == (400, "the request is no")
 
@@ -158,8 +241,17 @@ def test_what_keeps_it_from_starting_is_named(control_plane, tmp_path):
     assert "give --kubeconfig" in fails()
     path = tmp_path / "config"
     assert "No such file" in fails("--kubeconfig", path)
-    path.write_text("clusters: [")
-    assert "as a kubeconfig" in fails("--kubeconfig", path)
+    plugin = "exec: {apiVersion: client.authentication.k8s.io/v1, command: /absent}\n    x: "
+    for text, cause in (
+        ("clusters: [", "as a kubeconfig"),
+        ("\n", "it is empty"),
+        (good.replace("server: ", "x: "), "has no server"),
+        (good.replace("token: ", plugin), "that it names: No such file"),
+    ):
+        path.write_text(text)
+        result = run("extender", "--listen=127.0.0.1:0", "--kubeconfig", path)
+        assert result.returncode == 2
+        assert cause in result.stderr
     path.write_text(good.replace("token: ", "token: wrong"))
     assert "Unauthorized" in fails("--kubeconfig", path, status=3)
     path.write_text(good.replace(control_plane.url, f"https://127.0.0.1:{free_port()}"))

@@ -148,6 +148,8 @@ def test_our_own_series(busy, promtool):
     ]
     assert values(text, "gpustat_available_bytes", gpu="0") == [512 * MIB]
     assert values(text, "gpustat_unattributed_bytes", gpu="0") == [GIB]
+    siblings = [values(text, f"gpustat_{n}", GPU_I_ID="1") for n in ("leases", "available_bytes")]
+    assert list(map(len, siblings)) == [2, 1]
     assert values(text, "gpustat_tenant_used_bytes", namespace="ml", pod="train") == [70 * GIB]
     assert values(text, "gpustat_tenant_used_bytes", slurm_job="9") == [8 * GIB]
     assert values(text, "gpustat_tenant_replicas") == [1, 1]

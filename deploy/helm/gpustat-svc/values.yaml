@@ -8,8 +8,7 @@ agent:
   port: 50051 # On each node's own address, where the extender looks for it.
   # NVIDIA's runtime brings the GPUs and libnvidia-ml.so.1, without using up a replica.
   runtimeClassName: nvidia
-  nodeSelector:
-    nvidia.com/gpu.present: "true"
+  nodeSelector: {} # If empty, the GPU Operator's label, nvidia.com/gpu.present=true.
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   priorityClassName: ""
@@ -35,9 +34,9 @@ agent:
 # Every connection to an agent is by mutual TLS. Unless you name Secrets of your own, each with
 # tls.crt, tls.key and the other side's ca.crt, the chart makes them once, to last ten years.
 tls:
-  serverName: gpustat-agent
   agentSecret: ""
   clientSecret: ""
+  serverName: gpustat-agent # The name in your agentSecret's certificate. The chart's has this one.
 
 metrics:
   enabled: false

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 import gpustat_svc
 from gpustat_svc.server.http import dcgm
 from gpustat_svc.server.http.exposition import Exposition, Labels, Series, value_at
+from gpustat_svc.sources.source import instance_of, memories_of
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.text import plain
-from gpustat_svc.v1.snapshot_pb2 import Gpu, HealthState, Sharing, Snapshot, Tenant
+from gpustat_svc.v1.snapshot_pb2 import Gpu, HealthState, MigDevice, Sharing, Snapshot, Tenant
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,9 +45,11 @@ def render(publication: Publication, previous: Publication | None) -> bytes:
     for gpu in publication.gpus:
         labels = {"gpu": str(gpu.index), "UUID": gpu.uuid}
         _add_health(out, gpu, labels)
-        _add_sharing(out, gpu.sharing, labels)
-        for device in gpu.mig_devices:
-            _add_sharing(out, device.sharing, {**labels, "mig_uuid": device.uuid})
+        for group in memories_of(gpu):
+            # Once for devices that share their memory, so that sums are right.
+            _add_account(out, group[0].sharing, labels | _mig_labels(group[0]))
+            for device in group:
+                _add_sharing(out, device.sharing, labels | _mig_labels(device))
     return out.render()
 
 
@@ -73,13 +76,23 @@ def _add_health(out: Exposition, gpu: Gpu, labels: Labels) -> None:
         out.add(_CONDITION, {**labels, "code": condition.code}, 1)
 
 
+def _mig_labels(device: Gpu | MigDevice) -> dict[str, str]:
+    if isinstance(device, Gpu):
+        return {}
+    instance, _compute_instance = instance_of(device)
+    return {"mig_uuid": device.uuid, "GPU_I_ID": str(instance) if instance >= 0 else ""}
+
+
+def _add_account(out: Exposition, sharing: Sharing, labels: Labels) -> None:
+    out.add(_AVAILABLE, labels, value_at(sharing, "available_bytes"))
+    out.add(_UNATTRIBUTED, labels, value_at(sharing, "unattributed_bytes"))
+
+
 def _add_sharing(out: Exposition, sharing: Sharing, labels: Labels) -> None:
     offered = {**labels, "resource": sharing.resource_name}
     out.add(_REPLICAS, offered, value_at(sharing, "replica_count"))
     if sharing.HasField("placement_time"):
         out.add(_REPLICAS_HELD, offered, sum(tenant.replica_count for tenant in sharing.tenants))
-    out.add(_AVAILABLE, labels, value_at(sharing, "available_bytes"))
-    out.add(_UNATTRIBUTED, labels, value_at(sharing, "unattributed_bytes"))
     # Only in sum: callers choose their holders' names, and each would be a series of its own.
     leases = [tenant for tenant in sharing.tenants if tenant.lease_holder]
     overruns = (t.used_bytes - t.leased_bytes for t in leases if t.leased_bytes)

@@ -21,6 +21,11 @@ app.kubernetes.io/component: {{ last . }}
 {{ .Values.tls.clientSecret | default (printf "%s-client-tls" (include "gpustat.name" .)) }}
 {{- end }}
 
+{{/* The chart's own certificates outlast upgrades, so their name must not change. */}}
+{{- define "gpustat.serverName" -}}
+{{ if .Values.tls.agentSecret }}{{ .Values.tls.serverName }}{{ else }}gpustat-agent{{ end }}
+{{- end }}
+
 {{- define "gpustat.confined" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true

@@ -4,7 +4,7 @@ apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: {{ include "gpustat.name" . }}-agent
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpustat.labels" (list . "agent") | nindent 4 }}
 spec:
   selector:
@@ -24,7 +24,7 @@ spec:
       priorityClassName: {{ . }}
       {{- end }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson $agent.nodeSelector }}
+      nodeSelector: {{ $agent.nodeSelector | default (dict "nvidia.com/gpu.present" "true") | toJson }}
       tolerations: {{ toJson $agent.tolerations }}
       securityContext:
         runAsNonRoot: {{ not $root }}
@@ -42,6 +42,7 @@ spec:
             - --tls-cert=/etc/gpustat/tls/tls.crt
             - --tls-key=/etc/gpustat/tls/tls.key
             - --tls-client-ca=/etc/gpustat/tls/ca.crt
+            - --pause-file=/run/gpustat/pause
             - --log-format=json
             {{- if .Values.metrics.enabled }}
             - --http=0.0.0.0:{{ .Values.metrics.port }}

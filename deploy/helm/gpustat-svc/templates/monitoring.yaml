@@ -1,10 +1,13 @@
-{{- if and .Values.metrics.enabled .Values.metrics.operator }}
+{{- if .Values.metrics.operator }}
+{{- if not .Values.metrics.enabled }}
+{{- fail "metrics.operator needs metrics.enabled." }}
+{{- end }}
 {{- $secret := include "gpustat.clientSecret" . }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ include "gpustat.name" . }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{ toJson .Values.metrics.labels }}
 spec:
   selector:
@@ -14,7 +17,7 @@ spec:
       scheme: https
       honorLabels: true # A tenant's namespace and pod must not give way to the agent's.
       tlsConfig:
-        serverName: {{ .Values.tls.serverName }}
+        serverName: {{ include "gpustat.serverName" . }}
         ca: { secret: { name: {{ $secret }}, key: ca.crt } }
         cert: { secret: { name: {{ $secret }}, key: tls.crt } }
         keySecret: { name: {{ $secret }}, key: tls.key }
@@ -23,7 +26,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ include "gpustat.name" . }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{ toJson .Values.metrics.labels }}
 spec: {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}

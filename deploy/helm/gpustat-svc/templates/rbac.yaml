@@ -7,7 +7,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
 ---
 # All that the extender needs. The rest below is for the scheduler, which shares its pod.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,7 +33,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -45,7 +45,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: {{ $prefix }}-{{ last . }}
-  namespace: {{ first . }}
+  namespace: {{ first . | quote }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ last . }} }
 subjects: {{ toJson $subjects }}
 {{- end }}

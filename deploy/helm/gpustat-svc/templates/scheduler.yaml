@@ -4,13 +4,16 @@ kind: KubeSchedulerConfiguration
 leaderElection:
   leaderElect: true
   resourceName: {{ include "gpustat.name" . }}-scheduler
-  resourceNamespace: {{ .Release.Namespace }}
+  resourceNamespace: {{ .Release.Namespace | quote }}
+# Otherwise a large cluster's extender is shown a sample of the nodes, which may all be full.
+percentageOfNodesToScore: 100
 profiles:
   - schedulerName: {{ quote .Values.scheduler.name }}
 extenders:
   # It has no managedResources, which cannot name every MIG profile: all pods come to it.
   - urlPrefix: http://127.0.0.1:50052
     filterVerb: filter
+    preemptVerb: preempt
     bindVerb: bind
     nodeCacheCapable: true
     httpTimeout: 30s # Bindings to one node take turns.
@@ -23,7 +26,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
 data:
   config.yaml: | {{- include "gpustat.schedulerConfig" . | nindent 4 }}
@@ -32,7 +35,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
 spec:
   # A node's lock is within one extender, so two must never bind at once.
@@ -77,7 +80,7 @@ spec:
             - --tls-ca=/etc/gpustat/tls/ca.crt
             - --tls-cert=/etc/gpustat/tls/tls.crt
             - --tls-key=/etc/gpustat/tls/tls.key
-            - --tls-server-name={{ .Values.tls.serverName }}
+            - --tls-server-name={{ include "gpustat.serverName" . }}
             - --log-format=json
             {{- with $scheduler.defaultGpuMemory }}
             - --default-gpu-memory={{ . }}

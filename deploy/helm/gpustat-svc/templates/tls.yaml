@@ -9,9 +9,10 @@
 {{- end }}
 {{- if not (and $data.agent $data.client) }}
 {{- /* Two authorities, so that the key on a node opens no other node's agent. */}}
+{{- $host := include "gpustat.serverName" . }}
 {{- $agents := genCA "gpustat-svc agents" 3650 }}
 {{- $clients := genCA "gpustat-svc clients" 3650 }}
-{{- $agent := genSignedCert .Values.tls.serverName nil (list .Values.tls.serverName) 3650 $agents }}
+{{- $agent := genSignedCert $host nil (list $host) 3650 $agents }}
 {{- $client := genSignedCert "gpustat-client" nil nil 3650 $clients }}
 {{- $_ := set $data "agent" (dict "tls.crt" (b64enc $agent.Cert) "tls.key" (b64enc $agent.Key) "ca.crt" (b64enc $clients.Cert)) }}
 {{- $_ := set $data "client" (dict "tls.crt" (b64enc $client.Cert) "tls.key" (b64enc $client.Key) "ca.crt" (b64enc $agents.Cert)) }}
@@ -23,7 +24,7 @@ kind: Secret
 type: kubernetes.io/tls
 metadata:
   name: {{ $name }}
-  namespace: {{ $.Release.Namespace }}
+  namespace: {{ $.Release.Namespace | quote }}
   labels: {{- include "gpustat.labels" (list $ $side) | nindent 4 }}
 data: {{- toYaml (get $data $side) | nindent 2 }}
 {{- end }}
