@@ -4,9 +4,10 @@ import functools
 import logging
 import os
 import ssl
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import grpc
 
@@ -93,13 +94,24 @@ def _context(pems: Pems) -> ssl.SSLContext:
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0
     # `ssl` takes a key only by path, and the files may no longer be what was checked.
-    with os.fdopen(os.memfd_create("tls"), "wb", buffering=0) as file:
+    with _file_in_memory() as file:
         file.write(pems.cert + b"\n" + pems.key)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     if pems.ca:
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_verify_locations(cadata=pems.ca.decode("ascii", errors="ignore"))
     return context
+
+
+def _file_in_memory() -> IO[bytes]:
+    """It has no name, so the key is gone with it."""
+    if hasattr(os, "memfd_create"):  # conda's Pythons are built without it.
+        return os.fdopen(os.memfd_create("tls"), "wb", buffering=0)
+    try:
+        return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
+    except OSError as error:
+        problem = f"With this Python, TLS for --http needs a writable /dev/shm: {error.strerror}."
+        raise StartError(problem) from error
 
 
 def _configuration(pems: Pems) -> grpc.ServerCertificateConfiguration:

@@ -10,7 +10,7 @@ from datetime import datetime
 import pytest
 
 from tests.double.machine import GIB, Error, memory
-from tests.harness import fetch, refused
+from tests.harness import fetch, patched, refused
 from tests.server.test_tls import Pki
 
 HTTP = ("--http", "127.0.0.1:0")
@@ -86,12 +86,17 @@ def test_made_up_figures_say_so_and_no_call_causes_a_reading(serve):
     assert server.client.snapshot().sequence == sequence
 
 
-def test_mutual_tls_and_renewed_files(serve, tmp_path):
+@pytest.mark.parametrize(
+    "command",
+    [patched(), patched("import os; vars(os).pop('memfd_create', None)")],
+    ids=["this Python", "conda's Python"],
+)
+def test_mutual_tls_and_renewed_files(serve, tmp_path, command):
     old, new = Pki(tmp_path / "old"), Pki(tmp_path / "new")
     live = tmp_path / "live"
     shutil.copytree(old.directory, live)
     files = ("--tls-cert", live / "server.crt", "--tls-key", live / "server.key")
-    server = serve(*HTTP, *files, "--tls-client-ca", live / "ca")
+    server = serve(*HTTP, *files, "--tls-client-ca", live / "ca", command=command)
 
     def answers(trusting, showing=None, scheme="https"):
         tls = ssl.create_default_context(cafile=trusting.ca)
