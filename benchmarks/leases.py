@@ -73,9 +73,10 @@ def many_waiters(rig: Rig) -> Iterator[Figure]:
 
     few, many = WAITER_COUNTS
     ratio, detail = compare(partial(cost, many), partial(cost, few), "ms")
-    detail += f"; {median(moves[many]) / median(moves[few]):.3g}× without the wait"
     name = f"CPU for 10,000 waiters to queue, wait {WAIT:g} s and be granted, over 1,000"
     yield Figure(name, ratio, "×", 10, detail=detail)
+    ratio, detail = compare(iter(moves[many]).__next__, iter(moves[few]).__next__, "ms")
+    yield Figure("The same without the wait", ratio, "×", 10, detail=detail)
 
 
 def many_replicas(rig: Rig) -> Iterator[Figure]:
