@@ -1,7 +1,6 @@
 """Machines on the C double, the programs that read them, and meters for those."""
 
 import itertools
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from typing import Any
 import psutil
 
 from tests.double.machine import GIB, Machine, Process, memory
-from tests.harness import Server, environment, eventually
+from tests.harness import Server, environment, eventually, free_port
 
 PROCESSES_PER_GPU = 4
 MIB = 1 << 20
@@ -57,8 +56,7 @@ class Rig(ExitStack):
 
     def serve_module(self, module: str, *arguments: str, **variables: str) -> tuple[int, int]:
         """Run a server whose first argument is its loopback port. Returns its PID and port."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         process = self.spawn(sys.executable, "-m", module, str(port), *arguments, **variables)
         eventually(lambda: process.poll() is None and _listens(process.pid, port))
         return process.pid, port

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from gpustat_svc.sharing.kubelet import Pod
 from gpustat_svc.sharing.monitor import Placements
 from gpustat_svc.sharing.origins import Origin, Owner, owners_of
+from gpustat_svc.sources.source import is_divided
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_EXCLUSIVE_PROCESS,
     COMPUTE_MODE_PROHIBITED,
@@ -163,7 +164,7 @@ class Account:
                 sharing.available_bytes = available
             if self.closed_by != "NO_READING" and (occupied or self.occupants_known):
                 sharing.idle = not occupied
-            if self.usable is not None and not _is_divided(device):
+            if self.usable is not None and not is_divided(device):
                 sharing.unattributed_bytes = self._used - tally.attributed
             if tally.shares or self._leases or self._holders(device):
                 self._list_tenants(device, sharing, tally)
@@ -247,10 +248,6 @@ def _poured(use: int | None, leases: Sequence[Promise]) -> Iterator[tuple[Promis
         yield promise, part
 
 
-def _is_divided(device: Gpu | MigDevice) -> bool:
-    return isinstance(device, Gpu) and (device.mig_enabled or bool(device.mig_devices))
-
-
 def _closed_by(gpu: Gpu, is_mig: bool) -> str:
     """The code of what keeps a device from taking any work at all."""
     if gpu.health.state == HEALTH_STATE_UNHEALTHY:
@@ -259,4 +256,4 @@ def _closed_by(gpu: Gpu, is_mig: bool) -> str:
         return "NO_READING"
     if gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
         return "PROHIBITED"
-    return "MIG_ENABLED" if not is_mig and _is_divided(gpu) else ""
+    return "MIG_ENABLED" if not is_mig and is_divided(gpu) else ""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpustat_svc.capacity.account import Account, Promise
 from gpustat_svc.capacity.ledger import Candidate, Ledger
 from gpustat_svc.capacity.need import Need
+from gpustat_svc.sources.source import is_divided
 from gpustat_svc.text import in_mib, some_of
 from gpustat_svc.v1.capacity_pb2 import Verdict
 from gpustat_svc.v1.snapshot_pb2 import (
@@ -121,7 +122,7 @@ def _why_closed(account: Account, need: Need) -> str:
 def _could_ever_serve(need: Need, candidate: Candidate, hindrances: Hindrances) -> bool:
     """If it were empty and well. A lost GPU of unknown size is no reason to wait."""
     account, gpu = candidate.account, candidate.account.gpu
-    if not account.is_mig and (gpu.mig_enabled or gpu.mig_devices):
+    if not account.is_mig and is_divided(gpu):
         return False
     if (need.size is None or account.exclusive) and _never_tells(gpu, "processes"):
         return False

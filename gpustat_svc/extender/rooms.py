@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from gpustat_svc.extender.objects import Pod
 from gpustat_svc.extender.refusal import Refusal
+from gpustat_svc.telemetry.health import can_work
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_PROHIBITED,
-    HEALTH_STATE_DEGRADED,
-    HEALTH_STATE_HEALTHY,
     Gpu,
     MigDevice,
     Tenant,
@@ -44,7 +43,7 @@ def empty_room(gpu: Gpu, devices: Devices) -> Room:
     memory = first.memory
     room = Room(f"GPU {gpu.index}" if first is gpu else f"{first.uuid[:12]} on GPU {gpu.index}")
     room.usable = memory.total_bytes - memory.reserved_bytes
-    if gpu.health.state not in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED):
+    if not can_work(gpu):
         room.trouble = Refusal("had a shared GPU that is unhealthy or cannot be read", room.name)
     elif gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
         room.trouble = Refusal("had a shared GPU whose compute mode is Prohibited", room.name)

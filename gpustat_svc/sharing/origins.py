@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -106,14 +106,14 @@ class Origins:
         if not found or (own and own[0] != found[0]):
             return None
         workload = workload_of(self._cgroup(pid))
-        self._name_pods([workload] if workload and workload.pod_uid else [])
+        self._name_pods([workload])
         return Origin((found[0],), workload)
 
     def _look_up(self, pids: Collection[int]) -> dict[int, tuple[float, Origin]]:
         now = time.monotonic()
         cgroups = {pid: self._cgroup(pid) for pid in pids}
         workloads = {pid: workload_of(text) for pid, text in cgroups.items() if text}
-        self._name_pods([w for w in workloads.values() if w and w.pod_uid])
+        self._name_pods(workloads.values())
         stats: dict[int, tuple[Owner, int] | None] = {}
         origins = {}
         for pid in pids:
@@ -130,7 +130,8 @@ class Origins:
         except OSError:
             return ""
 
-    def _name_pods(self, pods: list[Workload]) -> None:
+    def _name_pods(self, workloads: Iterable[Workload | None]) -> None:
+        pods = [workload for workload in workloads if workload and workload.pod_uid]
         names = Host(self._host_root).names_in(POD_LOGS) if pods else []
         parts = (
             (valid_unicode(name).split("_") for name in names) if isinstance(names, list) else ()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpustat_svc.sources.source import is_divided
 from gpustat_svc.v1.config_pb2 import SHARING_STRATEGY_UNSPECIFIED, SharingSource, SharingStrategy
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
@@ -39,7 +40,7 @@ class Statement:
 def resource_names(gpus: Sequence[Gpu], mig_strategy: str) -> Iterator[tuple[str, str]]:
     """Each device that the plugin would find, and its resource before any renaming."""
     for gpu in gpus:
-        if mig_strategy == "none" or not (gpu.mig_enabled or gpu.mig_devices):
+        if mig_strategy == "none" or not is_divided(gpu):
             if gpu.uuid:
                 yield gpu.uuid, GPU
             continue

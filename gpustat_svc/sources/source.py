@@ -81,6 +81,11 @@ def instance_of(device: MigDevice) -> tuple[int, int]:
     )
 
 
+def is_divided(device: Gpu | MigDevice) -> bool:
+    """Whether it is a GPU in MIG mode, which no program can use as a whole."""
+    return isinstance(device, Gpu) and (device.mig_enabled or bool(device.mig_devices))
+
+
 def mig_failed(gpu: Gpu) -> bool:
     """Whether the GPU may have MIG devices that this reading does not list."""
     failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)

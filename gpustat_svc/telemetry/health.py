@@ -169,3 +169,7 @@ def _since(start: int, code: str, message: str) -> Condition:
     condition = Condition(code=code, message=message)
     condition.start_time.FromNanoseconds(start)
     return condition
+
+
+def can_work(gpu: Gpu) -> bool:
+    return gpu.health.state in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED)

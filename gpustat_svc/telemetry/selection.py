@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
+from gpustat_svc.sources.source import is_divided
 from gpustat_svc.telemetry.devices import (
     Device,
     by_gke_name,
@@ -84,7 +85,7 @@ def _meanings(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
 
 
 def _with_room(gpu: Gpu, size: int) -> Gpu | None:
-    if gpu.mig_enabled or gpu.mig_devices:  # No program can use the parent's memory as a whole.
+    if is_divided(gpu):  # No program can use the parent's memory as a whole.
         uuids = {device.uuid for device in gpu.mig_devices if _has_room(device.memory, size)}
         return with_only(gpu, uuids) if uuids else None
     return gpu if _has_room(gpu.memory, size) else None

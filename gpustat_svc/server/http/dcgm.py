@@ -80,9 +80,8 @@ def _memories(gpu: Gpu) -> Iterator[tuple[Labels, Memory]]:
         yield {}, gpu.memory
     for instance, device in {instance_of(d)[0]: d for d in gpu.mig_devices}.items():
         if instance >= 0:
-            profile = re.sub(
-                r"^[0-9]+c\.", "", device.profile
-            )  # That part is a compute instance's.
+            # The part that goes is a compute instance's.
+            profile = re.sub(r"^[0-9]+c\.", "", device.profile)
             yield {"GPU_I_PROFILE": profile, "GPU_I_ID": str(instance)}, device.memory
 
 

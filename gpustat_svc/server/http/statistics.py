@@ -8,9 +8,10 @@ from datetime import timezone
 from typing import Any
 
 from gpustat_client.address import Address, TcpAddress
+from gpustat_svc.telemetry.health import can_work
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.v1.config_pb2 import GpuFiltering
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_DEGRADED, HEALTH_STATE_HEALTHY, Gpu
+from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 Json = dict[str, Any]
 
@@ -102,18 +103,14 @@ def _identity(gpu: Gpu) -> Json:
     return {"gpu_id": gpu.index, "name": gpu.name.strip() or "Unknown"}  # It must not be empty.
 
 
-def _works(gpu: Gpu) -> bool:
-    return gpu.health.state in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED)
-
-
 def _memory_percent(gpu: Gpu) -> float:
     used, total = gpu.memory.used_bytes, gpu.memory.total_bytes
-    return round(100 * used / total, 2) if total and _works(gpu) else FULL
+    return round(100 * used / total, 2) if total and can_work(gpu) else FULL
 
 
 def _utilization_percent(gpu: Gpu) -> float:
     known = gpu.utilization.HasField("gpu_percent")
-    return float(gpu.utilization.gpu_percent) if known and _works(gpu) else FULL
+    return float(gpu.utilization.gpu_percent) if known and can_work(gpu) else FULL
 
 
 def _or_null(message: Any, name: str) -> Any:

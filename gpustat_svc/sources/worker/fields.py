@@ -34,9 +34,7 @@ class Fields:
             answers = pynvml.nvmlDeviceGetFieldValues(self._handle, list(_SCOPES.items()))
             self._answers = dict(zip(_SCOPES, answers, strict=True))
         answer = self._answers[field_id]
-        if (
-            answer.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT
-        ):  # A driver older than the field.
+        if answer.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # The field is too new.
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         if answer.nvmlReturn != pynvml.NVML_SUCCESS:
             raise pynvml.NVMLError(answer.nvmlReturn)
