@@ -10,10 +10,11 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint $(PIN
 GENERATOR := grpcio-tools==1.71.0 grpcio==1.71.0 protobuf==5.29.6 mypy-protobuf==3.6.0
 PROTOC := PATH="$(CURDIR)/.venv/protoc/bin:$$PATH" python -m grpc_tools.protoc -Iprotos
 PROTOS := protos/gpustat_svc/v1/*.proto protos/gpustat_svc/kubelet/v1/*.proto
+RELEASED_PROTOS := tests/released/protos.binpb
 stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
 
-.PHONY: run test test-install test-gpu bench lint generate check-generated picture
+.PHONY: run test test-install test-gpu bench lint generate check-generated picture record-release
 
 run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where there is no driver.
 	@exec $(BIN)/python deploy/demo.py $(LISTEN)
@@ -36,6 +37,11 @@ lint: .venv/.installed-lint .venv/.installed-extender check-generated ## Check s
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	buf lint protos
+	buf breaking protos --against $(RELEASED_PROTOS)
+
+record-release: .venv/.installed-test ## Add today's API to what later versions must keep. Needs buf.
+	GPUSTAT_RECORD_RELEASE=1 $(BIN)/pytest tests/released -k "not fails"
+	buf build protos --path protos/gpustat_svc/v1 --exclude-source-info --output $(RELEASED_PROTOS)
 
 generate: .venv/protoc/.installed ## Write the generated code anew from protos/.
 	rm -f gpustat_svc/v1/*_pb2* gpustat_svc/kubelet/v1/*_pb2*
