@@ -6,11 +6,8 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from gpustat_client.address import TcpAddress
-
-
-class StartError(Exception):
-    """A server cannot start as asked. The text is for the operator."""
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.errors import StartError
 
 
 def resolve(address: TcpAddress) -> list[TcpAddress]:

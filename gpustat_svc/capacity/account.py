@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpustat_svc.sharing.kubelet import Pod
-from gpustat_svc.sharing.monitor import Placements
-from gpustat_svc.sharing.origins import Origin, Owner, owners_of
-from gpustat_svc.sources.source import is_divided
+from gpustat_svc.model.devices import is_divided
+from gpustat_svc.sharing.attribution.owners import Origin, Owner, owners_of
+from gpustat_svc.sharing.replicas.kubelet import Pod
+from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_EXCLUSIVE_PROCESS,
     COMPUTE_MODE_PROHIBITED,

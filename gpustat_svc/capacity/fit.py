@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account, Promise
+from gpustat_svc.capacity.demand import Need
 from gpustat_svc.capacity.ledger import Candidate, Ledger
-from gpustat_svc.capacity.need import Need
-from gpustat_svc.sources.source import is_divided
+from gpustat_svc.model.devices import is_divided
 from gpustat_svc.text import in_mib, some_of
 from gpustat_svc.v1.capacity_pb2 import Verdict
 from gpustat_svc.v1.snapshot_pb2 import (

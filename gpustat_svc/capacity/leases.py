@@ -12,12 +12,12 @@ from contextlib import contextmanager
 from itertools import filterfalse, islice
 
 from gpustat_svc.capacity.account import Promise
-from gpustat_svc.capacity.claim import Claim, Line
+from gpustat_svc.capacity.demand import Need
 from gpustat_svc.capacity.fit import Fit, promises_fit
+from gpustat_svc.capacity.lease_request import Claim, Line
 from gpustat_svc.capacity.ledger import Ledger
-from gpustat_svc.capacity.need import Need
-from gpustat_svc.capacity.round import Round
-from gpustat_svc.telemetry.query import RefusalError
+from gpustat_svc.capacity.scheduling_pass import Round
+from gpustat_svc.errors import RefusalError
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse

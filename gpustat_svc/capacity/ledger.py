@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account
-from gpustat_svc.capacity.need import Need
-from gpustat_svc.sharing.monitor import Placements
-from gpustat_svc.sharing.origins import Origin, Owner
-from gpustat_svc.sources.source import memories_of, mig_failed
+from gpustat_svc.capacity.demand import Need
+from gpustat_svc.model.devices import memories_of, mig_failed
+from gpustat_svc.sharing.attribution.owners import Origin, Owner
+from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select
 from gpustat_svc.v1.snapshot_pb2 import Gpu

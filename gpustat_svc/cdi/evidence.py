@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.spec import Edits, Mount
-from gpustat_svc.files.host import Entry, Host, Lack
+from gpustat_svc.hostfs.host import Entry, Host, Lack
 
 LIBRARY = "libnvidia-ml.so"
 SONAME = f"{LIBRARY}.1"

@@ -10,8 +10,9 @@ from typing import Any
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.oci import Config, ensure, get
 from gpustat_svc.cdi.registry import Definition
-from gpustat_svc.cdi.spec import DeviceNode, Edits, IntelRdt, Uint32
-from gpustat_svc.files.host import Entry, Lack
+from gpustat_svc.cdi.spec import DeviceNode, Edits, IntelRdt
+from gpustat_svc.formats.limits import Uint32
+from gpustat_svc.hostfs.host import Entry, Lack
 
 
 def collect(definitions: Sequence[Definition]) -> Edits:

@@ -9,11 +9,11 @@ import anyio
 
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
-from gpustat_svc.cdi.survey import Survey
-from gpustat_svc.files.host import Host
-from gpustat_svc.files.thread import SideThread
+from gpustat_svc.cdi.state import Survey
 from gpustat_svc.findings import FindingLog, error
+from gpustat_svc.hostfs.host import Host
 from gpustat_svc.text import valid_unicode
+from gpustat_svc.threads import SideThread
 from gpustat_svc.v1.config_pb2 import Cdi
 
 PERIOD = 1.0

@@ -6,18 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpustat_svc.cdi import checks, injection, nvidia, oci
-from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.advice import HOW_TO_SEE
+from gpustat_svc.cdi.checks.context import Case
 from gpustat_svc.cdi.evidence import Evidence
 from gpustat_svc.cdi.mapping import is_shown
 from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import make_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
-from gpustat_svc.cdi.survey import Survey
-from gpustat_svc.cdi.wording import HOW_TO_SEE
-from gpustat_svc.files.host import Host, Lack
-from gpustat_svc.files.limits import InputError
+from gpustat_svc.cdi.state import Survey
+from gpustat_svc.errors import RefusalError, bad_request
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.telemetry.query import MAX_SELECTORS, RefusalError, bad_request
+from gpustat_svc.formats.limits import InputError
+from gpustat_svc.hostfs.host import Host, Lack
+from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.text import quoted, some_of, valid_unicode
 from gpustat_svc.v1.config_pb2 import Injection
 from gpustat_svc.v1.finding_pb2 import Finding

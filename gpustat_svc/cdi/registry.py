@@ -7,11 +7,11 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpustat_svc.cdi import validation
+from gpustat_svc.cdi.advice import HOW_TO_SEE
 from gpustat_svc.cdi.spec import Device, Edits, Spec
-from gpustat_svc.cdi.wording import HOW_TO_SEE
-from gpustat_svc.files.host import Entry, Host, Lack
-from gpustat_svc.files.limits import InputError
 from gpustat_svc.findings import note, warning
+from gpustat_svc.formats.limits import InputError
+from gpustat_svc.hostfs.host import Entry, Host, Lack
 from gpustat_svc.v1.finding_pb2 import Finding
 
 DEFAULT_DIRS = ("/etc/cdi", "/var/run/cdi")
@@ -52,8 +52,7 @@ class Registry:
 
 def parse(data: bytes) -> Parsed:
     # Imported here: a node without specs need never load PyYAML.
-    from gpustat_svc.cdi import decode
-    from gpustat_svc.files import go_yaml
+    from gpustat_svc.formats import decode, go_yaml
 
     try:
         if (document := go_yaml.load(data)).value is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpustat_svc.cdi import RUNTIMES, nvidia
 from gpustat_svc.cdi.spec import Edits, Hook
-from gpustat_svc.telemetry.query import bad_request
+from gpustat_svc.errors import bad_request
 from gpustat_svc.text import quoted
 from gpustat_svc.v1 import config_pb2
 

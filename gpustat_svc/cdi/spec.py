@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NewType
 
-Uint32 = NewType("Uint32", int)  # A plain int is Go's int64.
+from gpustat_svc.formats.limits import Uint32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ import click
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NO, EXIT_UNAVAILABLE, Failure, print_json
+from gpustat_svc.errors import RefusalError
 from gpustat_svc.findings import all_findings
 from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.telemetry.query import RefusalError
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding

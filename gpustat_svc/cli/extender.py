@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 
 from gpustat_client import Tls
-from gpustat_client.address import TcpAddress
-from gpustat_client.tls import PemFiles
+from gpustat_client._tls import PemFiles
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, Failure
-from gpustat_svc.extender.objects import declared_size
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.kube.objects import declared_size
 
 
 def _default_memory(text: str) -> int:
@@ -61,10 +61,11 @@ def extender(
     """
     import uvloop
 
-    from gpustat_svc.sockets import StartError, allow_many_connections
+    from gpustat_svc.errors import StartError
+    from gpustat_svc.sockets import allow_many_connections
 
     try:
-        from gpustat_svc.extender.api import ApiError
+        from gpustat_svc.kube.api import ApiError
     except ModuleNotFoundError as error:
         raise click.UsageError("It needs an extra: install gpustat-svc[extender].") from error
     from gpustat_svc.extender.agent import AgentSettings

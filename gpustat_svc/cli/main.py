@@ -8,11 +8,11 @@ from grpc import StatusCode
 
 import gpustat_svc
 from gpustat_client import GpuStatsError
-from gpustat_svc.cli.ask import config, show, watch
 from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
 from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, Failure, describe, say
+from gpustat_svc.cli.query import config, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
 

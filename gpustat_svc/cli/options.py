@@ -8,9 +8,9 @@ from typing import Any, get_args
 import click
 
 from gpustat_client import Client, Tls
-from gpustat_client.address import DEFAULT_ADDRESS, parse_address
 from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import logs, values
+from gpustat_svc.common.address import DEFAULT_ADDRESS, parse_address
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.telemetry.visibility import Rule

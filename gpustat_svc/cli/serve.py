@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
-from gpustat_client.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, node_options, setting
+from gpustat_svc.common.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.node.settings import NodeSettings
 
 _DEFAULTS = NodeSettings()
@@ -80,10 +80,11 @@ def serve(
     # Imported here, because the other commands also run where uvloop does not.
     import uvloop
 
+    from gpustat_svc.errors import StartError
     from gpustat_svc.node.node import Node
     from gpustat_svc.server import serve as server
     from gpustat_svc.server.security import Security
-    from gpustat_svc.sockets import StartError, allow_many_connections
+    from gpustat_svc.sockets import allow_many_connections
 
     if node_settings["simulate"] and node_settings["pause_file"]:
         raise click.UsageError("--pause-file lets go of the driver, and --simulate uses none.")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from gpustat_client.address import TcpAddress, parse_address
-from gpustat_svc.files.limits import MAX_FILE_BYTES
+from gpustat_svc.common.address import TcpAddress, parse_address
+from gpustat_svc.formats.limits import MAX_FILE_BYTES
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
 

@@ -3,10 +3,10 @@
 charged(gpu) + unplaced + request ≤ usable(gpu)
 """
 
-from gpustat_svc.extender.objects import ANNOTATION, Pod
-from gpustat_svc.extender.refusal import Refusal, Until
-from gpustat_svc.extender.rooms import Room
-from gpustat_svc.extender.standing import Standing
+from gpustat_svc.extender.budgets import Room
+from gpustat_svc.extender.node_capacity import Standing
+from gpustat_svc.extender.rejection import Refusal, Until
+from gpustat_svc.kube.objects import ANNOTATION, Pod
 
 _HOW = "a size for each replica in MiB or like 8Gi"
 _FULL = f"had too much {ANNOTATION} declared by other pods"

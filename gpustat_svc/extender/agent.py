@@ -12,10 +12,10 @@ from typing import NoReturn
 import anyio
 
 from gpustat_client import AsyncClient, GpuStatsError, Tls
-from gpustat_client.address import TcpAddress
-from gpustat_svc.extender.objects import Node
-from gpustat_svc.extender.refusal import Refusal
-from gpustat_svc.extender.standing import FIELDS, Report
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.extender.node_capacity import FIELDS, Report
+from gpustat_svc.extender.rejection import Refusal
+from gpustat_svc.kube.objects import Node
 from gpustat_svc.text import plain
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 

@@ -10,14 +10,14 @@ import anyio
 from aiohttp import web
 
 import gpustat_svc
-from gpustat_client.address import TcpAddress
 from gpustat_svc import sockets
-from gpustat_svc.extender.api import connect
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.errors import StartError
 from gpustat_svc.extender.cluster import Cluster
-from gpustat_svc.extender.mirror import Mirror
+from gpustat_svc.extender.extender import FIRST_WORD_PATIENCE, Verbs
 from gpustat_svc.extender.protocol import make_app
-from gpustat_svc.extender.verbs import FIRST_WORD_PATIENCE, Verbs
-from gpustat_svc.sockets import StartError
+from gpustat_svc.kube.api import connect
+from gpustat_svc.kube.informer import Mirror
 
 STOP_GRACE = 5.0  # For bindings in flight.
 

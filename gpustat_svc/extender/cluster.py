@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpustat_svc.extender.agent import Agent, AgentSettings
-from gpustat_svc.extender.objects import Json, Node, Pod, read_node, read_pod
-from gpustat_svc.extender.standing import Report, Standing, take_standing
+from gpustat_svc.extender.node_capacity import Report, Standing, take_standing
+from gpustat_svc.kube.objects import Json, Node, Pod, read_node, read_pod
 
 # The API server gives up on a request after a minute, so by then no lost Binding can still land.
 DOUBT_SECONDS = 90.0

@@ -8,8 +8,8 @@ from typing import Any
 
 from aiohttp import web
 
-from gpustat_svc.extender.refusal import Until
-from gpustat_svc.extender.verbs import Verbs
+from gpustat_svc.extender.extender import Verbs
+from gpustat_svc.extender.rejection import Until
 
 # Without nodeCacheCapable, a request holds every node in full.
 MAX_REQUEST_BYTES = 256 << 20

@@ -1,9 +1,9 @@
 """Tells CDI which GPUs there are, as far as they are visible."""
 
 from gpustat_svc.cdi.mapping import Inventory, Unit
+from gpustat_svc.model.devices import instance_of, mig_failed
+from gpustat_svc.model.selectors import Device
 from gpustat_svc.sources import outages
-from gpustat_svc.sources.source import instance_of, mig_failed
-from gpustat_svc.telemetry.devices import Device
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
 

@@ -8,14 +8,15 @@ from typing import TypeVar
 import anyio
 
 import gpustat_svc
-from gpustat_svc.capacity.claim import Claim, Line
-from gpustat_svc.capacity.need import Need
+from gpustat_svc.capacity.demand import Need
+from gpustat_svc.capacity.lease_request import Claim, Line
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.monitor import Monitor
 from gpustat_svc.cdi.preview import preview
 from gpustat_svc.cdi.runtime import make_runtime
-from gpustat_svc.cdi.survey import Survey
-from gpustat_svc.files.host import in_container
+from gpustat_svc.cdi.state import Survey
+from gpustat_svc.errors import RefusalError
+from gpustat_svc.hostfs.host import in_container
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.node.tenancy import Tenancy
@@ -24,7 +25,7 @@ from gpustat_svc.sources.source import Source
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.publisher import Publisher
-from gpustat_svc.telemetry.query import Query, RefusalError
+from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import selector_problem
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.telemetry.visibility import Visibility

@@ -9,9 +9,9 @@ from gpustat_svc.capacity.account import Promise
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.sharing.monitor import Monitor
-from gpustat_svc.sharing.origins import Origin, Origins, owners_of
-from gpustat_svc.sharing.papers import Places
+from gpustat_svc.sharing.attribution.owners import Origin, Origins, owners_of
+from gpustat_svc.sharing.replicas.config_files import Places
+from gpustat_svc.sharing.replicas.monitor import Monitor
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publisher import Annotator
 from gpustat_svc.telemetry.visibility import Visibility

@@ -7,12 +7,12 @@ from typing import NoReturn, TypeAlias
 import grpc
 from grpc import StatusCode
 
-from gpustat_client.errors import CODE_TRAILER
-from gpustat_svc.capacity.claim import make_claim
-from gpustat_svc.capacity.need import make_need
+from gpustat_client._errors import CODE_TRAILER
+from gpustat_svc.capacity.demand import make_need
+from gpustat_svc.capacity.lease_request import make_claim
+from gpustat_svc.errors import RefusalError
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import requests
-from gpustat_svc.telemetry.query import RefusalError
 from gpustat_svc.v1 import gpu_stats_pb2
 
 SERVICE = gpu_stats_pb2.DESCRIPTOR.services_by_name["GpuStats"].full_name

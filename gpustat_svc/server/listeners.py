@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import grpc
 
-from gpustat_client.address import Address, TcpAddress, UnixAddress
+from gpustat_svc.common.address import Address, TcpAddress, UnixAddress
+from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import Security
-from gpustat_svc.sockets import StartError, bind, resolve
+from gpustat_svc.sockets import bind, resolve
 
 SOCKET_UMASK = 0o117  # Owner and group only.
 LOCK_PATIENCE = 1.0

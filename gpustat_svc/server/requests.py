@@ -10,8 +10,9 @@ from typing import TypeVar
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import DecodeError, Message
 
+from gpustat_svc.errors import bad_request
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
-from gpustat_svc.telemetry.query import Query, bad_request, make_query
+from gpustat_svc.telemetry.query import Query, make_query
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest, WatchSnapshotsRequest
 
 # Together these bound what the caches hold.

@@ -11,9 +11,9 @@ from typing import IO, Any
 
 import grpc
 
-from gpustat_client.address import TcpAddress
-from gpustat_client.tls import PemFiles, Pems, Tls
-from gpustat_svc.sockets import StartError
+from gpustat_client._tls import PemFiles, Pems, Tls
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.errors import StartError
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 import gpustat_svc
-from gpustat_client.address import Address, TcpAddress
+from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
 from gpustat_svc.server.handlers import SERVICE, GpuStats
 from gpustat_svc.server.listeners import HttpListener, listening

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import anyio
 
+from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions, outages
-from gpustat_svc.sources.child import Child
-from gpustat_svc.sources.source import Listener, was_read
+from gpustat_svc.sources.source import Listener
+from gpustat_svc.sources.worker_process import Child
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 

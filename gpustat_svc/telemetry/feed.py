@@ -10,12 +10,12 @@ import anyio
 
 from gpustat_svc.sources import conditions
 from gpustat_svc.sources.source import Source
-from gpustat_svc.telemetry.cache import SingleFlight
-from gpustat_svc.telemetry.journal import Journal
 from gpustat_svc.telemetry.poller import Poller
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.publisher import Annotator, Publisher
 from gpustat_svc.telemetry.query import Query
+from gpustat_svc.telemetry.single_flight import SingleFlight
+from gpustat_svc.telemetry.state_logger import Journal
 from gpustat_svc.telemetry.stream import Pace, Stream
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Xid
 

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.source import was_read
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
     HEALTH_STATE_HEALTHY,
@@ -169,7 +169,3 @@ def _since(start: int, code: str, message: str) -> Condition:
     condition = Condition(code=code, message=message)
     condition.start_time.FromNanoseconds(start)
     return condition
-
-
-def can_work(gpu: Gpu) -> bool:
-    return gpu.health.state in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED)

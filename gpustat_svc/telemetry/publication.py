@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from gpustat_svc.errors import RefusalError
 from gpustat_svc.telemetry.projection import keep_only
-from gpustat_svc.telemetry.query import Query, RefusalError
+from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select, selector_problem, summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot

@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+from gpustat_svc.telemetry.device_index import Roster
 from gpustat_svc.telemetry.health import GpuHealth
 from gpustat_svc.telemetry.publication import Publication
-from gpustat_svc.telemetry.roster import Roster
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot, Xid

@@ -3,23 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpustat_svc.errors import bad_request
 from gpustat_svc.telemetry.projection import unknown_field
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 MAX_SELECTORS = 256
-
-
-class RefusalError(Exception):
-    """A call that gets no answer. Both arguments are for the caller's eyes."""
-
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-def bad_request(message: str) -> RefusalError:
-    return RefusalError("BAD_REQUEST", message)
 
 
 class Query(NamedTuple):

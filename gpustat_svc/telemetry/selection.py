@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Final
 
-from gpustat_svc.sources.source import is_divided
-from gpustat_svc.telemetry.devices import (
+from gpustat_svc.errors import RefusalError, bad_request
+from gpustat_svc.model.devices import is_divided
+from gpustat_svc.model.selectors import (
     Device,
     by_gke_name,
     by_index_or_uuid,
@@ -13,7 +14,7 @@ from gpustat_svc.telemetry.devices import (
     with_only,
     without_replica,
 )
-from gpustat_svc.telemetry.query import Query, RefusalError, bad_request
+from gpustat_svc.telemetry.query import Query
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Memory, Summary
 

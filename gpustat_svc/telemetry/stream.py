@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Awaitable
 from typing import NamedTuple
 
+from gpustat_svc.errors import RefusalError
 from gpustat_svc.telemetry.publication import Publication
-from gpustat_svc.telemetry.query import Query, RefusalError
+from gpustat_svc.telemetry.query import Query
 
 HEARTBEAT = 30.0
 

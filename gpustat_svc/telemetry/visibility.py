@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpustat_svc.findings import warning
-from gpustat_svc.telemetry.devices import Device, by_index_or_uuid, restrict
+from gpustat_svc.model.selectors import Device, by_index_or_uuid, restrict
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.finding_pb2 import Finding

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from gpustat_svc.capacity.claim import make_claim
+from gpustat_svc.capacity.lease_request import make_claim
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
-from gpustat_svc.sharing.monitor import Placements
-from gpustat_svc.sharing.origins import Origin
+from gpustat_svc.sharing.attribution.owners import Origin
+from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,

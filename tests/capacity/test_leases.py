@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpustat_client import identity
+from gpustat_svc.common import identity
 from tests.capacity.holders import Holders, ending_of, grant_of
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, uuid_of
 from tests.harness import eventually, run

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from google.protobuf.json_format import Parse
 
-from gpustat_svc.cdi.checks import here
+from gpustat_svc.cdi.checks import own_container
 from gpustat_svc.cdi.runtime import Runtime
-from gpustat_svc.files.host import Host
+from gpustat_svc.hostfs.host import Host
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
@@ -342,9 +342,12 @@ def test_from_inside_the_failing_container(host, files, runtime, codes):
     host.path(host.nvml).unlink()
     for path, text in files.items():
         host.write(path, text)
-    assert troubles(here.check(here.find_libraries(Host(host.root)), runtime)) == codes
+    assert (
+        troubles(own_container.check(own_container.find_libraries(Host(host.root)), runtime))
+        == codes
+    )
     host.path("/dev/nvidiactl").unlink()
-    assert here.find_libraries(Host(host.root)) is None
+    assert own_container.find_libraries(Host(host.root)) is None
 
 
 @pytest.mark.parametrize(

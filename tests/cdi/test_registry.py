@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.files.host import Entry, Host, Lack
+from gpustat_svc.hostfs.host import Entry, Host, Lack
 from tests.cdi.host import SPEC_PATH, CdiHost, by_code, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
 from tests.harness import eventually, patched
@@ -170,7 +170,9 @@ registry.parse = telling
 
 def test_a_file_system_that_hangs_stops_neither_readings_nor_shutdown(host, serve):
     hang = "host.Host.read = lambda *_: time.sleep(999); monitor.PATIENCE = 0.2"
-    imports = "import time; from gpustat_svc.cdi import monitor; from gpustat_svc.files import host"
+    imports = (
+        "import time; from gpustat_svc.cdi import monitor; from gpustat_svc.hostfs import host"
+    )
     server = serve(command=patched(imports, hang))
     assert troubles(server.client.config().cdi.findings) == ["NOT_CHECKED"]
     assert len(server.fresh().gpus) == 4

@@ -6,10 +6,10 @@ from datetime import datetime, timezone
 import pytest
 
 from gpustat_svc.extender.admission import judge
-from gpustat_svc.extender.objects import declared_size, read_node, read_pod
-from gpustat_svc.extender.refusal import Until
-from gpustat_svc.extender.rooms import Room, tightest
-from gpustat_svc.extender.standing import Report, Standing, take_standing
+from gpustat_svc.extender.budgets import Room, tightest
+from gpustat_svc.extender.node_capacity import Report, Standing, take_standing
+from gpustat_svc.extender.rejection import Until
+from gpustat_svc.kube.objects import declared_size, read_node, read_pod
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects

@@ -8,9 +8,9 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
-from gpustat_client.address import TcpAddress
+from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import Security
-from gpustat_svc.sockets import StartError
 from tests.harness import eventually, first, refused, run
 
 

@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.files.limits import InputError
-from gpustat_svc.sharing import labels
-from gpustat_svc.sharing.documents import find_config
+from gpustat_svc.formats.limits import InputError
+from gpustat_svc.sharing.replicas import labels
+from gpustat_svc.sharing.replicas.manifests import find_config
 from gpustat_svc.v1.config_pb2 import SharingStrategy
 
 GPU = "nvidia.com/gpu"

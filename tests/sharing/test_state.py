@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.sharing.papers import DEFAULT_LABELS, DEFAULT_SOCKET
+from gpustat_svc.sharing.replicas.config_files import DEFAULT_LABELS, DEFAULT_SOCKET
 from gpustat_svc.v1.config_pb2 import SharingSource, SharingStrategy
 from tests.double.machine import Mig, uuid_of
 from tests.harness import eventually, first, patched, run
@@ -115,7 +115,7 @@ def test_a_kubelet_that_advertises_nothing_is_not_taken_for_an_absent_one(serve,
 def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, kubelet):
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     kubelet.failures["GetAllocatableResources"] = grpc.StatusCode.UNIMPLEMENTED
-    patient = "from gpustat_svc.sharing import monitor; monitor.THROTTLING_PATIENCE = 99"
+    patient = "from gpustat_svc.sharing.replicas import monitor; monitor.THROTTLING_PATIENCE = 99"
     server = serve("--kubelet-socket", kubelet.path, command=patched(patient))
     assert server.fresh().gpus[0].sharing.tenants
     kubelet.failures["List"], before = grpc.StatusCode.RESOURCE_EXHAUSTED, kubelet.call_count

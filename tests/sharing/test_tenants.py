@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpustat_svc.sharing.cgroups import workload_of
+from gpustat_svc.sharing.attribution.cgroups import workload_of
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.harness import eventually, run
 from tests.sharing.kubelet import GPU, replicas

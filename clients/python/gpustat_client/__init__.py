@@ -5,10 +5,10 @@ with Client() as client:
         print(gpu.index, gpu.memory.free_bytes)
 """
 
-from gpustat_client.async_client import AsyncClient
-from gpustat_client.client import Client
-from gpustat_client.errors import GpuStatsError
-from gpustat_client.lease import HeldLease
-from gpustat_client.tls import Tls
+from gpustat_client._async_client import AsyncClient
+from gpustat_client._client import Client
+from gpustat_client._errors import GpuStatsError
+from gpustat_client._lease import HeldLease
+from gpustat_client._tls import Tls
 
 __all__ = ["AsyncClient", "Client", "GpuStatsError", "HeldLease", "Tls"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpustat_svc.cdi.checks import gvisor, library, paths
-from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.checks.context import Case
 from gpustat_svc.v1.finding_pb2 import Finding
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.checks.context import Case
 from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.text import some_of

@@ -8,13 +8,13 @@ import posixpath
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.advice import REGENERATE
+from gpustat_svc.cdi.checks.context import Case
 from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.cdi.spec import Hook
-from gpustat_svc.cdi.wording import REGENERATE
-from gpustat_svc.files.host import Lack
 from gpustat_svc.findings import error, note, warning
+from gpustat_svc.hostfs.host import Lack
 from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding
 

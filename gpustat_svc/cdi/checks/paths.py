@@ -5,12 +5,12 @@ import stat
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.checks.case import Case
+from gpustat_svc.cdi.advice import GENERATE, REGENERATE
+from gpustat_svc.cdi.checks.context import Case
 from gpustat_svc.cdi.evidence import LIBRARY, is_bind
 from gpustat_svc.cdi.spec import DeviceNode
-from gpustat_svc.cdi.wording import GENERATE, REGENERATE
-from gpustat_svc.files.host import Entry, Lack
 from gpustat_svc.findings import error, note
+from gpustat_svc.hostfs.host import Entry, Lack
 from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from gpustat_svc.cdi import validation
+from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown, minors_of
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
-from gpustat_svc.cdi.wording import REGENERATE
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.text import some_of
 from gpustat_svc.v1.finding_pb2 import Finding

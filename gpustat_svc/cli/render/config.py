@@ -9,7 +9,7 @@ from rich.text import Text
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.findings import all_findings
-from gpustat_svc.sharing.report import SOURCE_NAMES, STRATEGY_NAMES
+from gpustat_svc.sharing.replicas.report import SOURCE_NAMES, STRATEGY_NAMES
 from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server, TimeSlicing
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 

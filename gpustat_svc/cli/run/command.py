@@ -9,12 +9,13 @@ from typing import Any
 
 import click
 
-from gpustat_client import Client, GpuStatsError, identity
+from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli.fit import fit_after_recovery
 from gpustat_svc.cli.options import client_options, demand_options, filter_options
 from gpustat_svc.cli.output import Failure, describe, say
-from gpustat_svc.cli.run import allowance
+from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.cli.run.child import Child
+from gpustat_svc.common import identity
 from gpustat_svc.text import some_of
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
@@ -54,7 +55,7 @@ def run(
     if sys.platform != "linux":
         raise click.UsageError("`run` works on the server's own host, which is Linux.")
     child = Child(command)
-    local = allowance.read_locally(os.environ)
+    local = allowed_devices.read_locally(os.environ)
     child.relay_signals()
     config = client.config()
     if not config.server.boot_id or config.server.boot_id != identity.boot_id():
@@ -64,7 +65,7 @@ def run(
         )
     if config.server.simulated:
         say("The server is simulated, so the GPUs that it grants do not exist.")
-    selection["devices"] = allowance.narrowed(selection["devices"], local, client, config)
+    selection["devices"] = allowed_devices.narrowed(selection["devices"], local, client, config)
     if no_wait:
         fit_after_recovery(client, **selection, **demand)
     logging.getLogger("gpustat_client").addHandler(_Sayer())

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
+from gpustat_svc.model.devices import instance_of
 from gpustat_svc.server.http.exposition import Exposition, Labels, Series, value_at
-from gpustat_svc.sources.source import instance_of
 from gpustat_svc.telemetry.health import XID_MEANINGS
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory

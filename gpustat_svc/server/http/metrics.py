@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import gpustat_svc
+from gpustat_svc.model.devices import instance_of, memories_of
 from gpustat_svc.server.http import dcgm
 from gpustat_svc.server.http.exposition import Exposition, Labels, Series, value_at
-from gpustat_svc.sources.source import instance_of, memories_of
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.text import plain
 from gpustat_svc.v1.snapshot_pb2 import Gpu, HealthState, MigDevice, Sharing, Snapshot, Tenant

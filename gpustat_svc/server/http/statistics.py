@@ -7,8 +7,8 @@ that is unknown, or of a GPU that should get no work, is 100.
 from datetime import timezone
 from typing import Any
 
-from gpustat_client.address import Address, TcpAddress
-from gpustat_svc.telemetry.health import can_work
+from gpustat_svc.common.address import Address, TcpAddress
+from gpustat_svc.model.devices import can_work
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import Gpu

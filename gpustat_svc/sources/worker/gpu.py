@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pynvml
 
+from gpustat_svc.model.devices import unread
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.source import unread
 from gpustat_svc.sources.worker import mig, processes, sensors
 from gpustat_svc.sources.worker.events import XidWatch
 from gpustat_svc.sources.worker.lane import Job, Lane

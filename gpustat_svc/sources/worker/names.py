@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpustat_svc.files import proc
+from gpustat_svc.hostfs import proc
 from gpustat_svc.sources.worker.lane import Job, Lane
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.snapshot_pb2 import (

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from gpustat_svc.sources.source import instance_of
+from gpustat_svc.model.devices import instance_of
 from gpustat_svc.sources.worker.probe import Handle, Probe, within
 from gpustat_svc.sources.worker.sensors import MAX_BYTES
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Process

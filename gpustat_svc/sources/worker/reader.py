@@ -10,8 +10,8 @@ from typing import Any
 
 import pynvml
 
+from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import outages, wire
-from gpustat_svc.sources.source import was_read
 from gpustat_svc.sources.worker.events import XidWatch
 from gpustat_svc.sources.worker.gpu import UNRESPONSIVE_AFTER, Attempt, GpuReader
 from gpustat_svc.sources.worker.lane import Job, Lane

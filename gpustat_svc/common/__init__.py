@@ -1,0 +1,1 @@
+"""Code that the server and `gpustat_client` share. It must stay light and portable."""

@@ -1,0 +1,124 @@
+"""What is charged to each GPU of a shared node."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpustat_svc.extender.rejection import Refusal
+from gpustat_svc.kube.objects import Pod
+from gpustat_svc.model.devices import can_work
+from gpustat_svc.v1.snapshot_pb2 import (
+    COMPUTE_MODE_PROHIBITED,
+    Gpu,
+    MigDevice,
+    Tenant,
+)
+
+# Kubernetes rounds a pod's start time down to this.
+START_TIME_STEP = 1.0
+
+Devices = Sequence[Gpu | MigDevice]
+
+
+@dataclass(eq=False, slots=True)
+class Room:
+    """The memory of one GPU, or one MIG GPU instance."""
+
+    name: str
+    usable: int = 0
+    trouble: Refusal | None = None
+    most_replicas: int | None = None  # That one pod could be given here.
+    resources: tuple[str, ...] = ()  # The shared ones whose replicas could lie here.
+    surely_declared: int = 0  # By pods that can be nowhere else.
+    declared: int = 0  # By those, and by pods that may be here.
+    charged: int = 0  # That, and whatever is used or leased beyond it.
+
+    def share_of(self, replica_count: int) -> int:
+        return min(replica_count, self.most_replicas or replica_count)
+
+
+def empty_room(gpu: Gpu, devices: Devices) -> Room:
+    """Of devices that share their memory."""
+    first = devices[0]
+    memory = first.memory
+    room = Room(f"GPU {gpu.index}" if first is gpu else f"{first.uuid[:12]} on GPU {gpu.index}")
+    room.usable = memory.total_bytes - memory.reserved_bytes
+    if not can_work(gpu):
+        room.trouble = Refusal("had a shared GPU that is unhealthy or cannot be read", room.name)
+    elif gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
+        room.trouble = Refusal("had a shared GPU whose compute mode is Prohibited", room.name)
+    elif not memory.HasField("total_bytes"):
+        room.trouble = Refusal("had a shared GPU whose memory is unknown", room.name)
+    if first.sharing.HasField("placement_time"):
+        room.most_replicas = sum(device.sharing.replica_count for device in devices)
+    return room
+
+
+def charge(
+    rooms: Mapping[Room, Devices],
+    behind: Mapping[str, Sequence[Room]],
+    pods: Collection[Pod],
+    asked: float,
+) -> None:
+    """Each pod costs the greater of what it declares, and what it uses or has leased."""
+    tenants = _charge_use(rooms)
+    for pod in pods:
+        held: defaultdict[Room, int] = defaultdict(int)
+        paid: defaultdict[Room, int] = defaultdict(int)
+        for room, tenant in tenants.get((pod.namespace, pod.name), ()):
+            if tenant.workload.pod_uid in ("", pod.uid):
+                held[room] += tenant.replica_count
+                paid[room] += _cost(tenant)
+        # The kubelet knows pods only by name, and names are reused. A list from before this pod
+        # started, or with another count, may be of its predecessor.
+        started = pod.start_time is not None and asked >= pod.start_time + START_TIME_STEP
+        if not (placed := started and sum(held.values()) == sum(pod.replicas.values())):
+            held.clear()
+            for resource, count in pod.replicas.items():
+                for room in behind[resource]:
+                    held[room] += room.share_of(count)
+        for room, count in held.items():
+            declared = count * (pod.memory or 0)
+            room.surely_declared += declared * (placed or len(held) == 1)
+            room.declared += declared
+            room.charged += max(0, declared - paid[room])
+
+
+def tightest(rooms: Iterable[Room]) -> list[Room]:
+    """Only those that can decide a refusal: a filter call visits every room in the cluster.
+
+    A pod needs the same in rooms that are alike, so one that fits the worst of them fits all.
+    """
+    kept: list[Room] = []
+    alike = defaultdict(list)
+    for room in rooms:
+        if room.trouble:
+            kept.append(room)
+        else:
+            alike[room.resources, room.most_replicas].append(room)
+    for group in alike.values():
+        fullest = min(group, key=lambda room: room.usable - room.charged)
+        group.insert(0, fullest)  # So that it wins ties.
+        most_promised = min(group, key=lambda room: room.usable - room.surely_declared)
+        smallest = min(group, key=lambda room: room.usable)
+        kept += dict.fromkeys([fullest, most_promised, smallest])
+    return kept
+
+
+def _charge_use(rooms: Mapping[Room, Devices]) -> dict[tuple[str, str], list[tuple[Room, Tenant]]]:
+    """Returns the tenants, by the namespace and name of their pods."""
+    tenants = defaultdict(list)
+    for room, devices in rooms.items():
+        room.charged += devices[0].sharing.unattributed_bytes
+        for device in devices:
+            for tenant in device.sharing.tenants:
+                room.charged += _cost(tenant)
+                if tenant.whole_device and not room.trouble:
+                    room.trouble = Refusal("had a shared GPU that is leased whole", room.name)
+                workload = tenant.workload
+                tenants[workload.pod_namespace, workload.pod_name].append((room, tenant))
+    return tenants
+
+
+def _cost(tenant: Tenant) -> int:
+    return max(tenant.leased_bytes, tenant.used_bytes)

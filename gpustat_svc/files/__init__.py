@@ -1,1 +1,0 @@
-"""Reading files that others wrote: under a host root, within limits, and off the event loop."""

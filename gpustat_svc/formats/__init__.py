@@ -1,0 +1,1 @@
+"""Parses YAML and JSON as the Go programs that consume them do, within size limits."""

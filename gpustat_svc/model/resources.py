@@ -1,0 +1,22 @@
+"""The Kubernetes resource names under which NVIDIA's device plugin advertises devices."""
+
+from collections.abc import Iterator, Sequence
+
+from gpustat_svc.model.devices import is_divided
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+PREFIX = "nvidia.com/"
+GPU = PREFIX + "gpu"
+SHARED = ".shared"
+
+
+def resource_names(gpus: Sequence[Gpu], mig_strategy: str) -> Iterator[tuple[str, str]]:
+    """Each device that the plugin would find, and its resource before any renaming."""
+    for gpu in gpus:
+        if mig_strategy == "none" or not is_divided(gpu):
+            if gpu.uuid:
+                yield gpu.uuid, GPU
+            continue
+        for device in gpu.mig_devices:
+            mixed = f"{PREFIX}mig-{device.profile.replace('+', '.')}"
+            yield device.uuid, GPU if mig_strategy == "single" else mixed

@@ -1,0 +1,105 @@
+"""How text names a GPU or a MIG device, for CUDA_VISIBLE_DEVICES and filters alike."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpustat_svc.model.devices import instance_of, mig_failed
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu
+
+_INDEX = re.compile(r"[0-9]{1,9}")
+_UUID_PREFIX = re.compile(r"(GPU|MIG)-.+", re.IGNORECASE | re.ASCII)
+# How drivers before R470 named a MIG device: its parent, GPU instance and compute instance.
+_MIG_PATH = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})", re.IGNORECASE | re.ASCII)
+_PCI_BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.0)?", re.IGNORECASE)
+
+# NVIDIA's device plugin numbers replicas in the first way, and GKE's in the second.
+_REPLICA = re.compile(r"(.+)(?:::|/vgpu)[0-9]{1,9}")
+_GKE_NAME = re.compile(r"nvidia[0-9]{1,9}(/gi[0-9]{1,9})?")
+
+
+class Device(NamedTuple):
+    """A whole GPU, or one MIG device of it."""
+
+    gpu_index: int
+    mig_uuid: str = ""
+
+
+def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+    """All that an index, a UUID or the start of one could mean. None if it is none of these."""
+    if _INDEX.fullmatch(text):
+        return [Device(gpu.index) for gpu in gpus if gpu.index == int(text)]
+    if not _UUID_PREFIX.fullmatch(text):
+        return None
+    prefix = text.lower()
+    found = [Device(gpu.index) for gpu in gpus if gpu.uuid.lower().startswith(prefix)]
+    path = _MIG_PATH.fullmatch(text)
+    for gpu in gpus:
+        for device in gpu.mig_devices:
+            at_path = (
+                path
+                and gpu.uuid.lower().startswith(path[1].lower())
+                and instance_of(device) == (int(path[2]), int(path[3]))
+            )
+            if at_path or (not path and device.uuid.lower().startswith(prefix)):
+                found.append(Device(gpu.index, device.uuid))
+    return found
+
+
+def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+    """As above. NVML pads the domain to eight digits, and lspci to four or not at all."""
+    if not (wanted := _PCI_BUS_ID.fullmatch(text)):
+        return None
+    found = []
+    for gpu in gpus:
+        own = _PCI_BUS_ID.fullmatch(gpu.pci_bus_id)
+        if not own or own[2].lower() != wanted[2].lower():
+            continue
+        if wanted[1] is None or int(wanted[1], 16) == int(own[1] or "0", 16):
+            found.append(Device(gpu.index))
+    return found
+
+
+def by_gke_name(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+    """As above."""
+    if not _GKE_NAME.fullmatch(text):
+        return None
+    return [device for name, device in gke_names(gpus) if name == text]
+
+
+def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Device]]:
+    """Such as nvidia0 and nvidia0/gi3. The first number is the device's minor, not its index."""
+    for gpu in gpus:
+        if gpu.HasField("minor_number"):
+            name = f"nvidia{gpu.minor_number}"
+            yield name, Device(gpu.index)
+            for device in gpu.mig_devices:
+                yield f"{name}/gi{instance_of(device)[0]}", Device(gpu.index, device.uuid)
+
+
+def without_replica(text: str) -> str:
+    """The device's part of a replica ID, such as GPU-…::7 or nvidia0/vgpu3."""
+    return match[1] if (match := _REPLICA.fullmatch(text)) else text
+
+
+def restrict(gpus: Iterable[Gpu], devices: Collection[Device]) -> list[Gpu]:
+    """The GPUs among `devices`. One that is there only by MIG devices is cut down to those."""
+    kept = []
+    for gpu in gpus:
+        if Device(gpu.index) in devices:
+            kept.append(gpu)
+        elif uuids := {d.uuid for d in gpu.mig_devices if Device(gpu.index, d.uuid) in devices}:
+            kept.append(with_only(gpu, uuids))
+    return kept
+
+
+def with_only(gpu: Gpu, mig_uuids: Collection[str]) -> Gpu:
+    """A copy of the GPU with only these MIG devices and their processes."""
+    part = Gpu()
+    part.CopyFrom(gpu)
+    del part.mig_devices[:], part.processes[:]
+    part.mig_devices.extend(device for device in gpu.mig_devices if device.uuid in mig_uuids)
+    part.processes.extend(process for process in gpu.processes if process.mig_uuid in mig_uuids)
+    if mig_failed(gpu) and all(missing.field != "processes" for missing in gpu.missing):
+        part.missing.add(field="processes", reason=MISSING_REASON_FAILED)  # None could be placed.
+    return part

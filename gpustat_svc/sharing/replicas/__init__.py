@@ -1,0 +1,1 @@
+"""How the GPUs are advertised to Kubernetes, and which pods hold their replicas."""

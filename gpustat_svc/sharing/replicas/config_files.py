@@ -1,0 +1,116 @@
+"""The files that say how GPUs are shared. They are read again only when they change."""
+
+import errno
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from gpustat_svc.findings import error, warning
+from gpustat_svc.formats.limits import InputError
+from gpustat_svc.hostfs.host import Entry, Host
+from gpustat_svc.sharing.replicas import labels
+from gpustat_svc.sharing.replicas.labels import Labels
+from gpustat_svc.text import quoted
+from gpustat_svc.v1.finding_pb2 import Finding
+
+if TYPE_CHECKING:
+    from gpustat_svc.sharing.replicas.plugin_config import PluginConfig
+
+DEFAULT_LABELS = "/etc/kubernetes/node-feature-discovery/features.d/gfd"
+DEFAULT_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
+MAX_IGNORED = 10
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Places:
+    """Paths that are not given are the usual ones, under `host_root`."""
+
+    host_root: Path
+    kubelet_socket: Path | None = None
+    plugin_config: Path | None = None
+    plugin_config_key: str = ""
+    node_labels: Path | None = None
+
+
+@dataclass
+class Papers:
+    config: "PluginConfig | None" = None
+    labels: Labels | None = None
+    socket: str | None = None  # The kubelet's, if it is worth dialling.
+    findings: list[Finding] = field(default_factory=list)
+
+
+class PaperReader:
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._papers = Papers()
+        self._looked_at: list[Host] = []
+
+    def read(self) -> Papers:
+        """The same object for as long as nothing changes. It may block."""
+        if self._looked_at and not any(host.changed() for host in self._looked_at):
+            return self._papers
+        places, papers = self._places, Papers()
+        host, local = self._looked_at = [Host(places.host_root), Host(Path("/"))]
+        if places.kubelet_socket:
+            papers.socket = str(places.kubelet_socket.absolute())
+        elif isinstance(host.look(DEFAULT_SOCKET), Entry):
+            papers.socket = host.locate(DEFAULT_SOCKET)
+        if places.node_labels:
+            papers.labels = _labels(local, str(places.node_labels.absolute()), papers)
+        elif isinstance(host.look(DEFAULT_LABELS), Entry):
+            papers.labels = _labels(host, DEFAULT_LABELS, papers)
+        if places.plugin_config:
+            key = places.plugin_config_key or (papers.labels.config_key if papers.labels else "")
+            papers.config = _config(local, str(places.plugin_config.absolute()), key, papers)
+        self._papers = papers
+        return papers
+
+
+def _labels(host: Host, path: str, papers: Papers) -> Labels | None:
+    host.look(path)
+    return _reported(lambda: labels.parse(host.read(path)), "NODE_LABELS", path, papers)
+
+
+def _config(host: Host, path: str, key: str, papers: Papers) -> "PluginConfig | None":
+    # Imported here: a node without a config need never load PyYAML.
+    from gpustat_svc.sharing.replicas.manifests import choose, find_config
+
+    def read() -> "PluginConfig":
+        found = host.look(path)
+        if not (isinstance(found, Entry) and stat.S_ISDIR(found.mode)):
+            return find_config(host.read(path), key)
+        if not isinstance(names := host.names_in(path), list):  # A mounted ConfigMap.
+            raise OSError(errno.EACCES, "Permission denied")
+        name = choose([name for name in names if not name.startswith(".")], key)
+        host.look(f"{path}/{name}")
+        try:
+            return find_config(host.read(f"{path}/{name}"), "")
+        except InputError as problem:
+            raise InputError(f"in {quoted(name)}, {problem}") from None
+
+    config = _reported(read, "PLUGIN_CONFIG", path, papers)
+    for clause in config.ignored[:MAX_IGNORED] if config else ():
+        message = f"The device plugin ignores part of {path}: {clause}."
+        fix = "Correct or remove it. The figures here are what the plugin makes of the file."
+        papers.findings.append(warning("PLUGIN_CONFIG_IGNORED", path, message, fix))
+    return config
+
+
+def _reported(read: Callable[[], T], kind: str, path: str, papers: Papers) -> T | None:
+    try:
+        return read()
+    except OSError as problem:
+        is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+        cause = "It is read again and again, so it must be a file" if is_pipe else problem.strerror
+        message = f"Cannot read {path}: {cause}."
+        fix = "Check the path and its permissions. In a container, mount its directory."
+        papers.findings.append(warning(f"{kind}_UNREADABLE", path, message, fix))
+    except InputError as problem:
+        fix = "Correct the file. Until then it is left out of the figures here."
+        papers.findings.append(error(f"{kind}_INVALID", path, f"{path}: {problem}.", fix))
+    return None

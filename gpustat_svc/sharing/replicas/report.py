@@ -1,0 +1,194 @@
+"""Weighs the sources against each other, and says what an operator should know."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from gpustat_svc.findings import note, warning
+from gpustat_svc.model.resources import GPU, resource_names
+from gpustat_svc.sharing.replicas.config_files import Papers
+from gpustat_svc.sharing.replicas.source_report import Advert, Statement
+from gpustat_svc.text import some_of
+from gpustat_svc.v1.config_pb2 import (
+    SHARING_SOURCE_KUBELET,
+    SHARING_SOURCE_NODE_LABELS,
+    SHARING_SOURCE_PLUGIN_CONFIG,
+    SHARING_STRATEGY_MPS,
+    SHARING_STRATEGY_NONE,
+    SHARING_STRATEGY_TIME_SLICING,
+    SHARING_STRATEGY_UNKNOWN,
+    TimeSlicing,
+)
+from gpustat_svc.v1.finding_pb2 import Finding
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+SOURCE_NAMES = {
+    SHARING_SOURCE_KUBELET: "the kubelet",
+    SHARING_SOURCE_PLUGIN_CONFIG: "the device plugin's config",
+    SHARING_SOURCE_NODE_LABELS: "the node's labels",
+}
+STRATEGY_NAMES = {SHARING_STRATEGY_TIME_SLICING: "time-slicing", SHARING_STRATEGY_MPS: "MPS"}
+
+_STALE = (
+    "The plugin reads its config only when it starts: restart it and GPU Feature Discovery, "
+    "or give this server the files that they use."
+)
+
+
+def statements(
+    kubelet: Mapping[str, Advert], papers: Papers, gpus: Sequence[Gpu]
+) -> list[Statement]:
+    """Of each source that has something to say, the most trusted first."""
+    config, labels = papers.config, papers.labels
+    found = [Statement(SHARING_SOURCE_KUBELET, kubelet)] if kubelet else []
+    if config:
+        names = resource_names(gpus, _mig_strategy(papers))
+        adverts = {uuid: config.shared.get(name, Advert(name)) for uuid, name in names}
+        found.append(Statement(SHARING_SOURCE_PLUGIN_CONFIG, adverts, config.strategy))
+    if labels and labels.resources:
+        names = resource_names(gpus, labels.mig_strategy or _mig_strategy(papers))
+        adverts = {uuid: labels.resources[name] for uuid, name in names if name in labels.resources}
+        if adverts or not gpus:
+            found.append(Statement(SHARING_SOURCE_NODE_LABELS, adverts, labels.strategy))
+    return found
+
+
+def report(
+    said: Sequence[Statement], papers: Papers, gpus: Sequence[Gpu], *, all_shown: bool
+) -> TimeSlicing:
+    """`gpus` are the visible ones."""
+    state = TimeSlicing(physical_gpu_count=len(gpus))
+    if not said:
+        return state
+    behind: defaultdict[Advert, list[str]] = defaultdict(list)
+    for uuid, advert in said[0].adverts.items():
+        behind[advert].append(uuid)
+    for advert, uuids in sorted(behind.items()):
+        state.resources.add(name=advert.resource, uuids=uuids, replica_count=advert.replica_count)
+    state.advertised_device_count = sum(a.replica_count for a in said[0].adverts.values())
+    _conclude(state, said)
+    if state.active:
+        state.findings.append(_replicas_exceed_physical(state))
+    state.findings.extend(_disagreements(said))
+    if all_shown:
+        state.findings.extend(_unmatched(papers, gpus))
+    return state
+
+
+def report_without_gpus(
+    said: Sequence[Statement], papers: Papers, *, all_shown: bool
+) -> TimeSlicing:
+    """For when the driver has never been read: what the files say, with no devices behind it."""
+    if not said:
+        return TimeSlicing()
+    state, config, labels = TimeSlicing(), papers.config, papers.labels
+    resources = config.shared if config else labels.resources if labels else {}
+    for advert in sorted(resources.values()):
+        state.resources.add(name=advert.resource, replica_count=advert.replica_count)
+    _conclude(state, said)
+    if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
+        state.physical_gpu_count = labels.device_count
+        replica_count = resources.get(GPU, Advert(GPU)).replica_count
+        state.advertised_device_count = min(labels.device_count * replica_count, (1 << 31) - 1)
+    if state.active:
+        state.findings.append(_replicas_exceed_physical(state))
+    return state
+
+
+def no_source(papers: Papers) -> Finding:
+    message = "Nothing here says how the GPUs are advertised to Kubernetes."
+    if papers.labels:
+        message += f" The node's labels have no {GPU}.replicas."
+    fix = "On a Kubernetes node, give --kubelet-socket, --device-plugin-config or --node-labels."
+    return note("NO_SHARING_SOURCE", "", message, fix)
+
+
+def nothing_advertised(said: Sequence[Statement]) -> Finding:
+    """For a kubelet that lists none of the GPUs. That is in order under DRA."""
+    message = "The kubelet advertises none of these GPUs."
+    if said:
+        message += f" The figures here are from {SOURCE_NAMES[said[0].source]}."
+    fix = "If pods should get them from a device plugin, check that it runs."
+    return (warning if said else note)("NOTHING_ADVERTISED", "", message, fix)
+
+
+def _mig_strategy(papers: Papers) -> str:
+    """The plugin's own flags can set it too, and then only the labels show it."""
+    return next(
+        (p.mig_strategy for p in (papers.config, papers.labels) if p and p.mig_strategy), "none"
+    )
+
+
+def _conclude(state: TimeSlicing, said: Sequence[Statement]) -> None:
+    state.source = said[0].source
+    state.active = any(resource.replica_count > 1 for resource in state.resources)
+    told = (s.strategy for s in said if s.strategy in STRATEGY_NAMES)
+    state.strategy = next(told, SHARING_STRATEGY_UNKNOWN) if state.active else SHARING_STRATEGY_NONE
+
+
+def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
+    shared = [resource for resource in state.resources if resource.replica_count > 1]
+    subject = some_of(resource.name for resource in shared)
+    if state.HasField("advertised_device_count"):
+        gpus = (
+            "1 GPU is" if state.physical_gpu_count == 1 else f"{state.physical_gpu_count} GPUs are"
+        )
+        fact = f"{gpus} advertised as {state.advertised_device_count} devices ({subject})."
+    else:
+        fact = f"Each device behind {subject} is advertised several times."
+    if state.strategy == SHARING_STRATEGY_MPS:
+        effect = "MPS caps each client at its share, so a pod that expects a whole GPU runs out."
+    else:
+        effect = "Replicas add no memory, so a scheduler that counts devices will over-commit it."
+    return warning(
+        "REPLICAS_EXCEED_PHYSICAL",
+        subject,
+        f"{fact} {effect}",
+        "Under kube-scheduler, run `gpustat-svc extender` and give pods a gpu-memory annotation. "
+        "KAI calls no extenders and shares GPUs without replicas: turn the plugin's sharing off "
+        "on its nodes, and use KAI's own gpu-memory annotation.",
+    )
+
+
+def _disagreements(said: Sequence[Statement]) -> Iterator[Finding]:
+    for rank, other in enumerate(said[1:], start=1):
+        ours, theirs = said[0].adverts, other.adverts
+        # The kubelet leaves out devices that are unhealthy, so only those in both must agree.
+        pairs = [(ours[uuid], theirs[uuid]) for uuid in ours if uuid in theirs]
+        if not pairs and ours and theirs:
+            yield _disagreement(said[0], _told(*ours.values()), other, _told(*theirs.values()))
+        elif differing := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            yield _disagreement(said[0], _told(differing[0]), other, _told(differing[1]))
+        elif {said[rank - 1].strategy, other.strategy} == STRATEGY_NAMES.keys():
+            above = said[rank - 1]
+            yield _disagreement(
+                above, STRATEGY_NAMES[above.strategy], other, STRATEGY_NAMES[other.strategy]
+            )
+
+
+def _told(*adverts: Advert) -> str:
+    return some_of(f"{advert.resource} × {advert.replica_count}" for advert in adverts)
+
+
+def _disagreement(trusted: Statement, one: str, other: Statement, another: str) -> Finding:
+    first, second = SOURCE_NAMES[trusted.source], SOURCE_NAMES[other.source]
+    message = f"A device is shared as {one} by {first}, but as {another} by {second}."
+    return warning("SOURCES_DISAGREE", second, f"{message} The first is used.", _STALE)
+
+
+def _unmatched(papers: Papers, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """What the files say of devices that this node does not have."""
+    config, labels = papers.config, papers.labels
+    names = [name for _uuid, name in resource_names(gpus, _mig_strategy(papers))]
+    if config and (unused := [name for name in config.shared if name not in names]):
+        yield note(
+            "RESOURCE_UNMATCHED",
+            some_of(unused),
+            f"The device plugin's config shares {some_of(unused)}, but no device here is that.",
+            "If one should be, check the name, the MIG profiles and flags.migStrategy.",
+        )
+    # With several models, or MIG, the count is of only some of the devices.
+    plain = len({gpu.name for gpu in gpus}) == 1 and not any(gpu.mig_enabled for gpu in gpus)
+    if labels and plain and labels.device_count not in (None, len(gpus)):
+        message = f"The node's labels count {labels.device_count} GPUs, and the driver {len(gpus)}."
+        fix = "Restart GPU Feature Discovery, and check that this server can see every GPU."
+        yield warning("SOURCES_DISAGREE", SOURCE_NAMES[SHARING_SOURCE_NODE_LABELS], message, fix)

@@ -1,0 +1,260 @@
+"""The extender's verbs, called as the scheduler would, against a real API server."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+
+from tests.double.machine import Error
+from tests.extender import objects
+from tests.extender.cluster import PODS
+from tests.harness import eventually, free_port, patched, refused, run
+
+pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
+
+
+def refusal(cluster, node, **pod):
+    reply = cluster.filter(node, **pod)
+    return (reply["FailedNodes"] | reply["FailedAndUnresolvableNodes"]).get(node.name, "")
+
+
+def test_simultaneous_bindings_take_turns(cluster):
+    node = cluster.add_node()
+    pods = cluster.add_pods(*(f"pod{number}" for number in range(12)))
+    cluster.start_extender()
+    with ThreadPoolExecutor(len(pods)) as pool:
+        errors = list(pool.map(lambda pod: cluster.bind(pod, node), pods))
+    assert errors.count("") == len(cluster.state()[0]) == 4
+    assert cluster.bind(pods[errors.index("")], node) == ""  # A repeated call.
+    eventually(lambda: not cluster.filter(node)["Error"])
+    assert "declared by other pods" in refusal(cluster, node)
+
+
+def test_bind_goes_by_what_is_true_now_and_not_by_what_was_seen(cluster):
+    node = cluster.add_node()
+    (pod,) = cluster.add_pods("new")
+    blind = """
+import anyio
+from gpustat_svc.extender import agent
+from gpustat_svc.kube import informer
+informer.Mirror.follow = lambda self: anyio.sleep_forever()
+agent.INTERVAL = agent.STALE_AFTER = 3600
+"""
+    cluster.start_extender(command=patched(blind))
+    eventually(lambda: cluster.filter(node)["NodeNames"])
+    cluster.add_pods("unseen", memory="30000", nodeName=node.name)
+    assert cluster.filter(node)["NodeNames"]
+    assert "declared by other pods" in cluster.bind(pod, node)
+    cluster.delete_pod("unseen")
+    node.use(30_000)
+    assert "in use or leased" in cluster.bind(pod, node)
+    node.use(0)
+    cluster.delete_pod("new")
+    assert "not found" in cluster.bind(pod, node)
+    cluster.add_pods("new")
+    assert "replaced" in cluster.bind(pod, node)
+    assert cluster.state()[0] == {}
+
+
+def test_a_binding_whose_outcome_is_unknown_stays_charged(cluster):
+    node, other = cluster.add_node(), cluster.add_node()
+    lost, second = cluster.add_pods("lost", "second", memory="20000")
+    timing_out = """
+from gpustat_svc.kube import api
+bind = api.Api.bind
+async def lossy(self, pod):
+    if (pod.name, pod.node) == ("lost", "node1"):
+        raise api.ApiError("timed out", 504)
+    await bind(self, pod)
+api.Api.bind = lossy
+"""
+    cluster.start_extender(command=patched(timing_out))
+    assert cluster.bind(lost, node) == cluster.bind(lost, node) == "timed out"
+    assert "declared by other pods" in cluster.bind(second, node)
+    assert cluster.filter(node, memory="20000")["Error"]  # The doubt may end without an event.
+    assert cluster.bind(lost, other) == ""
+    eventually(lambda: cluster.bind(second, node) == "")
+
+
+def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
+    node = cluster.add_node(1, 1, agent=False)
+    (pod,) = cluster.add_pods("new")
+    read_too_early = f"""
+from gpustat_svc.kube import api
+async def stale(self, *_name):
+    return {pod!r}
+api.Api.pod = stale
+"""
+    cluster.start_extender(command=patched(read_too_early))
+    cluster.delete_pod("new")
+    cluster.add_pods("new")
+    assert "UID" in cluster.bind(pod, node)
+
+
+def test_a_deletion_that_the_watch_is_yet_to_show_is_waited_for(cluster):
+    node = cluster.add_node()
+    cluster.add_pods("old", memory="30000", nodeName=node.name)
+    lagging = """
+import anyio
+from gpustat_svc.extender import extender
+from gpustat_svc.kube import api
+extender.WATCH_LAG, events = 2, api.Api.events
+async def late(*arguments):
+    async for event in events(*arguments):
+        await anyio.sleep(0.3)
+        yield event
+api.Api.events = late
+"""
+    cluster.start_extender(command=patched(lagging))
+    eventually(lambda: "declared" in refusal(cluster, node))
+    cluster.delete_pod("old")
+    assert not refusal(cluster, node)
+
+
+def test_no_pod_is_missed_for_being_on_a_later_page_or_huge(cluster):
+    node = cluster.add_node()
+    cluster.add_pods("a", "b", "c", nodeName=node.name)
+    cluster.start_extender(command=patched("from gpustat_svc.kube import api; api.PAGE_SIZE = 2"))
+    eventually(lambda: "has 8087Mi" in refusal(cluster, node, memory="30000"))
+    huge = objects.pod("huge", nodeName=node.name)
+    # Go writes each as six bytes.
+    huge["spec"]["containers"][0]["args"] = ["<" * 900_000]
+    cluster.plane.call("POST", PODS, huge)
+    eventually(lambda: "has 87Mi" in refusal(cluster, node))
+
+
+def test_an_agent_whose_readings_are_old_is_not_believed(cluster):
+    node = cluster.add_node()
+    (pod,) = cluster.add_pods("new")
+    ahead = "import time; now = time.time; time.time = lambda: now() + 60"
+    cluster.start_extender(command=patched(ahead))
+    assert "or its clock is wrong" in cluster.bind(pod, node)
+
+
+def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
+    node = cluster.add_node(1, 1, agent=False)
+    (pod,) = cluster.add_pods("new")
+    config = yaml.safe_load(cluster.plane.kubeconfig("extender").read_text())
+    (token := tmp_path / "token").write_text(config["users"][0]["user"]["token"] + "\n")
+    config["users"][0]["user"] = {"tokenFile": str(token)}
+    (path := tmp_path / "config").write_text(yaml.safe_dump(config))
+    expiring = """
+from gpustat_svc.kube import api
+read, calls = api.Api.pod, []
+async def pod(self, *name):
+    if not calls:
+        self._core.api_client.configuration.api_key["BearerToken"] = "Bearer expired"
+    calls.append(name)
+    return await read(self, *name)
+api.Api.pod = pod
+"""
+    cluster.start_extender(f"--kubeconfig={path}", command=patched(expiring))
+    assert "Unauthorized" in cluster.bind(pod, node)
+    assert cluster.bind(pod, node) == ""
+
+
+def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
+    node = cluster.add_node(2, labelled=False, agent=False)
+    sooner = "from gpustat_svc.extender import agent as a; a.INTERVAL = 0.2; a.SLOWEST_RETRY = 0.2"
+    cluster.start_extender(command=patched(sooner, "a.STALE_AFTER = 2"))
+    (pod,) = cluster.add_pods("new")
+
+    def refused_for(words):
+        eventually(lambda: words in refusal(cluster, node))
+        assert words in cluster.filter(node)["Error"]
+
+    refused_for("cannot be reached")
+    assert "cannot be reached" in cluster.bind(pod, node)
+    node.start_agent(CUDA_VISIBLE_DEVICES="0")
+    refused_for("does not show every GPU")
+    node.agent.stop()
+    node.start_agent("--simulate")
+    refused_for("is simulated")
+    node.agent.stop()
+    node.start_agent()
+    eventually(lambda: not refusal(cluster, node))
+    with node.machine.broken(Error.GPU_IS_LOST, node.machine.gpus[1]):
+        refused_for("unhealthy or cannot be read (GPU 1)")
+    with node.machine.broken(Error.GPU_IS_LOST):
+        refused_for("cannot read the driver")
+    node.agent.process.send_signal(signal.SIGSTOP)
+    try:
+        refused_for("out of date")
+    finally:
+        node.agent.process.send_signal(signal.SIGCONT)
+    eventually(lambda: not refusal(cluster, node))
+
+
+def test_options_allow_a_simulated_agent_and_a_default_size(cluster):
+    node = cluster.add_node(agent=False)
+    node.start_agent("--simulate")
+    cluster.start_extender("--allow-simulated", "--default-gpu-memory", "12288")
+    eventually(lambda: not refusal(cluster, node, memory="1Gi"))
+    assert "could need 12288Mi" in refusal(cluster, node, memory=None)
+    assert "'0' is not a size" in refusal(cluster, node, memory="0")
+
+
+def test_whole_nodes_come_back_whole_and_bad_requests_are_named(cluster):
+    shared, plain = cluster.add_node(), cluster.add_node(1, 1, agent=False)
+    cluster.start_extender()
+    items = cluster.plane.call("GET", "/api/v1/nodes")["items"]
+    body = {"pod": objects.pod("new", "40Gi"), "nodes": {"items": items}, "nodenames": None}
+    reply = eventually(
+        lambda: (r := cluster.post("filter", body))["FailedAndUnresolvableNodes"] and r
+    )
+    assert [item["metadata"]["name"] for item in reply["Nodes"]["items"]] == [plain.name]
+    assert "too small" in reply["FailedAndUnresolvableNodes"][shared.name]
+    assert not reply["Error"]
+    plans = {name: {"Pods": [{"metadata": {"uid": "x"}}]} for name in (shared.name, plain.name)}
+    reply = cluster.post("preempt", {"Pod": body["pod"], "NodeNameToVictims": plans})
+    assert reply["NodeNameToMetaVictims"] == {plain.name: {"Pods": [{"UID": "x"}]}}
+    for verb, bad in (("filter", []), ("preempt", {"Pod": None}), ("bind", {"PodName": 1})):
+        reply = cluster.post(verb, bad)
+        assert (reply["status"], reply["Error"][:17]) == (400, "the request is no")
+
+
+def test_it_catches_up_after_the_api_server_was_away(cluster):
+    node = cluster.add_node()
+    cluster.add_pods("old", memory="30000", nodeName=node.name)
+    cluster.start_extender()
+    eventually(lambda: "declared" in refusal(cluster, node))
+    assert not cluster.filter(node)["Error"]
+    cluster.plane.api_server.kill()
+    try:
+        eventually(lambda: cluster.filter(node)["Error"])  # It may be missing a deletion.
+        cluster.extender.send_signal(signal.SIGSTOP)
+    finally:
+        cluster.plane.start_api_server()
+    cluster.delete_pod("old")
+    cluster.extender.send_signal(signal.SIGCONT)
+    eventually(lambda: not refusal(cluster, node))
+    cluster.plane.call("DELETE", f"/api/v1/nodes/{node.name}")
+    eventually(lambda: "not yet been seen" in refusal(cluster, node))
+
+
+def test_what_keeps_it_from_starting_is_named(control_plane, tmp_path):
+    def fails(*options, status=2):
+        return refused("extender", "--listen", "127.0.0.1:0", *options, status=status)
+
+    good = control_plane.kubeconfig("extender").read_text()
+    assert "give --kubeconfig" in fails()
+    path = tmp_path / "config"
+    assert "No such file" in fails("--kubeconfig", path)
+    plugin = "exec: {apiVersion: client.authentication.k8s.io/v1, command: /absent}\n    x: "
+    for text, cause in (
+        ("clusters: [", "as a kubeconfig"),
+        ("\n", "it is empty"),
+        (good.replace("server: ", "x: "), "has no server"),
+        (good.replace("token: ", plugin), "that it names: No such file"),
+    ):
+        path.write_text(text)
+        result = run("extender", "--listen=127.0.0.1:0", "--kubeconfig", path)
+        assert result.returncode == 2
+        assert cause in result.stderr
+    path.write_text(good.replace("token: ", "token: wrong"))
+    assert "Unauthorized" in fails("--kubeconfig", path, status=3)
+    path.write_text(good.replace(control_plane.url, f"https://127.0.0.1:{free_port()}"))
+    assert "cannot be reached" in fails("--kubeconfig", path, status=3)
+    assert "not a loopback address" in fails("--listen", "0.0.0.0:0")
+    assert "go together" in fails("--tls-cert", path)

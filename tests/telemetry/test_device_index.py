@@ -1,0 +1,33 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpustat_svc.model.devices import unread, was_read
+from gpustat_svc.sources.conditions import GPU_LOST
+from gpustat_svc.telemetry.device_index import Roster
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
+
+# A reading lists any of six GPUs in any order, and each either answers or cannot name itself.
+readings = st.lists(st.tuples(st.sampled_from("abcdef"), st.booleans()), unique_by=lambda e: e[0])
+
+
+@given(st.lists(readings, max_size=8))
+def test_an_index_never_passes_from_one_gpu_to_another(history):
+    roster = Roster()
+    owners = {}
+    for entries in history:
+        gpus = [
+            Gpu(index=index, uuid=uuid)
+            if answers
+            else unread(index, "", MISSING_REASON_FAILED, GPU_LOST)
+            for index, (uuid, answers) in enumerate(entries)
+        ]
+        settled = roster.settle(Snapshot(gpus=gpus))
+
+        assert [gpu.index for gpu in settled] == list(range(len(settled)))
+        named = {gpu.index: gpu.uuid for gpu in settled if gpu.uuid}
+        assert owners.items() <= named.items()
+        assert len(set(named.values())) == len(named)
+        assert {gpu.uuid for gpu in settled if was_read(gpu)} == {
+            u for u, answers in entries if answers
+        }
+        owners = named

@@ -1,0 +1,75 @@
+import asyncio
+import itertools
+import time
+
+import pytest
+
+from gpustat_client import AsyncClient
+from gpustat_svc.telemetry.single_flight import MIN_SPACING, SingleFlight
+from tests.harness import PATIENCE
+
+
+class Reads:
+    """Reads that end when the test says so."""
+
+    def __init__(self):
+        self.began = asyncio.Queue()
+        self.end = asyncio.Semaphore(0)
+        self.cache = SingleFlight(self._read)
+
+    async def _read(self, began):
+        self.began.put_nowait(began)
+        await self.end.acquire()
+
+
+@pytest.fixture
+async def reads():
+    reads = Reads()
+    task = asyncio.create_task(reads.cache.run())
+    yield reads
+    task.cancel()
+
+
+async def test_a_read_in_flight_serves_only_those_it_is_new_enough_for(reads):
+    reads.cache.request()
+    began = await reads.began.get()
+    content, demanding = reads.cache.wait(began), reads.cache.wait(began + 1e-6)
+    reads.end.release()
+    await content
+    assert await reads.began.get() >= began + MIN_SPACING
+    assert not demanding.done()
+    reads.end.release()
+    await demanding
+
+
+async def test_a_caller_that_leaves_cancels_nothing(reads):
+    leaving, staying = reads.cache.wait(0), reads.cache.wait(0)
+    await reads.began.get()
+    leaving.cancel()
+    reads.end.release()
+    await staying
+    assert reads.began.empty()
+
+
+async def test_callers_who_want_new_readings_share_them(serve):
+    async def ask():
+        asked = time.time_ns()
+        sampled = (await client.snapshot(max_age=0, fields="index")).sample_time.ToNanoseconds()
+        assert sampled >= asked
+        return sampled
+
+    async with AsyncClient(serve("--interval", "1h").address, timeout=PATIENCE) as client:
+        times = sorted(set(await asyncio.gather(*(ask() for _ in range(300)))))
+    assert len(times) < 100
+    assert all(
+        later - earlier > 0.9e9 * MIN_SPACING for earlier, later in itertools.pairwise(times)
+    )
+
+
+def test_max_age_decides_between_the_cache_and_a_new_reading(machine, serve):
+    client = serve("--interval", "1h").client
+    cached = client.snapshot(max_age=0)
+    machine.gpus[0].celsius = 90
+    machine.save()
+    assert client.snapshot() == client.snapshot(max_age=3600) == cached
+    assert client.snapshot(max_age=0).gpus[0].thermal.gpu_celsius == 90
