@@ -14,7 +14,7 @@ from benchmarks import crowd
 from benchmarks.figures import Figure, compare
 from benchmarks.rig import Rig, cpu_seconds, memory_mib
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
-from tests.harness import PATIENCE, channel_to
+from tests.harness import TIMEOUT_SECONDS, channel_to
 
 # More than elsewhere: the margin is narrower than a shared machine's noise.
 ROUNDS = 15
@@ -133,7 +133,7 @@ async def _burst(address: str, request: bytes, count: int) -> list[tuple[int, in
 
     async def ask() -> tuple[int, int]:
         asked = time.time_ns()
-        answer = pb.GetSnapshotResponse.FromString(await get(request, timeout=PATIENCE))
+        answer = pb.GetSnapshotResponse.FromString(await get(request, timeout=TIMEOUT_SECONDS))
         return asked, answer.snapshot.sample_time.ToNanoseconds()
 
     async with channel_to(address, grpc.aio) as channel:

@@ -12,7 +12,7 @@ from pathlib import Path
 from gpustat_svc.common.address import DEFAULT_ADDRESS
 
 BIN = Path(sys.executable).parent
-PROBE_PATIENCE = 10.0
+PROBE_TIMEOUT_SECONDS = 10.0
 # A driver that is there but broken is served, so that its fault is shown.
 PROBE = """
 import pynvml
@@ -26,7 +26,7 @@ except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
 def has_driver() -> bool:
     command = [sys.executable, "-c", PROBE]
     try:
-        probe = subprocess.run(command, capture_output=True, timeout=PROBE_PATIENCE)
+        probe = subprocess.run(command, capture_output=True, timeout=PROBE_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return True
     return b"absent" not in probe.stdout

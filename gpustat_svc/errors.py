@@ -1,7 +1,7 @@
 """The service's errors."""
 
 
-class RefusalError(Exception):
+class ServiceError(Exception):
     """A call that gets no answer. Both arguments are for the caller's eyes."""
 
     def __init__(self, code: str, message: str) -> None:
@@ -9,8 +9,8 @@ class RefusalError(Exception):
         self.code = code
 
 
-def bad_request(message: str) -> RefusalError:
-    return RefusalError("BAD_REQUEST", message)
+def bad_request(message: str) -> ServiceError:
+    return ServiceError("BAD_REQUEST", message)
 
 
 class StartError(Exception):

@@ -28,7 +28,7 @@ warning: Maker = partial(_make, SEVERITY_WARNING)
 note: Maker = partial(_make, SEVERITY_INFO)
 
 
-class FindingLog:
+class FindingLogger:
     """Logs each warning and error once for as long as it lasts, and the end of the last."""
 
     def __init__(self, log: logging.Logger, all_clear: str) -> None:

@@ -6,7 +6,7 @@ QUOTE_LIMIT = 80
 LISTED = 4
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out whatever could drive a terminal, reorder a line or start a new one."""
     if text.isprintable():
         return text
@@ -23,13 +23,13 @@ def valid_unicode(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def some_of(names: Iterable[str]) -> str:
+def short_list(names: Iterable[str]) -> str:
     """A list for a sentence, cut short if it is long."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else ""
     return ", ".join(name[:200] for name in distinct[:LISTED]) + more
 
 
-def in_mib(size: int) -> str:
+def format_mib(size: int) -> str:
     """Bytes, for a sentence. Rounded down, as room should be, unless that would leave nothing."""
     return f"{size:,} bytes" if 0 < size < 1 << 20 else f"{size >> 20:,} MiB"

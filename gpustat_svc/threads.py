@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class SideThread:
+class JobThread:
     """Does one job at a time, in order.
 
     Not a pool's thread: those are joined at exit, and a stuck one would hang that.

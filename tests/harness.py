@@ -23,7 +23,7 @@ from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 COMMAND = str(Path(sys.executable).with_name("gpustat-svc"))
 # Generous, because tests share a few cores. The promised times are measured by `make bench`.
-PATIENCE = 30.0
+TIMEOUT_SECONDS = 30.0
 # A peer to kill or freeze. It prints a line once it is watching the address in its argument.
 WATCHER = """
 import sys, gpustat_client
@@ -54,7 +54,7 @@ def run(*arguments, **variables):
         env=environment(**variables),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
     )
 
 
@@ -96,7 +96,7 @@ def fetch(url, body=None, *, method=None, headers=None, tls=None):
     )
     request = urllib.request.Request(url, data, headers, method=method)
     try:
-        response = urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE)
+        response = urllib.request.build_opener(*handlers).open(request, timeout=TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
         response = error
     with response:
@@ -120,22 +120,22 @@ def stalled_reader(address):
         yield call
 
 
-def eventually(check, patience=PATIENCE):
+def eventually(check, timeout=TIMEOUT_SECONDS):
     """What `check` returns, once that is true. A failed call counts as not yet."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while True:
         try:
             if outcome := check():
                 return outcome
         except GpuStatsError as error:
             outcome = error
-        assert time.monotonic() < deadline, f"Still {outcome!r} after {patience} s."
+        assert time.monotonic() < deadline, f"Still {outcome!r} after {timeout} s."
         time.sleep(0.02)
 
 
 def first(snapshots, wanted):
     """The first of a stream's snapshots that is wanted."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     for snapshot in snapshots:
         if wanted(snapshot):
             return snapshot
@@ -177,7 +177,7 @@ class Server:
             raise
         self.addresses = [re.sub(r" \(.*TLS\)$", "", place) for place in places.split(", ")]
         self.address = self.addresses[0]
-        self.client = Client(self.address, timeout=PATIENCE)
+        self.client = Client(self.address, timeout=TIMEOUT_SECONDS)
 
     @property
     def log(self):
@@ -199,7 +199,7 @@ class Server:
         self.client.close()
         self.process.send_signal(how)
         try:
-            return self.process.wait(PATIENCE)
+            return self.process.wait(TIMEOUT_SECONDS)
         finally:
             self.process.kill()
 

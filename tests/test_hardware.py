@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests import smi
-from tests.harness import PATIENCE, Server, environment
+from tests.harness import TIMEOUT_SECONDS, Server, environment
 
 pytestmark = pytest.mark.gpu
 
@@ -108,7 +108,7 @@ def test_the_cuda_rule_agrees_with_cuda(tmp_path, template):
     value = template.format(uuid=uuids[0], upper=uuids[0].upper(), bare=uuids[0][4:])
     variables = {"CUDA_VISIBLE_DEVICES": value, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     command = [sys.executable, "-c", CUDA_DEVICES]
-    seen = subprocess.check_output(command, env=environment(**variables), timeout=PATIENCE)
+    seen = subprocess.check_output(command, env=environment(**variables), timeout=TIMEOUT_SECONDS)
     with real_server(tmp_path, "--visibility-rule", "cuda", **variables) as server:
         ids = server.client.config().gpu_filtering.visible_gpu_ids
     assert [uuids[index] for index in ids] == json.loads(seen)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import PATIENCE, Server, environment, eventually, first_json
+from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, first_json
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(400)]
 
@@ -74,7 +74,7 @@ def test_the_readmes_first_screen_works_as_typed(grpcurl, tmp_path):
         eventually(lambda: make.poll() is not None or "is listening" in log.read_text(), 300)
         assert make.poll() is None, log.read_text()
         show, stream = (shlex.split(line, comments=True) for line in commands.splitlines())
-        assert "healthy" in subprocess.check_output(show, timeout=PATIENCE, **here)
+        assert "healthy" in subprocess.check_output(show, timeout=TIMEOUT_SECONDS, **here)
         snapshot = first_json(stream, **here)["snapshot"]
         assert snapshot["gpus"]
         assert snapshot.get("simulated", False) == ("SIMULATED node" in log.read_text())
@@ -86,4 +86,4 @@ def test_the_readmes_first_screen_works_as_typed(grpcurl, tmp_path):
         assert all(re.match(r"\{0: \d+", line) for line in lines)
     finally:
         os.killpg(make.pid, signal.SIGINT)
-        make.wait(PATIENCE)
+        make.wait(TIMEOUT_SECONDS)

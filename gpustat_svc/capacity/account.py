@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpustat_svc.model.devices import is_divided
-from gpustat_svc.sharing.attribution.owners import Origin, Owner, owners_of
-from gpustat_svc.sharing.replicas.kubelet import Pod
+from gpustat_svc.model.devices import is_mig_parent
+from gpustat_svc.sharing.attribution.owners import Attribution, Owner, owners_of
+from gpustat_svc.sharing.replicas.kubelet import PodName
 from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_EXCLUSIVE_PROCESS,
@@ -37,7 +37,7 @@ HIDDEN_RESERVE_BYTES = 1 << 30
 
 
 @dataclass(eq=False)
-class Promise:
+class Reservation:
     """A lease, as far as an account cares."""
 
     size: int | None  # None takes the device whole.
@@ -54,7 +54,7 @@ class _Share(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    lease_use: Mapping[Promise, int | None]  # Of those whose owner has processes here.
+    lease_use: Mapping[Reservation, int | None]  # Of those whose owner has processes here.
     shares: Mapping[tuple[str, tuple[Owner, ...]], _Share]  # By device and workload.
     attributed: int
 
@@ -64,7 +64,7 @@ class Account:
         self,
         gpu: Gpu,
         devices: Sequence[Gpu | MigDevice],
-        origin_of: Callable[[int], Origin],
+        attribution_of: Callable[[int], Attribution],
         placements: Placements,
     ) -> None:
         """`devices` is the GPU itself, or those of its MIG devices that share their memory."""
@@ -79,20 +79,26 @@ class Account:
         self.promised = 0
         self._placements = placements
         places = {device.uuid for device in devices} if self.is_mig else {""}
-        self._processes = [(p, origin_of(p.pid)) for p in gpu.processes if p.mig_uuid in places]
+        self._processes = [
+            (p, attribution_of(p.pid)) for p in gpu.processes if p.mig_uuid in places
+        ]
         # The figure and the list are read one after the other, and a process may grow in between.
-        self._used = max(memory.used_bytes, sum(p.used_bytes for p, _origin in self._processes))
-        self._owners = {owner for _process, origin in self._processes for owner in origin.owners}
+        self._used = max(
+            memory.used_bytes, sum(p.used_bytes for p, _attribution in self._processes)
+        )
+        self._owners = {
+            owner for _process, attribution in self._processes for owner in attribution.owners
+        }
         self._listed = all(missing.field != "processes" for missing in gpu.missing)
-        self._leases: dict[Promise, str] = {}  # Oldest first, each with its device.
+        self._leases: dict[Reservation, str] = {}  # Oldest first, each with its device.
         self._whole_lease = False
         self._tally: _Tally | None = None
 
-    def add(self, promise: Promise, uuid: str) -> None:
-        self._leases[promise] = uuid
-        self.promised += promise.size or 0
-        self._whole_lease |= promise.size is None
-        if self.is_used_by(promise.owner):
+    def add(self, reservation: Reservation, uuid: str) -> None:
+        self._leases[reservation] = uuid
+        self.promised += reservation.size or 0
+        self._whole_lease |= reservation.size is None
+        if self.is_used_by(reservation.owner):
             self._tally = None
 
     def is_used_by(self, owner: Owner | None) -> bool:
@@ -119,16 +125,19 @@ class Account:
         maybe_held = self._placements.maybe_held
         return self._listed and not any(device.uuid in maybe_held for device in self.devices)
 
-    def occupant(self, newcomer: Promise | None = None) -> str:
+    def occupant(self, newcomer: Reservation | None = None) -> str:
         """What keeps the device from being idle, in words, apart from the newcomer's own."""
         if self._leases:
             return "a lease"
         owner, workload = (newcomer.owner, newcomer.workload) if newcomer else (None, None)
-        own_pod = Pod(workload.pod_namespace, workload.pod_name) if workload else None
+        own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
         for pod in (pod for device in self.devices for pod in self._holders(device)):
             if pod != own_pod:
                 return f"the pod {pod.namespace}/{pod.name}"
-        if any(not p.graphics_only and owner not in origin.owners for p, origin in self._processes):
+        if any(
+            not p.graphics_only and owner not in attribution.owners
+            for p, attribution in self._processes
+        ):
             return "a process"
         return "a process that the driver does not list" if self._has_strays() else ""
 
@@ -142,13 +151,13 @@ class Account:
             return None
         return max(0, self.usable - self._charge(self._current_tally(), self.promised))
 
-    def has_room_for(self, promise: Promise) -> bool:
+    def has_room_for(self, reservation: Reservation) -> bool:
         """What its owner already uses here would move into it, and not be charged twice."""
-        assert promise.size is not None
+        assert reservation.size is not None
         assert self.usable is not None
-        moves = self.is_used_by(promise.owner)
-        tally = self._count([*self._leases, promise]) if moves else self._current_tally()
-        return self._charge(tally, self.promised + promise.size) <= self.usable
+        moves = self.is_used_by(reservation.owner)
+        tally = self._count([*self._leases, reservation]) if moves else self._current_tally()
+        return self._charge(tally, self.promised + reservation.size) <= self.usable
 
     def describe(self) -> None:
         """Write each device's `sharing`."""
@@ -164,20 +173,22 @@ class Account:
                 sharing.available_bytes = available
             if self.closed_by != "NO_READING" and (occupied or self.occupants_known):
                 sharing.idle = not occupied
-            if self.usable is not None and not is_divided(device):
+            if self.usable is not None and not is_mig_parent(device):
                 sharing.unattributed_bytes = self._used - tally.attributed
             if tally.shares or self._leases or self._holders(device):
                 self._list_tenants(device, sharing, tally)
 
     def _list_tenants(self, device: Gpu | MigDevice, sharing: Sharing, tally: _Tally) -> None:
         # Only if every process is accounted for is a tenant without one known to use nothing.
-        certain = self._listed and all(origin.certain for _process, origin in self._processes)
+        certain = self._listed and all(
+            attribution.certain for _process, attribution in self._processes
+        )
         nothing = 0 if certain and not self._has_strays() else None
-        by_pod: defaultdict[Pod, list[Tenant]] = defaultdict(list)
+        by_pod: defaultdict[PodName, list[Tenant]] = defaultdict(list)
         for (uuid, _owners), (workload, processes) in tally.shares.items():
             if uuid == device.uuid:
                 tenant = sharing.tenants.add(workload=workload, used_bytes=_use_of(processes))
-                by_pod[Pod(workload.pod_namespace, workload.pod_name)].append(tenant)
+                by_pod[PodName(workload.pod_namespace, workload.pod_name)].append(tenant)
         for pod, count in sorted(self._holders(device).items()):
             if len(namesakes := by_pod[pod]) == 1:
                 namesakes[0].replica_count = count
@@ -185,24 +196,26 @@ class Account:
                 workload = Workload(pod_namespace=pod.namespace, pod_name=pod.name)
                 used = None if namesakes else nothing
                 sharing.tenants.add(workload=workload, replica_count=count, used_bytes=used)
-        for promise, uuid in self._leases.items():
+        for reservation, uuid in self._leases.items():
             if uuid == device.uuid:
                 sharing.tenants.add(
-                    lease_holder=promise.holder,
-                    leased_bytes=promise.size,
-                    whole_device=promise.size is None or self.exclusive,
-                    workload=promise.workload,
-                    used_bytes=tally.lease_use.get(promise, nothing) if promise.owner else None,
+                    lease_holder=reservation.holder,
+                    leased_bytes=reservation.size,
+                    whole_device=reservation.size is None or self.exclusive,
+                    workload=reservation.workload,
+                    used_bytes=tally.lease_use.get(reservation, nothing)
+                    if reservation.owner
+                    else None,
                 )
 
     def _current_tally(self) -> _Tally:
         self._tally = self._tally or self._count(list(self._leases))
         return self._tally
 
-    def _count(self, leases: Sequence[Promise]) -> _Tally:
-        by_owner: defaultdict[Owner | None, list[Promise]] = defaultdict(list)
-        for promise in leases:
-            by_owner[promise.owner].append(promise)
+    def _count(self, leases: Sequence[Reservation]) -> _Tally:
+        by_owner: defaultdict[Owner | None, list[Reservation]] = defaultdict(list)
+        for reservation in leases:
+            by_owner[reservation.owner].append(reservation)
         owned: defaultdict[Owner, list[Process]] = defaultdict(list)
         shares: dict[tuple[str, tuple[Owner, ...]], _Share] = {}
         for process, (owners, workload, _certain) in self._processes:
@@ -211,9 +224,9 @@ class Account:
             elif workload:
                 key = (process.mig_uuid or self.gpu.uuid, tuple(owners_of(workload)))
                 shares.setdefault(key, _Share(workload, [])).processes.append(process)
-        lease_use: dict[Promise, int | None] = {}
+        lease_use: dict[Reservation, int | None] = {}
         for owner, processes in owned.items():
-            lease_use.update(_poured(_use_of(processes), by_owner[owner]))
+            lease_use.update(_split_usage(_use_of(processes), by_owner[owner]))
         uses = [*lease_use.values(), *(_use_of(share.processes) for share in shares.values())]
         return _Tally(lease_use, shares, sum(filter(None, uses)))
 
@@ -222,11 +235,11 @@ class Account:
         within = sum(min(p.size or 0, used or 0) for p, used in tally.lease_use.items())
         return self._used + promised - within
 
-    def _holders(self, device: Gpu | MigDevice) -> Mapping[Pod, int]:
+    def _holders(self, device: Gpu | MigDevice) -> Mapping[PodName, int]:
         return self._placements.holders.get(device.uuid, {})
 
     def _has_strays(self) -> bool:
-        if (listed := _use_of([process for process, _origin in self._processes])) is None:
+        if (listed := _use_of([process for process, _attribution in self._processes])) is None:
             return False
         told_apart = self.devices[0].memory.HasField("reserved_bytes")
         return self._used - listed > STRAY_BYTES + (0 if told_apart else HIDDEN_RESERVE_BYTES)
@@ -237,15 +250,21 @@ def _use_of(processes: Sequence[Process]) -> int | None:
     return sum(process.used_bytes for process in processes) if known else None
 
 
-def _poured(use: int | None, leases: Sequence[Promise]) -> Iterator[tuple[Promise, int | None]]:
+def _split_usage(
+    use: int | None, leases: Sequence[Reservation]
+) -> Iterator[tuple[Reservation, int | None]]:
     """An owner's use fills its leases, oldest first. The last also takes what overflows."""
-    for promise in leases:
+    for reservation in leases:
         if use is None:
-            yield promise, None
+            yield reservation, None
             continue
-        part = use if promise is leases[-1] or promise.size is None else min(use, promise.size)
+        part = (
+            use
+            if reservation is leases[-1] or reservation.size is None
+            else min(use, reservation.size)
+        )
         use -= part
-        yield promise, part
+        yield reservation, part
 
 
 def _closed_by(gpu: Gpu, is_mig: bool) -> str:
@@ -256,4 +275,4 @@ def _closed_by(gpu: Gpu, is_mig: bool) -> str:
         return "NO_READING"
     if gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
         return "PROHIBITED"
-    return "MIG_ENABLED" if not is_mig and is_divided(gpu) else ""
+    return "MIG_ENABLED" if not is_mig and is_mig_parent(gpu) else ""

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from gpustat_svc.errors import bad_request
-from gpustat_svc.telemetry.query import MAX_SELECTORS, Query, make_query
-from gpustat_svc.text import in_mib
+from gpustat_svc.telemetry.query import MAX_SELECTORS, Query, parse_query
+from gpustat_svc.text import format_mib
 from gpustat_svc.v1.capacity_pb2 import PLACEMENT_SPREAD, Demand, Placement
 
 
-class Need(NamedTuple):
+class ParsedDemand(NamedTuple):
     size: int | None  # On each device. None takes them whole.
     device_count: int = 1
     query: Query = Query()
@@ -19,19 +19,19 @@ class Need(NamedTuple):
         count = self.device_count
         if self.size is None:
             return "a whole GPU" if count == 1 else f"{count} whole GPUs"
-        return f"{in_mib(self.size)} on {'a GPU' if count == 1 else f'each of {count} GPUs'}"
+        return f"{format_mib(self.size)} on {'a GPU' if count == 1 else f'each of {count} GPUs'}"
 
 
-def make_need(demand: Demand) -> Need:
-    size = demand.memory_bytes if demand.HasField("memory_bytes") else None
-    if size is None and not demand.whole_device:
+def parse_demand(message: Demand) -> ParsedDemand:
+    size = message.memory_bytes if message.HasField("memory_bytes") else None
+    if size is None and not message.whole_device:
         raise bad_request("demand needs either memory_bytes, or whole_device set to true.")
     if size is not None and size <= 0:
         raise bad_request(f"demand.memory_bytes is {size}; it must be above zero.")
-    count = demand.gpu_count if demand.HasField("gpu_count") else 1
+    count = message.gpu_count if message.HasField("gpu_count") else 1
     if not 1 <= count <= MAX_SELECTORS:
         raise bad_request(f"demand.gpu_count is {count}; it must be from 1 to {MAX_SELECTORS}.")
-    if demand.placement not in Placement.values():
-        raise bad_request(f"demand.placement is {demand.placement}, which is no Placement.")
-    spread = demand.placement == PLACEMENT_SPREAD
-    return Need(size, count, make_query(demand.filter, ()), spread, demand.allow_mig)
+    if message.placement not in Placement.values():
+        raise bad_request(f"demand.placement is {message.placement}, which is no Placement.")
+    spread = message.placement == PLACEMENT_SPREAD
+    return ParsedDemand(size, count, parse_query(message.filter, ()), spread, message.allow_mig)

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from gpustat_svc.capacity.account import Account, Promise
-from gpustat_svc.capacity.demand import Need
+from gpustat_svc.capacity.account import Account, Reservation
+from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.capacity.ledger import Candidate, Ledger
-from gpustat_svc.model.devices import is_divided
-from gpustat_svc.text import in_mib, some_of
+from gpustat_svc.model.devices import is_mig_parent
+from gpustat_svc.text import format_mib, short_list
 from gpustat_svc.v1.capacity_pb2 import Verdict
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
@@ -17,7 +17,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
 )
 
 
-class Hindrances(NamedTuple):
+class Constraints(NamedTuple):
     """What stands in a need's way, besides the accounts themselves."""
 
     held_back: Collection[Account] = ()  # For those who are ahead in the queue.
@@ -37,11 +37,13 @@ class Fit(NamedTuple):
         return " ".join(verdict.message for verdict in self.verdicts[:8] if not verdict.fits)
 
 
-def find_fit(need: Need, promise: Promise, ledger: Ledger, hindrances: Hindrances) -> Fit:
+def find_fit(
+    demand: ParsedDemand, reservation: Reservation, ledger: Ledger, constraints: Constraints
+) -> Fit:
     verdicts, fitting, wanted, possible_count = [], [], [], 0
-    for candidate in ledger.candidates(need):
+    for candidate in ledger.candidates(demand):
         account = candidate.account
-        code, why = _refusal(need, promise, candidate, hindrances)
+        code, why = _refusal(demand, reservation, candidate, constraints)
         available = account.available
         message = f"{_name(candidate)} {why}." if code else ""
         verdicts.append(
@@ -56,93 +58,93 @@ def find_fit(need: Need, promise: Promise, ledger: Ledger, hindrances: Hindrance
         degraded = account.gpu.health.state == HEALTH_STATE_DEGRADED
         if not code:
             room = available or 0
-            fitting.append(((degraded, -room if need.spread else room), candidate.uuid))
-        if _could_ever_serve(need, candidate, hindrances):
+            fitting.append(((degraded, -room if demand.spread else room), candidate.uuid))
+        if _could_ever_serve(demand, candidate, constraints):
             possible_count += 1
-            if _helps_to_hold_back(need, code, account):
+            if _helps_to_hold_back(demand, code, account):
                 wanted.append(account)
-    count = need.device_count
+    count = demand.device_count
     fitting.sort(key=lambda ranked: ranked[0])
     uuids = [uuid for _rank, uuid in fitting[:count]] if len(fitting) >= count else []
     # One that must wait for a repair anyway would only leave the other devices idle.
     return Fit(uuids, verdicts, possible_count >= count, wanted if len(wanted) >= count else ())
 
 
-def promises_fit(promise: Promise, account: Account) -> bool:
+def reservations_fit(reservation: Reservation, account: Account) -> bool:
     """For a reclaim after a restart, whose holder may be at work: only the leases must add up."""
-    if account.taken_whole or promise.size is None:
+    if account.taken_whole or reservation.size is None:
         return not account.leased
-    return account.usable is None or account.promised + promise.size <= account.usable
+    return account.usable is None or account.promised + reservation.size <= account.usable
 
 
 def _refusal(
-    need: Need, promise: Promise, candidate: Candidate, hindrances: Hindrances
+    demand: ParsedDemand, reservation: Reservation, candidate: Candidate, constraints: Constraints
 ) -> tuple[str, str]:
     """A code and a predicate, or two empty strings. What lasts longest comes first."""
     account = candidate.account
     if account.closed_by:
-        return account.closed_by, _why_closed(account, need)
-    if need.size is not None:
+        return account.closed_by, _why_closed(account, demand)
+    if demand.size is not None:
         if account.usable is None:
             code = "MEMORY_UNKNOWN" if _never_tells_memory(account) else "NO_READING"
             return code, "does not tell how much memory it has"
-        if need.size > (size := hindrances.sizes.get(candidate.uuid, account.usable)):
-            return "TOO_SMALL", f"holds only {in_mib(size)}"
+        if demand.size > (size := constraints.sizes.get(candidate.uuid, account.usable)):
+            return "TOO_SMALL", f"holds only {format_mib(size)}"
     if not candidate.passes:
         return "FILTERED", "does not pass the filter"
     if account.taken_whole:
         return "BUSY", "is leased whole"
-    if need.size is None or account.exclusive:
-        if occupant := account.occupant(promise):
+    if demand.size is None or account.exclusive:
+        if occupant := account.occupant(reservation):
             return "BUSY", f"is {'in exclusive mode and ' * account.exclusive}in use by {occupant}"
         if not account.occupants_known:
             return "USE_UNKNOWN", "may be in use: its processes or pods cannot be listed"
-    if need.size is not None and not account.has_room_for(promise):
-        return "BUSY", f"has only {in_mib(account.available or 0)} available"
-    if hindrances.recovering:
+    if demand.size is not None and not account.has_room_for(reservation):
+        return "BUSY", f"has only {format_mib(account.available or 0)} available"
+    if constraints.recovering:
         return "RECOVERING", "is kept for earlier holders, since the server has just started"
-    if account in hindrances.held_back:
+    if account in constraints.held_back:
         return "QUEUED", "is kept for an earlier waiter"
     return "", ""
 
 
-def _why_closed(account: Account, need: Need) -> str:
+def _why_closed(account: Account, demand: ParsedDemand) -> str:
     if account.closed_by == "MIG_ENABLED":
         if not account.gpu.mig_devices:
             return "is in MIG mode, and has no MIG devices"
-        limit = "serve only demands for one device" if need.allow_mig else "need --allow-mig"
+        limit = "serve only demands for one device" if demand.allow_mig else "need --allow-mig"
         return f"is divided into MIG devices, which {limit}"
     return {
-        "UNHEALTHY": f"is unhealthy ({some_of(c.code for c in account.gpu.health.conditions)})",
+        "UNHEALTHY": f"is unhealthy ({short_list(c.code for c in account.gpu.health.conditions)})",
         "NO_READING": "cannot be read just now",
         "PROHIBITED": "has the compute mode Prohibited",
     }[account.closed_by]
 
 
-def _could_ever_serve(need: Need, candidate: Candidate, hindrances: Hindrances) -> bool:
+def _could_ever_serve(demand: ParsedDemand, candidate: Candidate, constraints: Constraints) -> bool:
     """If it were empty and well. A lost GPU of unknown size is no reason to wait."""
     account, gpu = candidate.account, candidate.account.gpu
-    if not account.is_mig and is_divided(gpu):
+    if not account.is_mig and is_mig_parent(gpu):
         return False
-    if (need.size is None or account.exclusive) and _never_tells(gpu, "processes"):
+    if (demand.size is None or account.exclusive) and _never_tells(gpu, "processes"):
         return False
-    if need.query.max_utilization_percent is not None and _never_tells(
+    if demand.query.max_utilization_percent is not None and _never_tells(
         gpu, "utilization.gpu_percent"
     ):
         return False
-    least = max(need.size or 0, need.query.min_free_bytes or 0)
-    if (size := hindrances.sizes.get(candidate.uuid)) is not None:
+    least = max(demand.size or 0, demand.query.min_free_bytes or 0)
+    if (size := constraints.sizes.get(candidate.uuid)) is not None:
         return size >= least
     if account.closed_by == "UNHEALTHY":
         return bool(candidate.uuid) and not least
     return not (least and _never_tells_memory(account))
 
 
-def _helps_to_hold_back(need: Need, code: str, account: Account) -> bool:
+def _helps_to_hold_back(demand: ParsedDemand, code: str, account: Account) -> bool:
     """Only where the waiter could be let in by others' leaving."""
     if code in ("UNHEALTHY", "PROHIBITED"):
         return False
-    if need.query.healthy_only and account.gpu.health.state == HEALTH_STATE_DEGRADED:
+    if demand.query.healthy_only and account.gpu.health.state == HEALTH_STATE_DEGRADED:
         return False
     return code not in ("BUSY", "FILTERED", "USE_UNKNOWN") or bool(account.occupant())
 

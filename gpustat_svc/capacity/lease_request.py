@@ -5,9 +5,9 @@ import secrets
 import time
 from dataclasses import dataclass, field
 
-from gpustat_svc.capacity.account import Promise
-from gpustat_svc.capacity.demand import Need, make_need
-from gpustat_svc.errors import RefusalError, bad_request
+from gpustat_svc.capacity.account import Reservation
+from gpustat_svc.capacity.demand import ParsedDemand, parse_demand
+from gpustat_svc.errors import ServiceError, bad_request
 from gpustat_svc.sharing.attribution.owners import owners_of
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
@@ -18,16 +18,16 @@ MAX_NAME_LENGTH = 253
 ANONYMOUS = "anonymous"
 
 
-class Line:
+class ResponseSlot:
     """Holds the latest news that the caller has not had. The same news is not sent twice."""
 
     def __init__(self) -> None:
         self._latest = self._sent = b""
-        self._ending: RefusalError | None = None
+        self._ending: ServiceError | None = None
         self._news = asyncio.Event()
 
     async def next(self) -> bytes:
-        """A serialized HoldLeaseResponse. Raises RefusalError once the line is ended."""
+        """A serialized HoldLeaseResponse. Raises ServiceError once the line is ended."""
         while not self._ending and self._latest == self._sent:
             self._news.clear()
             await self._news.wait()
@@ -42,21 +42,21 @@ class Line:
             self._news.set()
 
     def end(self, code: str, message: str) -> None:
-        self._ending = RefusalError(code, message)
+        self._ending = ServiceError(code, message)
         self._news.set()
 
 
 @dataclass(eq=False)
-class Claim:
+class LeaseRequest:
     """Times are on the monotonic clock, but for `start_time_ns`."""
 
-    need: Need
-    promise: Promise
+    demand: ParsedDemand
+    reservation: Reservation
     wait: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     reclaims: tuple[str, ...] = ()  # The devices that it had before.
     uuids: tuple[str, ...] = ()  # The devices that it has.
-    line: Line = field(default_factory=Line)
+    responses: ResponseSlot = field(default_factory=ResponseSlot)
     arrived: float = 0.0
     start_time_ns: int = field(default_factory=time.time_ns)
     judged: bool = False  # At least once.
@@ -64,22 +64,22 @@ class Claim:
     released: float | None = None
 
 
-def make_claim(request: HoldLeaseRequest) -> Claim:
+def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
     """A process that is named as the owner has yet to be verified."""
-    need = make_need(request.demand)
-    promise = Promise(need.size, _short(request.holder, "holder") or ANONYMOUS)
+    demand = parse_demand(request.demand)
+    reservation = Reservation(demand.size, _short(request.holder, "holder") or ANONYMOUS)
     if request.HasField("process") and request.process.pid <= 0:
         raise bad_request(f"process.pid is {request.process.pid}; it must be above zero.")
     if request.HasField("workload"):
-        promise.workload = _workload(request.workload)
-        promise.owner = next(owners_of(promise.workload))
+        reservation.workload = _workload(request.workload)
+        reservation.owner = next(owners_of(reservation.workload))
     if not request.HasField("reclaim"):
-        return Claim(need, promise, request.wait)
+        return LeaseRequest(demand, reservation, request.wait)
     lease_id, uuids = _short(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)
-    if not lease_id or not len(uuids) == len(set(uuids)) == need.device_count:
+    if not lease_id or not len(uuids) == len(set(uuids)) == demand.device_count:
         raise bad_request("reclaim needs the lease's id, and as many UUIDs as demand.gpu_count.")
-    need = need._replace(query=Query(devices=uuids), allow_mig=uuids[0].startswith("MIG-"))
-    return Claim(need, promise, id=lease_id, reclaims=uuids)
+    demand = demand._replace(query=Query(devices=uuids), allow_mig=uuids[0].startswith("MIG-"))
+    return LeaseRequest(demand, reservation, id=lease_id, reclaims=uuids)
 
 
 def _workload(given: Workload) -> Workload:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account
-from gpustat_svc.capacity.demand import Need
-from gpustat_svc.model.devices import memories_of, mig_failed
-from gpustat_svc.sharing.attribution.owners import Origin, Owner
+from gpustat_svc.capacity.demand import ParsedDemand
+from gpustat_svc.model.devices import memory_groups, mig_query_failed
+from gpustat_svc.sharing.attribution.owners import Attribution, Owner
 from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select
@@ -21,21 +21,24 @@ class Candidate(NamedTuple):
 
 class Ledger:
     def __init__(
-        self, gpus: Sequence[Gpu], origin_of: Callable[[int], Origin], placements: Placements
+        self,
+        gpus: Sequence[Gpu],
+        attribution_of: Callable[[int], Attribution],
+        placements: Placements,
     ) -> None:
         self.gpus = gpus
         self.accounts = [
-            Account(gpu, devices, origin_of, placements)
+            Account(gpu, devices, attribution_of, placements)
             for gpu in gpus
-            for devices in memories_of(gpu)
+            for devices in memory_groups(gpu)
         ]
         self.by_uuid = {d.uuid: account for account in self.accounts for d in account.devices}
         self._wholes = {a.gpu.index: a for a in self.accounts if not a.is_mig}
         self._candidates: dict[tuple[Query, bool], list[Candidate]] = {}
 
-    def candidates(self, need: Need) -> list[Candidate]:
+    def candidates(self, demand: ParsedDemand) -> list[Candidate]:
         """The devices that it names. Where they may serve it, MIG devices stand for their GPU."""
-        query, mig = need.query, need.allow_mig and need.device_count == 1
+        query, mig = demand.query, demand.allow_mig and demand.device_count == 1
         if (query, mig) not in self._candidates:
             passing = {uuid for uuid, _account in self._devices(query, mig)}
             named = self._devices(Query(query.devices), mig)
@@ -45,7 +48,7 @@ class Ledger:
     @property
     def may_lack_devices(self) -> bool:
         """Some GPU has never told its UUID, or is not telling its MIG devices."""
-        return any(not gpu.uuid or mig_failed(gpu) for gpu in self.gpus)
+        return any(not gpu.uuid or mig_query_failed(gpu) for gpu in self.gpus)
 
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner is not None and any(account.is_used_by(owner) for account in self.accounts)

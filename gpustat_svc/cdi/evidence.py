@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.spec import Edits, Mount
-from gpustat_svc.hostfs.host import Entry, Host, Lack
+from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 
 LIBRARY = "libnvidia-ml.so"
 SONAME = f"{LIBRARY}.1"
@@ -21,13 +21,13 @@ _LIBRARY_SUBDIRS = ("", "/lib64", "/lib", "/lib/x86_64-linux-gnu", "/lib/aarch64
 class Evidence:
     """A path that is in none of these was not looked at."""
 
-    nodes: dict[str, Entry | Lack] = field(default_factory=dict)
-    sources: dict[str, Entry | Lack] = field(default_factory=dict)
+    nodes: dict[str, FileStat | PathStatus] = field(default_factory=dict)
+    sources: dict[str, FileStat | PathStatus] = field(default_factory=dict)
     # For a mounted directory, the paths within it that are NVML under some name.
     libraries: dict[str, list[str]] = field(default_factory=dict)
     absent_programs: set[str] = field(default_factory=set)
 
-    def gather(self, edits: Edits, host: Host) -> None:
+    def gather(self, edits: Edits, host: HostFiles) -> None:
         for node in edits.device_nodes:
             if node.source not in self.nodes:
                 self.nodes[node.source] = host.look(node.source, follow=False)
@@ -36,13 +36,13 @@ class Evidence:
             if source not in self.sources and source.startswith("/"):
                 self.sources[source] = host.look(source)
         for source in (mount.host_path for mount in library_holders(edits)):
-            if isinstance(self.sources.get(source), Entry):
+            if isinstance(self.sources.get(source), FileStat):
                 self.libraries[source] = _libraries_in(source, host)
         # Often only the host's libraries are mounted for us, and none of its programs.
-        if edits.hooks and isinstance(host.look("/usr/bin/env"), Entry):
+        if edits.hooks and isinstance(host.look("/usr/bin/env"), FileStat):
             paths = {hook.path for hook in edits.hooks if hook.hook_name != "startContainer"}
             self.absent_programs |= {
-                p for p in paths if p[:1] == "/" and host.look(p) is Lack.ABSENT
+                p for p in paths if p[:1] == "/" and host.look(p) is PathStatus.ABSENT
             }
 
     def about(self, edits: Edits) -> "Evidence":
@@ -56,11 +56,11 @@ class Evidence:
             self.absent_programs & {hook.path for hook in edits.hooks},
         )
 
-    def node(self, path: str) -> Entry | Lack:
-        return self.nodes.get(path, Lack.UNSEEN)
+    def node(self, path: str) -> FileStat | PathStatus:
+        return self.nodes.get(path, PathStatus.UNSEEN)
 
-    def source(self, path: str) -> Entry | Lack:
-        return self.sources.get(path, Lack.UNSEEN)
+    def source(self, path: str) -> FileStat | PathStatus:
+        return self.sources.get(path, PathStatus.UNSEEN)
 
 
 def is_bind(mount: Mount) -> bool:
@@ -84,11 +84,11 @@ def library_path(container: Edits) -> list[str]:
     return [posixpath.normpath(entry) for entry in entries if entry]
 
 
-def loaded_driver(host: Host) -> str:
+def loaded_driver(host: HostFiles) -> str:
     """The kernel module's version, for when NVML cannot tell it. Empty if unknown."""
     for path in ("/sys/module/nvidia/version", "/proc/driver/nvidia/version"):
         try:
-            if isinstance(host.look(path), Entry) and (
+            if isinstance(host.look(path), FileStat) and (
                 match := DRIVER_VERSION.search(host.read(path).decode(errors="replace"))
             ):
                 return match[0]
@@ -97,9 +97,9 @@ def loaded_driver(host: Host) -> str:
     return ""
 
 
-def _libraries_in(directory: str, host: Host) -> list[str]:
+def _libraries_in(directory: str, host: HostFiles) -> list[str]:
     found = []
     for below in _LIBRARY_SUBDIRS:
-        if not isinstance(names := host.names_in(directory + below), Lack):
+        if not isinstance(names := host.names_in(directory + below), PathStatus):
             found += [f"{below}/{name}" for name in names if name.startswith(LIBRARY)]
     return found

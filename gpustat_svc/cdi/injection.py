@@ -12,7 +12,7 @@ from gpustat_svc.cdi.oci import Config, ensure, get
 from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.spec import DeviceNode, Edits, IntelRdt
 from gpustat_svc.formats.limits import Uint32
-from gpustat_svc.hostfs.host import Entry, Lack
+from gpustat_svc.hostfs.host import FileStat, PathStatus
 
 
 def collect(definitions: Sequence[Definition]) -> Edits:
@@ -31,7 +31,7 @@ def final_env(edits: Edits) -> list[str]:
     return list({entry.partition("=")[0]: entry for entry in edits.env}.values())
 
 
-def apply(config: Config, edits: Edits, look: Callable[[str], Entry | Lack]) -> None:
+def apply(config: Config, edits: Edits, look: Callable[[str], FileStat | PathStatus]) -> None:
     """`look` is lstat on the host. Where it fails, a runtime gives up, but this goes on."""
     if edits.env:  # A variable that the config has already stays too, before the new one.
         ensure(config, "process", "env", empty=[]).extend(final_env(edits))
@@ -54,8 +54,8 @@ def apply(config: Config, edits: Edits, look: Callable[[str], Entry | Lack]) -> 
         present += [gid for gid in gids if gid not in known]
 
 
-def _completed(node: DeviceNode, found: Entry | Lack) -> DeviceNode:
-    if isinstance(found, Entry) and found.node_type:
+def _completed(node: DeviceNode, found: FileStat | PathStatus) -> DeviceNode:
+    if isinstance(found, FileStat) and found.node_type:
         if node.file_mode is None:
             node = replace(node, file_mode=Uint32(stat.S_IMODE(found.mode)))
         node = replace(node, type=node.type or found.node_type)

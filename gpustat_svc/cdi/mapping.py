@@ -12,7 +12,7 @@ UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]+)*", re.IGNORECASE)
 _MIG_POSITION = re.compile(r"(?:mig)?[0-9]+:([0-9]{1,3})")
 
 
-class Unit(NamedTuple):
+class VisibleDevice(NamedTuple):
     """A visible GPU or MIG device: something that a CDI device can stand for."""
 
     uuid: str
@@ -26,7 +26,7 @@ class Unit(NamedTuple):
 class Inventory:
     """All that CDI needs of a snapshot. It changes only when the hardware does."""
 
-    units: tuple[Unit, ...] = ()
+    units: tuple[VisibleDevice, ...] = ()
     driver_version: str = ""
     readable: bool = False
     library_absent: bool = False
@@ -37,14 +37,14 @@ class Inventory:
 
 
 class Backing(NamedTuple):
-    units: tuple[Unit, ...]
+    units: tuple[VisibleDevice, ...]
     whole: bool  # Nothing that the device refers to is left over.
 
 
 def backing(definition: Definition, inventory: Inventory) -> Backing:
     edits = definition.edits
     minors = minors_of(edits)
-    found: list[Unit | None] = []
+    found: list[VisibleDevice | None] = []
     for minor in minors:
         found += _on_gpu(minor, definition, inventory)
     if UUID.fullmatch(definition.device.name):
@@ -68,7 +68,7 @@ def minors_of(edits: Edits) -> list[int]:
     return list(dict.fromkeys(minor for minor in minors if minor is not None))
 
 
-def _on_gpu(minor: int, definition: Definition, inventory: Inventory) -> list[Unit | None]:
+def _on_gpu(minor: int, definition: Definition, inventory: Inventory) -> list[VisibleDevice | None]:
     """The MIG devices that it has on this GPU, or else the GPU."""
     units = [unit for unit in inventory.units if unit.minor == minor]
     if names := [name for name in _aliases(definition) if name.startswith("MIG-")]:
@@ -94,7 +94,7 @@ def _aliases(definition: Definition) -> list[str]:
     return definition.file.parsed.spec.names_by_sources[sources]
 
 
-def _requested(edits: Edits, inventory: Inventory) -> list[Unit | None]:
+def _requested(edits: Edits, inventory: Inventory) -> list[VisibleDevice | None]:
     """What a device without /dev/nvidiaN brings: all on WSL and Jetson, or what it asks for."""
     asked = nvidia.value_of(edits.env, nvidia.VISIBLE_DEVICES)
     if asked == "all" or nvidia.has_node(edits, nvidia.WSL) or nvidia.is_tegra(edits):
@@ -104,7 +104,7 @@ def _requested(edits: Edits, inventory: Inventory) -> list[Unit | None]:
     return [_named(entry.strip(), inventory) for entry in asked.split(",")]
 
 
-def _named(name: str, inventory: Inventory) -> Unit | None:
+def _named(name: str, inventory: Inventory) -> VisibleDevice | None:
     for unit in inventory.units:
         if name.lower() == unit.uuid.lower() or (name == str(unit.gpu_index) and not unit.instance):
             return unit

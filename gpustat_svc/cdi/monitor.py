@@ -9,21 +9,21 @@ import anyio
 
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
-from gpustat_svc.cdi.state import Survey
-from gpustat_svc.findings import FindingLog, error
-from gpustat_svc.hostfs.host import Host
+from gpustat_svc.cdi.state import CdiState
+from gpustat_svc.findings import FindingLogger, error
+from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.text import valid_unicode
-from gpustat_svc.threads import SideThread
+from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.config_pb2 import Cdi
 
 PERIOD = 1.0
 # How long a call waits for a survey that fits the GPUs of the moment.
-PATIENCE = 5.0
+REFRESH_TIMEOUT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
 
-class Monitor:
+class CdiMonitor:
     def __init__(self, host_root: Path | None, spec_dirs: Sequence[Path], contained: bool) -> None:
         """Without `spec_dirs`, the usual ones under `host_root`."""
         self._host_root = host_root
@@ -31,15 +31,15 @@ class Monitor:
         self.directories = self._own_dirs or DEFAULT_DIRS
         self._contained = contained
         self._scanner = Scanner()
-        self._looked_at: list[Host] = []
-        self._survey: Survey | None = None
-        self._log = FindingLog(log, "The CDI specs are in order again.")
+        self._looked_at: list[HostFiles] = []
+        self._survey: CdiState | None = None
+        self._log = FindingLogger(log, "The CDI specs are in order again.")
         self._failed = False
-        self._thread = SideThread("cdi")
+        self._thread = JobThread("cdi")
         self._job: asyncio.Future[None] | None = None
 
-    def new_host(self) -> Host:
-        return Host(
+    def new_host_files(self) -> HostFiles:
+        return HostFiles(
             self._host_root or Path("/"), certain=bool(self._host_root) or not self._contained
         )
 
@@ -48,16 +48,16 @@ class Monitor:
             await self._refresh(await inventory())
             await asyncio.sleep(PERIOD)
 
-    async def survey(self, inventory: Inventory) -> Survey | None:
+    async def survey(self, inventory: Inventory) -> CdiState | None:
         """The latest. One made for other GPUs will not do: it could show what is now hidden."""
-        with anyio.move_on_after(PATIENCE):
+        with anyio.move_on_after(REFRESH_TIMEOUT_SECONDS):
             while not ((survey := self._survey) and survey.inventory == inventory):
                 if not await self._refresh(inventory):
                     return None
             return survey
         return None
 
-    def no_report(self) -> Cdi:
+    def unavailable_report(self) -> Cdi:
         """For when there is no survey."""
         message = "The CDI specs could not be examined in time."
         fix = "Look for a huge spec or a file system that hangs, and at the server's log."
@@ -84,9 +84,9 @@ class Monitor:
         unchanged = self._survey and self._survey.inventory == inventory
         if unchanged and not any(host.changed() for host in self._looked_at):
             return
-        host, local = self.new_host(), Host(Path("/"))
+        host, local = self.new_host_files(), HostFiles(Path("/"))
         registry = self._scanner.scan(local if self._own_dirs else host, self.directories)
         own_container = local if self._contained and inventory.library_absent else None
-        survey = Survey(self.directories, registry, inventory, host, own_container)
-        self._log.record(survey.usual_report.findings)
+        survey = CdiState(self.directories, registry, inventory, host, own_container)
+        self._log.record(survey.default_report.findings)
         self._survey, self._looked_at = survey, [host, local]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
+from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 
 MAJOR = 195
 CONTROL = "/dev/nvidiactl"
@@ -82,7 +82,7 @@ def has_gpu(container: Edits) -> bool:
     )
 
 
-def is_nvidias(hook: Hook) -> bool:
+def is_nvidias(hook: SpecHook) -> bool:
     return program(hook) in (*_PRESTART_PROGRAMS, "nvidia-cdi-hook", "nvidia-ctk")
 
 
@@ -91,17 +91,17 @@ def has_legacy_hook(container: Edits) -> bool:
     return any(program(hook) in _PRESTART_PROGRAMS for hook in container.hooks)
 
 
-def program(hook: Hook) -> str:
+def program(hook: SpecHook) -> str:
     return posixpath.basename(hook.path)
 
 
-def action(hook: Hook) -> str:
+def action(hook: SpecHook) -> str:
     """Such as update-ldcache, of `nvidia-ctk hook ...` and `nvidia-cdi-hook ...` alike."""
     words = (word for word in hook.args[1:] if word != "hook" and not word.startswith("-"))
     return next(words, program(hook)) if is_nvidias(hook) else program(hook)
 
 
-def option(hook: Hook, flag: str) -> list[str]:
+def option(hook: SpecHook, flag: str) -> list[str]:
     """The values of a repeatable flag, written with a space or with `=`."""
     spaced = [value for name, value in zip(hook.args, hook.args[1:], strict=False) if name == flag]
     return spaced + values_of(hook.args, flag)
@@ -117,5 +117,5 @@ def value_of(env: Iterable[str], name: str) -> str:
     return next(reversed(values_of(env, name)), "")
 
 
-def folders(hook: Hook) -> list[str]:
+def folders(hook: SpecHook) -> list[str]:
     return [posixpath.normpath(folder) for folder in option(hook, "--folder")]

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
+from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.cdi.validation import HOOK_STAGES
 from gpustat_svc.formats.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP, InputError
 from gpustat_svc.text import quoted
@@ -109,7 +109,7 @@ def contents(config: Config) -> Edits:
         for mount in config.get("mounts") or ()
     ]
     hooks = [
-        Hook(hook_name=stage, path=hook.get("path") or "", args=tuple(hook.get("args") or ()))
+        SpecHook(hook_name=stage, path=hook.get("path") or "", args=tuple(hook.get("args") or ()))
         for stage in HOOK_STAGES
         for hook in get(config, "hooks", stage) or ()
     ]

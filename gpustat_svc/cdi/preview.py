@@ -7,19 +7,19 @@ from dataclasses import replace
 
 from gpustat_svc.cdi import checks, injection, nvidia, oci
 from gpustat_svc.cdi.advice import HOW_TO_SEE
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import Evidence
 from gpustat_svc.cdi.mapping import is_shown
 from gpustat_svc.cdi.registry import Definition
-from gpustat_svc.cdi.runtime import make_runtime
+from gpustat_svc.cdi.runtime import parse_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
-from gpustat_svc.cdi.state import Survey
-from gpustat_svc.errors import RefusalError, bad_request
+from gpustat_svc.cdi.state import CdiState
+from gpustat_svc.errors import ServiceError, bad_request
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.formats.limits import InputError
-from gpustat_svc.hostfs.host import Host, Lack
+from gpustat_svc.hostfs.host import HostFiles, PathStatus
 from gpustat_svc.telemetry.query import MAX_SELECTORS
-from gpustat_svc.text import quoted, some_of, valid_unicode
+from gpustat_svc.text import quoted, short_list, valid_unicode
 from gpustat_svc.v1.config_pb2 import Injection
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest, PreviewInjectionResponse
@@ -34,10 +34,10 @@ _ASK_LOCALLY = "A server probes no path that a request names. Run `gpustat-svc i
 
 
 def preview(
-    request: PreviewInjectionRequest, survey: Survey, host: Host | None = None
+    request: PreviewInjectionRequest, survey: CdiState, host: HostFiles | None = None
 ) -> PreviewInjectionResponse:
-    """The config's own paths are probed only if `host` is given. Raises RefusalError."""
-    runtime = make_runtime(request.runtime)
+    """The config's own paths are probed only if `host` is given. Raises ServiceError."""
+    runtime = parse_runtime(request.runtime)
     config, names = _read(request)
     definitions = [] if request.check_only else [_resolve(name, survey) for name in names]
     edits = injection.collect(definitions)
@@ -53,7 +53,9 @@ def preview(
     container = replace(oci.contents(config), device_nodes=tuple(nodes.values()))
     advice = _ASK_LOCALLY if not host and brought != Edits() else HOW_TO_SEE
     numbered = frozenset(brought.device_nodes) - {*traced, *edits.device_nodes}
-    case = Case(SUBJECT, container, runtime, evidence, survey.driver_version, advice, numbered)
+    case = CheckContext(
+        SUBJECT, container, runtime, evidence, survey.driver_version, advice, numbered
+    )
     findings = [*checks.of_container(case), *checks.of_parts(case), *_guesses(edits, evidence)]
     for file in {definition.file.path: definition.file for definition in definitions}.values():
         findings += survey.check_device_set(file)
@@ -68,7 +70,7 @@ def preview(
         config["linux"]["devices"] = []
         findings.append(_cleared(container))
     response.oci_config_json = request.oci_config_json if request.check_only else oci.dump(config)
-    response.findings.extend(survey.told(findings))
+    response.findings.extend(survey.redacted_findings(findings))
     return response
 
 
@@ -88,34 +90,36 @@ def _read(request: PreviewInjectionRequest) -> tuple[oci.Config, list[str]]:
     return config, names
 
 
-def _resolve(name: str, survey: Survey) -> Definition:
+def _resolve(name: str, survey: CdiState) -> Definition:
     if definition := survey.devices.get(name):
         return definition
-    reason = survey.discreet(_why_not(name, survey))
+    reason = survey.redact(_why_not(name, survey))
     message = f"The CDI device {quoted(name)} cannot be resolved: {reason}."
     names = list(survey.devices)
     nearest = difflib.get_close_matches(name[:200], names, cutoff=0.4) or names[:3]
     if alike := [other for other in names if other.endswith(f"={name.strip()}")]:
         nearest = alike
     message = valid_unicode(message)[:MAX_REFUSAL_LENGTH]
-    raise RefusalError(
-        "DEVICE_NOT_FOUND", message + f" Nearest: {some_of(nearest)}." * bool(nearest)
+    raise ServiceError(
+        "DEVICE_NOT_FOUND", message + f" Nearest: {short_list(nearest)}." * bool(nearest)
     )
 
 
-def _why_not(name: str, survey: Survey) -> str:
+def _why_not(name: str, survey: CdiState) -> str:
     """The same for a hidden device as for one that does not exist."""
     registry, (kind, _, device) = survey.registry, name.partition("=")
     if not device or "/" not in kind or name != name.strip():
         return "a name is vendor/class=device without spaces, such as nvidia.com/gpu=0"
     rivals = registry.conflicts.get(name, ())
     if rivals and all(is_shown(rival, survey.inventory) for rival in rivals):
-        return f"{some_of(rival.file.path for rival in rivals)} each define it, which is a conflict"
+        return (
+            f"{short_list(rival.file.path for rival in rivals)} each define it, which is a conflict"
+        )
     loaded = [f for f in registry.files if f.parsed.spec.kind == kind and not f.parsed.error]
-    reasons = [f"no spec of kind {quoted(kind)} loads from {some_of(survey.directories)}"]
+    reasons = [f"no spec of kind {quoted(kind)} loads from {short_list(survey.directories)}"]
     if loaded:
         visible = " among the GPUs that CUDA_VISIBLE_DEVICES allows" * survey.inventory.hides
-        reasons = [f"it is not in {some_of(file.path for file in loaded)}{visible}"]
+        reasons = [f"it is not in {short_list(file.path for file in loaded)}{visible}"]
     for path, _priority, (spec, fault, _denied) in registry.files:
         if fault and spec.kind in ("", kind):
             reasons.append(f"{path} is ignored ({fault})")
@@ -123,7 +127,7 @@ def _why_not(name: str, survey: Survey) -> str:
     return "; ".join(reasons)
 
 
-def _traced(nodes: Sequence[DeviceNode], survey: Survey) -> tuple[DeviceNode, ...]:
+def _traced(nodes: Sequence[DeviceNode], survey: CdiState) -> tuple[DeviceNode, ...]:
     """NVIDIA's nodes among these, each with its host path, which a spec may move."""
     sources = {n.path: n.source for d in survey.devices.values() for n in d.edits.device_nodes}
     traced = []
@@ -139,11 +143,13 @@ def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
     unknown = [
         node.path
         for node in edits.device_nodes
-        if evidence.node(node.source) is Lack.UNSEEN
+        if evidence.node(node.source) is PathStatus.UNSEEN
         and not (node.has_numbers or nvidia.fixed_minor(node) is not None)
     ]
     if unknown:
-        message = f"The config lacks the numbers of {some_of(unknown)}, which only the host knows."
+        message = (
+            f"The config lacks the numbers of {short_list(unknown)}, which only the host knows."
+        )
         yield note("NOT_CHECKED", unknown[0], message, HOW_TO_SEE)
 
 
@@ -152,7 +158,7 @@ def _no_gpu(requests: Sequence[str]) -> Finding:
         return error(
             "CDI_NOT_INJECTED",
             SUBJECT,
-            f"An annotation asks for {some_of(requests)}, but the config has no GPU device node.",
+            f"An annotation asks for {short_list(requests)}, but the config has no GPU device node.",
             "Turn CDI on in the container engine: enable_cdi in containerd before 2.0.",
         )
     message = "The config has no GPU device node, and asks no NVIDIA hook for one."
@@ -161,7 +167,7 @@ def _no_gpu(requests: Sequence[str]) -> Finding:
 
 
 def _cleared(container: Edits) -> Finding:
-    paths = some_of(node.path for node in container.device_nodes)
+    paths = short_list(node.path for node in container.device_nodes)
     return warning(
         "DEVICES_CLEARED",
         SUBJECT,

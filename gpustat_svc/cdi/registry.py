@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import HOW_TO_SEE
-from gpustat_svc.cdi.spec import Device, Edits, Spec
+from gpustat_svc.cdi.spec import Edits, Spec, SpecDevice
 from gpustat_svc.findings import note, warning
 from gpustat_svc.formats.limits import InputError
-from gpustat_svc.hostfs.host import Entry, Host, Lack
+from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 from gpustat_svc.v1.finding_pb2 import Finding
 
 DEFAULT_DIRS = ("/etc/cdi", "/var/run/cdi")
@@ -35,7 +35,7 @@ class Definition(NamedTuple):
 
     name: str  # Qualified.
     file: SpecFile
-    device: Device
+    device: SpecDevice
 
     @property
     def edits(self) -> Edits:
@@ -69,7 +69,7 @@ class Scanner:
     def __init__(self) -> None:
         self._known: dict[str, tuple[object, Parsed]] = {}
 
-    def scan(self, host: Host, directories: Sequence[str]) -> Registry:
+    def scan(self, host: HostFiles, directories: Sequence[str]) -> Registry:
         registry = Registry()
         known, self._known = self._known, {}
         for priority, directory in enumerate(directories):
@@ -103,39 +103,41 @@ def _definitions(files: list[SpecFile]) -> Iterator[Definition]:
             yield Definition(f"{spec.kind}={device.name}", file, device)
 
 
-def _read(host: Host, path: str) -> Parsed:
+def _read(host: HostFiles, path: str) -> Parsed:
     try:
         return parse(host.read(path))
     except OSError as error:
         cause = f"it cannot be read: {error.strerror}"
-        if isinstance(error, PermissionError) or host.look(path) is Lack.UNSEEN:
+        if isinstance(error, PermissionError) or host.look(path) is PathStatus.UNSEEN:
             return Parsed(Spec(), cause, denied=True)
         return Parsed(Spec(), cause)
 
 
-def _spec_paths(host: Host, directory: str, findings: list[Finding]) -> Iterator[str]:
+def _spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Iterator[str]:
     def ignored(path: str, why: str, fix: str) -> None:
         findings.append(warning("SPEC_IGNORED", path, f"Runtimes pass over {path}: {why}.", fix))
 
     found = host.look(directory, follow=False)
-    if found is Lack.UNSEEN:
+    if found is PathStatus.UNSEEN:
         message = f"The host's {directory} cannot be seen from here, and may hold specs."
         findings.append(note("NOT_CHECKED", directory, message, HOW_TO_SEE))
-    if isinstance(found, Lack):
+    if isinstance(found, PathStatus):
         return
     if not stat.S_ISDIR(found.mode):
         why = "it is a symlink" if stat.S_ISLNK(found.mode) else "it is not a directory"
         ignored(directory, why, "Make it a real directory. The files in it may be symlinks.")
         return
-    if isinstance(names := host.names_in(directory), Lack):
+    if isinstance(names := host.names_in(directory), PathStatus):
         message = f"This process may not list {directory}."
         findings.append(note("NOT_CHECKED", directory, message, "Give its user access."))
         return
     for name in names:
         path = f"{directory.rstrip('/')}/{name}"
-        if isinstance(entry := host.look(path, follow=False), Entry) and stat.S_ISDIR(entry.mode):
+        if isinstance(entry := host.look(path, follow=False), FileStat) and stat.S_ISDIR(
+            entry.mode
+        ):
             inner = [] if name.startswith(".") else host.names_in(path)  # Not a ConfigMap's ..data.
-            if not isinstance(inner, Lack) and any(n.endswith(SUFFIXES) for n in inner):
+            if not isinstance(inner, PathStatus) and any(n.endswith(SUFFIXES) for n in inner):
                 ignored(path, "they read no subdirectory", f"Move its specs into {directory}.")
         elif name.endswith(SUFFIXES):
             yield path

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from gpustat_svc.cdi import RUNTIMES, nvidia
-from gpustat_svc.cdi.spec import Edits, Hook
+from gpustat_svc.cdi.spec import Edits, SpecHook
 from gpustat_svc.errors import bad_request
 from gpustat_svc.text import quoted
 from gpustat_svc.v1 import config_pb2
@@ -22,7 +22,7 @@ _DRIVER = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}")
 
 
 @dataclass(frozen=True)
-class Runtime:
+class ContainerRuntime:
     gvisor: bool = False
     release: int | None = None  # Its date. Where it is not given, the latest is assumed.
     supported_drivers: frozenset[tuple[int, ...]] = frozenset()
@@ -31,7 +31,7 @@ class Runtime:
     def since(self, release: int) -> bool:
         return self.release is None or self.release >= release
 
-    def why_skipped(self, hook: Hook) -> str | None:
+    def why_skipped(self, hook: SpecHook) -> str | None:
         if not self.gvisor:
             return None
         if hook.hook_name == "startContainer":
@@ -44,7 +44,7 @@ class Runtime:
             return f"runsc before {RUNS_CREATE_CONTAINER_HOOKS}.0 runs no createContainer hook"
         return None
 
-    def fails_on(self, hook: Hook) -> bool:
+    def fails_on(self, hook: SpecHook) -> bool:
         spared = self.since(SKIPS_FAILING_HOOK) and nvidia.program(hook) == "nvidia-cdi-hook"
         runs = self.gvisor and not self.why_skipped(hook)
         return runs and nvidia.action(hook) == FAILING_HOOK and not spared
@@ -59,14 +59,14 @@ class Runtime:
         return values[-1] if values and values[-1] not in ("", "void") else None
 
 
-def make_runtime(message: config_pb2.Runtime) -> Runtime:
-    """Raises RefusalError."""
+def parse_runtime(message: config_pb2.Runtime) -> ContainerRuntime:
+    """Raises ServiceError."""
     if message.name and message.name not in RUNTIMES:
         raise bad_request(f"runtime.name is {quoted(message.name)}; give {', '.join(RUNTIMES)}.")
     if message.name != "runsc":
         if not message.name and (message.release or message.supported_drivers):
             raise bad_request("A release and supported drivers are runsc's: set runtime.name too.")
-        return Runtime()
+        return ContainerRuntime()
     release = _RELEASE.fullmatch(message.release.strip())
     if message.release and not release:
         raise bad_request(
@@ -80,7 +80,7 @@ def make_runtime(message: config_pb2.Runtime) -> Runtime:
             raise bad_request(f"runtime.supported_drivers: {quoted(text)} is not a driver version.")
         drivers.add(driver)
     erofs = message.rootfs_type.strip().lower() == "erofs"
-    return Runtime(True, int(release[1]) if release else None, frozenset(drivers), erofs)
+    return ContainerRuntime(True, int(release[1]) if release else None, frozenset(drivers), erofs)
 
 
 def driver_number(text: str) -> tuple[int, ...] | None:

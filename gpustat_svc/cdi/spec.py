@@ -42,7 +42,7 @@ class Mount(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hook(Placed):
+class SpecHook(Placed):
     hook_name: str = ""
     path: str = ""
     args: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class Edits(Placed):
     env: tuple[str, ...] = ()
     device_nodes: tuple[DeviceNode, ...] = ()
     net_devices: tuple[NetDevice, ...] = ()
-    hooks: tuple[Hook, ...] = ()
+    hooks: tuple[SpecHook, ...] = ()
     mounts: tuple[Mount, ...] = ()
     intel_rdt: IntelRdt | None = None
     additional_gids: tuple[Uint32, ...] = ()
@@ -90,7 +90,7 @@ class Edits(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Device(Placed):
+class SpecDevice(Placed):
     name: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
     container_edits: Edits = Edits()
@@ -105,7 +105,7 @@ class Spec(Placed):
     cdi_version: str = ""
     kind: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
-    devices: tuple[Device, ...] = ()
+    devices: tuple[SpecDevice, ...] = ()
     container_edits: Edits = Edits()
 
     @property

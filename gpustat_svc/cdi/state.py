@@ -7,27 +7,27 @@ from functools import cached_property
 from gpustat_svc.cdi import checks, nvidia, validation
 from gpustat_svc.cdi.advice import GENERATE, ranked
 from gpustat_svc.cdi.checks import own_container, specs
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import Evidence, loaded_driver
 from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
-from gpustat_svc.cdi.runtime import Runtime
+from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import Edits
 from gpustat_svc.findings import note
-from gpustat_svc.hostfs.host import Host
+from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Cdi
 from gpustat_svc.v1.finding_pb2 import Finding
 
 
-class Survey:
+class CdiState:
     def __init__(
         self,
         directories: Sequence[str],
         registry: Registry,
         inventory: Inventory,
-        host: Host,
-        container: Host | None,
+        host: HostFiles,
+        container: HostFiles | None,
     ) -> None:
         self.directories = directories
         self.registry = registry
@@ -51,40 +51,40 @@ class Survey:
             self.evidence.gather(parts, host)
 
     @cached_property
-    def usual_report(self) -> Cdi:
+    def default_report(self) -> Cdi:
         """For runc and crun."""
-        return self.report(Runtime())
+        return self.report(ContainerRuntime())
 
-    def report(self, runtime: Runtime) -> Cdi:
+    def report(self, runtime: ContainerRuntime) -> Cdi:
         cdi = Cdi(spec_dirs=map(valid_unicode, self.directories))
         for path, _priority, (spec, error, _denied) in self.registry.files:
             cdi.specs.add(
-                path=self.discreet(path),
+                path=self.redact(path),
                 kind=spec.kind,
                 version=spec.cdi_version,
                 minimum_version=validation.minimum_version(spec)[0] if spec.kind else "",
-                error=self.discreet(error),
+                error=self.redact(error),
             )
         for name, definition in self.devices.items():
-            path = self.discreet(definition.file.path)
+            path = self.redact(definition.file.path)
             cdi.devices.add(name=name, spec_path=path, uuids=self.uuids[name])
-        cdi.findings.extend(self.told(self._findings(runtime)))
+        cdi.findings.extend(self.redacted_findings(self._findings(runtime)))
         return cdi
 
-    def told(self, findings: Iterable[Finding]) -> list[Finding]:
+    def redacted_findings(self, findings: Iterable[Finding]) -> list[Finding]:
         """As callers get them."""
         return ranked(
             Finding(
                 code=finding.code,
                 severity=finding.severity,
-                subject=self.discreet(finding.subject),
-                message=self.discreet(finding.message),
-                fix=self.discreet(finding.fix),
+                subject=self.redact(finding.subject),
+                message=self.redact(finding.message),
+                fix=self.redact(finding.fix),
             )
             for finding in findings
         )
 
-    def discreet(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         """Without UUIDs that may be of hidden GPUs: a path or a quoted fault can hold any."""
         text = valid_unicode(text)
         if not self.inventory.hides:
@@ -96,7 +96,7 @@ class Survey:
         shown = [definition for definition in self.devices.values() if definition.file is file]
         return specs.check_device_set(file, shown, self.inventory)
 
-    def _findings(self, runtime: Runtime) -> Iterator[Finding]:
+    def _findings(self, runtime: ContainerRuntime) -> Iterator[Finding]:
         if self._own_libraries is not None:
             yield from own_container.check(self._own_libraries, runtime)
         yield from self.registry.findings
@@ -104,7 +104,7 @@ class Survey:
         for file in self.registry.files:
             yield from specs.check_file(file, self.registry)
             if parts := self._parts.get(file.path):
-                case = Case(file.path, parts, runtime, self.evidence, self.driver_version)
+                case = CheckContext(file.path, parts, runtime, self.evidence, self.driver_version)
                 for container in self._containers[file.path]:
                     yield from checks.of_container(replace(case, container=container))
                 yield from checks.of_parts(case)

@@ -9,7 +9,7 @@ from gpustat_client import Tls
 from gpustat_client._tls import PemFiles
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
-from gpustat_svc.cli.output import EXIT_UNAVAILABLE, Failure
+from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.kube.objects import declared_size
 
@@ -88,4 +88,4 @@ def extender(
     except StartError as error:
         raise click.UsageError(str(error)) from error
     except ApiError as error:
-        raise Failure(f"Cannot list the pods and nodes: {error}", EXIT_UNAVAILABLE) from error
+        raise CommandError(f"Cannot list the pods and nodes: {error}", EXIT_UNAVAILABLE) from error

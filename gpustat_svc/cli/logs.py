@@ -4,15 +4,15 @@ import json
 import logging
 from datetime import datetime, timezone
 
-from gpustat_svc.text import plain
+from gpustat_svc.text import printable
 
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = f"{_time_of(record)} {record.levelname:<7} {plain(record.getMessage())}"
+        line = f"{_time_of(record)} {record.levelname:<7} {printable(record.getMessage())}"
         if record.exc_info:  # Indented, so that no line of it can pose as a record.
             trace = self.formatException(record.exc_info).split("\n")
-            line += "".join(f"\n    {plain(step)}" for step in trace)
+            line += "".join(f"\n    {printable(step)}" for step in trace)
         return line
 
 

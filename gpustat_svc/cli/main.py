@@ -11,7 +11,7 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
-from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, Failure, describe, say
+from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, CommandError, describe, say
 from gpustat_svc.cli.query import config, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
@@ -43,7 +43,7 @@ def main() -> None:
     except GpuStatsError as error:
         bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
         _fail(describe(error), EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
-    except Failure as failure:
+    except CommandError as failure:
         _fail(str(failure), failure.status)
     except click.Abort:
         sys.exit(EXIT_INTERRUPTED)

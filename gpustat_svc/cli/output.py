@@ -11,14 +11,14 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.text import plain
+from gpustat_svc.text import printable
 
 EXIT_NO = 1
 EXIT_BAD_INPUT = 2
 EXIT_UNAVAILABLE = 3
 
 
-class Failure(Exception):
+class CommandError(Exception):
     """Ends the command with one line and this exit status."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -29,7 +29,7 @@ class Failure(Exception):
 def say(message: str) -> None:
     """One line on stderr."""
     with suppress(OSError):
-        click.echo(f"gpustat-svc: {plain(message)}", err=True)
+        click.echo(f"gpustat-svc: {printable(message)}", err=True)
 
 
 def describe(error: GpuStatsError) -> str:

@@ -83,7 +83,7 @@ def serve(
     from gpustat_svc.errors import StartError
     from gpustat_svc.node.node import Node
     from gpustat_svc.server import serve as server
-    from gpustat_svc.server.security import Security
+    from gpustat_svc.server.security import ListenerSecurity
     from gpustat_svc.sockets import allow_many_connections
 
     if node_settings["simulate"] and node_settings["pause_file"]:
@@ -92,7 +92,7 @@ def serve(
     allow_many_connections()
     gc.freeze()  # What was imported stays, so no collection need ever walk it.
     try:
-        security = Security(tls_cert, tls_key, tls_client_ca, insecure)
+        security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure)
         node = Node(NodeSettings(**node_settings), os.environ)
         uvloop.run(server.serve(node, listen, http, security))
     except StartError as error:

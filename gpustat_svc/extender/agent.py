@@ -14,9 +14,9 @@ import anyio
 from gpustat_client import AsyncClient, GpuStatsError, Tls
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.extender.node_capacity import FIELDS, Report
-from gpustat_svc.extender.rejection import Refusal
-from gpustat_svc.kube.objects import Node
-from gpustat_svc.text import plain
+from gpustat_svc.extender.rejection import Rejection
+from gpustat_svc.kube.objects import KubeNode
+from gpustat_svc.text import printable
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 INTERVAL = 2.0
@@ -38,7 +38,9 @@ class AgentSettings:
 
 
 class Agent:
-    def __init__(self, node: Node, settings: AgentSettings, on_report: Callable[[], None]) -> None:
+    def __init__(
+        self, node: KubeNode, settings: AgentSettings, on_report: Callable[[], None]
+    ) -> None:
         self.address = node.address
         self.report = Report()
         self.heard = asyncio.Event()  # It has answered, or failed to, at least once.
@@ -66,7 +68,9 @@ class Agent:
             while True:
                 try:
                     await self._watch()
-                    failure = Report(self.report.snapshot, Refusal(_STALE, "it has fallen silent"))
+                    failure = Report(
+                        self.report.snapshot, Rejection(_STALE, "it has fallen silent")
+                    )
                 except (GpuStatsError, ValueError) as error:
                     failure = self._failed(error)
                 delay = min(2 * delay, SLOWEST_RETRY) if self.report.trouble else FIRST_RETRY
@@ -91,11 +95,11 @@ class Agent:
 
     def _judged(self, snapshot: Snapshot) -> Report:
         if snapshot.simulated and not self._settings.allow_simulated:
-            return Report(None, Refusal("had a GPU agent that is simulated"))
+            return Report(None, Rejection("had a GPU agent that is simulated"))
         if snapshot.error.code:
             return Report(snapshot, _no_driver(snapshot.error.code))
         if (age := time.time() - snapshot.sample_time.ToNanoseconds() / 1e9) > STALE_AFTER:
-            return Report(snapshot, Refusal(_STALE, f"by {age:.0f}s or its clock is wrong"))
+            return Report(snapshot, Rejection(_STALE, f"by {age:.0f}s or its clock is wrong"))
         return Report(snapshot, None)
 
     def _failed(self, error: Exception) -> Report:
@@ -103,7 +107,7 @@ class Agent:
         if code and code not in ("SHUTTING_DOWN", "TOO_MANY_STREAMS", "BAD_REQUEST", "INTERNAL"):
             return Report(self.report.snapshot, _no_driver(code))
         return Report(
-            self.report.snapshot, Refusal(_UNREACHABLE, plain(str(error).rstrip("."))[:200])
+            self.report.snapshot, Rejection(_UNREACHABLE, printable(str(error).rstrip("."))[:200])
         )
 
     def _note(self, report: Report) -> None:
@@ -116,8 +120,8 @@ class Agent:
         self._on_report()
 
 
-def _no_driver(code: str) -> Refusal:
-    return Refusal("had a GPU agent that cannot read the driver", plain(code))
+def _no_driver(code: str) -> Rejection:
+    return Rejection("had a GPU agent that cannot read the driver", printable(code))
 
 
 def _give_up(error: GpuStatsError) -> NoReturn:

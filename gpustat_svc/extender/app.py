@@ -14,10 +14,10 @@ from gpustat_svc import sockets
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
 from gpustat_svc.extender.cluster import Cluster
-from gpustat_svc.extender.extender import FIRST_WORD_PATIENCE, Verbs
+from gpustat_svc.extender.extender import FIRST_REPORT_TIMEOUT_SECONDS, Extender
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.kube.api import connect
-from gpustat_svc.kube.informer import Mirror
+from gpustat_svc.kube.informer import Informer
 
 STOP_GRACE = 5.0  # For bindings in flight.
 
@@ -42,13 +42,15 @@ async def serve(
         cleanup.callback(cluster.close)
         async with connect(kubeconfig) as api:
             mirrors = [
-                Mirror(api, "pods", cluster.put_pod, cluster.drop_pod),
-                Mirror(api, "nodes", cluster.put_node, cluster.drop_node),
+                Informer(api, "pods", cluster.put_pod, cluster.drop_pod),
+                Informer(api, "nodes", cluster.put_node, cluster.drop_node),
             ]
             for mirror in mirrors:
                 await mirror.load()
             runner = web.AppRunner(
-                make_app(Verbs(api, cluster, mirrors)), access_log=None, shutdown_timeout=STOP_GRACE
+                make_app(Extender(api, cluster, mirrors)),
+                access_log=None,
+                shutdown_timeout=STOP_GRACE,
             )
             async with anyio.create_task_group() as tasks:
                 for mirror in mirrors:
@@ -59,7 +61,7 @@ async def serve(
 
 
 async def _hear_from_agents(cluster: Cluster) -> None:
-    with anyio.move_on_after(FIRST_WORD_PATIENCE):
+    with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
         for agent in [site.agent for site in cluster.sites.values() if site.agent]:
             await agent.heard.wait()
 

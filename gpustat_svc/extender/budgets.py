@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpustat_svc.extender.rejection import Refusal
-from gpustat_svc.kube.objects import Pod
-from gpustat_svc.model.devices import can_work
+from gpustat_svc.extender.rejection import Rejection
+from gpustat_svc.kube.objects import KubePod
+from gpustat_svc.model.devices import is_usable
 from gpustat_svc.v1.snapshot_pb2 import (
     COMPUTE_MODE_PROHIBITED,
     Gpu,
@@ -21,12 +21,12 @@ Devices = Sequence[Gpu | MigDevice]
 
 
 @dataclass(eq=False, slots=True)
-class Room:
+class DeviceBudget:
     """The memory of one GPU, or one MIG GPU instance."""
 
     name: str
     usable: int = 0
-    trouble: Refusal | None = None
+    trouble: Rejection | None = None
     most_replicas: int | None = None  # That one pod could be given here.
     resources: tuple[str, ...] = ()  # The shared ones whose replicas could lie here.
     surely_declared: int = 0  # By pods that can be nowhere else.
@@ -37,34 +37,36 @@ class Room:
         return min(replica_count, self.most_replicas or replica_count)
 
 
-def empty_room(gpu: Gpu, devices: Devices) -> Room:
+def empty_room(gpu: Gpu, devices: Devices) -> DeviceBudget:
     """Of devices that share their memory."""
     first = devices[0]
     memory = first.memory
-    room = Room(f"GPU {gpu.index}" if first is gpu else f"{first.uuid[:12]} on GPU {gpu.index}")
+    room = DeviceBudget(
+        f"GPU {gpu.index}" if first is gpu else f"{first.uuid[:12]} on GPU {gpu.index}"
+    )
     room.usable = memory.total_bytes - memory.reserved_bytes
-    if not can_work(gpu):
-        room.trouble = Refusal("had a shared GPU that is unhealthy or cannot be read", room.name)
+    if not is_usable(gpu):
+        room.trouble = Rejection("had a shared GPU that is unhealthy or cannot be read", room.name)
     elif gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
-        room.trouble = Refusal("had a shared GPU whose compute mode is Prohibited", room.name)
+        room.trouble = Rejection("had a shared GPU whose compute mode is Prohibited", room.name)
     elif not memory.HasField("total_bytes"):
-        room.trouble = Refusal("had a shared GPU whose memory is unknown", room.name)
+        room.trouble = Rejection("had a shared GPU whose memory is unknown", room.name)
     if first.sharing.HasField("placement_time"):
         room.most_replicas = sum(device.sharing.replica_count for device in devices)
     return room
 
 
 def charge(
-    rooms: Mapping[Room, Devices],
-    behind: Mapping[str, Sequence[Room]],
-    pods: Collection[Pod],
+    rooms: Mapping[DeviceBudget, Devices],
+    behind: Mapping[str, Sequence[DeviceBudget]],
+    pods: Collection[KubePod],
     asked: float,
 ) -> None:
     """Each pod costs the greater of what it declares, and what it uses or has leased."""
     tenants = _charge_use(rooms)
     for pod in pods:
-        held: defaultdict[Room, int] = defaultdict(int)
-        paid: defaultdict[Room, int] = defaultdict(int)
+        held: defaultdict[DeviceBudget, int] = defaultdict(int)
+        paid: defaultdict[DeviceBudget, int] = defaultdict(int)
         for room, tenant in tenants.get((pod.namespace, pod.name), ()):
             if tenant.workload.pod_uid in ("", pod.uid):
                 held[room] += tenant.replica_count
@@ -84,12 +86,12 @@ def charge(
             room.charged += max(0, declared - paid[room])
 
 
-def tightest(rooms: Iterable[Room]) -> list[Room]:
+def tightest(rooms: Iterable[DeviceBudget]) -> list[DeviceBudget]:
     """Only those that can decide a refusal: a filter call visits every room in the cluster.
 
     A pod needs the same in rooms that are alike, so one that fits the worst of them fits all.
     """
-    kept: list[Room] = []
+    kept: list[DeviceBudget] = []
     alike = defaultdict(list)
     for room in rooms:
         if room.trouble:
@@ -105,7 +107,9 @@ def tightest(rooms: Iterable[Room]) -> list[Room]:
     return kept
 
 
-def _charge_use(rooms: Mapping[Room, Devices]) -> dict[tuple[str, str], list[tuple[Room, Tenant]]]:
+def _charge_use(
+    rooms: Mapping[DeviceBudget, Devices],
+) -> dict[tuple[str, str], list[tuple[DeviceBudget, Tenant]]]:
     """Returns the tenants, by the namespace and name of their pods."""
     tenants = defaultdict(list)
     for room, devices in rooms.items():
@@ -114,7 +118,7 @@ def _charge_use(rooms: Mapping[Room, Devices]) -> dict[tuple[str, str], list[tup
             for tenant in device.sharing.tenants:
                 room.charged += _cost(tenant)
                 if tenant.whole_device and not room.trouble:
-                    room.trouble = Refusal("had a shared GPU that is leased whole", room.name)
+                    room.trouble = Rejection("had a shared GPU that is leased whole", room.name)
                 workload = tenant.workload
                 tenants[workload.pod_namespace, workload.pod_name].append((room, tenant))
     return tenants

@@ -6,28 +6,30 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpustat_svc.extender.agent import Agent, AgentSettings
-from gpustat_svc.extender.node_capacity import Report, Standing, take_standing
-from gpustat_svc.kube.objects import Json, Node, Pod, read_node, read_pod
+from gpustat_svc.extender.node_capacity import NodeCapacity, Report, take_standing
+from gpustat_svc.kube.objects import Json, KubeNode, KubePod, read_node, read_pod
 
 # The API server gives up on a request after a minute, so by then no lost Binding can still land.
 DOUBT_SECONDS = 90.0
 
 
 @dataclass
-class Site:
+class NodeInfo:
     """What is known under one node's name. Its pods may come before it, or outlast it."""
 
-    node: Node | None = None
+    node: KubeNode | None = None
     uid: str = ""
     agent: Agent | None = None
     # By UID, and only those that have GPUs.
-    pods: dict[str, Pod] = field(default_factory=dict)
+    pods: dict[str, KubePod] = field(default_factory=dict)
     # Those that were sent a Binding, which the watch is yet to show.
-    expected: dict[str, Pod] = field(default_factory=dict)
-    standing: Standing | None = None
+    expected: dict[str, KubePod] = field(default_factory=dict)
+    standing: NodeCapacity | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def stand(self, pods: Iterable[Pod], report: Report, without: Iterable[str]) -> Standing:
+    def stand(
+        self, pods: Iterable[KubePod], report: Report, without: Iterable[str]
+    ) -> NodeCapacity:
         """With these pods and the expected ones, less those with these UIDs."""
         assert self.node
         charged = self.expected | {pod.uid: pod for pod in pods}
@@ -37,14 +39,14 @@ class Site:
         standing.unsettled = bool(self.expected)
         return standing
 
-    def restand(self, without: Iterable[str] = ()) -> Standing | None:
+    def recompute(self, without: Iterable[str] = ()) -> NodeCapacity | None:
         report = self.agent.report if self.agent else Report()
         return self.stand(self.pods.values(), report, without) if self.node else None
 
 
 class Cluster:
     def __init__(self, agents: AgentSettings, default_memory: int | None) -> None:
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, NodeInfo] = {}
         self.read_pod = partial(read_pod, default_memory=default_memory)
         self._agents = agents
         self._names: dict[str, str] = {}  # Of the node of each pod and node, by UID.
@@ -52,7 +54,7 @@ class Cluster:
 
     def put_node(self, item: Json) -> None:
         node, uid = read_node(item), item["metadata"]["uid"]
-        site = self.sites.setdefault(node.name, Site())
+        site = self.sites.setdefault(node.name, NodeInfo())
         self._names[uid], site.uid = node.name, uid
         if node != site.node:
             self._set_node(node.name, node)
@@ -65,7 +67,7 @@ class Cluster:
     def put_pod(self, item: Json) -> None:
         if (pod := self.read_pod(item)).replicas:
             self._names[pod.uid] = pod.node
-            site = self.sites.setdefault(pod.node, Site())
+            site = self.sites.setdefault(pod.node, NodeInfo())
             if site.pods.get(pod.uid) != pod:
                 site.pods[pod.uid] = pod
                 self._refresh(pod.node)
@@ -77,14 +79,14 @@ class Cluster:
             del self.sites[name].pods[uid]
             self._refresh(name)
 
-    def expect(self, pod: Pod) -> bool:
+    def expect(self, pod: KubePod) -> bool:
         """Charge it to its node until the watch shows where it went. Tells whether that is new."""
         timers = self._expected_at.setdefault(pod.uid, {})
         if earlier := timers.get(pod.node):
             earlier.cancel()
         loop = asyncio.get_running_loop()
         timers[pod.node] = loop.call_later(DOUBT_SECONDS, self.stop_expecting, pod.uid, pod.node)
-        self.sites.setdefault(pod.node, Site()).expected[pod.uid] = pod
+        self.sites.setdefault(pod.node, NodeInfo()).expected[pod.uid] = pod
         self._refresh(pod.node)
         return not earlier
 
@@ -97,7 +99,7 @@ class Cluster:
         if not timers:
             self._expected_at.pop(uid, None)
 
-    def has_victims_for(self, pod: Pod) -> bool:
+    def has_victims_for(self, pod: KubePod) -> bool:
         """Whether a pod of lower priority holds GPUs of its kind on a node that is not shared."""
         unshared = (s for s in self.sites.values() if s.standing and not s.standing.shared)
         return any(
@@ -111,7 +113,7 @@ class Cluster:
             if site.agent:
                 site.agent.close()
 
-    def _set_node(self, name: str, node: Node | None) -> None:
+    def _set_node(self, name: str, node: KubeNode | None) -> None:
         site = self.sites[name]
         site.node = node
         wanted = node if node and node.allocatable else None
@@ -124,6 +126,6 @@ class Cluster:
 
     def _refresh(self, name: str) -> None:
         site = self.sites[name]
-        site.standing = site.restand()
+        site.standing = site.recompute()
         if not (site.node or site.pods or site.expected):
             del self.sites[name]

@@ -8,27 +8,27 @@ from typing import NamedTuple
 import anyio
 
 from gpustat_svc.extender.admission import judge
-from gpustat_svc.extender.cluster import Cluster, Site
-from gpustat_svc.extender.node_capacity import Standing
-from gpustat_svc.extender.rejection import Refusal, Until
+from gpustat_svc.extender.cluster import Cluster, NodeInfo
+from gpustat_svc.extender.node_capacity import NodeCapacity
+from gpustat_svc.extender.rejection import Rejection, Until
 from gpustat_svc.kube.api import Api, ApiError
-from gpustat_svc.kube.informer import Mirror
-from gpustat_svc.kube.objects import Pod
+from gpustat_svc.kube.informer import Informer
+from gpustat_svc.kube.objects import KubePod
 
 # With more nodes than this, the scheduler's list of reasons is readable only without figures.
 MOST_DETAILED = 5
 # The scheduler retries a pod as soon as another leaves, and our own watch may be a moment behind.
 # A refusal given in that moment would stand until the next event.
 WATCH_LAG = 0.025
-FIRST_WORD_PATIENCE = 2.0
+FIRST_REPORT_TIMEOUT_SECONDS = 2.0
 
-_UNKNOWN_NODE = Refusal("had not yet been seen by the GPU extender")
+_UNKNOWN_NODE = Rejection("had not yet been seen by the GPU extender")
 
 log = logging.getLogger(__name__)
 
 
 class Filtered(NamedTuple):
-    refusals: Mapping[str, Refusal]
+    refusals: Mapping[str, Rejection]
     # Set to have the scheduler try again within seconds. It does so only after an error.
     error: str = ""
 
@@ -40,14 +40,14 @@ class Filtered(NamedTuple):
         }
 
 
-class Verbs:
-    def __init__(self, api: Api, cluster: Cluster, mirrors: Collection[Mirror]) -> None:
+class Extender:
+    def __init__(self, api: Api, cluster: Cluster, mirrors: Collection[Informer]) -> None:
         self._api = api
         self._cluster = cluster
         self._mirrors = mirrors
         self.read_pod = cluster.read_pod
 
-    async def filter(self, pod: Pod, names: Sequence[str]) -> Filtered:
+    async def filter(self, pod: KubePod, names: Sequence[str]) -> Filtered:
         """From memory. It may be too hopeful, because bindings lag: `bind` has the last word."""
         if not pod.replicas or not names:
             return Filtered({})
@@ -69,12 +69,12 @@ class Verbs:
             refusals, f"no node has room now, and the pod will be tried again: {listed}"
         )
 
-    def preempt(self, pod: Pod, victims: Mapping[str, Collection[str]]) -> list[str]:
+    def preempt(self, pod: KubePod, victims: Mapping[str, Collection[str]]) -> list[str]:
         """Of the nodes where these UIDs would be evicted, all but those that would still refuse."""
 
         def is_futile(name: str) -> bool:
             site = self._cluster.sites.get(name)
-            standing = site and site.restand(without=[pod.uid, *victims[name]])
+            standing = site and site.recompute(without=[pod.uid, *victims[name]])
             refusal = standing and judge(pod, standing)
             # The victims' memory still shows as used, so use is no ground.
             return bool(refusal and refusal.until != Until.ANY_MOMENT)
@@ -100,7 +100,7 @@ class Verbs:
             log.warning("Cannot bind %s/%s to %s: %s", namespace, name, node, error)
             return str(error)
 
-    def _needs_retry(self, pod: Pod, refusals: Mapping[str, Refusal]) -> bool:
+    def _needs_retry(self, pod: KubePod, refusals: Mapping[str, Rejection]) -> bool:
         """Whether room could come with nothing to wake the scheduler."""
         if _soonest(refusals) != Until.ANY_MOMENT and all(m.current for m in self._mirrors):
             return False
@@ -108,11 +108,11 @@ class Verbs:
         # that might preempt gets a plain refusal every other time, and until its victims are gone.
         return not (pod.nominated or (pod.erred and self._cluster.has_victims_for(pod)))
 
-    async def _bind_if_it_fits(self, pod: Pod) -> Refusal | None:
+    async def _bind_if_it_fits(self, pod: KubePod) -> Rejection | None:
         if not (site := self._cluster.sites.get(pod.node)):
             return _UNKNOWN_NODE
         if site.agent:  # It may be about to say that the node is shared.
-            with anyio.move_on_after(FIRST_WORD_PATIENCE):
+            with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
                 await site.agent.heard.wait()
         async with site.lock:
             if refusal := await self._recheck(pod, site):
@@ -126,7 +126,7 @@ class Verbs:
                 raise
         return None
 
-    async def _recheck(self, pod: Pod, site: Site) -> Refusal | None:
+    async def _recheck(self, pod: KubePod, site: NodeInfo) -> Rejection | None:
         """By what the API server and the agent say now."""
         if not site.standing:
             return _UNKNOWN_NODE
@@ -140,16 +140,16 @@ class Verbs:
             return _UNKNOWN_NODE
         return judge(pod, site.stand([*expected, *listed], report, without=[pod.uid]))
 
-    def _standing(self, pod: Pod, name: str) -> Standing | None:
+    def _standing(self, pod: KubePod, name: str) -> NodeCapacity | None:
         if not (site := self._cluster.sites.get(name)):
             return None
-        return site.restand(without=[pod.uid]) if pod.uid in site.expected else site.standing
+        return site.recompute(without=[pod.uid]) if pod.uid in site.expected else site.standing
 
 
-def _judge_all(pod: Pod, standings: Mapping[str, Standing | None]) -> dict[str, Refusal]:
+def _judge_all(pod: KubePod, standings: Mapping[str, NodeCapacity | None]) -> dict[str, Rejection]:
     verdicts = ((n, judge(pod, s) if s else _UNKNOWN_NODE) for n, s in standings.items())
     return {name: refusal for name, refusal in verdicts if refusal}
 
 
-def _soonest(refusals: Mapping[str, Refusal]) -> Until:
+def _soonest(refusals: Mapping[str, Rejection]) -> Until:
     return min(refusal.until for refusal in refusals.values())

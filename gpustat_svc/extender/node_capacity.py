@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpustat_svc.extender.budgets import Devices, Room, charge, empty_room, tightest
-from gpustat_svc.extender.rejection import Refusal
-from gpustat_svc.kube.objects import Node, Pod
-from gpustat_svc.model.devices import memories_of
+from gpustat_svc.extender.budgets import DeviceBudget, Devices, charge, empty_room, tightest
+from gpustat_svc.extender.rejection import Rejection
+from gpustat_svc.kube.objects import KubeNode, KubePod
+from gpustat_svc.model.devices import memory_groups
 from gpustat_svc.model.resources import GPU, SHARED, resource_names
 from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Snapshot
 
@@ -20,53 +20,53 @@ class Report(NamedTuple):
     """An agent's last word, and why that is not to be relied on, if it is not."""
 
     snapshot: Snapshot | None = None
-    trouble: Refusal | None = Refusal("had a GPU agent that is yet to answer")
+    trouble: Rejection | None = Rejection("had a GPU agent that is yet to answer")
 
 
 @dataclass(slots=True)
-class Standing:
+class NodeCapacity:
     shared: bool
-    trouble: Refusal | None = None
-    rooms: Sequence[Room] = ()
+    trouble: Rejection | None = None
+    rooms: Sequence[DeviceBudget] = ()
     # It may prove not to be shared, with no event in the cluster.
     doubtful: bool = False
     # Some of its charges are for bindings that the watch is yet to show.
     unsettled: bool = False
 
 
-def take_standing(node: Node, pods: Collection[Pod], report: Report) -> Standing:
+def take_standing(node: KubeNode, pods: Collection[KubePod], report: Report) -> NodeCapacity:
     snapshot = report.snapshot or Snapshot()
     trouble = report.trouble or _hidden_gpus(node, snapshot)
     by_label = _exceeds_its_labels(node)
     if not by_label and not _is_shared_by_agent(node, snapshot, trusted=not trouble):
-        return Standing(shared=False)
+        return NodeCapacity(shared=False)
     if trouble:
-        return Standing(shared=True, trouble=trouble, doubtful=not by_label)
-    rooms = {empty_room(gpu, group): group for gpu in snapshot.gpus for group in memories_of(gpu)}
+        return NodeCapacity(shared=True, trouble=trouble, doubtful=not by_label)
+    rooms = {empty_room(gpu, group): group for gpu in snapshot.gpus for group in memory_groups(gpu)}
     resources = {*node.allocatable, *(name for pod in pods for name in pod.replicas)}
     behind = {resource: _behind(resource, rooms, snapshot) for resource in resources}
     asked = snapshot.gpus[0].sharing.placement_time.ToNanoseconds() / 1e9 if snapshot.gpus else 0
     charge(rooms, behind, pods, asked)
     for resource, count in node.allocatable.items():
         if not behind[resource]:
-            unknown = Refusal(f"had a GPU agent that knows no device behind {resource}")
-            rooms[Room(resource, trouble=unknown, resources=(resource,))] = ()
+            unknown = Rejection(f"had a GPU agent that knows no device behind {resource}")
+            rooms[DeviceBudget(resource, trouble=unknown, resources=(resource,))] = ()
         elif not _is_whole(count, [rooms[room] for room in behind[resource]]):
             for room in behind[resource]:
                 room.resources += (resource,)
     # As time-slicing is turned off, the node's count falls a moment before the agent's.
     doubtful = not by_label and _replica_count(snapshot) > sum(node.allocatable.values())
-    return Standing(True, rooms=tightest(r for r in rooms if r.resources), doubtful=doubtful)
+    return NodeCapacity(True, rooms=tightest(r for r in rooms if r.resources), doubtful=doubtful)
 
 
-def _exceeds_its_labels(node: Node) -> bool:
+def _exceeds_its_labels(node: KubeNode) -> bool:
     totals: Counter[str] = Counter()
     for resource, count in node.allocatable.items():
         totals[resource.removesuffix(SHARED)] += max(count, node.capacity.get(resource, 0))
     return any(count > node.labelled.get(name, count) for name, count in totals.items())
 
 
-def _is_shared_by_agent(node: Node, snapshot: Snapshot, *, trusted: bool) -> bool:
+def _is_shared_by_agent(node: KubeNode, snapshot: Snapshot, *, trusted: bool) -> bool:
     """Even an agent that is now out of reach is believed where it said that the node is."""
     if not node.allocatable:
         return False
@@ -91,23 +91,25 @@ def _devices(snapshot: Snapshot) -> Iterator[Gpu | MigDevice]:
         yield from gpu.mig_devices
 
 
-def _hidden_gpus(node: Node, snapshot: Snapshot) -> Refusal | None:
+def _hidden_gpus(node: KubeNode, snapshot: Snapshot) -> Rejection | None:
     """A replica could lie on a GPU that the agent does not show."""
     summary = "had a GPU agent that does not show every GPU"
     if snapshot.filtering_active:
-        return Refusal(summary, "unset its CUDA_VISIBLE_DEVICES")
+        return Rejection(summary, "unset its CUDA_VISIBLE_DEVICES")
     seen = _device_count(snapshot)
     if seen < (labelled := node.labelled.get(GPU, 1)):
-        return Refusal(summary, f"it shows {seen} of {labelled}")
+        return Rejection(summary, f"it shows {seen} of {labelled}")
     counted = _replica_count(snapshot)
     # Only the kubelet's own count is sure to be current.
     from_kubelet = snapshot.gpus[0].sharing.HasField("placement_time")
     if from_kubelet and 0 < counted < (advertised := sum(node.allocatable.values())):
-        return Refusal(summary, f"it accounts for {counted} of {advertised} replicas")
+        return Rejection(summary, f"it accounts for {counted} of {advertised} replicas")
     return None
 
 
-def _behind(resource: str, rooms: Mapping[Room, Devices], snapshot: Snapshot) -> list[Room]:
+def _behind(
+    resource: str, rooms: Mapping[DeviceBudget, Devices], snapshot: Snapshot
+) -> list[DeviceBudget]:
     """Where the agent does not name the resource, every device that could go by that name."""
     devices = [(room, device) for room, group in rooms.items() for device in group]
     if named := {room: None for room, d in devices if d.sharing.resource_name == resource}:

@@ -8,14 +8,14 @@ from typing import Any
 
 from aiohttp import web
 
-from gpustat_svc.extender.extender import Verbs
+from gpustat_svc.extender.extender import Extender
 from gpustat_svc.extender.rejection import Until
 
 # Without nodeCacheCapable, a request holds every node in full.
 MAX_REQUEST_BYTES = 256 << 20
 
 
-def make_app(verbs: Verbs) -> web.Application:
+def make_app(verbs: Extender) -> web.Application:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.router.add_post("/filter", partial(_filter, verbs))
     app.router.add_post("/preempt", partial(_preempt, verbs))
@@ -23,7 +23,7 @@ def make_app(verbs: Verbs) -> web.Application:
     return app
 
 
-async def _filter(verbs: Verbs, request: web.Request) -> web.Response:
+async def _filter(verbs: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderArgs"):
         arguments = await _arguments(request)
         pod, nodes = verbs.read_pod(arguments["pod"]), arguments.get("nodes")
@@ -42,7 +42,7 @@ async def _filter(verbs: Verbs, request: web.Request) -> web.Response:
     )
 
 
-async def _preempt(verbs: Verbs, request: web.Request) -> web.Response:
+async def _preempt(verbs: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderPreemptionArgs"):
         arguments = await _arguments(request)
         pod = verbs.read_pod(arguments["pod"])
@@ -61,7 +61,7 @@ async def _preempt(verbs: Verbs, request: web.Request) -> web.Response:
     return web.json_response({"NodeNameToMetaVictims": kept})
 
 
-async def _bind(verbs: Verbs, request: web.Request) -> web.Response:
+async def _bind(verbs: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderBindingArgs"):
         arguments = await _arguments(request)
         given = _texts(*(arguments[key] for key in ("podnamespace", "podname", "poduid", "node")))

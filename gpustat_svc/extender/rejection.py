@@ -12,7 +12,7 @@ class Until(IntEnum):
     THE_POD_CHANGES = auto()
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     """Its text follows a node's name, or the scheduler's "3 node(s)"."""
 
     summary: str  # The same on every node that has this reason.

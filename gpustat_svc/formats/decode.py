@@ -8,18 +8,18 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
-from gpustat_svc.formats.go_yaml import Node, as_text, expect, mismatch
+from gpustat_svc.formats.go_yaml import YamlNode, as_text, expect, mismatch
 from gpustat_svc.formats.limits import InputError, Uint32
 from gpustat_svc.text import quoted
 
 T = TypeVar("T")
 # Takes a value that is not null, and its key for messages.
-Decoder = Callable[[Node, str], Any]
+Decoder = Callable[[YamlNode, str], Any]
 
 _RANGES: dict[Any, range] = {int: range(-(1 << 63), 1 << 63), Uint32: range(1 << 32)}
 
 
-def decode(kind: type[T], node: Node) -> T:
+def decode(kind: type[T], node: YamlNode) -> T:
     """Raises InputError."""
     result: T = _decoder(kind)(node, "the file")  # type: ignore[arg-type]
     return result
@@ -43,7 +43,7 @@ def _decoder(kind: Any) -> Decoder:
     return _flag if kind is bool else _text
 
 
-def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: Node, key: str) -> Any:
+def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: YamlNode, key: str) -> Any:
     values = {}
     # Keys match in any case. Of two spellings, Go sees the one that sorts last.
     for name, child in sorted(expect(dict, "a mapping", node, key).items()):
@@ -58,7 +58,7 @@ def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: Node, key: 
     return kind(line=node.line, **values)
 
 
-def _items(kind: Any, node: Node, key: str) -> tuple[Any, ...]:
+def _items(kind: Any, node: YamlNode, key: str) -> tuple[Any, ...]:
     decoder, entry, items = _decoder(kind), f"each entry of {key}", []
     for item in expect(list, "a list", node, key):
         if item.value is not None:
@@ -72,20 +72,20 @@ def _items(kind: Any, node: Node, key: str) -> tuple[Any, ...]:
     return tuple(items)
 
 
-def _labels(node: Node, key: str) -> dict[str, str]:
+def _labels(node: YamlNode, key: str) -> dict[str, str]:
     labels = expect(dict, "a mapping", node, key).items()
     return {name: "" if n.value is None else _text(n, quoted(name)) for name, n in labels}
 
 
-def _text(node: Node, key: str) -> str:
+def _text(node: YamlNode, key: str) -> str:
     return as_text(expect(str | int | float, "text", node, key))
 
 
-def _flag(node: Node, key: str) -> bool:
+def _flag(node: YamlNode, key: str) -> bool:
     return bool(expect(bool, "true or false", node, key))
 
 
-def _integer(allowed: range, node: Node, key: str) -> int:
+def _integer(allowed: range, node: YamlNode, key: str) -> int:
     value = (
         int(node.value) if isinstance(node.value, float) and node.value.is_integer() else node.value
     )

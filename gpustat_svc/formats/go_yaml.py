@@ -46,23 +46,23 @@ _FOREIGN_COMMENT = re.compile(r"(^|\s)/[/*]")
 _TAG_TYPES = {"null": type(None), "bool": bool, "int": int, "float": float}
 
 
-class Node(NamedTuple):
-    value: "Scalar | list[Node] | dict[str, Node]"
+class YamlNode(NamedTuple):
+    value: "Scalar | list[YamlNode] | dict[str, YamlNode]"
     line: int
 
 
-def load(data: bytes) -> Node:
+def load(data: bytes) -> YamlNode:
     """The first document, read strictly; any others are ignored. Raises InputError."""
-    return next(_documents(decoded(data), strict=True), Node(None, 1))
+    return next(_documents(decoded(data), strict=True), YamlNode(None, 1))
 
 
-def load_all(data: bytes) -> list[Node]:
+def load_all(data: bytes) -> list[YamlNode]:
     """The documents that are not empty. Of two equal keys, the later wins. Raises InputError."""
     text = decoded(data).replace("\n\ufeff", "\n")  # Files that were joined may each have had one.
     return [node for node in _documents(text, strict=False) if node.value is not None]
 
 
-def _documents(text: str, *, strict: bool) -> Iterator[Node]:
+def _documents(text: str, *, strict: bool) -> Iterator[YamlNode]:
     try:
         yield from _Builder(text, strict).documents()
     except yaml.MarkedYAMLError as error:
@@ -94,14 +94,14 @@ def as_text(value: bool | int | float | str) -> str:
     return _float_text(value) if isinstance(value, float) else str(value)
 
 
-def expect(kind: Any, words: str, node: Node, key: str) -> Any:
+def expect(kind: Any, words: str, node: YamlNode, key: str) -> Any:
     """The node's value, which must be of this type. Raises InputError."""
     if not isinstance(node.value, kind):
         raise mismatch(words, node, key)
     return node.value
 
 
-def mismatch(words: str, node: Node, key: str) -> InputError:
+def mismatch(words: str, node: YamlNode, key: str) -> InputError:
     value = node.value
     found = {"list": "a list", "dict": "a mapping", "NoneType": "empty"}.get(type(value).__name__)
     found = found or (f"the text {quoted(value)}" if isinstance(value, str) else str(value).lower())
@@ -115,7 +115,7 @@ def _line_at(text: str, position: int) -> int:
 class _Anchor(NamedTuple):
     """A value, and what each use of it counts against the limits."""
 
-    node: Node
+    node: YamlNode
     values: int
     characters: int
     height: int
@@ -131,14 +131,14 @@ class _Builder:
         self._values = self._characters = self._deepest = 0
         self._in_brackets = False
 
-    def documents(self) -> Iterator[Node]:
+    def documents(self) -> Iterator[YamlNode]:
         self._next()  # The stream's start.
         while not isinstance(self._next(), yaml.StreamEndEvent):
             node = self._node(self._next(), 1)
             self._next()  # The document's end, which may not be as it should.
             yield node
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if not (anchor := self._anchors.get(event.anchor or "")):
@@ -157,25 +157,25 @@ class _Builder:
         self._deepest = max(deepest, self._deepest)
         return node
 
-    def _plain_node(self, event: Any, depth: int, line: int) -> Node:
+    def _plain_node(self, event: Any, depth: int, line: int) -> YamlNode:
         if isinstance(event, yaml.ScalarEvent):
             self._count(1, len(event.value), depth - 1, line)
-            return Node(self._scalar(event, line), line)
+            return YamlNode(self._scalar(event, line), line)
         self._count(1, 0, depth, line)
         outer, self._in_brackets = self._in_brackets, bool(event.flow_style)
         read = self._mapping if isinstance(event, yaml.MappingStartEvent) else self._sequence
-        node = Node(read(depth + 1), line)
+        node = YamlNode(read(depth + 1), line)
         self._in_brackets = outer
         return node
 
-    def _sequence(self, depth: int) -> list[Node]:
+    def _sequence(self, depth: int) -> list[YamlNode]:
         items = []
         while not isinstance(event := self._next(), yaml.SequenceEndEvent):
             items.append(self._node(event, depth))
         return items
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        mapping: dict[str, Node] = {}
+    def _mapping(self, depth: int) -> dict[str, YamlNode]:
+        mapping: dict[str, YamlNode] = {}
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             key, line = self._node(event, depth)
             node = self._node(self._next(), depth)
@@ -183,7 +183,7 @@ class _Builder:
                 raise InputError(f"line {line}: a key must be text")
             merges = key == "<<" and not getattr(event, "style", None)
             for name, value in (
-                _merged(node) if merges else [(as_text(key), Node(node.value, line))]
+                _merged(node) if merges else [(as_text(key), YamlNode(node.value, line))]
             ):
                 if self._strict and name in mapping:  # Even where it overrides a merged key.
                     raise InputError(f"line {line}: the key {quoted(name)} is given twice")
@@ -217,8 +217,8 @@ class _Builder:
             )
 
 
-def _merged(node: Node) -> list[tuple[str, Node]]:
-    entries: list[tuple[str, Node]] = []
+def _merged(node: YamlNode) -> list[tuple[str, YamlNode]]:
+    entries: list[tuple[str, YamlNode]] = []
     for source, line in node.value if isinstance(node.value, list) else [node]:
         if not isinstance(source, dict):
             raise InputError(f"line {line}: << takes a mapping, or a list of them")

@@ -15,12 +15,12 @@ MAX_LINKS = 40
 T = TypeVar("T")
 
 
-class Lack(Enum):
+class PathStatus(Enum):
     ABSENT = "absent"
     UNSEEN = "unseen"  # It may well exist on the host.
 
 
-class Entry(NamedTuple):
+class FileStat(NamedTuple):
     mode: int
     major: int = 0
     minor: int = 0
@@ -39,7 +39,7 @@ def in_container(environment: Mapping[str, str]) -> bool:
     return any(map(os.path.lexists, marks)) or any(name in environment for name in variables)
 
 
-class Host:
+class HostFiles:
     """Asks the system about each path once, so that `changed` can tell when to look again.
 
     Symlinks are followed as the host would, with `root` for its `/`. If `root` may not be the
@@ -54,17 +54,21 @@ class Host:
     def changed(self) -> bool:
         return any(ask(path) != answer for (ask, path), answer in self._answers.items())
 
-    def look(self, path: str, *, follow: bool = True) -> Entry | Lack:
+    def look(self, path: str, *, follow: bool = True) -> FileStat | PathStatus:
         real = self._resolve(path, follow)
         found = self._ask(_lstat, self._root + real)
-        return Lack.UNSEEN if found is Lack.ABSENT and not self._would_show(real) else found
+        return (
+            PathStatus.UNSEEN
+            if found is PathStatus.ABSENT and not self._would_show(real)
+            else found
+        )
 
     def locate(self, path: str) -> str:
         """Where the host's path is from here."""
         return self._root + self._resolve(path, follow=True)
 
-    def names_in(self, directory: str) -> list[str] | Lack:
-        if isinstance(found := self.look(directory), Lack):
+    def names_in(self, directory: str) -> list[str] | PathStatus:
+        if isinstance(found := self.look(directory), PathStatus):
             return found
         return self._ask(_listdir, self.locate(directory))
 
@@ -95,7 +99,7 @@ class Host:
             elif part not in ("", "."):
                 step = f"{done}/{part}"
                 found = self._ask(_lstat, self._root + step)
-                if isinstance(found, Lack):
+                if isinstance(found, PathStatus):
                     return "/".join([step, *reversed(pending)])
                 if not (stat.S_ISLNK(found.mode) and (pending or follow)):
                     done = step
@@ -112,7 +116,7 @@ class Host:
         if not self._certain:
             return False
         parent = path.rpartition("/")[0]
-        if parent.endswith("/cdi") and isinstance(self.look(parent), Entry):
+        if parent.endswith("/cdi") and isinstance(self.look(parent), FileStat):
             return True
         top = self._ask(_is_filled, f"{self._root}/{path.split('/')[1]}")
         if top is not None:  # An empty /dev or /run is a mount that did not come along.
@@ -120,18 +124,18 @@ class Host:
         return all(self._ask(_is_filled, f"{self._root}/{name}") for name in ("dev", "etc", "usr"))
 
 
-def _lstat(path: str) -> Entry | Lack:
+def _lstat(path: str) -> FileStat | PathStatus:
     try:
         found = os.lstat(path)
     except (OSError, ValueError) as error:
         return _lack(error)
     if stat.S_ISREG(found.st_mode):
         stamp = (found.st_ino, found.st_mtime_ns, found.st_ctime_ns)
-        return Entry(found.st_mode, size=found.st_size, stamp=stamp)
-    return Entry(found.st_mode, os.major(found.st_rdev), os.minor(found.st_rdev))
+        return FileStat(found.st_mode, size=found.st_size, stamp=stamp)
+    return FileStat(found.st_mode, os.major(found.st_rdev), os.minor(found.st_rdev))
 
 
-def _listdir(path: str) -> list[str] | Lack:
+def _listdir(path: str) -> list[str] | PathStatus:
     try:
         return sorted(os.listdir(path), key=os.fsencode)  # noqa: PTH208
     except OSError as error:
@@ -150,9 +154,13 @@ def _is_filled(directory: str) -> bool | None:
         with os.scandir(directory) as entries:
             return any(entry.name != "cdi" for entry in entries)  # That is often mounted alone.
     except (OSError, ValueError) as error:
-        return None if _lack(error) is Lack.ABSENT else False
+        return None if _lack(error) is PathStatus.ABSENT else False
 
 
-def _lack(error: Exception) -> Lack:
+def _lack(error: Exception) -> PathStatus:
     absent = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-    return Lack.UNSEEN if isinstance(error, OSError) and error.errno not in absent else Lack.ABSENT
+    return (
+        PathStatus.UNSEEN
+        if isinstance(error, OSError) and error.errno not in absent
+        else PathStatus.ABSENT
+    )

@@ -14,7 +14,7 @@ from kubernetes_asyncio import client
 
 from gpustat_svc.errors import StartError
 from gpustat_svc.kube import credentials
-from gpustat_svc.kube.objects import Json, Pod
+from gpustat_svc.kube.objects import Json, KubePod
 
 TIMEOUT = 10
 PAGE_SIZE = 500
@@ -52,7 +52,7 @@ class Api:
         listed = await self._json(self._core.list_pod_for_all_namespaces, field_selector=selector)
         return list(listed["items"])
 
-    async def bind(self, pod: Pod) -> None:
+    async def bind(self, pod: KubePod) -> None:
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",

@@ -14,7 +14,7 @@ GONE = 410  # The version is too old to watch from.
 log = logging.getLogger(__name__)
 
 
-class Mirror:
+class Informer:
     def __init__(
         self, api: Api, kind: Kind, put: Callable[[Json], None], drop: Callable[[str], None]
     ) -> None:

@@ -24,7 +24,7 @@ _FACTORS = {p.strip(): Decimal(1000) ** power for power, p in enumerate("num kMG
 _FACTORS |= {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", start=1)}
 
 
-class Pod(NamedTuple):
+class KubePod(NamedTuple):
     uid: str
     namespace: str
     name: str
@@ -38,7 +38,7 @@ class Pod(NamedTuple):
     nominated: bool  # Other pods are being evicted for it.
 
 
-class Node(NamedTuple):
+class KubeNode(NamedTuple):
     name: str
     address: str
     allocatable: Mapping[str, int]  # Of each GPU resource that it has.
@@ -47,12 +47,12 @@ class Node(NamedTuple):
     labelled: Mapping[str, int]
 
 
-def read_pod(pod: Json, default_memory: int | None) -> Pod:
+def read_pod(pod: Json, default_memory: int | None) -> KubePod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
     declared = (metadata.get("annotations") or {}).get(ANNOTATION)
     memory = None if declared is None else declared_size(declared)
     started = status.get("startTime")
-    return Pod(
+    return KubePod(
         uid=metadata.get("uid", ""),
         namespace=metadata.get("namespace", ""),
         name=metadata.get("name", ""),
@@ -67,11 +67,11 @@ def read_pod(pod: Json, default_memory: int | None) -> Pod:
     )
 
 
-def read_node(node: Json) -> Node:
+def read_node(node: Json) -> KubeNode:
     status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
     addresses = (a["address"] for a in status.get("addresses") or () if a["type"] == "InternalIP")
     counts = {k.removesuffix(".count"): v for k, v in labels.items() if k.endswith(".count")}
-    return Node(
+    return KubeNode(
         name=node["metadata"]["name"],
         address=next(addresses, ""),
         allocatable=_gpu_resources(status.get("allocatable") or {}),

@@ -34,7 +34,7 @@ READING_FIELDS = (
 )
 
 
-def unread(
+def unreadable_gpu(
     index: int, uuid: str, reason: MissingReason.ValueType, condition: Condition | None = None
 ) -> Gpu:
     """The entry of a GPU that gave no readings."""
@@ -52,7 +52,7 @@ def was_read(gpu: Gpu) -> bool:
     return gpu.health.state != HEALTH_STATE_UNKNOWN
 
 
-def instance_of(device: MigDevice) -> tuple[int, int]:
+def mig_instance_ids(device: MigDevice) -> tuple[int, int]:
     """Its GPU and compute instance. An unknown id is -1: as 0, it would pass for a sibling's."""
     return (
         device.gpu_instance_id if device.HasField("gpu_instance_id") else -1,
@@ -60,27 +60,27 @@ def instance_of(device: MigDevice) -> tuple[int, int]:
     )
 
 
-def is_divided(device: Gpu | MigDevice) -> bool:
+def is_mig_parent(device: Gpu | MigDevice) -> bool:
     """Whether it is a GPU in MIG mode, which no program can use as a whole."""
     return isinstance(device, Gpu) and (device.mig_enabled or bool(device.mig_devices))
 
 
-def mig_failed(gpu: Gpu) -> bool:
+def mig_query_failed(gpu: Gpu) -> bool:
     """Whether the GPU may have MIG devices that this reading does not list."""
     failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)
     return any(field in ("mig_enabled", "mig_devices") for field in failed)
 
 
-def memories_of(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
+def memory_groups(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
     """The GPU, then its MIG devices, grouped by the GPU instance whose memory they share."""
     groups = defaultdict(list)
     for device in gpu.mig_devices:
-        instance, _compute_instance = instance_of(device)
+        instance, _compute_instance = mig_instance_ids(device)
         # Without an id, only a profile like 1c.3g.20gb shows that it has siblings.
         alone = instance < 0 and device.profile and "c." not in device.profile
         groups[device.uuid if alone else instance].append(device)
     return [[gpu], *groups.values()]
 
 
-def can_work(gpu: Gpu) -> bool:
+def is_usable(gpu: Gpu) -> bool:
     return gpu.health.state in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED)

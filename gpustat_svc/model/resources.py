@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpustat_svc.model.devices import is_divided
+from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 PREFIX = "nvidia.com/"
@@ -13,7 +13,7 @@ SHARED = ".shared"
 def resource_names(gpus: Sequence[Gpu], mig_strategy: str) -> Iterator[tuple[str, str]]:
     """Each device that the plugin would find, and its resource before any renaming."""
     for gpu in gpus:
-        if mig_strategy == "none" or not is_divided(gpu):
+        if mig_strategy == "none" or not is_mig_parent(gpu):
             if gpu.uuid:
                 yield gpu.uuid, GPU
             continue

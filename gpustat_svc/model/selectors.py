@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpustat_svc.model.devices import instance_of, mig_failed
+from gpustat_svc.model.devices import mig_instance_ids, mig_query_failed
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu
 
 _INDEX = re.compile(r"[0-9]{1,9}")
@@ -18,35 +18,35 @@ _REPLICA = re.compile(r"(.+)(?:::|/vgpu)[0-9]{1,9}")
 _GKE_NAME = re.compile(r"nvidia[0-9]{1,9}(/gi[0-9]{1,9})?")
 
 
-class Device(NamedTuple):
+class DeviceRef(NamedTuple):
     """A whole GPU, or one MIG device of it."""
 
     gpu_index: int
     mig_uuid: str = ""
 
 
-def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
     """All that an index, a UUID or the start of one could mean. None if it is none of these."""
     if _INDEX.fullmatch(text):
-        return [Device(gpu.index) for gpu in gpus if gpu.index == int(text)]
+        return [DeviceRef(gpu.index) for gpu in gpus if gpu.index == int(text)]
     if not _UUID_PREFIX.fullmatch(text):
         return None
     prefix = text.lower()
-    found = [Device(gpu.index) for gpu in gpus if gpu.uuid.lower().startswith(prefix)]
+    found = [DeviceRef(gpu.index) for gpu in gpus if gpu.uuid.lower().startswith(prefix)]
     path = _MIG_PATH.fullmatch(text)
     for gpu in gpus:
         for device in gpu.mig_devices:
             at_path = (
                 path
                 and gpu.uuid.lower().startswith(path[1].lower())
-                and instance_of(device) == (int(path[2]), int(path[3]))
+                and mig_instance_ids(device) == (int(path[2]), int(path[3]))
             )
             if at_path or (not path and device.uuid.lower().startswith(prefix)):
-                found.append(Device(gpu.index, device.uuid))
+                found.append(DeviceRef(gpu.index, device.uuid))
     return found
 
 
-def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
     """As above. NVML pads the domain to eight digits, and lspci to four or not at all."""
     if not (wanted := _PCI_BUS_ID.fullmatch(text)):
         return None
@@ -56,25 +56,25 @@ def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
         if not own or own[2].lower() != wanted[2].lower():
             continue
         if wanted[1] is None or int(wanted[1], 16) == int(own[1] or "0", 16):
-            found.append(Device(gpu.index))
+            found.append(DeviceRef(gpu.index))
     return found
 
 
-def by_gke_name(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+def by_gke_name(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
     """As above."""
     if not _GKE_NAME.fullmatch(text):
         return None
     return [device for name, device in gke_names(gpus) if name == text]
 
 
-def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Device]]:
+def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, DeviceRef]]:
     """Such as nvidia0 and nvidia0/gi3. The first number is the device's minor, not its index."""
     for gpu in gpus:
         if gpu.HasField("minor_number"):
             name = f"nvidia{gpu.minor_number}"
-            yield name, Device(gpu.index)
+            yield name, DeviceRef(gpu.index)
             for device in gpu.mig_devices:
-                yield f"{name}/gi{instance_of(device)[0]}", Device(gpu.index, device.uuid)
+                yield f"{name}/gi{mig_instance_ids(device)[0]}", DeviceRef(gpu.index, device.uuid)
 
 
 def without_replica(text: str) -> str:
@@ -82,24 +82,24 @@ def without_replica(text: str) -> str:
     return match[1] if (match := _REPLICA.fullmatch(text)) else text
 
 
-def restrict(gpus: Iterable[Gpu], devices: Collection[Device]) -> list[Gpu]:
+def restrict(gpus: Iterable[Gpu], devices: Collection[DeviceRef]) -> list[Gpu]:
     """The GPUs among `devices`. One that is there only by MIG devices is cut down to those."""
     kept = []
     for gpu in gpus:
-        if Device(gpu.index) in devices:
+        if DeviceRef(gpu.index) in devices:
             kept.append(gpu)
-        elif uuids := {d.uuid for d in gpu.mig_devices if Device(gpu.index, d.uuid) in devices}:
-            kept.append(with_only(gpu, uuids))
+        elif uuids := {d.uuid for d in gpu.mig_devices if DeviceRef(gpu.index, d.uuid) in devices}:
+            kept.append(with_mig_devices(gpu, uuids))
     return kept
 
 
-def with_only(gpu: Gpu, mig_uuids: Collection[str]) -> Gpu:
+def with_mig_devices(gpu: Gpu, mig_uuids: Collection[str]) -> Gpu:
     """A copy of the GPU with only these MIG devices and their processes."""
     part = Gpu()
     part.CopyFrom(gpu)
     del part.mig_devices[:], part.processes[:]
     part.mig_devices.extend(device for device in gpu.mig_devices if device.uuid in mig_uuids)
     part.processes.extend(process for process in gpu.processes if process.mig_uuid in mig_uuids)
-    if mig_failed(gpu) and all(missing.field != "processes" for missing in gpu.missing):
+    if mig_query_failed(gpu) and all(missing.field != "processes" for missing in gpu.missing):
         part.missing.add(field="processes", reason=MISSING_REASON_FAILED)  # None could be placed.
     return part

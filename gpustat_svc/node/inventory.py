@@ -1,8 +1,8 @@
 """Tells CDI which GPUs there are, as far as they are visible."""
 
-from gpustat_svc.cdi.mapping import Inventory, Unit
-from gpustat_svc.model.devices import instance_of, mig_failed
-from gpustat_svc.model.selectors import Device
+from gpustat_svc.cdi.mapping import Inventory, VisibleDevice
+from gpustat_svc.model.devices import mig_instance_ids, mig_query_failed
+from gpustat_svc.model.selectors import DeviceRef
 from gpustat_svc.sources import outages
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
@@ -13,16 +13,16 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
     units, whole_count = [], 0
     for gpu in publication.gpus:
         minor = gpu.minor_number if gpu.HasField("minor_number") else None
-        if visibility.shows(Device(gpu.index)):
+        if visibility.shows(DeviceRef(gpu.index)):
             whole_count += 1
-            units.append(Unit(gpu.uuid, gpu.index, minor, divided=gpu.mig_enabled))
+            units.append(VisibleDevice(gpu.uuid, gpu.index, minor, divided=gpu.mig_enabled))
         for device in gpu.mig_devices:
-            units.append(Unit(device.uuid, gpu.index, minor, instance_of(device)))
+            units.append(VisibleDevice(device.uuid, gpu.index, minor, mig_instance_ids(device)))
     return Inventory(
         units=tuple(unit for unit in units if unit.uuid),
         driver_version=publication.header.driver_version,
         # A GPU that gave no readings counts too: its MIG devices are among those that it lacks.
-        readable=not publication.error_code and not any(map(mig_failed, publication.gpus)),
+        readable=not publication.error_code and not any(map(mig_query_failed, publication.gpus)),
         library_absent=publication.error_code == outages.NOT_FOUND,
         hides=state.filtering_active and not 0 < whole_count == state.total_system_gpus,
         confined=state.nvidia_visible_devices not in ("", "all"),

@@ -8,14 +8,14 @@ from typing import TypeVar
 import anyio
 
 import gpustat_svc
-from gpustat_svc.capacity.demand import Need
-from gpustat_svc.capacity.lease_request import Claim, Line
+from gpustat_svc.capacity.demand import ParsedDemand
+from gpustat_svc.capacity.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.cdi.mapping import Inventory
-from gpustat_svc.cdi.monitor import Monitor
+from gpustat_svc.cdi.monitor import CdiMonitor
 from gpustat_svc.cdi.preview import preview
-from gpustat_svc.cdi.runtime import make_runtime
-from gpustat_svc.cdi.state import Survey
-from gpustat_svc.errors import RefusalError
+from gpustat_svc.cdi.runtime import parse_runtime
+from gpustat_svc.cdi.state import CdiState
+from gpustat_svc.errors import ServiceError
 from gpustat_svc.hostfs.host import in_container
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
@@ -27,7 +27,7 @@ from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.publisher import Publisher
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import selector_problem
-from gpustat_svc.telemetry.stream import Pace, Stream
+from gpustat_svc.telemetry.stream import Stream, StreamOptions
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import GpuFiltering, Runtime
@@ -50,7 +50,7 @@ class Node:
         publisher = Publisher(self._visibility, settings.fatal_xids, environment.get("NODE_NAME"))
         self.feed = Feed(_source(settings), publisher, settings.interval)
         self._tenancy = Tenancy(settings, self._visibility, self.feed)
-        self._cdi = Monitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
+        self._cdi = CdiMonitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
         self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
         self._closing = False
 
@@ -79,43 +79,45 @@ class Node:
         self._admit_stream()
         if _can_check(query, first):
             self._checked_view(first, query)
-        pace = Pace(interval or self.settings.interval, changes_only)
+        pace = StreamOptions(interval or self.settings.interval, changes_only)
         with self.feed.subscribe(query, pace, first) as stream:
             yield stream
 
-    async def find_fit(self, need: Need) -> FindFitResponse:
-        need, leases = await self._checked_need(need), self._tenancy.leases
+    async def find_fit(self, demand: ParsedDemand) -> FindFitResponse:
+        demand, leases = await self._checked_demand(demand), self._tenancy.leases
         publication = await self.feed.get(max_age=0)
         if leases.releasing:  # A caller who has just released a lease expects to see its memory.
             publication = await self.feed.get(max_age=0)
         if publication.error_code:
             raise _refusal(publication.header.error)
-        fit = leases.find_fit(need)
+        fit = leases.find_fit(demand)
         return FindFitResponse(fits=bool(fit.uuids), uuids=fit.uuids, verdicts=fit.verdicts)
 
     @asynccontextmanager
-    async def hold_lease(self, claim: Claim, owner: ProcessRef | None) -> AsyncIterator[Line]:
-        if not claim.reclaims:  # A reclaim must not lose its place by waiting for the driver.
-            claim.need = await self._checked_need(claim.need)
-        await self._tenancy.identify(claim.promise, owner)
+    async def hold_lease(
+        self, request: LeaseRequest, owner: ProcessRef | None
+    ) -> AsyncIterator[ResponseSlot]:
+        if not request.reclaims:  # A reclaim must not lose its place by waiting for the driver.
+            request.demand = await self._checked_demand(request.demand)
+        await self._tenancy.identify(request.reservation, owner)
         self._admit_stream()
-        with self._tenancy.leases.hold(claim) as line:
-            yield line
+        with self._tenancy.leases.hold(request) as responses:
+            yield responses
 
     async def config(self, listen_addresses: Sequence[str], runtime: Runtime) -> GetConfigResponse:
-        checked_runtime = make_runtime(runtime)
+        checked_runtime = parse_runtime(runtime)
         if not (survey := await self._survey()):
-            cdi = self._cdi.no_report()
+            cdi = self._cdi.unavailable_report()
         elif checked_runtime.gvisor:
             cdi = await self._examine(survey.report, checked_runtime)
         else:
-            cdi = survey.usual_report
+            cdi = survey.default_report
         header = (await self.feed.get()).header
         config = GetConfigResponse(
             gpu_filtering=self._visibility.state, cdi=cdi, time_slicing=self._tenancy.time_slicing()
         )
         server = config.server
-        server.boot_id = self._tenancy.origins.boot_id
+        server.boot_id = self._tenancy.attributor.boot_id
         server.version = gpustat_svc.__version__
         server.listen_addresses.extend(listen_addresses)
         server.poll_interval.FromNanoseconds(round(self.settings.interval * 1e9))
@@ -133,7 +135,7 @@ class Node:
         self, request: PreviewInjectionRequest, *, probe: bool = False
     ) -> PreviewInjectionResponse:
         """`probe` allows a look at the paths that the request names. Never for a remote caller."""
-        host = self._cdi.new_host() if probe else None
+        host = self._cdi.new_host_files() if probe else None
         return await self._examine(preview, request, await self._needed_survey(), host)
 
     def close(self) -> None:
@@ -148,29 +150,29 @@ class Node:
             raise _shutting_down()
         count = len(self.feed.streams) + self._tenancy.leases.call_count
         if count >= (limit := self.settings.max_streams):
-            raise RefusalError(
+            raise ServiceError(
                 "TOO_MANY_STREAMS",
                 f"The server is at its limit of {limit} streams, leases included (--max-streams).",
             )
 
-    async def _checked_need(self, need: Need) -> Need:
-        query = await self._with_uuids(need.query) if _names_cdi(need.query) else need.query
+    async def _checked_demand(self, demand: ParsedDemand) -> ParsedDemand:
+        query = await self._with_uuids(demand.query) if _names_cdi(demand.query) else demand.query
         publication = await self.feed.get()
         if not publication.error_code and (problem := selector_problem(publication.gpus, query)):
             if problem.code == "DEVICE_NOT_FOUND" and not _can_check(query, publication):
-                raise RefusalError("NO_READING", f"{problem} It may be one that is yet to answer.")
+                raise ServiceError("NO_READING", f"{problem} It may be one that is yet to answer.")
             raise problem
-        return need._replace(query=query)
+        return demand._replace(query=query)
 
     async def _inventory(self) -> Inventory:
         return take_inventory(await self.feed.get(), self._visibility)
 
-    async def _survey(self) -> Survey | None:
+    async def _survey(self) -> CdiState | None:
         return await self._cdi.survey(await self._inventory())
 
-    async def _needed_survey(self) -> Survey:
+    async def _needed_survey(self) -> CdiState:
         if not (survey := await self._survey()):
-            raise _refusal(self._cdi.no_report().findings[0])
+            raise _refusal(self._cdi.unavailable_report().findings[0])
         return survey
 
     async def _examine(self, work: Callable[..., T], *arguments: object) -> T:
@@ -190,7 +192,7 @@ class Node:
         view = publication.view(query)
         if problem := view.problem:
             # A copy: raising the shared one would grow its traceback with every call.
-            raise RefusalError(problem.code, str(problem))
+            raise ServiceError(problem.code, str(problem))
         return view
 
 
@@ -213,9 +215,9 @@ def _names_cdi(query: Query) -> bool:
     return any("=" in device for device in query.devices)
 
 
-def _refusal(finding: Finding) -> RefusalError:
-    return RefusalError(finding.code, f"{finding.message} {finding.fix}")
+def _refusal(finding: Finding) -> ServiceError:
+    return ServiceError(finding.code, f"{finding.message} {finding.fix}")
 
 
-def _shutting_down() -> RefusalError:
-    return RefusalError("SHUTTING_DOWN", "The server is shutting down.")
+def _shutting_down() -> ServiceError:
+    return ServiceError("SHUTTING_DOWN", "The server is shutting down.")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import anyio
 
-from gpustat_svc.capacity.account import Promise
+from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.sharing.attribution.owners import Origin, Origins, owners_of
-from gpustat_svc.sharing.replicas.config_files import Places
-from gpustat_svc.sharing.replicas.monitor import Monitor
+from gpustat_svc.sharing.attribution.owners import Attribution, Attributor, owners_of
+from gpustat_svc.sharing.replicas.config_files import SharingPaths
+from gpustat_svc.sharing.replicas.monitor import ReplicaMonitor
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publisher import Annotator
 from gpustat_svc.telemetry.visibility import Visibility
@@ -21,16 +21,16 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 POLL_PERIOD_WITH_QUEUE = 0.1
 # How long the first reading waits for the sources, so that it does not show held GPUs as idle.
-FIRST_PATIENCE = 3.0
+STARTUP_TIMEOUT_SECONDS = 3.0
 
 
 class Tenancy(Annotator):
     def __init__(self, settings: NodeSettings, visibility: Visibility, feed: Feed) -> None:
         host_root = settings.host_root or Path("/")
-        self.origins = Origins(host_root)
+        self.attributor = Attributor(host_root)
         self.leases = Leases(settings.lease_grace, feed.on_change)
-        self._monitor = Monitor(
-            Places(
+        self._monitor = ReplicaMonitor(
+            SharingPaths(
                 host_root,
                 settings.kubelet_socket,
                 settings.device_plugin_config,
@@ -41,7 +41,7 @@ class Tenancy(Annotator):
         self._visibility = visibility
         self._feed = feed
         self._waited = False
-        self._simulated: dict[int, Origin] = {}
+        self._simulated: dict[int, Attribution] = {}
         feed.annotator = self
 
     async def run(self) -> None:
@@ -51,37 +51,41 @@ class Tenancy(Annotator):
     def time_slicing(self) -> TimeSlicing:
         return self._monitor.report()
 
-    async def identify(self, promise: Promise, process: ProcessRef | None) -> None:
+    async def identify(self, reservation: Reservation, process: ProcessRef | None) -> None:
         """Verify the process that owns it, and find out which pod its owner is or runs in."""
-        if process and (origin := await self.origins.verify(process)):
-            promise.owner, promise.workload = origin.owners[0], origin.workload
-        elif promise.workload and promise.workload.pod_uid and not promise.workload.pod_name:
-            promise.workload = await self.origins.named(promise.workload)
+        if process and (attribution := await self.attributor.verify(process)):
+            reservation.owner, reservation.workload = attribution.owners[0], attribution.workload
+        elif (
+            reservation.workload
+            and reservation.workload.pod_uid
+            and not reservation.workload.pod_name
+        ):
+            reservation.workload = await self.attributor.named(reservation.workload)
 
     async def prepare(self, reading: Snapshot) -> None:
         if not self._waited:
-            with anyio.move_on_after(FIRST_PATIENCE):
+            with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self._monitor.ready.wait()
             self._waited = True
         processes = [process for gpu in reading.gpus for process in gpu.processes]
         if reading.simulated:  # Its PIDs are made up, and may be strangers' here.
             self._simulated = {
-                p.pid: Origin((*owners_of(p.workload),), p.workload, certain=True)
+                p.pid: Attribution((*owners_of(p.workload),), p.workload, certain=True)
                 for p in processes
                 if p.HasField("workload")
             }
             return
-        await self.origins.learn({process.pid for process in processes})
+        await self.attributor.learn({process.pid for process in processes})
         for process in processes:
-            if workload := self.origins.of(process.pid).workload:
+            if workload := self.attributor.of(process.pid).workload:
                 process.workload.CopyFrom(workload)
 
     def annotate(self, header: Snapshot, gpus: Sequence[Gpu], began: float) -> None:
         state = self._visibility.state
         seen_driver = state.HasField("total_system_gpus")
         self._monitor.look_at(gpus, all_shown=not state.filtering_active, seen_driver=seen_driver)
-        origin_of = self._simulated_origin if header.simulated else self.origins.of
-        ledger = Ledger(gpus, origin_of, self._monitor.placements)
+        attribution_of = self._simulated_origin if header.simulated else self.attributor.of
+        ledger = Ledger(gpus, attribution_of, self._monitor.placements)
         self.leases.settle(ledger, header, began)
         ledger.describe(self._monitor.asked_at_ns)
         self._feed.hurry(POLL_PERIOD_WITH_QUEUE if self.leases.has_queue else None)
@@ -90,5 +94,5 @@ class Tenancy(Annotator):
         if self._waited:  # Otherwise the first reading is yet to come, and will have them.
             self._feed.on_change()
 
-    def _simulated_origin(self, pid: int) -> Origin:
-        return self._simulated.get(pid, Origin(certain=True))
+    def _simulated_origin(self, pid: int) -> Attribution:
+        return self._simulated.get(pid, Attribution(certain=True))

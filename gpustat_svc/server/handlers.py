@@ -8,9 +8,9 @@ import grpc
 from grpc import StatusCode
 
 from gpustat_client._errors import CODE_TRAILER
-from gpustat_svc.capacity.demand import make_need
-from gpustat_svc.capacity.lease_request import make_claim
-from gpustat_svc.errors import RefusalError
+from gpustat_svc.capacity.demand import parse_demand
+from gpustat_svc.capacity.lease_request import parse_lease_request
+from gpustat_svc.errors import ServiceError
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import requests
 from gpustat_svc.v1 import gpu_stats_pb2
@@ -85,8 +85,8 @@ class GpuStats:
 
     async def find_fit(self, raw: bytes, context: Context) -> bytes:
         try:
-            need = make_need(requests.decode(gpu_stats_pb2.FindFitRequest, raw).demand)
-            return (await self._node.find_fit(need)).SerializeToString()
+            demand = parse_demand(requests.decode(gpu_stats_pb2.FindFitRequest, raw).demand)
+            return (await self._node.find_fit(demand)).SerializeToString()
         except Exception as error:
             await _abort(context, error)
 
@@ -94,9 +94,9 @@ class GpuStats:
         try:
             request = requests.decode(gpu_stats_pb2.HoldLeaseRequest, raw)
             owner = request.process if request.HasField("process") else None
-            async with self._node.hold_lease(make_claim(request), owner) as line:
+            async with self._node.hold_lease(parse_lease_request(request), owner) as responses:
                 while True:
-                    await context.write(await line.next())
+                    await context.write(await responses.next())
         except grpc.aio.InternalError:
             pass  # As above.
         except Exception as error:
@@ -104,8 +104,8 @@ class GpuStats:
 
 
 async def _abort(context: Context, error: Exception) -> NoReturn:
-    if not isinstance(error, RefusalError):  # Left to itself, gRPC would send the client its text.
+    if not isinstance(error, ServiceError):  # Left to itself, gRPC would send the client its text.
         log.error("A call failed.", exc_info=error)
-        error = RefusalError("INTERNAL", "The server failed. Its log has the cause.")
+        error = ServiceError("INTERNAL", "The server failed. Its log has the cause.")
     status = _STATUSES.get(error.code, StatusCode.UNAVAILABLE)
     await context.abort(status, str(error), ((CODE_TRAILER, error.code),))

@@ -17,11 +17,11 @@ import grpc
 
 from gpustat_svc.common.address import Address, TcpAddress, UnixAddress
 from gpustat_svc.errors import StartError
-from gpustat_svc.server.security import Security
+from gpustat_svc.server.security import ListenerSecurity
 from gpustat_svc.sockets import bind, resolve
 
 SOCKET_UMASK = 0o117  # Owner and group only.
-LOCK_PATIENCE = 1.0
+LOCK_TIMEOUT_SECONDS = 1.0
 
 
 class HttpListener(NamedTuple):
@@ -32,7 +32,10 @@ class HttpListener(NamedTuple):
 
 @contextmanager
 def listening(
-    server: grpc.aio.Server, addresses: Sequence[Address], http: Address | None, security: Security
+    server: grpc.aio.Server,
+    addresses: Sequence[Address],
+    http: Address | None,
+    security: ListenerSecurity,
 ) -> Iterator[tuple[list[Address], HttpListener | None]]:
     """Bind them all, and yield them with any port 0 replaced. No socket file outlasts this."""
     addresses = list(dict.fromkeys(addresses))
@@ -75,7 +78,9 @@ def _explained(address: Address | None) -> Iterator[None]:
         ) from error
 
 
-def _bind_tcp(server: grpc.aio.Server, endpoints: list[TcpAddress], security: Security) -> int:
+def _bind_tcp(
+    server: grpc.aio.Server, endpoints: list[TcpAddress], security: ListenerSecurity
+) -> int:
     # A trial first: gRPC gives no reason for a failure, and is content with one of IPv4 and IPv6.
     with ExitStack() as trial:
         hosts = [probe.getsockname()[0] for probe in bind(endpoints, trial)]
@@ -146,7 +151,7 @@ def _locked(directory: Path) -> Iterator[None]:
         with suppress(OSError):
             fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
             cleanup.callback(os.close, fd)
-            deadline = time.monotonic() + LOCK_PATIENCE
+            deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
             while time.monotonic() < deadline:
                 with suppress(BlockingIOError):
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gpustat_svc.errors import bad_request
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
-from gpustat_svc.telemetry.query import Query, make_query
+from gpustat_svc.telemetry.query import Query, parse_query
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest, WatchSnapshotsRequest
 
 # Together these bound what the caches hold.
@@ -34,7 +34,7 @@ def get_snapshot(raw: bytes) -> tuple[Query, float | None]:
     max_age = _seconds(request.max_age) if request.HasField("max_age") else None
     if max_age is not None and max_age < 0:
         raise bad_request(f"max_age is {max_age:g}s; it cannot be negative.")
-    return make_query(request.filter, request.fields), max_age
+    return parse_query(request.filter, request.fields), max_age
 
 
 @_cached
@@ -45,7 +45,7 @@ def watch_snapshots(raw: bytes) -> tuple[Query, float | None, bool]:
         raise bad_request(
             f"interval is {interval:.10g}s; it must be from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s."
         )
-    return make_query(request.filter, request.fields), interval, request.changes_only
+    return parse_query(request.filter, request.fields), interval, request.changes_only
 
 
 def decode(kind: type[M], raw: bytes) -> M:

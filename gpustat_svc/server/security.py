@@ -18,7 +18,7 @@ from gpustat_svc.errors import StartError
 log = logging.getLogger(__name__)
 
 
-class Security:
+class ListenerSecurity:
     def __init__(
         self,
         cert: Path | None = None,

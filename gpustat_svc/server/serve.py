@@ -15,7 +15,7 @@ from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
 from gpustat_svc.server.handlers import SERVICE, GpuStats
 from gpustat_svc.server.listeners import HttpListener, listening
-from gpustat_svc.server.security import Security
+from gpustat_svc.server.security import ListenerSecurity
 from gpustat_svc.text import valid_unicode
 
 MAX_REQUEST_BYTES = 1 << 20
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    node: Node, addresses: Sequence[Address], http: Address | None, security: Security
+    node: Node, addresses: Sequence[Address], http: Address | None, security: ListenerSecurity
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be had."""
     server = grpc.aio.server(options=list(GRPC_OPTIONS.items()))
@@ -94,5 +94,5 @@ async def _serve_http(node: Node, listener: HttpListener, task_status: TaskStatu
         await anyio.sleep_forever()
 
 
-def _places(bound: Sequence[Address], security: Security) -> str:
+def _places(bound: Sequence[Address], security: ListenerSecurity) -> str:
     return ", ".join(f"{a} ({security})" if isinstance(a, TcpAddress) else str(a) for a in bound)

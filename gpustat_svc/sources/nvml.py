@@ -15,7 +15,7 @@ import anyio
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions, outages
 from gpustat_svc.sources.source import Listener
-from gpustat_svc.sources.worker_process import Child
+from gpustat_svc.sources.worker_process import WorkerProcess
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
@@ -25,7 +25,7 @@ SLOWEST_RETRY = 5.0
 STEADY = 30.0
 # How long a hung worker goes on serving while new ones hang too. Its nvmlInit may only be slow:
 # without persistence mode that takes seconds for each GPU.
-HUNG_PATIENCE = 60.0
+HUNG_WORKER_TIMEOUT_SECONDS = 60.0
 MAX_STUCK = 3
 PAUSE_CHECK_INTERVAL = 0.25
 SECOND_OPINION_INTERVAL = 30.0
@@ -40,10 +40,10 @@ class NvmlSource:
     def __init__(self, host_root: Path, pause_file: Path | None = None) -> None:
         self._host_root = host_root
         self._pause_file = pause_file
-        self._children: list[Child] = []  # Each one not yet seen to have exited.
-        self._serving: Child | None = None
+        self._children: list[WorkerProcess] = []  # Each one not yet seen to have exited.
+        self._serving: WorkerProcess | None = None
         # The last child that worked. It stays through an outage of the GPUs, to hear their XIDs.
-        self._hearing: Child | None = None
+        self._hearing: WorkerProcess | None = None
         self._failure = Snapshot()  # The latest failed reading: the answer while no child serves.
         self._failing = asyncio.Event()
         self._settled = asyncio.Event()  # Unset while there is neither a child nor a reason why.
@@ -133,25 +133,25 @@ class NvmlSource:
             else:
                 await child.stop()
 
-    def _start_child(self, listener: Listener) -> Child | None:
+    def _start_child(self, listener: Listener) -> WorkerProcess | None:
         try:
-            self._children.append(Child(self._host_root, listener))
+            self._children.append(WorkerProcess(self._host_root, listener))
         except OSError as error:
             if not self._serving:
                 self._fail(outages.worker_died(f"could not be started: {error.strerror}"), listener)
             return None
         return self._children[-1]
 
-    async def _adopt(self, child: Child, reading: Snapshot, listener: Listener) -> None:
+    async def _adopt(self, child: WorkerProcess, reading: Snapshot, listener: Listener) -> None:
         self._note(reading)
         if self._settled.is_set():  # Otherwise the first read is still waiting, and will do.
             listener.on_change()
         self._settled.set()
         await self._replace(child)
 
-    async def _replace(self, child: Child | None) -> None:
+    async def _replace(self, child: WorkerProcess | None) -> None:
         old, self._serving = self._serving, child
-        self._patient_until = time.monotonic() + HUNG_PATIENCE
+        self._patient_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
         if old and old is self._hearing:
             if self._failing.is_set() and self._failure.error.code in _GPU_OUTAGES:
                 return
@@ -161,12 +161,12 @@ class NvmlSource:
             if self._failure.error.code == outages.WORKER_DIED and self._failing.is_set():
                 self._log_output(old)
 
-    async def _hear_through(self, child: Child | None) -> None:
+    async def _hear_through(self, child: WorkerProcess | None) -> None:
         old, self._hearing = self._hearing, child
         if old and old is not child:
             await old.stop()
 
-    def _log_output(self, child: Child) -> None:
+    def _log_output(self, child: WorkerProcess) -> None:
         if child.output and not self._logged_output:
             self._logged_output = True
             log.warning("The NVML worker's last output: %s", child.output)
@@ -177,7 +177,7 @@ class NvmlSource:
             self._failing.set()
             return
         self._failing.clear()
-        self._patient_until = time.monotonic() + HUNG_PATIENCE
+        self._patient_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
         self._logged_output = False
         self._most_gpus = max(self._most_gpus, len(reading.gpus))
         self._answered_count = sum(map(was_read, reading.gpus))

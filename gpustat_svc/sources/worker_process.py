@@ -30,7 +30,7 @@ _PROGRAM = (
 )
 
 
-class Child:
+class WorkerProcess:
     """Starts a worker at once. Raises OSError if it cannot. The owner must call `stop`."""
 
     def __init__(self, host_root: Path, listener: Listener) -> None:

@@ -6,17 +6,17 @@ Visibility rests on the indices given here, so none ever passes from one GPU to 
 
 import itertools
 
-from gpustat_svc.model.devices import IDENTITY_FIELDS, mig_failed, unread, was_read
+from gpustat_svc.model.devices import IDENTITY_FIELDS, mig_query_failed, unreadable_gpu, was_read
 from gpustat_svc.sources import conditions
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
 
 
-class Roster:
+class DeviceIndex:
     def __init__(self) -> None:
         # At each index, that GPU's latest entry with readings. Only its identity is used.
         self._known: list[Gpu] = []
         # Indices given to latecomers whose own was taken. To NVML and CUDA, they mean other GPUs.
-        self.made_up: set[int] = set()
+        self.synthetic_indices: set[int] = set()
 
     def settle(self, reading: Snapshot) -> list[Gpu]:
         """Every GPU ever seen, in index order: as in this reading, or without readings."""
@@ -25,7 +25,7 @@ class Roster:
         absence = conditions.GPU_LOST if reading.gpus else None
         gpus = []
         for index, known in enumerate(self._known):
-            gpu = listed.get(index) or unread(index, "", MISSING_REASON_FAILED, absence)
+            gpu = listed.get(index) or unreadable_gpu(index, "", MISSING_REASON_FAILED, absence)
             gpu.index = index
             _recall(gpu, known)
             if was_read(gpu):
@@ -48,7 +48,7 @@ class Roster:
             if gpu.uuid not in indices:
                 indices[gpu.uuid] = len(self._known)
                 if gpu.index != len(self._known):
-                    self.made_up.add(len(self._known))
+                    self.synthetic_indices.add(len(self._known))
                 self._known.append(Gpu())
             placed[indices[gpu.uuid]] = gpu
         return placed
@@ -84,7 +84,7 @@ def _recall(gpu: Gpu, known: Gpu) -> None:
                 setattr(gpu, field, getattr(known, field))
             else:
                 gpu.missing.add(field=field, reason=reason)
-    if known.mig_devices and mig_failed(gpu):
+    if known.mig_devices and mig_query_failed(gpu):
         # A MIG UUID must still lead to its parent, to show what has become of it.
         listed = {device.uuid for device in gpu.mig_devices}
         for device in known.mig_devices:

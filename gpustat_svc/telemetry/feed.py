@@ -15,8 +15,8 @@ from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.publisher import Annotator, Publisher
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.single_flight import SingleFlight
-from gpustat_svc.telemetry.state_logger import Journal
-from gpustat_svc.telemetry.stream import Pace, Stream
+from gpustat_svc.telemetry.state_logger import StateLogger
+from gpustat_svc.telemetry.stream import Stream, StreamOptions
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Xid
 
 # Whatever the interval, a late GPU soon proves hung or well, and the end of a fault is soon seen.
@@ -33,7 +33,7 @@ class Feed:
         # Told whether the driver can be read, at first and then whenever that changes.
         self.on_readable: Callable[[bool], object] = lambda _readable: None
         self._source = source
-        self._journal = Journal(publisher.visibility.state)
+        self._journal = StateLogger(publisher.visibility.state)
         self._reads = SingleFlight(self._read)
         self._poller = Poller(self._reads.request, interval)
         self._periods = Counter([interval])  # How many parties need each poll period.
@@ -57,7 +57,7 @@ class Feed:
         return latest
 
     @contextmanager
-    def subscribe(self, query: Query, pace: Pace, first: Publication) -> Iterator[Stream]:
+    def subscribe(self, query: Query, pace: StreamOptions, first: Publication) -> Iterator[Stream]:
         stream = Stream(query, pace, first)
         self.streams.add(stream)
         self._count_period(pace.poll_period, +1)
@@ -109,11 +109,11 @@ class Feed:
 
 
 def _trouble_period(publication: Publication) -> float:
-    verdicts = publication.verdicts.values()
+    health_summaries = publication.health_summaries.values()
     if publication.error_code or any(
-        conditions.UNRESPONSIVE.code in codes for _state, codes in verdicts
+        conditions.UNRESPONSIVE.code in codes for _state, codes in health_summaries
     ):
         return PERIOD_WHILE_FAILING
-    if any(state == HEALTH_STATE_UNKNOWN for state, _codes in verdicts):
+    if any(state == HEALTH_STATE_UNKNOWN for state, _codes in health_summaries):
         return PERIOD_WHILE_LATE
     return math.inf

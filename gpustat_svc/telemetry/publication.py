@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from gpustat_svc.errors import RefusalError
+from gpustat_svc.errors import ServiceError
 from gpustat_svc.telemetry.projection import keep_only
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select, selector_problem, summarize
@@ -14,7 +14,7 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 MAX_VIEWS = 256
 
 # A GPU's health state and condition codes: the part of its health that is urgent.
-Verdict = tuple[int, tuple[str, ...]]
+HealthSummary = tuple[int, tuple[str, ...]]
 
 
 class View:
@@ -33,7 +33,7 @@ class View:
         self.payload = response.SerializeToString()
 
     @cached_property
-    def problem(self) -> RefusalError | None:
+    def problem(self) -> ServiceError | None:
         """What a new call is told. An open stream carries on when its device goes away."""
         return selector_problem(self._visible, self._query)
 
@@ -58,14 +58,14 @@ class Publication:
         self.gpus = gpus
         self.began = began  # Its reading's sample_time, on the monotonic clock.
         self.error_code = header.error.code
-        verdicts = {
+        health_summaries = {
             gpu.index: (gpu.health.state, tuple(c.code for c in gpu.health.conditions))
             for gpu in gpus
         }
         # The same object while nothing changes, so that each stream can tell with `is`.
-        unchanged = previous is not None and previous.verdicts == verdicts
-        self.verdicts: Mapping[int, Verdict] = (
-            previous.verdicts if previous and unchanged else verdicts
+        unchanged = previous is not None and previous.health_summaries == health_summaries
+        self.health_summaries: Mapping[int, HealthSummary] = (
+            previous.health_summaries if previous and unchanged else health_summaries
         )
         self._views: dict[Query, View] = {}
 

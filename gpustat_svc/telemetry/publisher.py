@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from gpustat_svc.telemetry.device_index import Roster
+from gpustat_svc.telemetry.device_index import DeviceIndex
 from gpustat_svc.telemetry.health import GpuHealth
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
@@ -30,7 +30,7 @@ class Publisher:
     ) -> None:
         self.latest: Publication | None = None
         self.visibility = visibility
-        self._roster = Roster()
+        self._roster = DeviceIndex()
         # By UUID, or by index for a GPU that has never told it.
         self._health: defaultdict[str | int, GpuHealth] = defaultdict(lambda: GpuHealth(fatal_xids))
         self._constants = Snapshot(
@@ -43,7 +43,7 @@ class Publisher:
         self, reading: Snapshot, began: float, sample_time_ns: int, annotator: Annotator
     ) -> Publication:
         roster = self._roster.settle(reading)
-        gpus = self.visibility.apply(roster, reading.driver_version, self._roster.made_up)
+        gpus = self.visibility.apply(roster, reading.driver_version, self._roster.synthetic_indices)
         for gpu in gpus:
             health = self._health[gpu.uuid or gpu.index]
             health.observe(gpu, sample_time_ns)

@@ -19,7 +19,7 @@ class Query(NamedTuple):
     fields: tuple[str, ...] = ()
 
 
-def make_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:
+def parse_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:
     if (count := len(gpu_filter.devices)) > MAX_SELECTORS:
         raise bad_request(f"filter.devices has {count} entries; the limit is {MAX_SELECTORS}.")
     min_free = max_utilization = None

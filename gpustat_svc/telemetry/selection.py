@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Final
 
-from gpustat_svc.errors import RefusalError, bad_request
-from gpustat_svc.model.devices import is_divided
+from gpustat_svc.errors import ServiceError, bad_request
+from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.model.selectors import (
-    Device,
+    DeviceRef,
     by_gke_name,
     by_index_or_uuid,
     by_pci_bus_id,
     restrict,
-    with_only,
+    with_mig_devices,
     without_replica,
 )
 from gpustat_svc.telemetry.query import Query
@@ -40,7 +40,7 @@ def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     return gpus
 
 
-def selector_problem(gpus: Sequence[Gpu], query: Query) -> RefusalError | None:
+def selector_problem(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
     """Why the first selector that does not name one device fails to."""
     for text in query.devices:
         found = _meanings(text, gpus)
@@ -50,11 +50,11 @@ def selector_problem(gpus: Sequence[Gpu], query: Query) -> RefusalError | None:
         if not found:
             visible = ", ".join(str(gpu.index) for gpu in gpus) or "none"
             hint = _HINT if found is None else ""
-            return RefusalError(
+            return ServiceError(
                 "DEVICE_NOT_FOUND", f"{subject} names no visible GPU (visible: {visible}).{hint}"
             )
         if len(found) > 1:
-            return RefusalError(
+            return ServiceError(
                 "DEVICE_AMBIGUOUS", f"{subject} could mean {len(found)} devices. Give more of it."
             )
     return None
@@ -77,7 +77,7 @@ def summarize(gpus: Sequence[Gpu]) -> Summary:
     return summary
 
 
-def _meanings(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
+def _meanings(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
     name = without_replica(text)
     if name != text and name.isdecimal():  # Such as 0::1, which no plugin writes.
         return None
@@ -86,9 +86,9 @@ def _meanings(text: str, gpus: Sequence[Gpu]) -> list[Device] | None:
 
 
 def _with_room(gpu: Gpu, size: int) -> Gpu | None:
-    if is_divided(gpu):  # No program can use the parent's memory as a whole.
+    if is_mig_parent(gpu):  # No program can use the parent's memory as a whole.
         uuids = {device.uuid for device in gpu.mig_devices if _has_room(device.memory, size)}
-        return with_only(gpu, uuids) if uuids else None
+        return with_mig_devices(gpu, uuids) if uuids else None
     return gpu if _has_room(gpu.memory, size) else None
 
 

@@ -3,29 +3,32 @@
 import logging
 from collections.abc import Mapping
 
-from gpustat_svc.telemetry.publication import Publication, Verdict
+from gpustat_svc.telemetry.publication import HealthSummary, Publication
 from gpustat_svc.telemetry.visibility import VARIABLE
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, HealthState
 
-_WELL: Verdict = (HEALTH_STATE_HEALTHY, ())
+_WELL: HealthSummary = (HEALTH_STATE_HEALTHY, ())
 
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class StateLogger:
     def __init__(self, filtering: GpuFiltering) -> None:
         self._filtering = filtering
         self._counts: object = None
         self._warned: set[str] = set()
         self._error_code: str | None = None
-        self._verdicts: Mapping[int, Verdict] = {}
+        self._health_summaries: Mapping[int, HealthSummary] = {}
 
     def record(self, publication: Publication) -> None:
         self._record_driver(publication)
         self._record_filtering()
         # An outage leaves every GPU unknown, and has had its own line.
-        if publication.verdicts is not self._verdicts and not publication.error_code:
+        if (
+            publication.health_summaries is not self._health_summaries
+            and not publication.error_code
+        ):
             self._record_health(publication)
 
     def _record_driver(self, publication: Publication) -> None:
@@ -57,9 +60,9 @@ class Journal:
                 log.warning("%s %s", finding.message, finding.fix)
 
     def _record_health(self, publication: Publication) -> None:
-        before, self._verdicts = self._verdicts, publication.verdicts
+        before, self._health_summaries = self._health_summaries, publication.health_summaries
         for gpu in publication.gpus:
-            if self._verdicts[gpu.index] == before.get(gpu.index, _WELL):
+            if self._health_summaries[gpu.index] == before.get(gpu.index, _WELL):
                 continue
             state = gpu.health.state
             levels = {HEALTH_STATE_HEALTHY: logging.INFO, HEALTH_STATE_UNHEALTHY: logging.ERROR}

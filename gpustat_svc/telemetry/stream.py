@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Awaitable
 from typing import NamedTuple
 
-from gpustat_svc.errors import RefusalError
+from gpustat_svc.errors import ServiceError
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.query import Query
 
 HEARTBEAT = 30.0
 
 
-class Pace(NamedTuple):
+class StreamOptions(NamedTuple):
     interval: float
     changes_only: bool = False
 
@@ -23,21 +23,21 @@ class Pace(NamedTuple):
 class Stream:
     """It has no timer: readings come at least as often as it needs, and it picks from those."""
 
-    def __init__(self, query: Query, pace: Pace, first: Publication) -> None:
+    def __init__(self, query: Query, pace: StreamOptions, first: Publication) -> None:
         self.pace = pace
         self._query = query
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[bytes] | None = None
-        self._ending: RefusalError | None = None
+        self._ending: ServiceError | None = None
         self._view = first.view(query)  # The last that it was given.
         self._unsent = True
         self._sent_at = first.began
         self._due = first.began + pace.interval
-        self._verdicts = first.verdicts
+        self._health_summaries = first.health_summaries
         self._error_code = first.error_code
 
     def next(self) -> Awaitable[bytes]:
-        """The next response to send. Raises RefusalError once the stream is ended."""
+        """The next response to send. Raises ServiceError once the stream is ended."""
         waiter = self._waiter = self._loop.create_future()
         if self._unsent or self._ending:
             self._wake()
@@ -48,7 +48,8 @@ class Stream:
         began = publication.began
         due = began + slack >= self._due
         news = (
-            publication.verdicts is not self._verdicts or publication.error_code != self._error_code
+            publication.health_summaries is not self._health_summaries
+            or publication.error_code != self._error_code
         ) and self._concerns_me(publication)
         interval, changes_only = self.pace
         heartbeat = changes_only and began + slack >= self._sent_at + HEARTBEAT
@@ -65,17 +66,17 @@ class Stream:
         self._unsent = True
         self._wake()
 
-    def end(self, reason: RefusalError) -> None:
+    def end(self, reason: ServiceError) -> None:
         self._ending = reason
         self._wake()
 
     def _concerns_me(self, publication: Publication) -> bool:
         """Whether the error changed, or the health of a GPU that is listed or just was."""
-        before, self._verdicts = self._verdicts, publication.verdicts
+        before, self._health_summaries = self._health_summaries, publication.health_summaries
         error_before, self._error_code = self._error_code, publication.error_code
         listed = self._view.indices | publication.view(self._query).indices
         return error_before != self._error_code or any(
-            before.get(index) != self._verdicts.get(index) for index in listed
+            before.get(index) != self._health_summaries.get(index) for index in listed
         )
 
     def _wake(self) -> None:

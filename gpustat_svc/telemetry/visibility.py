@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpustat_svc.findings import warning
-from gpustat_svc.model.selectors import Device, by_index_or_uuid, restrict
+from gpustat_svc.model.selectors import DeviceRef, by_index_or_uuid, restrict
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -31,7 +31,7 @@ _PROBLEMS = {
 class _Choice:
     """What one rule makes of the variable."""
 
-    devices: list[Device] = field(default_factory=list)
+    devices: list[DeviceRef] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     def reject(self, entry: str, code: str, consequence: str) -> None:
@@ -49,10 +49,10 @@ class Visibility:
     def __init__(self, environment: Mapping[str, str], rule: Rule) -> None:
         self._rule = rule
         self._pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        self._pins: dict[str, list[Device]] = {}
+        self._pins: dict[str, list[DeviceRef]] = {}
         self._layout: object = None
-        self._made_up: Collection[int] = ()
-        self._visible: set[Device] = set()
+        self._synthetic_indices: Collection[int] = ()
+        self._visible: set[DeviceRef] = set()
         self.state = GpuFiltering(filtering_active=VARIABLE in environment)
         if VARIABLE in environment:
             self.state.cuda_visible_devices = valid_unicode(environment[VARIABLE])
@@ -60,20 +60,20 @@ class Visibility:
             self.state.nvidia_visible_devices = valid_unicode(environment["NVIDIA_VISIBLE_DEVICES"])
 
     def apply(
-        self, gpus: Sequence[Gpu], driver_version: str, made_up: Collection[int] = ()
+        self, gpus: Sequence[Gpu], driver_version: str, synthetic_indices: Collection[int] = ()
     ) -> list[Gpu]:
         """The visible part of a whole roster of GPUs. Brings `state` up to date.
 
-        `made_up` are indices that only this server uses, so no entry can have meant them.
+        `synthetic_indices` are indices that only this server uses, so no entry can have meant them.
         """
-        self._made_up = made_up
+        self._synthetic_indices = synthetic_indices
         layout = [(gpu.uuid, gpu.name, [d.uuid for d in gpu.mig_devices]) for gpu in gpus]
         if gpus and layout != self._layout:
             self._layout = layout
             self._decide(gpus, driver_version)
         return restrict(gpus, self._visible)
 
-    def shows(self, device: Device) -> bool:
+    def shows(self, device: DeviceRef) -> bool:
         return device in self._visible
 
     def _decide(self, gpus: Sequence[Gpu], driver_version: str) -> None:
@@ -81,7 +81,7 @@ class Visibility:
         if state.filtering_active:
             lenient, cuda = self._lenient(gpus), self._cuda(gpus, driver_version)
         else:
-            lenient = cuda = _Choice([Device(gpu.index) for gpu in gpus])
+            lenient = cuda = _Choice([DeviceRef(gpu.index) for gpu in gpus])
         chosen = cuda if self._rule == "cuda" else lenient
         self._visible = set(chosen.devices)
         visible_ids = _gpu_ids(chosen.devices)
@@ -130,13 +130,13 @@ class Visibility:
         choice.devices = _usable_together(choice.devices, gpus, driver_version)
         return choice
 
-    def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> Device | str:
+    def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> DeviceRef | str:
         """The device that an entry names, or the code of its problem."""
         # What an entry first meant, it means for good, whatever GPUs come and go.
         found = self._pins.get(entry) or by_index_or_uuid(entry, gpus)
         if found is None:
             return "ENTRY_INVALID"
-        if entry.isdecimal() and int(entry) in self._made_up:
+        if entry.isdecimal() and int(entry) in self._synthetic_indices:
             return "ENTRY_ABSENT"
         self._pins[entry] = found
         if len(found) > 1:
@@ -152,19 +152,19 @@ def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
     return number[2] if number and (number[1] != "-" or number[2] == "0") else None
 
 
-def _usable_together(devices: list[Device], gpus: Sequence[Gpu], driver: str) -> list[Device]:
+def _usable_together(devices: list[DeviceRef], gpus: Sequence[Gpu], driver: str) -> list[DeviceRef]:
     """Apply CUDA's limits on the MIG devices of one process."""
     branch = driver.partition(".")[0]
     if branch.isdecimal() and int(branch) < MANY_MIG_DEVICES_SINCE:
         return [device for device in devices if device.mig_uuid][:1] or devices
     instances = {d.uuid: d.gpu_instance_id for gpu in gpus for d in gpu.mig_devices}
-    first_of_each: dict[tuple[int, int | None], Device] = {}
+    first_of_each: dict[tuple[int, int | None], DeviceRef] = {}
     for device in devices:
         first_of_each.setdefault((device.gpu_index, instances.get(device.mig_uuid)), device)
     return list(first_of_each.values())
 
 
-def _gpu_ids(devices: list[Device]) -> list[int]:
+def _gpu_ids(devices: list[DeviceRef]) -> list[int]:
     return list(dict.fromkeys(device.gpu_index for device in devices))
 
 

@@ -8,7 +8,7 @@ import grpc
 
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
-from tests.harness import PATIENCE, channel_to, environment
+from tests.harness import TIMEOUT_SECONDS, channel_to, environment
 
 # Prints `granted`, or its place in the queue, each time on a line.
 HOLDER = """
@@ -47,7 +47,7 @@ class Holders(ExitStack):
             workload=workload,
             process=process,
         )
-        call = self._stub.HoldLease(request, timeout=2 * PATIENCE)
+        call = self._stub.HoldLease(request, timeout=2 * TIMEOUT_SECONDS)
         self.callback(call.cancel)  # And keeps it from being collected, which would cancel it.
         return call
 

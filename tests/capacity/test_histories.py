@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from gpustat_svc.capacity.lease_request import make_claim
+from gpustat_svc.capacity.lease_request import parse_lease_request
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
-from gpustat_svc.sharing.attribution.owners import Origin
+from gpustat_svc.sharing.attribution.owners import Attribution
 from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import (
@@ -27,9 +27,9 @@ GRACE = 3
 LINEAGES = {1: [1], 2: [2, 1], 3: [3, 1, "job"], 4: [4, 2, 1], 5: [5, "job"], 6: []}
 
 
-def origin_of(pid):
+def attribution_of(pid):
     workload = Workload(slurm_job_id="1") if "job" in LINEAGES[pid] else None
-    return Origin(tuple((owner,) for owner in LINEAGES[pid]), workload)
+    return Attribution(tuple((owner,) for owner in LINEAGES[pid]), workload)
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Caller:
     size: int
     count: int
     owner: object
-    claim: object = None
+    request: object = None
     call: ExitStack = None
 
 
@@ -60,10 +60,10 @@ class History:
 
     def dial(self, caller, **details):
         demand = {"memory_bytes": caller.size, "gpu_count": caller.count}
-        caller.claim = make_claim(HoldLeaseRequest(demand=demand, **details))
-        caller.claim.promise.owner = caller.owner and (caller.owner,)
+        caller.request = parse_lease_request(HoldLeaseRequest(demand=demand, **details))
+        caller.request.reservation.owner = caller.owner and (caller.owner,)
         caller.call = ExitStack()
-        caller.call.enter_context(self.leases.hold(caller.claim))
+        caller.call.enter_context(self.leases.hold(caller.request))
 
     def step(self):
         weights = {self.ask: 8, self.hang_up: 7, self.change_use: 8, self.wait_and_read: 12}
@@ -98,7 +98,7 @@ class History:
         self.now += self.random.choice([0, 0, GRACE])
         self.known.clear()
         for caller in self.callers:
-            id_, uuids = caller.claim.id, caller.claim.uuids
+            id_, uuids = caller.request.id, caller.request.uuids
             self.dial(caller, wait=True, reclaim={"id": id_, "uuids": uuids} if uuids else None)
         if self.random.random() < 0.3:  # One who slept through an earlier restart.
             self.callers.append(Caller(7, 1, None))
@@ -110,14 +110,14 @@ class History:
         self.now += self.random.choice([0.1, 1])
         gpus = self.read()
         held = [caller for caller in self.callers if caller in self.known]
-        new = [caller for caller in self.callers if caller.claim.uuids and caller not in held]
+        new = [caller for caller in self.callers if caller.request.uuids and caller not in held]
         # In the order of their grants: reclaims in the grace period, waiters, and then the rest.
         for caller in sorted(new, key=lambda caller: not self.is_privileged(caller)):
             held.append(caller)
             self.check_grant(caller, held)
         self.known = set(held)
         for gpu in gpus:
-            self.check_account(gpu, [caller for caller in held if gpu.uuid in caller.claim.uuids])
+            self.check_account(gpu, [caller for caller in held if gpu.uuid in caller.request.uuids])
 
     def read(self, began=None):
         snapshot = Snapshot()
@@ -128,19 +128,22 @@ class History:
             gpu.memory.used_bytes = sum(self.use[uuid].values())
             for pid, size in self.use[uuid].items():
                 gpu.processes.add(pid=pid, used_bytes=size)
-        ledger = Ledger(list(snapshot.gpus), origin_of, Placements())
+        ledger = Ledger(list(snapshot.gpus), attribution_of, Placements())
         self.leases.settle(ledger, snapshot, began or self.now)
         ledger.describe(None)
         return snapshot.gpus
 
     def is_privileged(self, caller):
-        return bool(caller.claim.reclaims) and caller.claim.arrived < self.grace_ends
+        return bool(caller.request.reclaims) and caller.request.arrived < self.grace_ends
 
     def charge(self, uuid, holders):
         """Summed by owner: each costs the greater of its leases and its use."""
-        holders = [caller for caller in holders if uuid in caller.claim.uuids]
+        holders = [caller for caller in holders if uuid in caller.request.uuids]
         owners = {caller.owner for caller in holders}
-        payers = {pid: next((o for o in line if o in owners), "") for pid, line in LINEAGES.items()}
+        payers = {
+            pid: next((o for o in responses if o in owners), "")
+            for pid, responses in LINEAGES.items()
+        }
         return sum(
             max(
                 sum(caller.size for caller in holders if caller.owner == payer),
@@ -150,11 +153,11 @@ class History:
         )
 
     def check_grant(self, caller, held):
-        uuids = caller.claim.uuids
-        self.grants[bool(caller.claim.reclaims), self.is_privileged(caller)] += 1
+        uuids = caller.request.uuids
+        self.grants[bool(caller.request.reclaims), self.is_privileged(caller)] += 1
         assert len(set(uuids)) == caller.count
         for uuid in uuids:
-            assert sum(c.size for c in held if uuid in c.claim.uuids) <= USABLE[uuid]
+            assert sum(c.size for c in held if uuid in c.request.uuids) <= USABLE[uuid]
             if not self.is_privileged(caller):
                 assert self.now >= self.grace_ends
                 assert uuid not in self.lost
@@ -184,13 +187,13 @@ def test_a_reading_settles_only_what_happened_before_it_began():
     history.now += 1
     history.dial(holder)
     history.read(began=history.now - 0.001)
-    assert not holder.claim.uuids
+    assert not holder.request.uuids
     history.read()
     history.dial(newcomer, wait=True)
     began = history.now = history.now + 1
     history.now += 1
     holder.call.close()  # It may have taken the memory just now, and kept it.
     history.read(began)
-    assert not newcomer.claim.uuids
+    assert not newcomer.request.uuids
     history.read()
-    assert newcomer.claim.uuids == holder.claim.uuids == ("GPU-a",)
+    assert newcomer.request.uuids == holder.request.uuids == ("GPU-a",)

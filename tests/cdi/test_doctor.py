@@ -6,8 +6,8 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from gpustat_svc.cdi.checks import own_container
-from gpustat_svc.cdi.runtime import Runtime
-from gpustat_svc.hostfs.host import Host
+from gpustat_svc.cdi.runtime import ContainerRuntime
+from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
@@ -327,15 +327,15 @@ def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, ma
 @pytest.mark.parametrize(
     ("files", "runtime", "codes"),
     [
-        ({}, Runtime(), ["NVML_NOT_MOUNTED"]),
-        ({SONAME: ""}, Runtime(), ["NVML_NOT_MOUNTED"]),
-        ({f"{LIB}/libnvidia-ml.so.550.67": "ELF"}, Runtime(), ["NVML_SONAME_MISSING"]),
+        ({}, ContainerRuntime(), ["NVML_NOT_MOUNTED"]),
+        ({SONAME: ""}, ContainerRuntime(), ["NVML_NOT_MOUNTED"]),
+        ({f"{LIB}/libnvidia-ml.so.550.67": "ELF"}, ContainerRuntime(), ["NVML_SONAME_MISSING"]),
         (
             {"/usr/lib64/libnvidia-ml.so.550.67": "ELF"},
-            Runtime(True, 20260101),
+            ContainerRuntime(True, 20260101),
             ["NVML_SONAME_NEEDS_HOOK"],
         ),
-        ({SONAME: "ELF"}, Runtime(), []),
+        ({SONAME: "ELF"}, ContainerRuntime(), []),
     ],
 )
 def test_from_inside_the_failing_container(host, files, runtime, codes):
@@ -343,11 +343,11 @@ def test_from_inside_the_failing_container(host, files, runtime, codes):
     for path, text in files.items():
         host.write(path, text)
     assert (
-        troubles(own_container.check(own_container.find_libraries(Host(host.root)), runtime))
+        troubles(own_container.check(own_container.find_libraries(HostFiles(host.root)), runtime))
         == codes
     )
     host.path("/dev/nvidiactl").unlink()
-    assert own_container.find_libraries(Host(host.root)) is None
+    assert own_container.find_libraries(HostFiles(host.root)) is None
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.cdi import injection, oci
-from gpustat_svc.cdi.spec import DeviceNode, Edits, Hook, Mount
+from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.formats.limits import InputError
-from gpustat_svc.hostfs.host import Lack
+from gpustat_svc.hostfs.host import PathStatus
 from gpustat_svc.v1.config_pb2 import Runtime
 from tests.cdi.host import UVM_MAJOR, by_code, troubles
 from tests.harness import refused
@@ -371,7 +371,7 @@ def test_any_config_is_refused_or_takes_an_injection(document):
         env=("A=1",),
         device_nodes=(DeviceNode(path="/dev/nvidia0"),),
         mounts=(Mount(host_path="/a", container_path="/a"),),
-        hooks=(Hook(hook_name="prestart", path="/a"),),
+        hooks=(SpecHook(hook_name="prestart", path="/a"),),
         additional_gids=(5,),
     )
     try:
@@ -379,6 +379,6 @@ def test_any_config_is_refused_or_takes_an_injection(document):
         oci.requests(config)
     except InputError:
         return
-    injection.apply(config, edits, lambda _path: Lack.UNSEEN)
+    injection.apply(config, edits, lambda _path: PathStatus.UNSEEN)
     after = oci.contents(oci.parse(oci.dump(config)))
     assert (after.env[-1], after.device_nodes[-1].path) == ("A=1", "/dev/nvidia0")

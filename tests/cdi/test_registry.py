@@ -5,7 +5,7 @@ import os
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.hostfs.host import Entry, Host, Lack
+from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 from tests.cdi.host import SPEC_PATH, CdiHost, by_code, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
 from tests.harness import eventually, patched
@@ -169,7 +169,7 @@ registry.parse = telling
 
 
 def test_a_file_system_that_hangs_stops_neither_readings_nor_shutdown(host, serve):
-    hang = "host.Host.read = lambda *_: time.sleep(999); monitor.PATIENCE = 0.2"
+    hang = "host.HostFiles.read = lambda *_: time.sleep(999); monitor.REFRESH_TIMEOUT_SECONDS = 0.2"
     imports = (
         "import time; from gpustat_svc.cdi import monitor; from gpustat_svc.hostfs import host"
     )
@@ -238,13 +238,13 @@ def test_paths_never_lead_out_of_the_host_root(tmp_path):
     (tmp_path / "root/usr").mkdir(parents=True)
     (tmp_path / "root/usr/up").symlink_to("../..")
     (tmp_path / "root/usr/absolute").symlink_to(tmp_path)
-    host = Host(tmp_path / "root")
-    assert isinstance(host.look("/usr/up/usr/../usr"), Entry)
+    host = HostFiles(tmp_path / "root")
+    assert isinstance(host.look("/usr/up/usr/../usr"), FileStat)
     for path in (
         "/../outside",
         "/usr/up/outside",
         "/usr/absolute/outside",
         "/usr/no/../../../outside",
     ):
-        assert isinstance(host.look(path), Lack)
-    assert host.look("/usr/a\0b") is Lack.ABSENT
+        assert isinstance(host.look(path), PathStatus)
+    assert host.look("/usr/a\0b") is PathStatus.ABSENT

@@ -9,7 +9,7 @@ import pytest
 
 import gpustat_svc
 from gpustat_svc.cli import values
-from tests.harness import COMMAND, PATIENCE, environment, refused, run
+from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, refused, run
 
 
 def start(*arguments):
@@ -104,7 +104,7 @@ def test_watch_prints_a_json_line_a_snapshot_through_a_restart(serve, socket_pat
             after = json.loads(watch.stdout.readline())["snapshot"]
         finally:
             watch.send_signal(signal.SIGINT)
-        assert (watch.wait(PATIENCE), watch.stderr.read()) == (0, "")
+        assert (watch.wait(TIMEOUT_SECONDS), watch.stderr.read()) == (0, "")
     assert before["server_start_time"] < after["server_start_time"]
 
 
@@ -113,13 +113,15 @@ def test_watch_ends_quietly_when_its_reader_does(simulated, options):
     with start("watch", *options, "--interval", "0.1", "--server", simulated.address) as watch:
         assert "\x1b" not in watch.stdout.readline()
         watch.stdout.close()
-        assert (watch.wait(PATIENCE), watch.stderr.read()) == (0, "")
+        assert (watch.wait(TIMEOUT_SECONDS), watch.stderr.read()) == (0, "")
 
 
 def test_a_full_disk_gets_one_line(simulated):
     with Path("/dev/full").open("w") as full:
         command = [COMMAND, "show", "--server", simulated.address]
-        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, timeout=PATIENCE)
+        result = subprocess.run(
+            command, stdout=full, stderr=subprocess.PIPE, timeout=TIMEOUT_SECONDS
+        )
     assert result.stderr == b"gpustat-svc: Cannot write the output: No space left on device.\n"
     assert result.returncode == 2
 

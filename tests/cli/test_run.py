@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.double.machine import GIB, Machine, Mig, uuid_of
-from tests.harness import COMMAND, PATIENCE, environment, eventually, refused, run
+from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, refused, run
 
 SHOW = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 # Prints each signal that it gets, and ends on SIGTERM.
@@ -43,7 +43,7 @@ def launch(machine, server):
     yield launch
     for process in processes:
         process.terminate()
-        process.communicate(timeout=PATIENCE)
+        process.communicate(timeout=TIMEOUT_SECONDS)
 
 
 def granted(server, *options, **variables):
@@ -72,7 +72,7 @@ def test_it_waits_saying_why_then_runs_and_frees(server, launch):
     assert server.fresh().gpus[1].sharing.tenants[0].leased_bytes == 8 * GIB
     process.stdin.write("\n")
     process.stdin.flush()
-    assert process.wait(PATIENCE) == 42
+    assert process.wait(TIMEOUT_SECONDS) == 42
     eventually(lambda: all(gpu.sharing.idle for gpu in server.fresh().gpus))
 
 
@@ -107,8 +107,8 @@ def test_signals_reach_the_command(launch):
         process.send_signal(number)
         assert process.stdout.readline() == f"{number.name}\n"
     process.terminate()
-    assert process.wait(PATIENCE) == 7
-    assert launch("sh", "-c", "kill -PIPE $$").wait(PATIENCE) == 128 + signal.SIGPIPE
+    assert process.wait(TIMEOUT_SECONDS) == 7
+    assert launch("sh", "-c", "kill -PIPE $$").wait(TIMEOUT_SECONDS) == 128 + signal.SIGPIPE
 
 
 def test_ctrl_c_reaches_it_once(launch):
@@ -121,7 +121,7 @@ def test_ctrl_c_reaches_it_once(launch):
         process.send_signal(signal.SIGUSR1)
         assert process.stdout.readline() == "SIGUSR1\n"
     process.terminate()
-    assert process.wait(PATIENCE) == 7
+    assert process.wait(TIMEOUT_SECONDS) == 7
     os.close(keyboard), os.close(terminal)
 
 
@@ -131,14 +131,14 @@ def test_ctrl_c_ends_a_shells_loop(launch):
     process = launch("sh", "-c", "echo started; exec sleep 20", stdin=terminal, prefix=loop)
     process.stdout.readline()
     os.write(keyboard, b"\x03")
-    assert (process.wait(PATIENCE), process.stdout.read()) == (-signal.SIGINT, "")
+    assert (process.wait(TIMEOUT_SECONDS), process.stdout.read()) == (-signal.SIGINT, "")
     os.close(keyboard), os.close(terminal)
 
 
 def test_the_command_gets_the_callers_environment_and_its_status_is_kept(launch):
     caller = ["env", "--ignore-signal=CHLD", "-u", "LC_CTYPE", "LANG=C", "ODD=a=\udcff"]
     script = 'test "$GRPC_VERBOSITY$LC_CTYPE$ODD" = "$1" && exit 7'
-    assert launch("sh", "-c", script, "-", "a=\udcff", prefix=caller).wait(PATIENCE) == 7
+    assert launch("sh", "-c", script, "-", "a=\udcff", prefix=caller).wait(TIMEOUT_SECONDS) == 7
 
 
 def test_a_signal_ends_the_wait(server, launch):
@@ -146,7 +146,7 @@ def test_a_signal_ends_the_wait(server, launch):
         process = launch("echo", "ran")
         process.stderr.readline()
         process.send_signal(signal.SIGINT)
-        assert (process.wait(PATIENCE), process.stdout.read()) == (130, "")
+        assert (process.wait(TIMEOUT_SECONDS), process.stdout.read()) == (130, "")
         eventually(lambda: not server.fresh().waiters)
 
 

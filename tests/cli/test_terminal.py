@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.double.machine import GIB, memory
-from tests.harness import COMMAND, PATIENCE, environment, eventually, run
+from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, run
 
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 HOSTILE = "\x1b]0;x\x07[red]a:smile:\u202e\r"
@@ -42,7 +42,7 @@ def terminal(*arguments, **variables):
     finally:
         process.send_signal(signal.SIGINT)
         so_far()
-        process.wait(PATIENCE)
+        process.wait(TIMEOUT_SECONDS)
         os.close(ours)
 
 

@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from gpustat_client import AsyncClient, Client, GpuStatsError
-from tests.harness import PATIENCE, environment
+from tests.harness import TIMEOUT_SECONDS, environment
 
 
 @pytest.fixture
@@ -87,8 +87,8 @@ async def test_no_call_waits_for_ever(request, place, status):
 async def test_a_watch_outlives_the_server(serve, socket_path, how):
     server = serve("--listen", f"unix:{socket_path}")
     gaps = []
-    with Client(server.address, timeout=PATIENCE) as sync_client:
-        async with AsyncClient(server.address, timeout=PATIENCE) as async_client:
+    with Client(server.address, timeout=TIMEOUT_SECONDS) as sync_client:
+        async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as async_client:
             sync = sync_client.watch(interval=3600, on_disconnect=gaps.append)
             aio = async_client.watch(interval=3600, on_disconnect=gaps.append)
             before = {
@@ -108,7 +108,7 @@ async def test_a_watch_outlives_the_server(serve, socket_path, how):
 
 def test_a_watch_waits_for_a_server_that_is_still_starting(serve, socket_path):
     address = f"unix:{socket_path}"
-    with Client(address, timeout=PATIENCE) as client:
+    with Client(address, timeout=TIMEOUT_SECONDS) as client:
         stream = client.watch(on_disconnect=lambda _error: serve("--listen", address))
         assert len(next(stream).gpus) == 4
 
@@ -159,7 +159,7 @@ def test_a_script_that_just_leaves_is_quiet_light_and_ignores_proxies(simulated,
         env=variables,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "8 []\n", "")
 
@@ -180,7 +180,7 @@ def test_the_timeout_is_a_duration(simulated):
 
 async def test_closing_lets_an_async_call_finish(machine, serve):
     server = serve()
-    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+    async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as client:
         await client.config()
         machine.break_calls("sleep 10")
         call = asyncio.create_task(client.snapshot(max_age=0))

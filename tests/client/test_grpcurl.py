@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.cdi.host import CdiHost
-from tests.harness import PATIENCE, environment, first_json
+from tests.harness import TIMEOUT_SECONDS, environment, first_json
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "grpcurl"
 
@@ -51,7 +51,7 @@ def test_over_a_unix_socket_it_lists_services_and_shows_refusals(grpcurl, serve,
 
     def ask(*options, what):
         command = [grpcurl, "-plaintext", *options, f"unix://{socket_path}", what]
-        return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
 
     assert "gpustat_svc.v1.GpuStats\n" in ask(what="list").stdout
     request = json.dumps({"filter": {"devices": ["7"]}})

@@ -9,7 +9,7 @@ import pytest
 from gpustat_client import AsyncClient, Client, GpuStatsError
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, Error, memory
-from tests.harness import PATIENCE, eventually
+from tests.harness import TIMEOUT_SECONDS, eventually
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_no_server_is_an_error_at_once(socket_path):
 
 async def test_the_async_client_waits_reclaims_and_lets_go_when_cancelled(start):
     server, losses = start(), []
-    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+    async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as client:
         waiting = asyncio.Event()
 
         async def wait_in_vain():

@@ -12,7 +12,7 @@ from pathlib import Path
 import trustme
 import yaml
 
-from tests.harness import COMMAND, PATIENCE, environment, eventually, fetch, free_port
+from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, fetch, free_port
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "helm")
 CHART = Path(__file__).parents[2] / "deploy/helm/gpustat-svc"
@@ -88,7 +88,7 @@ class ControlPlane(ExitStack):
                     "GET", "/api/v1/namespaces/default"
                 )
 
-        eventually(is_ready, 3 * PATIENCE)
+        eventually(is_ready, 3 * TIMEOUT_SECONDS)
 
     def spawn(self, *command, cleanup=None):
         log = self.directory / f"{Path(command[0]).name}{next(self._numbers)}.log"
@@ -148,7 +148,7 @@ class ControlPlane(ExitStack):
             assert process.poll() is None, process.log.read_text()
             return re.search(r"is listening on 127.0.0.1:(\d+)", process.log.read_text())
 
-        process.port = int(eventually(listening, 3 * PATIENCE)[1])
+        process.port = int(eventually(listening, 3 * TIMEOUT_SECONDS)[1])
         return process
 
     def scheduler(self, cleanup, extender_port):

@@ -6,8 +6,8 @@ from datetime import datetime, timezone
 import pytest
 
 from gpustat_svc.extender.admission import judge
-from gpustat_svc.extender.budgets import Room, tightest
-from gpustat_svc.extender.node_capacity import Report, Standing, take_standing
+from gpustat_svc.extender.budgets import DeviceBudget, tightest
+from gpustat_svc.extender.node_capacity import NodeCapacity, Report, take_standing
 from gpustat_svc.extender.rejection import Until
 from gpustat_svc.kube.objects import declared_size, read_node, read_pod
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
@@ -217,7 +217,7 @@ def test_the_tightest_rooms_decide_as_all_of_them_would():
     def any_room():
         loads = sorted(chance.randrange(24) * GIB for _ in range(3))
         resources = chance.choice([(GPU,), (GPU,), (MIG,), (GPU, MIG)])
-        return Room(
+        return DeviceBudget(
             "", chance.choice([24, 40]) * GIB, None, chance.choice([1, 4]), resources, *loads
         )
 
@@ -225,7 +225,9 @@ def test_the_tightest_rooms_decide_as_all_of_them_would():
         rooms = [any_room() for _ in range(chance.randrange(1, 12))]
         replicas = {GPU: chance.randrange(3), MIG: chance.randrange(2)}
         new = pod("new", chance.randrange(1, 16))._replace(replicas=replicas)
-        every, few = (judge(new, Standing(True, rooms=some)) for some in (rooms, tightest(rooms)))
+        every, few = (
+            judge(new, NodeCapacity(True, rooms=some)) for some in (rooms, tightest(rooms))
+        )
         assert (few and few.until) == (every and every.until)
         verdicts.add(every and every.until)
     assert verdicts == {None, *Until}

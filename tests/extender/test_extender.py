@@ -38,7 +38,7 @@ def test_bind_goes_by_what_is_true_now_and_not_by_what_was_seen(cluster):
 import anyio
 from gpustat_svc.extender import agent
 from gpustat_svc.kube import informer
-informer.Mirror.follow = lambda self: anyio.sleep_forever()
+informer.Informer.follow = lambda self: anyio.sleep_forever()
 agent.INTERVAL = agent.STALE_AFTER = 3600
 """
     cluster.start_extender(command=patched(blind))

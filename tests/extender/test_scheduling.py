@@ -6,7 +6,7 @@ import pytest
 
 from tests.extender import objects
 from tests.extender.cluster import PODS, RESERVED_MIB, TOTAL_MIB
-from tests.harness import PATIENCE, eventually
+from tests.harness import TIMEOUT_SECONDS, eventually
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
@@ -39,7 +39,7 @@ def test_four_are_bound_and_the_fifth_waits_for_a_deletion_even_across_a_restart
     cluster.set_status(fifth, phase="Succeeded")
     assert "late" in cluster.settled(5)[0]
     cluster.extender.terminate()
-    assert cluster.extender.wait(PATIENCE) == 0
+    assert cluster.extender.wait(TIMEOUT_SECONDS) == 0
 
 
 def test_a_node_without_time_slicing_schedules_as_before(cluster):
@@ -78,7 +78,7 @@ def test_neither_of_two_gpus_is_over_committed_whatever_the_kubelet_picks(cluste
         return all(why == "Unschedulable" and sizes[n] > room for n, (why, _) in waiting.items())
 
     for _ in range(3):
-        eventually(play_the_kubelet, 2 * PATIENCE)
+        eventually(play_the_kubelet, 2 * TIMEOUT_SECONDS)
         peak = max(peak, sum(loads()))
         for name in list(places)[:2]:
             del places[name], node.kubelet.pods[f"default/{name}"]

@@ -12,7 +12,7 @@ import pytest
 from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
-from tests.harness import PATIENCE, WATCHER, channel_to, eventually, patched, stalled_reader
+from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, patched, stalled_reader
 
 
 def can_watch(server):
@@ -63,7 +63,7 @@ def test_a_dead_peers_stream_is_freed(serve, how):
             with pytest.raises(GpuStatsError, match="limit of 1"):
                 can_watch(server)
             peer.send_signal(how)
-            eventually(lambda: can_watch(server), patience=2 * PATIENCE)
+            eventually(lambda: can_watch(server), timeout=2 * TIMEOUT_SECONDS)
         finally:
             peer.kill()
 
@@ -82,7 +82,7 @@ async def test_callers_that_leave_a_shared_read_do_not_spoil_it(machine, serve):
     server = serve("--interval", "1h")
     server.fresh()
     machine.break_calls("sleep 10")
-    async with AsyncClient(server.address, timeout=PATIENCE) as client:
+    async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as client:
         calls = [asyncio.create_task(client.snapshot(max_age=0)) for _ in range(20)]
         await asyncio.sleep(0.1)
         for call in calls[:-1]:
@@ -91,7 +91,7 @@ async def test_callers_that_leave_a_shared_read_do_not_spoil_it(machine, serve):
 
 
 async def test_a_burst_of_calls_all_succeed(serve):
-    async with AsyncClient(serve().address, timeout=PATIENCE) as client:
+    async with AsyncClient(serve().address, timeout=TIMEOUT_SECONDS) as client:
         snapshots = await asyncio.gather(*(client.snapshot(fields="index") for _ in range(3000)))
     assert {len(snapshot.gpus) for snapshot in snapshots} == {4}
 
@@ -102,8 +102,8 @@ def test_a_bugs_text_goes_to_the_log_and_not_to_the_caller(serve):
     server.may_log_traceback = True
     with channel_to(server.address) as channel:
         stub = GpuStatsStub(channel)
-        stream = stub.WatchSnapshots(pb.WatchSnapshotsRequest(), PATIENCE)
-        for call in (stub.GetSnapshot.future(pb.GetSnapshotRequest(), PATIENCE), stream):
+        stream = stub.WatchSnapshots(pb.WatchSnapshotsRequest(), TIMEOUT_SECONDS)
+        for call in (stub.GetSnapshot.future(pb.GetSnapshotRequest(), TIMEOUT_SECONDS), stream):
             assert call.code() == grpc.StatusCode.INTERNAL
             assert "private" not in call.details()
     assert "KeyError: 'private'" in server.log

@@ -12,7 +12,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gpustat_client import Client
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
-from tests.harness import PATIENCE, channel_to, eventually, first, is_alive, refused, stalled_reader
+from tests.harness import (
+    TIMEOUT_SECONDS,
+    channel_to,
+    eventually,
+    first,
+    is_alive,
+    refused,
+    stalled_reader,
+)
 
 
 def test_it_serves_on_tcp_and_unix_sockets_at_once(serve, socket_path):
@@ -63,9 +71,11 @@ def test_it_stops_cleanly_amid_streams_stalls_and_a_hang(machine, serve, socket_
     server = serve("--listen", f"unix:{socket_path}")
     with channel_to(server.address) as channel, stalled_reader(server.address):
         request = pb.WatchSnapshotsRequest(interval={"seconds": 60})
-        streams = [GpuStatsStub(channel).WatchSnapshots(request, PATIENCE) for _ in range(50)]
+        streams = [
+            GpuStatsStub(channel).WatchSnapshots(request, TIMEOUT_SECONDS) for _ in range(50)
+        ]
         checks = health_pb2_grpc.HealthStub(channel).Watch(
-            health_pb2.HealthCheckRequest(), PATIENCE
+            health_pb2.HealthCheckRequest(), TIMEOUT_SECONDS
         )
         assert next(checks).status == health_pb2.HealthCheckResponse.SERVING
         for stream in streams:
@@ -90,8 +100,8 @@ def test_it_stops_cleanly_while_a_call_waits_for_the_first_reading(machine, serv
     machine.break_calls("wedge", function="Init")
     server = serve()
     with channel_to(server.address) as channel:
-        call = GpuStatsStub(channel).GetSnapshot.future(pb.GetSnapshotRequest(), PATIENCE)
-        grpc.channel_ready_future(channel).result(PATIENCE)
+        call = GpuStatsStub(channel).GetSnapshot.future(pb.GetSnapshotRequest(), TIMEOUT_SECONDS)
+        grpc.channel_ready_future(channel).result(TIMEOUT_SECONDS)
         workers = eventually(lambda: server.workers)
         assert server.stop() == 0
         assert call.code() == grpc.StatusCode.UNAVAILABLE

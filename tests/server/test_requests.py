@@ -7,7 +7,7 @@ from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 from tests.double.machine import GIB
-from tests.harness import PATIENCE, channel_to
+from tests.harness import TIMEOUT_SECONDS, channel_to
 
 INVALID, NOT_FOUND = grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND
 
@@ -95,9 +95,9 @@ def test_the_simulated_node_is_lively_consistent_and_says_what_it_is(simulated):
 )
 def test_both_calls_name_what_is_wrong(channel, fields, status, code, words):
     stub = GpuStatsStub(channel)
-    unary = failure(lambda: stub.GetSnapshot(pb.GetSnapshotRequest(**fields), PATIENCE))
+    unary = failure(lambda: stub.GetSnapshot(pb.GetSnapshotRequest(**fields), TIMEOUT_SECONDS))
     stream = failure(
-        lambda: next(stub.WatchSnapshots(pb.WatchSnapshotsRequest(**fields), PATIENCE))
+        lambda: next(stub.WatchSnapshots(pb.WatchSnapshotsRequest(**fields), TIMEOUT_SECONDS))
     )
     assert unary == stream
     assert unary[:2] == (status, code)
@@ -107,7 +107,7 @@ def test_both_calls_name_what_is_wrong(channel, fields, status, code, words):
 def test_an_ambiguous_prefix_is_refused(serve):
     with channel_to(serve().address) as channel:
         request = pb.GetSnapshotRequest(filter={"devices": ["GPU-a"]})
-        refusal = failure(lambda: GpuStatsStub(channel).GetSnapshot(request, PATIENCE))
+        refusal = failure(lambda: GpuStatsStub(channel).GetSnapshot(request, TIMEOUT_SECONDS))
     assert refusal[:2] == (INVALID, "DEVICE_AMBIGUOUS")
 
 
@@ -117,7 +117,9 @@ def test_an_ambiguous_prefix_is_refused(serve):
 )
 def test_an_interval_out_of_range_is_refused(channel, interval, shown):
     request = pb.WatchSnapshotsRequest(interval=interval)
-    assert failure(lambda: next(GpuStatsStub(channel).WatchSnapshots(request, PATIENCE))) == (
+    assert failure(
+        lambda: next(GpuStatsStub(channel).WatchSnapshots(request, TIMEOUT_SECONDS))
+    ) == (
         INVALID,
         "BAD_REQUEST",
         f"interval is {shown}; it must be from 0.1s to 3600s.",
@@ -127,7 +129,7 @@ def test_an_interval_out_of_range_is_refused(channel, interval, shown):
 def test_max_age_may_be_huge_but_not_negative(channel):
     def ask(seconds):
         request = pb.GetSnapshotRequest(max_age={"seconds": seconds})
-        return GpuStatsStub(channel).GetSnapshot(request, PATIENCE)
+        return GpuStatsStub(channel).GetSnapshot(request, TIMEOUT_SECONDS)
 
     assert len(ask(2**63 - 1).snapshot.gpus) == 8
     assert failure(lambda: ask(-1))[2] == "max_age is -1s; it cannot be negative."
@@ -136,7 +138,7 @@ def test_max_age_may_be_huge_but_not_negative(channel):
 @pytest.mark.parametrize("method", ["GetSnapshot", "WatchSnapshots", "GetConfig"])
 def test_bytes_that_are_no_request_are_refused(channel, method):
     call = channel.unary_stream(f"/gpustat_svc.v1.GpuStats/{method}")
-    assert failure(lambda: next(call(b"\xff\xff", PATIENCE))) == (
+    assert failure(lambda: next(call(b"\xff\xff", TIMEOUT_SECONDS))) == (
         INVALID,
         "BAD_REQUEST",
         f"The request is not a valid {method}Request.",
@@ -145,6 +147,8 @@ def test_bytes_that_are_no_request_are_refused(channel, method):
 
 def test_a_request_over_a_mebibyte_is_refused(channel):
     request = pb.GetSnapshotRequest(fields=["x" * (1 << 20)])
-    status, _code, details = failure(lambda: GpuStatsStub(channel).GetSnapshot(request, PATIENCE))
+    status, _code, details = failure(
+        lambda: GpuStatsStub(channel).GetSnapshot(request, TIMEOUT_SECONDS)
+    )
     assert status == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert "1048576" in details

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
-from gpustat_svc.server.security import Security
+from gpustat_svc.server.security import ListenerSecurity
 from tests.harness import eventually, first, refused, run
 
 
@@ -158,13 +158,13 @@ def test_tls_options_that_would_do_nothing_are_refused(pki, socket_path):
 def test_other_addresses_need_mutual_tls_or_insecure(pki, caplog, host):
     # The rule itself, because no test may listen there.
     endpoints = [TcpAddress("127.0.0.1", 1), TcpAddress(host, 1)]
-    for unsafe in (Security(), Security(pki.cert, pki.key)):
+    for unsafe in (ListenerSecurity(), ListenerSecurity(pki.cert, pki.key)):
         unsafe.check(endpoints[:1])
         with pytest.raises(StartError, match="not a loopback address"):
             unsafe.check(endpoints)
-    Security(pki.cert, pki.key, pki.ca).check(endpoints)
+    ListenerSecurity(pki.cert, pki.key, pki.ca).check(endpoints)
     assert not caplog.records
-    Security(insecure=True).check(endpoints)
+    ListenerSecurity(insecure=True).check(endpoints)
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 

@@ -115,7 +115,9 @@ def test_a_kubelet_that_advertises_nothing_is_not_taken_for_an_absent_one(serve,
 def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, kubelet):
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     kubelet.failures["GetAllocatableResources"] = grpc.StatusCode.UNIMPLEMENTED
-    patient = "from gpustat_svc.sharing.replicas import monitor; monitor.THROTTLING_PATIENCE = 99"
+    patient = (
+        "from gpustat_svc.sharing.replicas import monitor; monitor.THROTTLING_TIMEOUT_SECONDS = 99"
+    )
     server = serve("--kubelet-socket", kubelet.path, command=patched(patient))
     assert server.fresh().gpus[0].sharing.tenants
     kubelet.failures["List"], before = grpc.StatusCode.RESOURCE_EXHAUSTED, kubelet.call_count

@@ -10,7 +10,7 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.sources.nvml import MAX_STUCK
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import PATIENCE, channel_to, eventually, first, is_alive, patched, run
+from tests.harness import TIMEOUT_SECONDS, channel_to, eventually, first, is_alive, patched, run
 
 SERVICE = "gpustat_svc.v1.GpuStats"
 
@@ -18,7 +18,7 @@ SERVICE = "gpustat_svc.v1.GpuStats"
 def serving(server, service=SERVICE):
     with channel_to(server.address) as channel:
         request = health_pb2.HealthCheckRequest(service=service)
-        response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=PATIENCE)
+        response = health_pb2_grpc.HealthStub(channel).Check(request, timeout=TIMEOUT_SECONDS)
     return response.status == response.SERVING
 
 

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.model.devices import unread, was_read
+from gpustat_svc.model.devices import unreadable_gpu, was_read
 from gpustat_svc.sources.conditions import GPU_LOST
-from gpustat_svc.telemetry.device_index import Roster
+from gpustat_svc.telemetry.device_index import DeviceIndex
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
 
 # A reading lists any of six GPUs in any order, and each either answers or cannot name itself.
@@ -12,13 +12,13 @@ readings = st.lists(st.tuples(st.sampled_from("abcdef"), st.booleans()), unique_
 
 @given(st.lists(readings, max_size=8))
 def test_an_index_never_passes_from_one_gpu_to_another(history):
-    roster = Roster()
+    roster = DeviceIndex()
     owners = {}
     for entries in history:
         gpus = [
             Gpu(index=index, uuid=uuid)
             if answers
-            else unread(index, "", MISSING_REASON_FAILED, GPU_LOST)
+            else unreadable_gpu(index, "", MISSING_REASON_FAILED, GPU_LOST)
             for index, (uuid, answers) in enumerate(entries)
         ]
         settled = roster.settle(Snapshot(gpus=gpus))

@@ -83,7 +83,11 @@ def test_a_call_that_comes_to_fail_in_another_way_is_no_reset(machine, serve):
 @pytest.mark.parametrize("fault", ["hang", Error.GPU_IS_LOST], ids=["hung", "lost"])
 def test_an_xid_is_heard_however_long_no_gpu_answers(machine, serve, fault):
     del machine.gpus[1:]
-    server = serve(command=patched("from gpustat_svc.sources import nvml; nvml.HUNG_PATIENCE = 0"))
+    server = serve(
+        command=patched(
+            "from gpustat_svc.sources import nvml; nvml.HUNG_WORKER_TIMEOUT_SECONDS = 0"
+        )
+    )
     stream = server.client.watch()
     next(stream)
     seen = set()

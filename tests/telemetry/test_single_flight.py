@@ -6,7 +6,7 @@ import pytest
 
 from gpustat_client import AsyncClient
 from gpustat_svc.telemetry.single_flight import MIN_SPACING, SingleFlight
-from tests.harness import PATIENCE
+from tests.harness import TIMEOUT_SECONDS
 
 
 class Reads:
@@ -58,7 +58,7 @@ async def test_callers_who_want_new_readings_share_them(serve):
         assert sampled >= asked
         return sampled
 
-    async with AsyncClient(serve("--interval", "1h").address, timeout=PATIENCE) as client:
+    async with AsyncClient(serve("--interval", "1h").address, timeout=TIMEOUT_SECONDS) as client:
         times = sorted(set(await asyncio.gather(*(ask() for _ in range(300)))))
     assert len(times) < 100
     assert all(

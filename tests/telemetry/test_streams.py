@@ -5,7 +5,7 @@ import itertools
 
 from gpustat_svc.telemetry.publication import MAX_VIEWS, Publication
 from gpustat_svc.telemetry.query import Query
-from gpustat_svc.telemetry.stream import Pace, Stream
+from gpustat_svc.telemetry.stream import Stream, StreamOptions
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsResponse
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, Gpu, Snapshot
 
@@ -42,9 +42,9 @@ async def sent(query, pace, publications, period=1.0):
 
 
 async def test_the_interval_is_kept_on_average_despite_jitter():
-    assert await sent(Query(), Pace(1.0), readings(5)) == [0, 1, 2, 3, 4]
-    assert await sent(Query(), Pace(3.0), readings(10)) == [0, 3, 6, 9]
-    assert len(await sent(Query(), Pace(1.5), readings(301))) == 201
+    assert await sent(Query(), StreamOptions(1.0), readings(5)) == [0, 1, 2, 3, 4]
+    assert await sent(Query(), StreamOptions(3.0), readings(10)) == [0, 3, 6, 9]
+    assert len(await sent(Query(), StreamOptions(1.5), readings(301))) == 201
 
 
 async def test_a_change_of_health_is_sent_at_once_but_only_to_those_it_concerns():
@@ -57,7 +57,7 @@ async def test_a_change_of_health_is_sent_at_once_but_only_to_those_it_concerns(
         (Query(healthy_only=True), [0, 2, 4]),
         (Query(devices=("0",)), [0]),
     ]:
-        assert await sent(query, Pace(60.0), readings(6, change=sicken)) == wanted
+        assert await sent(query, StreamOptions(60.0), readings(6, change=sicken)) == wanted
 
 
 async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat():
@@ -65,13 +65,13 @@ async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat
         gpus[0].thermal.gpu_celsius = tick
         gpus[0].memory.used_bytes = 1 if tick >= 5 else 0
 
-    query, pace = Query(fields=("memory",)), Pace(1.0, changes_only=True)
+    query, pace = Query(fields=("memory",)), StreamOptions(1.0, changes_only=True)
     assert await sent(query, pace, readings(70, change=warm)) == [0, 5, 35, 65]
 
 
 async def test_a_stream_that_is_not_read_holds_only_the_latest():
     publications = readings(50)
-    stream = Stream(Query(), Pace(1.0), next(publications))
+    stream = Stream(Query(), StreamOptions(1.0), next(publications))
     for publication in publications:
         stream.offer(publication, 0.5)
     assert [await waiting(stream), await waiting(stream)] == [49, None]

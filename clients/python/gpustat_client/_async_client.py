@@ -9,7 +9,7 @@ import grpc
 
 from gpustat_client import _errors
 from gpustat_client._endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
-from gpustat_client._lease import HeldLease, News, OnLost, OnWait, Tenure, Vigil
+from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import keep
 from gpustat_client._requests import (
     Devices,
@@ -167,15 +167,15 @@ class AsyncClient:
         """As `Client.lease`. A task keeps it, so a blocked event loop cannot reclaim it."""
         selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
-        vigil = Vigil(self._endpoint.address, self._timeout, wait, on_wait)
-        news: asyncio.Queue[News] = asyncio.Queue()
-        tenure = Tenure(lease_request(wanted, holder, owner, wait), news.put_nowait, on_lost)
+        waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
+        news: asyncio.Queue[LeaseEvent] = asyncio.Queue()
+        session = LeaseSession(lease_request(wanted, holder, owner, wait), news.put_nowait, on_lost)
         self._check_open()
-        keeper = asyncio.create_task(keep(self._endpoint, tenure))
-        keeper.add_done_callback(lambda _task: tenure.end())
+        keeper = asyncio.create_task(keep(self._endpoint, session))
+        keeper.add_done_callback(lambda _task: session.end())
         self._streams.add(keeper)
         try:
-            while not (lease := vigil.outcome(await _news_of(news, vigil.patience))):
+            while not (lease := waiter.outcome(await _news_of(news, waiter.patience))):
                 pass
             yield lease
         finally:
@@ -230,7 +230,7 @@ async def _next_of(call: Any, address: str) -> Snapshot | _errors.GpuStatsError:
     return _errors.stream_ended(address)
 
 
-async def _news_of(news: asyncio.Queue[News], patience: float | None) -> News | None:
+async def _news_of(news: asyncio.Queue[LeaseEvent], patience: float | None) -> LeaseEvent | None:
     try:
         return await asyncio.wait_for(news.get(), patience) if news.empty() else news.get_nowait()
     except asyncio.TimeoutError:

@@ -11,8 +11,8 @@ import grpc
 
 from gpustat_client import _errors
 from gpustat_client._endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
-from gpustat_client._lease import HeldLease, News, OnLost, OnWait, Tenure, Vigil
-from gpustat_client._lease_calls import Keeper
+from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
+from gpustat_client._lease_calls import LeaseThread
 from gpustat_client._requests import (
     Devices,
     Fields,
@@ -169,16 +169,16 @@ class Client:
         """
         selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
-        vigil = Vigil(self._endpoint.address, self._timeout, wait, on_wait)
-        news: SimpleQueue[News] = SimpleQueue()
-        tenure = Tenure(lease_request(wanted, holder, owner, wait), news.put, on_lost)
-        keeper = Keeper(self._endpoint, tenure)
+        waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
+        news: SimpleQueue[LeaseEvent] = SimpleQueue()
+        session = LeaseSession(lease_request(wanted, holder, owner, wait), news.put, on_lost)
+        keeper = LeaseThread(self._endpoint, session)
         with self._lock:
             self._check_open()
             self._streams.add(keeper)
             keeper.start()
         try:
-            while not (lease := vigil.outcome(_next_of(news, vigil.patience))):
+            while not (lease := waiter.outcome(_next_of(news, waiter.patience))):
                 pass
             yield lease
         finally:
@@ -241,7 +241,7 @@ class Client:
             raise ValueError("The client is closed.")
 
 
-def _next_of(news: SimpleQueue[News], patience: float | None) -> News | None:
+def _next_of(news: SimpleQueue[LeaseEvent], patience: float | None) -> LeaseEvent | None:
     try:
         return news.get(timeout=patience)
     except Empty:

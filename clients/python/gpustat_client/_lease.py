@@ -40,16 +40,16 @@ class HeldLease:
 
 
 # What the side that keeps the call open hands to the side that waits for the grant.
-News = Waiting | HeldLease | GpuStatsError
+LeaseEvent = Waiting | HeldLease | GpuStatsError
 
 
-class Tenure:
+class LeaseSession:
     """The life of one lease over any number of calls, without the calls themselves."""
 
     def __init__(
         self,
         request: HoldLeaseRequest,
-        hand_over: Callable[[News], object],
+        hand_over: Callable[[LeaseEvent], object],
         on_lost: OnLost | None,
     ) -> None:
         self.request = request  # For the next call.
@@ -98,7 +98,7 @@ class Tenure:
             self._hand_over(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
 
 
-class Vigil:
+class GrantWaiter:
     """The caller's wait for the grant: how long it may last, and what each piece of news means."""
 
     def __init__(
@@ -116,7 +116,7 @@ class Vigil:
         deadline = self._grant_by if self._waiting else self._answer_by
         return None if deadline == math.inf else max(0, deadline - time.monotonic())
 
-    def outcome(self, news: News | None) -> HeldLease | None:
+    def outcome(self, news: LeaseEvent | None) -> HeldLease | None:
         """None means no news in time, or to wait on. Raises GpuStatsError."""
         if isinstance(news, GpuStatsError):
             raise news

@@ -9,15 +9,15 @@ import grpc
 
 from gpustat_client import _errors
 from gpustat_client._endpoint import Endpoint
-from gpustat_client._lease import Tenure
+from gpustat_client._lease import LeaseSession
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 
-class Keeper(threading.Thread):
-    def __init__(self, endpoint: Endpoint, tenure: Tenure) -> None:
+class LeaseThread(threading.Thread):
+    def __init__(self, endpoint: Endpoint, session: LeaseSession) -> None:
         super().__init__(name="gpustat-lease", daemon=True)
         self._endpoint = endpoint
-        self._tenure = tenure
+        self._tenure = session
         self._cancelled = threading.Event()
         self._call: Any = None
 
@@ -54,20 +54,20 @@ class Keeper(threading.Thread):
         return _errors.stream_ended(self._endpoint.address)
 
 
-async def keep(endpoint: Endpoint, tenure: Tenure) -> None:
+async def keep(endpoint: Endpoint, session: LeaseSession) -> None:
     """Until it is cancelled, or the lease is lost."""
     while True:
-        if (delay := tenure.delay_after(await _call_once(endpoint, tenure))) is None:
+        if (delay := session.delay_after(await _call_once(endpoint, session))) is None:
             return
         await asyncio.sleep(delay)
 
 
-async def _call_once(endpoint: Endpoint, tenure: Tenure) -> _errors.GpuStatsError:
+async def _call_once(endpoint: Endpoint, session: LeaseSession) -> _errors.GpuStatsError:
     async with endpoint.open(grpc.aio) as channel:
-        call: Any = GpuStatsStub(channel).HoldLease(tenure.request)
+        call: Any = GpuStatsStub(channel).HoldLease(session.request)
         try:
             async for response in call:
-                tenure.hear(response)
+                session.hear(response)
         except grpc.RpcError as error:
             return _errors.from_rpc_error(error, endpoint.address)
     return _errors.stream_ended(endpoint.address)

@@ -1,19 +1,19 @@
-"""Why a container cannot use its GPU. Each check is a plain function of a `Case`."""
+"""Why a container cannot use its GPU. Each check is a plain function of a `CheckContext`."""
 
 from collections.abc import Iterator
 
 from gpustat_svc.cdi.checks import gvisor, library, paths
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.v1.finding_pb2 import Finding
 
 
-def of_container(case: Case) -> Iterator[Finding]:
+def of_container(case: CheckContext) -> Iterator[Finding]:
     """The checks that need one container's whole contents."""
     yield from library.check(case)
     yield from paths.check_uvm(case)
 
 
-def of_parts(case: Case) -> Iterator[Finding]:
+def of_parts(case: CheckContext) -> Iterator[Finding]:
     """The checks that judge each node, mount or hook alone, so a whole spec can be one case."""
     yield from library.check_version(case)
     yield from paths.check_mounts(case)

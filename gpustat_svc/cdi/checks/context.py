@@ -2,17 +2,17 @@ from dataclasses import dataclass
 
 from gpustat_svc.cdi.advice import HOW_TO_SEE
 from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.runtime import Runtime
+from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckContext:
     """A container, and all that is known of where it would run."""
 
     subject: str  # What to call it in findings: a spec's path, or "the container".
     container: Edits
-    runtime: Runtime
+    runtime: ContainerRuntime
     evidence: Evidence
     driver_version: str  # Empty if unknown.
     # What to do about paths that were not seen.

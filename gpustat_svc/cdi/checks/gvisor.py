@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.text import some_of
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _UNPROXIED = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", "/dev/dri/", "/dev/nvidia-caps/")
@@ -15,7 +15,7 @@ _OTHER_DRIVERS = (nvidia.WSL, *nvidia.TEGRA)
 _MIG_REQUEST = re.compile(r"MIG-|[0-9]:[0-9]")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: CheckContext) -> Iterator[Finding]:
     yield from _check_hooks(case)
     request = case.runtime.legacy_request(case.container)
     if request or nvidia.has_gpu(case.container):
@@ -23,7 +23,7 @@ def check(case: Case) -> Iterator[Finding]:
         yield from _check_driver(case)
 
 
-def _check_hooks(case: Case) -> Iterator[Finding]:
+def _check_hooks(case: CheckContext) -> Iterator[Finding]:
     runtime, hooks = case.runtime, case.container.hooks
     if any(map(runtime.fails_on, hooks)):
         yield error(
@@ -39,7 +39,7 @@ def _check_hooks(case: Case) -> Iterator[Finding]:
         yield (note if all(map(nvidia.is_nvidias, skipped)) else warning)(
             "GVISOR_HOOK_SKIPPED",
             case.subject,
-            f"In {case.subject}, {some_of(map(nvidia.action, skipped))} will not run: {why}.",
+            f"In {case.subject}, {short_list(map(nvidia.action, skipped))} will not run: {why}.",
             "If the container needs their work, do it in its image or entry point.",
         )
     if runtime.release is None and any(hook.hook_name == "createContainer" for hook in hooks):
@@ -47,7 +47,7 @@ def _check_hooks(case: Case) -> Iterator[Finding]:
         yield note("NOT_CHECKED", "runtime.release", message, "Give the date in `runsc --version`.")
 
 
-def _check_nodes(case: Case, request: str) -> Iterator[Finding]:
+def _check_nodes(case: CheckContext, request: str) -> Iterator[Finding]:
     nodes = case.container.device_nodes
     if any(map(nvidia.mig_instance, nodes)) or _MIG_REQUEST.search(request):
         yield error(
@@ -57,10 +57,10 @@ def _check_nodes(case: Case, request: str) -> Iterator[Finding]:
             "Give gVisor containers whole GPUs, or run these under runc.",
         )
     if paths := [node.path for node in nodes if node.path.startswith(_OTHER_DRIVERS)]:
-        message = f"nvproxy does not proxy {some_of(paths)}, through which this GPU is used."
+        message = f"nvproxy does not proxy {short_list(paths)}, through which this GPU is used."
         yield error("NODE_NOT_PROXIED", paths[0], message, "On WSL and Jetson, use runc or crun.")
     elif paths := [node.path for node in nodes if node.path.startswith(_UNPROXIED)]:
-        message = f"nvproxy does not proxy {some_of(paths)}, though the sandbox will show it."
+        message = f"nvproxy does not proxy {short_list(paths)}, though the sandbox will show it."
         yield note("NODE_NOT_PROXIED", paths[0], message, "Do nothing: CUDA and NVML work without.")
     if request == "all" and nvidia.has_gpu(case.container):
         yield note(
@@ -72,7 +72,7 @@ def _check_nodes(case: Case, request: str) -> Iterator[Finding]:
         )
 
 
-def _check_driver(case: Case) -> Iterator[Finding]:
+def _check_driver(case: CheckContext) -> Iterator[Finding]:
     driver = driver_number(case.driver_version)
     if not (driver and case.runtime.supported_drivers):
         yield note(

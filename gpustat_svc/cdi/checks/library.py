@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.advice import REGENERATE
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
-from gpustat_svc.cdi.spec import Hook
+from gpustat_svc.cdi.spec import SpecHook
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.hostfs.host import Lack
-from gpustat_svc.text import some_of
+from gpustat_svc.hostfs.host import PathStatus
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 # Where some common image's loader looks without being told. The last two are CUDA images'.
@@ -30,7 +30,7 @@ LOADER_DIRS = (
 )
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: CheckContext) -> Iterator[Finding]:
     container = case.container
     if case.runtime.legacy_request(container):
         yield from _check_capabilities(case)
@@ -41,7 +41,7 @@ def check(case: Case) -> Iterator[Finding]:
             yield _not_mounted(case)
 
 
-def check_version(case: Case) -> Iterator[Finding]:
+def check_version(case: CheckContext) -> Iterator[Finding]:
     drivers = (LIBRARY, "libcuda.so")
     names = [posixpath.basename(mount.host_path) for mount in case.container.mounts]
     texts = [name.partition(".so.")[2] for name in names if name.startswith(drivers)]
@@ -60,13 +60,13 @@ def check_version(case: Case) -> Iterator[Finding]:
         yield error(
             "DRIVER_VERSION_STALE",
             case.subject,
-            f"The libraries in {case.subject} are of driver {some_of(stale)}, but the running "
+            f"The libraries in {case.subject} are of driver {short_list(stale)}, but the running "
             f"driver is {case.driver_version}.",
             f"{REGENERATE}. Then recreate the containers that were made with the old one.",
         )
 
 
-def _library_files(case: Case) -> list[str]:
+def _library_files(case: CheckContext) -> list[str]:
     """Its paths in the container, under any of its names."""
     paths = [posixpath.normpath(mount.container_path) for mount in case.container.mounts]
     for mount in library_holders(case.container):
@@ -75,12 +75,14 @@ def _library_files(case: Case) -> list[str]:
     return [path for path in paths if posixpath.basename(path).startswith(LIBRARY)]
 
 
-def _not_mounted(case: Case) -> Finding:
+def _not_mounted(case: CheckContext) -> Finding:
     unlisted = {
         m.host_path for m in library_holders(case.container)
     } - case.evidence.libraries.keys()
-    if unseen := sorted(path for path in unlisted if case.evidence.source(path) is not Lack.ABSENT):
-        message = f"No mount names NVML, but it may be in {some_of(unseen)}, which was not seen."
+    if unseen := sorted(
+        path for path in unlisted if case.evidence.source(path) is not PathStatus.ABSENT
+    ):
+        message = f"No mount names NVML, but it may be in {short_list(unseen)}, which was not seen."
         return note("NOT_CHECKED", unseen[0], message, case.how_to_see)
     message = f"There are GPU device nodes in {case.subject}, but no mount provides {SONAME}."
     if nvidia.is_tegra(case.container):
@@ -91,7 +93,7 @@ def _not_mounted(case: Case) -> Finding:
     return error("NVML_NOT_MOUNTED", case.subject, message, fix)
 
 
-def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
+def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
     hooks = case.container.hooks
     running = [hook for hook in hooks if not case.runtime.why_skipped(hook)]
     if _loads(case, files, running):
@@ -99,7 +101,7 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
     if _loads(case, files, list(hooks)):
         early = [hook for hook in hooks if hook.hook_name != "startContainer"]
         stage = "createContainer" if _loads(case, files, early) else "startContainer"
-        why = case.runtime.why_skipped(Hook(hook_name=stage))
+        why = case.runtime.why_skipped(SpecHook(hook_name=stage))
         remedy = "Use a root that is not EROFS, with" if case.runtime.erofs else "Upgrade to"
         remedy = remedy if stage == "createContainer" else "Make it a createContainer hook, under"
         yield error(
@@ -114,7 +116,7 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
         yield warning(
             "NVML_NOT_ON_PATH",
             case.subject,
-            f"In {case.subject}, {SONAME} is in {some_of(named)}, off the loader's path.",
+            f"In {case.subject}, {SONAME} is in {short_list(named)}, off the loader's path.",
             "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder.",
         )
     else:
@@ -128,12 +130,12 @@ def _check_loading(case: Case, files: list[str]) -> Iterator[Finding]:
         )
 
 
-def _loads(case: Case, files: list[str], hooks: list[Hook]) -> bool:
+def _loads(case: CheckContext, files: list[str], hooks: list[SpecHook]) -> bool:
     searched = {*LOADER_DIRS, *_cached_directories(hooks), *library_path(case.container)}
     return not searched.isdisjoint(_named_directories(files, hooks))
 
 
-def _named_directories(files: list[str], hooks: list[Hook]) -> list[str]:
+def _named_directories(files: list[str], hooks: list[SpecHook]) -> list[str]:
     """Those in which the name SONAME exists once these hooks have run."""
     links = [link.rpartition("::")[2] for hook in hooks for link in nvidia.option(hook, "--link")]
     cached = _cached_directories(hooks)  # ldconfig links each library under its soname.
@@ -141,7 +143,7 @@ def _named_directories(files: list[str], hooks: list[Hook]) -> list[str]:
     return [posixpath.dirname(path) for path in paths if posixpath.basename(path) == SONAME]
 
 
-def _cached_directories(hooks: list[Hook]) -> set[str]:
+def _cached_directories(hooks: list[SpecHook]) -> set[str]:
     found: set[str] = set()
     for hook in hooks:
         if nvidia.action(hook) == "update-ldcache":
@@ -151,7 +153,7 @@ def _cached_directories(hooks: list[Hook]) -> set[str]:
     return found
 
 
-def _check_capabilities(case: Case) -> Iterator[Finding]:
+def _check_capabilities(case: CheckContext) -> Iterator[Finding]:
     value = nvidia.value_of(case.container.env, "NVIDIA_DRIVER_CAPABILITIES")
     granted = {word.strip() for word in value.split(",")}
     if value and not granted & {"all", "utility"} and not _library_files(case):

@@ -6,31 +6,31 @@ from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.advice import GENERATE, REGENERATE
-from gpustat_svc.cdi.checks.context import Case
+from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import LIBRARY, is_bind
 from gpustat_svc.cdi.spec import DeviceNode
 from gpustat_svc.findings import error, note
-from gpustat_svc.hostfs.host import Entry, Lack
-from gpustat_svc.text import some_of
+from gpustat_svc.hostfs.host import FileStat, PathStatus
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _MAKE_NODES = "Run nvidia-smi and `nvidia-modprobe -u -c 0` on the host, to make the nodes."
 
 
-def check_mounts(case: Case) -> Iterator[Finding]:
+def check_mounts(case: CheckContext) -> Iterator[Finding]:
     sources = (mount.host_path for mount in case.container.mounts if is_bind(mount))
-    if gone := [path for path in sources if case.evidence.source(path) is Lack.ABSENT]:
+    if gone := [path for path in sources if case.evidence.source(path) is PathStatus.ABSENT]:
         gone.sort(key=lambda path: LIBRARY not in path)
         yield error(
             "MOUNT_SOURCE_MISSING",
             gone[0],
-            f"The host has no {some_of(gone)}, to mount as {case.subject} asks.",
+            f"The host has no {short_list(gone)}, to mount as {case.subject} asks.",
             f"Put it back, or start the driver's container. Otherwise, run {GENERATE}.",
         )
     for mount in case.container.mounts:
         found = case.evidence.source(mount.host_path)
         named = posixpath.basename(mount.host_path).startswith(LIBRARY)
-        if named and isinstance(found, Entry) and stat.S_ISDIR(found.mode):
+        if named and isinstance(found, FileStat) and stat.S_ISDIR(found.mode):
             yield error(
                 "MOUNT_SOURCE_MISSING",
                 mount.host_path,
@@ -39,27 +39,27 @@ def check_mounts(case: Case) -> Iterator[Finding]:
             )
 
 
-def check_hooks(case: Case) -> Iterator[Finding]:
+def check_hooks(case: CheckContext) -> Iterator[Finding]:
     running = (hook for hook in case.container.hooks if not case.runtime.why_skipped(hook))
     if gone := [hook.path for hook in running if hook.path in case.evidence.absent_programs]:
         yield error(
             "HOOK_MISSING",
             gone[0],
-            f"The host has no {some_of(gone)}, to run as a hook of {case.subject}.",
+            f"The host has no {short_list(gone)}, to run as a hook of {case.subject}.",
             f"Install it, or if it has moved, run {GENERATE}.",
         )
 
 
-def check_nodes(case: Case) -> Iterator[Finding]:
+def check_nodes(case: CheckContext) -> Iterator[Finding]:
     gone, unusable = [], []
     for node in dict.fromkeys(case.host_nodes):
         found = case.evidence.node(node.source)
         # With these, a runtime makes the node without a look at the host.
         self_sufficient = node.type and node.has_numbers
-        if found is Lack.ABSENT:
+        if found is PathStatus.ABSENT:
             if not self_sufficient or node.path.startswith("/dev/nvidia"):
                 gone.append(node.source)
-        elif isinstance(found, Entry):
+        elif isinstance(found, FileStat):
             if not self_sufficient and (
                 not found.node_type or node.type not in ("", found.node_type)
             ):
@@ -73,7 +73,7 @@ def check_nodes(case: Case) -> Iterator[Finding]:
                     f"They can change at each boot, so keep specs out of /etc. {REGENERATE}.",
                 )
     if gone:
-        message = f"The host has no {some_of(gone)}, which {case.subject} needs."
+        message = f"The host has no {short_list(gone)}, which {case.subject} needs."
         yield error(
             "DEVICE_NODE_MISSING", gone[0], message, f"{_MAKE_NODES} Otherwise, run {GENERATE}."
         )
@@ -81,22 +81,24 @@ def check_nodes(case: Case) -> Iterator[Finding]:
         yield error(
             "DEVICE_NODE_MISSING",
             unusable[0],
-            f"On the host, {some_of(unusable)} is not the kind of device node that {case.subject} "
+            f"On the host, {short_list(unusable)} is not the kind of device node that {case.subject} "
             "needs. Runtimes follow no symlink there.",
             f"Remove what stands in its place. {_MAKE_NODES}",
         )
 
 
-def check_seen(case: Case) -> Iterator[Finding]:
+def check_seen(case: CheckContext) -> Iterator[Finding]:
     container, evidence = case.container, case.evidence
-    nodes = [n.source for n in case.host_nodes if evidence.node(n.source) is Lack.UNSEEN]
+    nodes = [n.source for n in case.host_nodes if evidence.node(n.source) is PathStatus.UNSEEN]
     sources = [mount.host_path for mount in container.mounts if is_bind(mount)]
-    if unseen := nodes + [path for path in sources if evidence.source(path) is Lack.UNSEEN]:
-        message = f"Not seen on the host, and so not checked for {case.subject}: {some_of(unseen)}."
+    if unseen := nodes + [path for path in sources if evidence.source(path) is PathStatus.UNSEEN]:
+        message = (
+            f"Not seen on the host, and so not checked for {case.subject}: {short_list(unseen)}."
+        )
         yield note("NOT_CHECKED", case.subject, message, case.how_to_see)
 
 
-def check_uvm(case: Case) -> Iterator[Finding]:
+def check_uvm(case: CheckContext) -> Iterator[Finding]:
     container = case.container
     if not nvidia.has_node(container, nvidia.CONTROL) or nvidia.has_node(container, nvidia.UVM):
         return
@@ -111,6 +113,6 @@ def check_uvm(case: Case) -> Iterator[Finding]:
         )
 
 
-def _is_stale(node: DeviceNode, found: Entry) -> bool:
+def _is_stale(node: DeviceNode, found: FileStat) -> bool:
     recorded = (node.major, node.minor)
     return bool(node.major and found.major) and recorded != (found.major, found.minor)

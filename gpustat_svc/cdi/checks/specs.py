@@ -7,7 +7,7 @@ from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown, minors_of
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.text import some_of
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 # The kind whose generated specs name every GPU. Others may rightly name a few.
@@ -30,7 +30,7 @@ def check_file(file: SpecFile, registry: Registry) -> Iterator[Finding]:
             )
         winners = [registry.devices.get(f"{spec.kind}={device.name}") for device in spec.devices]
         if all(winner and winner.file.path != path for winner in winners):
-            others = some_of(winner.file.path for winner in winners if winner)
+            others = short_list(winner.file.path for winner in winners if winner)
             message = f"{path} has no effect: {others} defines all its devices, and outranks it."
             yield note(
                 "SPEC_SHADOWED", path, message, "Edit that file instead, and remove this one."
@@ -47,7 +47,7 @@ def check_conflicts(registry: Registry, inventory: Inventory) -> Iterator[Findin
         yield error(
             "DEVICE_CONFLICT",
             names[0] if names else paths[0],
-            f"{' and '.join(paths)} each define {some_of(names) or 'the same devices'}, so "
+            f"{' and '.join(paths)} each define {short_list(names) or 'the same devices'}, so "
             "runtimes resolve those from none.",
             "Remove all but one of the files.",
         )
@@ -72,13 +72,13 @@ def check_device_set(
         elif not inventory.confined or live_minors.intersection(minors):
             wrong.append(name)
     if wrong:
-        message = f"{file.path} names GPUs that are gone or have moved: {some_of(wrong)}."
+        message = f"{file.path} names GPUs that are gone or have moved: {short_list(wrong)}."
         yield error("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
     elif idle := [d.name for d in shown if _stands_for_nothing(d, inventory)]:
-        message = f"In {file.path}, no GPU or MIG device of this node is behind {some_of(idle)}."
+        message = f"In {file.path}, no GPU or MIG device of this node is behind {short_list(idle)}."
         yield warning("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
     elif lacking := _lacking(file, inventory):
-        message = f"{file.path} has no device for {some_of(lacking)}."
+        message = f"{file.path} has no device for {short_list(lacking)}."
         fix = f"Nothing refreshes a spec when MIG changes. {REGENERATE}."
         yield warning("DEVICE_SET_STALE", file.path, message, fix)
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from gpustat_svc.text import plain
+from gpustat_svc.text import printable
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
@@ -29,7 +29,7 @@ _SEVERITIES = {SEVERITY_ERROR: ("error", "bold red"), SEVERITY_WARNING: ("warnin
 
 
 def text(value: object, style: str = "") -> Text:
-    return Text(plain(str(value)), style)
+    return Text(printable(str(value)), style)
 
 
 def field(message: Any, name: str, template: str = "{}") -> Text:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.text import in_mib
+from gpustat_svc.text import format_mib
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Sharing, Snapshot, Tenant, Workload
 
 
@@ -78,7 +78,7 @@ def _waiter_table(snapshot: Snapshot) -> Table:
         table.add_row(
             text(position),
             text(waiter.gpu_count),
-            text(in_mib(waiter.memory_bytes) if waiter.memory_bytes else "whole"),
+            text(format_mib(waiter.memory_bytes) if waiter.memory_bytes else "whole"),
             text(f"{seconds // 60}:{seconds % 60:02}"),
             text(waiter.holder),
         )

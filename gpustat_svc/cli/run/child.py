@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpustat_svc.cli.output import Failure
+from gpustat_svc.cli.output import CommandError
 from gpustat_svc.text import quoted
 
 EXIT_CANNOT_RUN = 126
@@ -20,14 +20,16 @@ _RELAYED = (*_FROM_KEYS, "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "
 _SI_KERNEL = 0x80
 
 
-class Child:
+class ChildProcess:
     def __init__(self, command: Sequence[str]) -> None:
         """Fails now, and not after an hour in the queue, if there is no such program."""
         name = command[0]
         if not shutil.which(name):
             if Path(name).exists() if "/" in name else shutil.which(name, os.F_OK):
-                raise Failure(f"Cannot run {quoted(name)}: it is not executable.", EXIT_CANNOT_RUN)
-            raise Failure(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
+                raise CommandError(
+                    f"Cannot run {quoted(name)}: it is not executable.", EXIT_CANNOT_RUN
+                )
+            raise CommandError(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
         self._command = command
         self._pid = 0
         self._ended = self._interrupted = False
@@ -59,7 +61,7 @@ class Child:
                 )
         except OSError as error:
             status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
-            raise Failure(
+            raise CommandError(
                 f"Cannot run {quoted(self._command[0])}: {error.strerror}.", status
             ) from None
         os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)

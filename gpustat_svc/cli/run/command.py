@@ -12,11 +12,11 @@ import click
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli.fit import fit_after_recovery
 from gpustat_svc.cli.options import client_options, demand_options, filter_options
-from gpustat_svc.cli.output import Failure, describe, say
+from gpustat_svc.cli.output import CommandError, describe, say
 from gpustat_svc.cli.run import allowed_devices
-from gpustat_svc.cli.run.child import Child
+from gpustat_svc.cli.run.child import ChildProcess
 from gpustat_svc.common import identity
-from gpustat_svc.text import some_of
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
 EXIT_OWN_FAILURE = 125
@@ -54,7 +54,7 @@ def run(
     """
     if sys.platform != "linux":
         raise click.UsageError("`run` works on the server's own host, which is Linux.")
-    child = Child(command)
+    child = ChildProcess(command)
     local = allowed_devices.read_locally(os.environ)
     child.relay_signals()
     config = client.config()
@@ -89,7 +89,7 @@ class _Progress:
         if gist != self._shown:
             self._shown = gist
             refusals = [verdict for verdict in waiting.verdicts if not verdict.fits]
-            reasons = some_of(verdict.message.rstrip(".") for verdict in refusals)
+            reasons = short_list(verdict.message.rstrip(".") for verdict in refusals)
             say(f"waiting, number {waiting.position} in the queue. {reasons}.")
 
 
@@ -105,8 +105,8 @@ def _as_own_failure() -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:
-        raise Failure(error.format_message(), EXIT_OWN_FAILURE) from error
+        raise CommandError(error.format_message(), EXIT_OWN_FAILURE) from error
     except GpuStatsError as error:
         limited = error.code == "NEVER_FITS" and "CUDA_VISIBLE_DEVICES" in os.environ
         hint = " Only those in CUDA_VISIBLE_DEVICES were considered." * limited
-        raise Failure(describe(error) + hint, EXIT_OWN_FAILURE) from error
+        raise CommandError(describe(error) + hint, EXIT_OWN_FAILURE) from error

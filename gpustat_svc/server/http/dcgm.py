@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from gpustat_svc.model.devices import instance_of
+from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.server.http.exposition import Exposition, Labels, Series, value_at
 from gpustat_svc.telemetry.health import XID_MEANINGS
 from gpustat_svc.telemetry.publication import Publication
@@ -78,7 +78,7 @@ def _memories(gpu: Gpu) -> Iterator[tuple[Labels, Memory]]:
     """Of each GPU instance, or else of the GPU: a sum must count no byte twice."""
     if not gpu.mig_devices:
         yield {}, gpu.memory
-    for instance, device in {instance_of(d)[0]: d for d in gpu.mig_devices}.items():
+    for instance, device in {mig_instance_ids(d)[0]: d for d in gpu.mig_devices}.items():
         if instance >= 0:
             # The part that goes is a compute instance's.
             profile = re.sub(r"^[0-9]+c\.", "", device.profile)

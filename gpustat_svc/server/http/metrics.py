@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import gpustat_svc
-from gpustat_svc.model.devices import instance_of, memories_of
+from gpustat_svc.model.devices import memory_groups, mig_instance_ids
 from gpustat_svc.server.http import dcgm
 from gpustat_svc.server.http.exposition import Exposition, Labels, Series, value_at
 from gpustat_svc.telemetry.publication import Publication
-from gpustat_svc.text import plain
+from gpustat_svc.text import printable
 from gpustat_svc.v1.snapshot_pb2 import Gpu, HealthState, MigDevice, Sharing, Snapshot, Tenant
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -45,7 +45,7 @@ def render(publication: Publication, previous: Publication | None) -> bytes:
     for gpu in publication.gpus:
         labels = {"gpu": str(gpu.index), "UUID": gpu.uuid}
         _add_health(out, gpu, labels)
-        for group in memories_of(gpu):
+        for group in memory_groups(gpu):
             # Once for devices that share their memory, so that sums are right.
             _add_account(out, group[0].sharing, labels | _mig_labels(group[0]))
             for device in group:
@@ -79,7 +79,7 @@ def _add_health(out: Exposition, gpu: Gpu, labels: Labels) -> None:
 def _mig_labels(device: Gpu | MigDevice) -> dict[str, str]:
     if isinstance(device, Gpu):
         return {}
-    instance, _compute_instance = instance_of(device)
+    instance, _compute_instance = mig_instance_ids(device)
     return {"mig_uuid": device.uuid, "GPU_I_ID": str(instance) if instance >= 0 else ""}
 
 
@@ -109,7 +109,7 @@ def _add_workloads(out: Exposition, tenants: Iterable[Tenant], labels: Labels) -
         w = tenant.workload
         if tenant.HasField("workload") and (tenant.used_bytes or not tenant.lease_holder):
             names = (w.pod_namespace, w.pod_name or w.pod_uid, w.slurm_job_id)
-            groups[plain(names[0]), plain(names[1]), plain(names[2])].append(tenant)
+            groups[printable(names[0]), printable(names[1]), printable(names[2])].append(tenant)
     for (namespace, pod, job), group in groups.items():
         named = {**labels, "namespace": namespace, "pod": pod, "slurm_job": job}
         out.add(_TENANT_REPLICAS, named, sum(tenant.replica_count for tenant in group) or None)

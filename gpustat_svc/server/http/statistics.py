@@ -8,7 +8,7 @@ from datetime import timezone
 from typing import Any
 
 from gpustat_svc.common.address import Address, TcpAddress
-from gpustat_svc.model.devices import can_work
+from gpustat_svc.model.devices import is_usable
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import Gpu
@@ -105,12 +105,12 @@ def _identity(gpu: Gpu) -> Json:
 
 def _memory_percent(gpu: Gpu) -> float:
     used, total = gpu.memory.used_bytes, gpu.memory.total_bytes
-    return round(100 * used / total, 2) if total and can_work(gpu) else FULL
+    return round(100 * used / total, 2) if total and is_usable(gpu) else FULL
 
 
 def _utilization_percent(gpu: Gpu) -> float:
     known = gpu.utilization.HasField("gpu_percent")
-    return float(gpu.utilization.gpu_percent) if known and can_work(gpu) else FULL
+    return float(gpu.utilization.gpu_percent) if known and is_usable(gpu) else FULL
 
 
 def _or_null(message: Any, name: str) -> Any:

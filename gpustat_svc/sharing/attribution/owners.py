@@ -10,18 +10,18 @@ from typing import NamedTuple, TypeVar
 import anyio
 
 from gpustat_svc.hostfs import proc
-from gpustat_svc.hostfs.host import Host
+from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.sharing.attribution.cgroups import workload_of
 from gpustat_svc.text import valid_unicode
-from gpustat_svc.threads import SideThread
+from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.snapshot_pb2 import Workload
 
 # Short, because PIDs are reused and orphans get new parents.
 LIFETIME = 5.0
 # How long a reading waits for a lookup, and how long a lease's owner does.
-READING_PATIENCE = 0.1
-OWNER_PATIENCE = 2.0
+LOOKUP_TIMEOUT_SECONDS = 0.1
+OWNER_TIMEOUT_SECONDS = 2.0
 MAX_ANCESTORS = 64
 # The kubelet names a directory here for each pod: NAMESPACE_NAME_UID. Nothing else links a UID
 # to a name without the API server.
@@ -33,7 +33,7 @@ Owner = tuple[str | int, ...]
 T = TypeVar("T")
 
 
-class Origin(NamedTuple):
+class Attribution(NamedTuple):
     # The process itself, its ancestors, and its workload under each name that it has.
     owners: tuple[Owner, ...] = ()
     workload: Workload | None = None
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
     certain: bool = False
 
 
-_UNKNOWN = Origin()
+_UNKNOWN = Attribution()
 
 
 def owners_of(workload: Workload) -> Iterator[Owner]:
@@ -54,16 +54,16 @@ def owners_of(workload: Workload) -> Iterator[Owner]:
         yield "job", workload.slurm_job_id
 
 
-class Origins:
+class Attributor:
     def __init__(self, host_root: Path) -> None:
         self._host_root = host_root
         self._proc = str(host_root / "proc")
         self.boot_id = _boot_id(host_root) or _boot_id(Path("/"))
-        self._thread = SideThread("origins")
-        self._known: dict[int, tuple[float, Origin]] = {}  # Each with when it was looked up.
-        self._job: asyncio.Future[dict[int, tuple[float, Origin]]] | None = None
+        self._thread = JobThread("origins")
+        self._known: dict[int, tuple[float, Attribution]] = {}  # Each with when it was looked up.
+        self._job: asyncio.Future[dict[int, tuple[float, Attribution]]] | None = None
 
-    def of(self, pid: int) -> Origin:
+    def of(self, pid: int) -> Attribution:
         return known[1] if (known := self._known.get(pid)) else _UNKNOWN
 
     async def learn(self, pids: Collection[int]) -> None:
@@ -73,7 +73,7 @@ class Origins:
             now - self._known.get(pid, (-LIFETIME,))[0] >= LIFETIME for pid in pids
         ):
             self._job = self._thread.start(lambda: self._look_up(pids))
-            await asyncio.wait([self._job], timeout=READING_PATIENCE)
+            await asyncio.wait([self._job], timeout=LOOKUP_TIMEOUT_SECONDS)
         if self._job and self._job.done():
             self._known, self._job = self._job.result(), None
         self._known = {
@@ -82,7 +82,7 @@ class Origins:
             if pid in pids and now - known[0] < 2 * LIFETIME
         }
 
-    async def verify(self, process: ProcessRef) -> Origin | None:
+    async def verify(self, process: ProcessRef) -> Attribution | None:
         """Its first owner is the process itself. None unless it surely is one of this host's."""
         here = (self.boot_id, proc.pid_namespace())
         if not all(here) or (process.boot_id, process.pid_namespace) != here:
@@ -96,20 +96,20 @@ class Origins:
         return copy.copy(copied)  # A late thread may still write to the first copy.
 
     async def _in_time(self, work: Callable[[], T]) -> T | None:
-        with anyio.move_on_after(OWNER_PATIENCE):
+        with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
             return await self._thread.start(work)
         return None
 
-    def _pin(self, pid: int) -> Origin | None:
+    def _pin(self, pid: int) -> Attribution | None:
         found, own = _stat(self._proc, pid), _stat("/proc", pid)
         # They differ where the host's /proc is mounted into a PID namespace of our own.
         if not found or (own and own[0] != found[0]):
             return None
         workload = workload_of(self._cgroup(pid))
         self._name_pods([workload])
-        return Origin((found[0],), workload)
+        return Attribution((found[0],), workload)
 
-    def _look_up(self, pids: Collection[int]) -> dict[int, tuple[float, Origin]]:
+    def _look_up(self, pids: Collection[int]) -> dict[int, tuple[float, Attribution]]:
         now = time.monotonic()
         cgroups = {pid: self._cgroup(pid) for pid in pids}
         workloads = {pid: workload_of(text) for pid, text in cgroups.items() if text}
@@ -121,7 +121,7 @@ class Origins:
             nameless = workload is not None and bool(workload.pod_uid) and not workload.pod_name
             certain = pid in workloads and not nameless
             owners += owners_of(workload) if workload else ()
-            origins[pid] = now, Origin(tuple(owners), workload, certain)
+            origins[pid] = now, Attribution(tuple(owners), workload, certain)
         return origins
 
     def _cgroup(self, pid: int) -> str:
@@ -132,7 +132,7 @@ class Origins:
 
     def _name_pods(self, workloads: Iterable[Workload | None]) -> None:
         pods = [workload for workload in workloads if workload and workload.pod_uid]
-        names = Host(self._host_root).names_in(POD_LOGS) if pods else []
+        names = HostFiles(self._host_root).names_in(POD_LOGS) if pods else []
         parts = (
             (valid_unicode(name).split("_") for name in names) if isinstance(names, list) else ()
         )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from gpustat_svc.findings import error, warning
 from gpustat_svc.formats.limits import InputError
-from gpustat_svc.hostfs.host import Entry, Host
+from gpustat_svc.hostfs.host import FileStat, HostFiles
 from gpustat_svc.sharing.replicas import labels
 from gpustat_svc.sharing.replicas.labels import Labels
 from gpustat_svc.text import quoted
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Places:
+class SharingPaths:
     """Paths that are not given are the usual ones, under `host_root`."""
 
     host_root: Path
@@ -37,52 +37,52 @@ class Places:
 
 
 @dataclass
-class Papers:
+class SharingFiles:
     config: "PluginConfig | None" = None
     labels: Labels | None = None
     socket: str | None = None  # The kubelet's, if it is worth dialling.
     findings: list[Finding] = field(default_factory=list)
 
 
-class PaperReader:
-    def __init__(self, places: Places) -> None:
-        self._places = places
-        self._papers = Papers()
-        self._looked_at: list[Host] = []
+class SharingFileReader:
+    def __init__(self, paths: SharingPaths) -> None:
+        self._paths = paths
+        self._files = SharingFiles()
+        self._looked_at: list[HostFiles] = []
 
-    def read(self) -> Papers:
+    def read(self) -> SharingFiles:
         """The same object for as long as nothing changes. It may block."""
         if self._looked_at and not any(host.changed() for host in self._looked_at):
-            return self._papers
-        places, papers = self._places, Papers()
-        host, local = self._looked_at = [Host(places.host_root), Host(Path("/"))]
-        if places.kubelet_socket:
-            papers.socket = str(places.kubelet_socket.absolute())
-        elif isinstance(host.look(DEFAULT_SOCKET), Entry):
-            papers.socket = host.locate(DEFAULT_SOCKET)
-        if places.node_labels:
-            papers.labels = _labels(local, str(places.node_labels.absolute()), papers)
-        elif isinstance(host.look(DEFAULT_LABELS), Entry):
-            papers.labels = _labels(host, DEFAULT_LABELS, papers)
-        if places.plugin_config:
-            key = places.plugin_config_key or (papers.labels.config_key if papers.labels else "")
-            papers.config = _config(local, str(places.plugin_config.absolute()), key, papers)
-        self._papers = papers
-        return papers
+            return self._files
+        paths, files = self._paths, SharingFiles()
+        host, local = self._looked_at = [HostFiles(paths.host_root), HostFiles(Path("/"))]
+        if paths.kubelet_socket:
+            files.socket = str(paths.kubelet_socket.absolute())
+        elif isinstance(host.look(DEFAULT_SOCKET), FileStat):
+            files.socket = host.locate(DEFAULT_SOCKET)
+        if paths.node_labels:
+            files.labels = _labels(local, str(paths.node_labels.absolute()), files)
+        elif isinstance(host.look(DEFAULT_LABELS), FileStat):
+            files.labels = _labels(host, DEFAULT_LABELS, files)
+        if paths.plugin_config:
+            key = paths.plugin_config_key or (files.labels.config_key if files.labels else "")
+            files.config = _config(local, str(paths.plugin_config.absolute()), key, files)
+        self._files = files
+        return files
 
 
-def _labels(host: Host, path: str, papers: Papers) -> Labels | None:
+def _labels(host: HostFiles, path: str, files: SharingFiles) -> Labels | None:
     host.look(path)
-    return _reported(lambda: labels.parse(host.read(path)), "NODE_LABELS", path, papers)
+    return _reported(lambda: labels.parse(host.read(path)), "NODE_LABELS", path, files)
 
 
-def _config(host: Host, path: str, key: str, papers: Papers) -> "PluginConfig | None":
+def _config(host: HostFiles, path: str, key: str, files: SharingFiles) -> "PluginConfig | None":
     # Imported here: a node without a config need never load PyYAML.
     from gpustat_svc.sharing.replicas.manifests import choose, find_config
 
     def read() -> "PluginConfig":
         found = host.look(path)
-        if not (isinstance(found, Entry) and stat.S_ISDIR(found.mode)):
+        if not (isinstance(found, FileStat) and stat.S_ISDIR(found.mode)):
             return find_config(host.read(path), key)
         if not isinstance(names := host.names_in(path), list):  # A mounted ConfigMap.
             raise OSError(errno.EACCES, "Permission denied")
@@ -93,15 +93,15 @@ def _config(host: Host, path: str, key: str, papers: Papers) -> "PluginConfig | 
         except InputError as problem:
             raise InputError(f"in {quoted(name)}, {problem}") from None
 
-    config = _reported(read, "PLUGIN_CONFIG", path, papers)
+    config = _reported(read, "PLUGIN_CONFIG", path, files)
     for clause in config.ignored[:MAX_IGNORED] if config else ():
         message = f"The device plugin ignores part of {path}: {clause}."
         fix = "Correct or remove it. The figures here are what the plugin makes of the file."
-        papers.findings.append(warning("PLUGIN_CONFIG_IGNORED", path, message, fix))
+        files.findings.append(warning("PLUGIN_CONFIG_IGNORED", path, message, fix))
     return config
 
 
-def _reported(read: Callable[[], T], kind: str, path: str, papers: Papers) -> T | None:
+def _reported(read: Callable[[], T], kind: str, path: str, files: SharingFiles) -> T | None:
     try:
         return read()
     except OSError as problem:
@@ -109,8 +109,8 @@ def _reported(read: Callable[[], T], kind: str, path: str, papers: Papers) -> T 
         cause = "It is read again and again, so it must be a file" if is_pipe else problem.strerror
         message = f"Cannot read {path}: {cause}."
         fix = "Check the path and its permissions. In a container, mount its directory."
-        papers.findings.append(warning(f"{kind}_UNREADABLE", path, message, fix))
+        files.findings.append(warning(f"{kind}_UNREADABLE", path, message, fix))
     except InputError as problem:
         fix = "Correct the file. Until then it is left out of the figures here."
-        papers.findings.append(error(f"{kind}_INVALID", path, f"{path}: {problem}.", fix))
+        files.findings.append(error(f"{kind}_INVALID", path, f"{path}: {problem}.", fix))
     return None

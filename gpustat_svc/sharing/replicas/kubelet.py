@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from gpustat_svc.kubelet.v1.pod_resources_pb2 import Allocatable, PodList
 from gpustat_svc.model.selectors import without_replica
-from gpustat_svc.sharing.replicas.source_report import Advert
+from gpustat_svc.sharing.replicas.source_report import AdvertisedResource
 
 TIMEOUT = 2.0
 # What is advertised seldom changes, and its list can be megabytes long: the longer, the rarer.
@@ -31,18 +31,18 @@ _OPTIONS = [
 ]
 
 
-class Pod(NamedTuple):
+class PodName(NamedTuple):
     namespace: str
     name: str
 
 
 @dataclass(frozen=True)
-class Books:
+class PodResources:
     """Devices go by the names that their plugin gave them, less the replica's number."""
 
-    adverts: Mapping[str, Advert] | None  # None if the kubelet does not tell.
+    adverts: Mapping[str, AdvertisedResource] | None  # None if the kubelet does not tell.
     # How many replicas of each device each pod holds.
-    holders: Mapping[str, Mapping[Pod, int]]
+    holders: Mapping[str, Mapping[PodName, int]]
 
 
 class KubeletError(Exception):
@@ -59,10 +59,10 @@ class Kubelet:
     def __init__(self, path: str) -> None:
         self.path = path
         self._channel: grpc.Channel | None = None
-        self._adverts: Mapping[str, Advert] | None = None
+        self._adverts: Mapping[str, AdvertisedResource] | None = None
         self._adverts_due = 0.0
 
-    def ask(self) -> Books:
+    def ask(self) -> PodResources:
         """Raises KubeletError."""
         try:
             if self._channel:
@@ -87,7 +87,7 @@ class Kubelet:
             self._channel.close()
         self._channel, self._adverts_due = None, 0.0
 
-    def _ask(self, channel: grpc.Channel) -> Books:
+    def _ask(self, channel: grpc.Channel) -> PodResources:
         holders = _holders(PodList.FromString(_call(channel, "List")))
         if time.monotonic() >= self._adverts_due:
             try:
@@ -100,7 +100,7 @@ class Kubelet:
                 answer, self._adverts = b"", None
             period = max(ALLOCATABLE_PERIOD, len(answer) / ALLOCATABLE_BYTES_PER_SECOND)
             self._adverts_due = time.monotonic() + period - 0.5  # Asked about once a second.
-        return Books(self._adverts, holders)
+        return PodResources(self._adverts, holders)
 
 
 def _call(channel: grpc.Channel, method: str) -> bytes:
@@ -108,7 +108,7 @@ def _call(channel: grpc.Channel, method: str) -> bytes:
     return call(b"", timeout=TIMEOUT)  # Both requests are empty messages.
 
 
-def _adverts(allocatable: Allocatable) -> dict[str, Advert]:
+def _adverts(allocatable: Allocatable) -> dict[str, AdvertisedResource]:
     ids: defaultdict[str, set[str]] = defaultdict(set)
     for devices in allocatable.devices:
         ids[devices.resource_name].update(devices.ids)
@@ -118,11 +118,13 @@ def _adverts(allocatable: Allocatable) -> dict[str, Advert]:
         for device, count in Counter(map(without_replica, distinct)).items()
     ]
     # After a renaming, the old resource lingers for a while. The larger count is the safer.
-    return {device: Advert(resource, count) for count, resource, device in sorted(counts)}
+    return {
+        device: AdvertisedResource(resource, count) for count, resource, device in sorted(counts)
+    }
 
 
-def _holders(listed: PodList) -> dict[str, Counter[Pod]]:
-    holders: defaultdict[str, Counter[Pod]] = defaultdict(Counter)
+def _holders(listed: PodList) -> dict[str, Counter[PodName]]:
+    holders: defaultdict[str, Counter[PodName]] = defaultdict(Counter)
     for pod in listed.pods:
         held: set[str] = set()
         for container in pod.containers:
@@ -133,7 +135,7 @@ def _holders(listed: PodList) -> dict[str, Counter[Pod]]:
                 f"{DRA_DRIVER}/{d.device_name}" for d in claimed if d.driver_name == DRA_DRIVER
             )
         for replica in held:
-            holders[without_replica(replica)][Pod(pod.namespace, pod.name)] += 1
+            holders[without_replica(replica)][PodName(pod.namespace, pod.name)] += 1
     return dict(holders)
 
 

@@ -10,7 +10,7 @@ from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,
     MAX_REPLICAS,
     MIG_STRATEGIES,
-    Advert,
+    AdvertisedResource,
 )
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.config_pb2 import (
@@ -33,7 +33,7 @@ class Labels:
     config_key: str = ""  # Which of a ConfigMap's configs the plugin uses here.
     device_count: int | None = None  # Of nvidia.com/gpu, and of one model only.
     # By the resource's name before any renaming.
-    resources: dict[str, Advert] = field(default_factory=dict)
+    resources: dict[str, AdvertisedResource] = field(default_factory=dict)
 
 
 def parse(data: bytes) -> Labels:
@@ -54,9 +54,9 @@ def parse(data: bytes) -> Labels:
         if ours and last == "replicas" and (count := _number(given, key)):
             product = given.get(f"{resource}.product", "-SHARED")
             renamed = count > 1 and not product.endswith("-SHARED")
-            labels.resources[resource] = Advert(resource + SHARED * renamed, count)
+            labels.resources[resource] = AdvertisedResource(resource + SHARED * renamed, count)
     if count := _number(given, f"{_GKE}max-shared-clients-per-gpu"):
-        labels.resources, labels.mig_strategy = {GPU: Advert(GPU, count)}, "single"
+        labels.resources, labels.mig_strategy = {GPU: AdvertisedResource(GPU, count)}, "single"
         strategy = given.get(f"{_GKE}gpu-sharing-strategy", "")
         labels.strategy = GKE_STRATEGIES.get(strategy, Labels.strategy)
     return labels

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gpustat_svc.formats.go_yaml import Node, as_text, load_all
+from gpustat_svc.formats.go_yaml import YamlNode, as_text, load_all
 from gpustat_svc.formats.limits import InputError
 from gpustat_svc.sharing.replicas import plugin_config
 from gpustat_svc.sharing.replicas.plugin_config import PluginConfig
-from gpustat_svc.text import quoted, some_of
+from gpustat_svc.text import quoted, short_list
 
 _BARE_KEYS = {"version", "flags", "sharing", plugin_config.GKE_KEY.lower()}
 
@@ -16,9 +16,11 @@ _BARE_KEYS = {"version", "flags", "sharing", plugin_config.GKE_KEY.lower()}
 class _Shelf:
     """Named configs, of which one is in force."""
 
-    configs: dict[str, Node]
+    configs: dict[str, YamlNode]
     default: str = ""
-    mig_strategy: Node | None = None  # Helm passes it in the environment, which beats the config.
+    mig_strategy: YamlNode | None = (
+        None  # Helm passes it in the environment, which beats the config.
+    )
 
 
 def find_config(data: bytes, key: str) -> PluginConfig:
@@ -37,7 +39,7 @@ def find_config(data: bytes, key: str) -> PluginConfig:
 
 def choose(names: Collection[str], key: str, default: str = "") -> str:
     """As the plugin's config manager does. Raises InputError."""
-    listed = some_of(map(quoted, names)) or "none"
+    listed = short_list(map(quoted, names)) or "none"
     if wanted := key or default:
         if wanted not in names:
             raise InputError(f"it has no config named {quoted(wanted)} (it has {listed})")
@@ -49,21 +51,21 @@ def choose(names: Collection[str], key: str, default: str = "") -> str:
     return "default" if "default" in names else next(iter(names))
 
 
-def dig(node: Node | None, *path: str) -> Node | None:
+def dig(node: YamlNode | None, *path: str) -> YamlNode | None:
     """The value under these keys, unless it is null or empty."""
     for key in path:
         node = node.value.get(key) if node and isinstance(node.value, dict) else None
     return node if node and node.value not in (None, "", {}) else None
 
 
-def objects_in(data: bytes) -> Iterator[Node]:
+def objects_in(data: bytes) -> Iterator[YamlNode]:
     """Its documents, and the items of a List, in which `kubectl get -o yaml` wraps objects."""
     for document in load_all(data):
         items = dig(document, "items")
         yield from items.value if items and isinstance(items.value, list) else [document]
 
 
-def _recognised(document: Node) -> _Shelf | Node | None:
+def _recognised(document: YamlNode) -> _Shelf | YamlNode | None:
     if not isinstance(document.value, dict):
         return None
     if kind := dig(document, "kind"):
@@ -76,7 +78,7 @@ def _recognised(document: Node) -> _Shelf | Node | None:
     return document if _BARE_KEYS & {key.lower() for key in document.value} else None
 
 
-def _why_none(documents: list[Node]) -> str:
+def _why_none(documents: list[YamlNode]) -> str:
     if not documents:
         return "the file is empty"
     for document in documents:
@@ -86,12 +88,12 @@ def _why_none(documents: list[Node]) -> str:
             return f"line {name.line}: these Helm values only name a ConfigMap; give that"
     kinds = [quoted(str(kind.value)) for document in documents if (kind := dig(document, "kind"))]
     if kinds:
-        return f"it has no ConfigMap with `data`, only the kinds {some_of(kinds)}"
+        return f"it has no ConfigMap with `data`, only the kinds {short_list(kinds)}"
     return "it is no device plugin config, and no ConfigMap or Helm values with one"
 
 
 def _shelf(
-    configs: Node | None, default: Node | None = None, mig_strategy: Node | None = None
+    configs: YamlNode | None, default: YamlNode | None = None, mig_strategy: YamlNode | None = None
 ) -> _Shelf | None:
     if not configs or not isinstance(configs.value, dict):
         return None
@@ -99,7 +101,7 @@ def _shelf(
     return _Shelf(configs.value, as_text(name) if isinstance(name, str | int) else "", mig_strategy)
 
 
-def _may_be_meant(kept: _Shelf | Node, key: str) -> bool:
+def _may_be_meant(kept: _Shelf | YamlNode, key: str) -> bool:
     """A file of manifests may have other programs' ConfigMaps."""
     if not isinstance(kept, _Shelf):
         return True

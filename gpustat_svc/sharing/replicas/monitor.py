@@ -9,21 +9,27 @@ from typing import TypeVar
 
 import anyio
 
-from gpustat_svc.findings import FindingLog, warning
-from gpustat_svc.model.devices import instance_of
+from gpustat_svc.findings import FindingLogger, warning
+from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.model.selectors import gke_names
 from gpustat_svc.sharing.replicas import report
-from gpustat_svc.sharing.replicas.config_files import PaperReader, Papers, Places
-from gpustat_svc.sharing.replicas.kubelet import DRA_DRIVER, Books, Kubelet, KubeletError, Pod
-from gpustat_svc.sharing.replicas.source_report import Advert
-from gpustat_svc.threads import SideThread
+from gpustat_svc.sharing.replicas.config_files import SharingFileReader, SharingFiles, SharingPaths
+from gpustat_svc.sharing.replicas.kubelet import (
+    DRA_DRIVER,
+    Kubelet,
+    KubeletError,
+    PodName,
+    PodResources,
+)
+from gpustat_svc.sharing.replicas.source_report import AdvertisedResource
+from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.config_pb2 import TimeSlicing
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 PERIOD = 1.0
 # All of a kubelet's callers share one rate limit. For this long, a refusal is not a failure.
-THROTTLING_PATIENCE = 5.0
+THROTTLING_TIMEOUT_SECONDS = 5.0
 
 T = TypeVar("T")
 
@@ -34,41 +40,41 @@ log = logging.getLogger(__name__)
 class Placements:
     """By the UUID of each visible device. No part of it grows with the number of replicas."""
 
-    adverts: Mapping[str, Advert] | None = None  # None if no source says.
-    holders: Mapping[str, Mapping[Pod, int]] = field(default_factory=dict)
+    adverts: Mapping[str, AdvertisedResource] | None = None  # None if no source says.
+    holders: Mapping[str, Mapping[PodName, int]] = field(default_factory=dict)
     # Those that were held when the kubelet last answered, if it no longer does.
     maybe_held: frozenset[str] = frozenset()
 
 
-class Monitor:
-    def __init__(self, places: Places) -> None:
+class ReplicaMonitor:
+    def __init__(self, paths: SharingPaths) -> None:
         self.placements = Placements()
         self.asked_at_ns: int | None = None  # When the kubelet was asked for them.
         self.ready = asyncio.Event()  # Each source has been tried once.
-        self._reader = PaperReader(places)
+        self._reader = SharingFileReader(paths)
         # One each, so that neither holds up the other.
-        self._file_thread, self._kubelet_thread = SideThread("sharing"), SideThread("kubelet")
-        self._papers: Papers | None = None
-        self._books = Books(None, {})
+        self._file_thread, self._kubelet_thread = JobThread("sharing"), JobThread("kubelet")
+        self._files: SharingFiles | None = None
+        self._pod_resources = PodResources(None, {})
         self._kubelet_trouble: Finding | None = None
         self._layout: object = None
         self._gpus: Sequence[Gpu] = ()
         self._all_shown = self._seen_driver = False
         self._report = TimeSlicing()
-        self._log = FindingLog(log, "The sources of the time-slicing state are in order again.")
+        self._log = FindingLogger(log, "The sources of the time-slicing state are in order again.")
 
     async def run(self, on_change: Callable[[], None]) -> None:
         """`on_change` is told when `placements` changes by itself."""
         async with anyio.create_task_group() as tasks:
             following = False
             while True:
-                papers = await self._file_thread.start(self._read_papers)
-                if papers is not self._papers:
-                    self._papers = papers
+                files = await self._file_thread.start(self._read_files)
+                if files is not self._files:
+                    self._files = files
                     self._rejoin(on_change)
-                if papers.socket and not following:
+                if files.socket and not following:
                     following = True
-                    tasks.start_soon(self._follow_kubelet, papers.socket, on_change)
+                    tasks.start_soon(self._follow_kubelet, files.socket, on_change)
                 elif not following:
                     self.ready.set()
                 await asyncio.sleep(PERIOD)
@@ -84,52 +90,52 @@ class Monitor:
             self._rejoin(lambda: None)
 
     def report(self) -> TimeSlicing:
-        if self._papers:
+        if self._files:
             return self._report
         message = "The files that say how GPUs are shared could not be read in time."
         fix = "Look for a file system that hangs."
         return TimeSlicing(findings=[warning("NOT_CHECKED", "time-slicing", message, fix)])
 
-    def _read_papers(self) -> Papers:
+    def _read_files(self) -> SharingFiles:
         try:
             return self._reader.read()
         except Exception:  # A bug here must not stop the readings.
             log.exception("The files that say how GPUs are shared could not be read.")
-            return self._papers or Papers()
+            return self._files or SharingFiles()
 
     async def _follow_kubelet(self, path: str, on_change: Callable[[], None]) -> None:
         kubelet = Kubelet(path)
         while True:
-            before = (self._books, self._kubelet_trouble)
+            before = (self._pod_resources, self._kubelet_trouble)
             asked_at_ns = time.time_ns()
             try:
-                self._books = await self._kubelet_thread.start(kubelet.ask)
+                self._pod_resources = await self._kubelet_thread.start(kubelet.ask)
                 self.asked_at_ns, self._kubelet_trouble = asked_at_ns, None
             except KubeletError as error:
                 age = (asked_at_ns - (self.asked_at_ns or 0)) / 1e9
-                if not error.throttled or age > THROTTLING_PATIENCE:
+                if not error.throttled or age > THROTTLING_TIMEOUT_SECONDS:
                     self.asked_at_ns, self._kubelet_trouble = None, _unreachable(path, error)
-            if (self._books, self._kubelet_trouble) != before:
+            if (self._pod_resources, self._kubelet_trouble) != before:
                 self._rejoin(on_change)
             self.ready.set()
             await asyncio.sleep(PERIOD)
 
     def _rejoin(self, on_change: Callable[[], None]) -> None:
-        papers, gpus, books = self._papers or Papers(), self._gpus, self._books
+        files, gpus, pod_resources = self._files or SharingFiles(), self._gpus, self._pod_resources
         uuids = _uuids_by_name(gpus)
-        holders = _by_uuid(books.holders, uuids)
-        told = None if self._kubelet_trouble else books.adverts
+        holders = _by_uuid(pod_resources.holders, uuids)
+        told = None if self._kubelet_trouble else pod_resources.adverts
         adverts = _by_uuid(told or {}, uuids)
-        said = report.statements(adverts, papers, gpus)
+        said = report.statements(adverts, files, gpus)
         if self._seen_driver:
-            self._report = report.report(said, papers, gpus, all_shown=self._all_shown)
+            self._report = report.report(said, files, gpus, all_shown=self._all_shown)
         else:
-            self._report = report.report_without_gpus(said, papers, all_shown=self._all_shown)
+            self._report = report.report_without_gpus(said, files, all_shown=self._all_shown)
         if gpus and told is not None and not adverts:
             self._report.findings.append(report.nothing_advertised(said))
         elif not said:
-            self._report.findings.append(report.no_source(papers))
-        self._report.findings.extend([*papers.findings, *filter(None, [self._kubelet_trouble])])
+            self._report.findings.append(report.no_source(files))
+        self._report.findings.extend([*files.findings, *filter(None, [self._kubelet_trouble])])
         self._report.findings.sort(key=lambda finding: -finding.severity)
         if self._layout:
             self._log.record(self._report.findings)
@@ -149,7 +155,7 @@ def _uuids_by_name(gpus: Sequence[Gpu]) -> dict[str, str]:
         if gpu.HasField("minor_number"):
             uuids[f"{DRA_DRIVER}/gpu-{gpu.minor_number}"] = gpu.uuid
         for device in gpu.mig_devices:
-            path = "MIG-{}/{}/{}".format(gpu.uuid, *instance_of(device))
+            path = "MIG-{}/{}/{}".format(gpu.uuid, *mig_instance_ids(device))
             uuids[device.uuid] = uuids[path] = device.uuid
         uuids |= {name: device.mig_uuid or gpu.uuid for name, device in gke_names([gpu])}
     return uuids

@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpustat_svc.formats.go_yaml import Node, expect, mismatch
+from gpustat_svc.formats.go_yaml import YamlNode, expect, mismatch
 from gpustat_svc.formats.limits import InputError
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,
     MAX_REPLICAS,
     MIG_STRATEGIES,
-    Advert,
+    AdvertisedResource,
 )
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.config_pb2 import (
@@ -38,12 +38,12 @@ class PluginConfig:
     strategy: SharingStrategy.ValueType = SHARING_STRATEGY_NONE
     mig_strategy: str = ""  # Empty where the file does not say.
     # By the resource's name before any renaming.
-    shared: Mapping[str, Advert] = field(default_factory=dict)
+    shared: Mapping[str, AdvertisedResource] = field(default_factory=dict)
     # What the plugin passes over, each as a clause with its line.
     ignored: list[str] = field(default_factory=list)
 
 
-def parse(document: Node) -> PluginConfig:
+def parse(document: YamlNode) -> PluginConfig:
     """Raises InputError where the plugin would refuse it."""
     config = PluginConfig()
     if isinstance(document.value, dict) and GKE_KEY in document.value:
@@ -70,13 +70,13 @@ def parse(document: Node) -> PluginConfig:
     return config
 
 
-def mig_strategy(node: Node) -> str:
+def mig_strategy(node: YamlNode) -> str:
     if node.value not in MIG_STRATEGIES:
         raise mismatch("none, single or mixed", node, "migStrategy")
     return str(node.value)
 
 
-def _shared(block: Node, key: str, config: PluginConfig) -> dict[str, Advert]:
+def _shared(block: YamlNode, key: str, config: PluginConfig) -> dict[str, AdvertisedResource]:
     flags = ("renameByDefault", "failRequestsGreaterThanOne")
     fields = _fields(block, key, (*flags, "resources"), config, exact=True)
     given = {f: expect(bool, "true or false", fields[f], f) for f in flags if f in fields}
@@ -90,11 +90,13 @@ def _shared(block: Node, key: str, config: PluginConfig) -> dict[str, Advert]:
             raise InputError(f"line {entry.line}: MPS allows {_MAX_MPS_REPLICAS} replicas at most")
         if name in shared:
             raise InputError(f"line {entry.line}: {name} is listed twice")
-        shared[name] = Advert(name + SHARED * given.get("renameByDefault", False), replica_count)
+        shared[name] = AdvertisedResource(
+            name + SHARED * given.get("renameByDefault", False), replica_count
+        )
     return shared
 
 
-def _resource(entry: Node, config: PluginConfig) -> tuple[str, int]:
+def _resource(entry: YamlNode, config: PluginConfig) -> tuple[str, int]:
     keys = ("name", "replicas", "rename", "devices")
     fields = _fields(entry, "each resource", keys, config, exact=True)
     for key in keys[:2]:
@@ -109,14 +111,14 @@ def _resource(entry: Node, config: PluginConfig) -> tuple[str, int]:
     return _name(fields["name"], "name"), _replica_count(fields["replicas"], "replicas", least=2)
 
 
-def _name(node: Node, key: str) -> str:
+def _name(node: YamlNode, key: str) -> str:
     short = expect(str, "text", node, key).removeprefix(PREFIX)
     if not _RESOURCE.fullmatch(short) or len(PREFIX + short) > _MAX_NAME_LENGTH:
         raise mismatch(f"a name like {GPU}, of {_MAX_NAME_LENGTH} characters at most", node, key)
     return f"{PREFIX}{short}"
 
 
-def _replica_count(node: Node, key: str, least: int) -> int:
+def _replica_count(node: YamlNode, key: str, least: int) -> int:
     value = node.value
     if isinstance(value, str) and value.strip().isdecimal():
         raise mismatch("a number without quotes", node, key)
@@ -127,7 +129,7 @@ def _replica_count(node: Node, key: str, least: int) -> int:
     return value
 
 
-def _check_devices(node: Node) -> None:
+def _check_devices(node: YamlNode) -> None:
     if isinstance(node.value, list):
         valid = all(_DEVICE.fullmatch(str(item.value)) for item in node.value)
     else:
@@ -136,7 +138,7 @@ def _check_devices(node: Node) -> None:
         raise mismatch("all, a count above 0, or a list of indices and UUIDs", node, "devices")
 
 
-def _read_gke(top: Mapping[str, Node], config: PluginConfig) -> None:
+def _read_gke(top: Mapping[str, YamlNode], config: PluginConfig) -> None:
     keys = ("GPUSharingStrategy", "MaxSharedClientsPerGPU")
     fields = _fields(top[GKE_KEY], GKE_KEY, keys, config)
     config.mig_strategy = "single"  # It offers MIG devices as nvidia.com/gpu.
@@ -145,13 +147,13 @@ def _read_gke(top: Mapping[str, Node], config: PluginConfig) -> None:
     if not isinstance(strategy.value, str) or strategy.value not in GKE_STRATEGIES:
         raise mismatch(" or ".join(GKE_STRATEGIES), strategy, keys[0])
     config.strategy = GKE_STRATEGIES[strategy.value]
-    clients = fields.get(keys[1], Node(None, strategy.line))
-    config.shared = {GPU: Advert(GPU, _replica_count(clients, keys[1], least=1))}
+    clients = fields.get(keys[1], YamlNode(None, strategy.line))
+    config.shared = {GPU: AdvertisedResource(GPU, _replica_count(clients, keys[1], least=1))}
 
 
 def _fields(
-    node: Node, key: str, known: Sequence[str], config: PluginConfig, *, exact: bool = False
-) -> dict[str, Node]:
+    node: YamlNode, key: str, known: Sequence[str], config: PluginConfig, *, exact: bool = False
+) -> dict[str, YamlNode]:
     """Those that are known and not null. Go matches keys in any case, unless it looks them up."""
     spellings = {name if exact else name.lower(): name for name in known}
     fields = {}

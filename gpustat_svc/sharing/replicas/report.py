@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpustat_svc.findings import note, warning
 from gpustat_svc.model.resources import GPU, resource_names
-from gpustat_svc.sharing.replicas.config_files import Papers
-from gpustat_svc.sharing.replicas.source_report import Advert, Statement
-from gpustat_svc.text import some_of
+from gpustat_svc.sharing.replicas.config_files import SharingFiles
+from gpustat_svc.sharing.replicas.source_report import AdvertisedResource, SourceReport
+from gpustat_svc.text import short_list
 from gpustat_svc.v1.config_pb2 import (
     SHARING_SOURCE_KUBELET,
     SHARING_SOURCE_NODE_LABELS,
@@ -35,31 +35,31 @@ _STALE = (
 
 
 def statements(
-    kubelet: Mapping[str, Advert], papers: Papers, gpus: Sequence[Gpu]
-) -> list[Statement]:
+    kubelet: Mapping[str, AdvertisedResource], files: SharingFiles, gpus: Sequence[Gpu]
+) -> list[SourceReport]:
     """Of each source that has something to say, the most trusted first."""
-    config, labels = papers.config, papers.labels
-    found = [Statement(SHARING_SOURCE_KUBELET, kubelet)] if kubelet else []
+    config, labels = files.config, files.labels
+    found = [SourceReport(SHARING_SOURCE_KUBELET, kubelet)] if kubelet else []
     if config:
-        names = resource_names(gpus, _mig_strategy(papers))
-        adverts = {uuid: config.shared.get(name, Advert(name)) for uuid, name in names}
-        found.append(Statement(SHARING_SOURCE_PLUGIN_CONFIG, adverts, config.strategy))
+        names = resource_names(gpus, _mig_strategy(files))
+        adverts = {uuid: config.shared.get(name, AdvertisedResource(name)) for uuid, name in names}
+        found.append(SourceReport(SHARING_SOURCE_PLUGIN_CONFIG, adverts, config.strategy))
     if labels and labels.resources:
-        names = resource_names(gpus, labels.mig_strategy or _mig_strategy(papers))
+        names = resource_names(gpus, labels.mig_strategy or _mig_strategy(files))
         adverts = {uuid: labels.resources[name] for uuid, name in names if name in labels.resources}
         if adverts or not gpus:
-            found.append(Statement(SHARING_SOURCE_NODE_LABELS, adverts, labels.strategy))
+            found.append(SourceReport(SHARING_SOURCE_NODE_LABELS, adverts, labels.strategy))
     return found
 
 
 def report(
-    said: Sequence[Statement], papers: Papers, gpus: Sequence[Gpu], *, all_shown: bool
+    said: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_shown: bool
 ) -> TimeSlicing:
     """`gpus` are the visible ones."""
     state = TimeSlicing(physical_gpu_count=len(gpus))
     if not said:
         return state
-    behind: defaultdict[Advert, list[str]] = defaultdict(list)
+    behind: defaultdict[AdvertisedResource, list[str]] = defaultdict(list)
     for uuid, advert in said[0].adverts.items():
         behind[advert].append(uuid)
     for advert, uuids in sorted(behind.items()):
@@ -70,39 +70,39 @@ def report(
         state.findings.append(_replicas_exceed_physical(state))
     state.findings.extend(_disagreements(said))
     if all_shown:
-        state.findings.extend(_unmatched(papers, gpus))
+        state.findings.extend(_unmatched(files, gpus))
     return state
 
 
 def report_without_gpus(
-    said: Sequence[Statement], papers: Papers, *, all_shown: bool
+    said: Sequence[SourceReport], files: SharingFiles, *, all_shown: bool
 ) -> TimeSlicing:
     """For when the driver has never been read: what the files say, with no devices behind it."""
     if not said:
         return TimeSlicing()
-    state, config, labels = TimeSlicing(), papers.config, papers.labels
+    state, config, labels = TimeSlicing(), files.config, files.labels
     resources = config.shared if config else labels.resources if labels else {}
     for advert in sorted(resources.values()):
         state.resources.add(name=advert.resource, replica_count=advert.replica_count)
     _conclude(state, said)
     if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
         state.physical_gpu_count = labels.device_count
-        replica_count = resources.get(GPU, Advert(GPU)).replica_count
+        replica_count = resources.get(GPU, AdvertisedResource(GPU)).replica_count
         state.advertised_device_count = min(labels.device_count * replica_count, (1 << 31) - 1)
     if state.active:
         state.findings.append(_replicas_exceed_physical(state))
     return state
 
 
-def no_source(papers: Papers) -> Finding:
+def no_source(files: SharingFiles) -> Finding:
     message = "Nothing here says how the GPUs are advertised to Kubernetes."
-    if papers.labels:
+    if files.labels:
         message += f" The node's labels have no {GPU}.replicas."
     fix = "On a Kubernetes node, give --kubelet-socket, --device-plugin-config or --node-labels."
     return note("NO_SHARING_SOURCE", "", message, fix)
 
 
-def nothing_advertised(said: Sequence[Statement]) -> Finding:
+def nothing_advertised(said: Sequence[SourceReport]) -> Finding:
     """For a kubelet that lists none of the GPUs. That is in order under DRA."""
     message = "The kubelet advertises none of these GPUs."
     if said:
@@ -111,14 +111,14 @@ def nothing_advertised(said: Sequence[Statement]) -> Finding:
     return (warning if said else note)("NOTHING_ADVERTISED", "", message, fix)
 
 
-def _mig_strategy(papers: Papers) -> str:
+def _mig_strategy(files: SharingFiles) -> str:
     """The plugin's own flags can set it too, and then only the labels show it."""
     return next(
-        (p.mig_strategy for p in (papers.config, papers.labels) if p and p.mig_strategy), "none"
+        (p.mig_strategy for p in (files.config, files.labels) if p and p.mig_strategy), "none"
     )
 
 
-def _conclude(state: TimeSlicing, said: Sequence[Statement]) -> None:
+def _conclude(state: TimeSlicing, said: Sequence[SourceReport]) -> None:
     state.source = said[0].source
     state.active = any(resource.replica_count > 1 for resource in state.resources)
     told = (s.strategy for s in said if s.strategy in STRATEGY_NAMES)
@@ -127,7 +127,7 @@ def _conclude(state: TimeSlicing, said: Sequence[Statement]) -> None:
 
 def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
     shared = [resource for resource in state.resources if resource.replica_count > 1]
-    subject = some_of(resource.name for resource in shared)
+    subject = short_list(resource.name for resource in shared)
     if state.HasField("advertised_device_count"):
         gpus = (
             "1 GPU is" if state.physical_gpu_count == 1 else f"{state.physical_gpu_count} GPUs are"
@@ -149,7 +149,7 @@ def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
     )
 
 
-def _disagreements(said: Sequence[Statement]) -> Iterator[Finding]:
+def _disagreements(said: Sequence[SourceReport]) -> Iterator[Finding]:
     for rank, other in enumerate(said[1:], start=1):
         ours, theirs = said[0].adverts, other.adverts
         # The kubelet leaves out devices that are unhealthy, so only those in both must agree.
@@ -165,25 +165,25 @@ def _disagreements(said: Sequence[Statement]) -> Iterator[Finding]:
             )
 
 
-def _told(*adverts: Advert) -> str:
-    return some_of(f"{advert.resource} × {advert.replica_count}" for advert in adverts)
+def _told(*adverts: AdvertisedResource) -> str:
+    return short_list(f"{advert.resource} × {advert.replica_count}" for advert in adverts)
 
 
-def _disagreement(trusted: Statement, one: str, other: Statement, another: str) -> Finding:
+def _disagreement(trusted: SourceReport, one: str, other: SourceReport, another: str) -> Finding:
     first, second = SOURCE_NAMES[trusted.source], SOURCE_NAMES[other.source]
     message = f"A device is shared as {one} by {first}, but as {another} by {second}."
     return warning("SOURCES_DISAGREE", second, f"{message} The first is used.", _STALE)
 
 
-def _unmatched(papers: Papers, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def _unmatched(files: SharingFiles, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """What the files say of devices that this node does not have."""
-    config, labels = papers.config, papers.labels
-    names = [name for _uuid, name in resource_names(gpus, _mig_strategy(papers))]
+    config, labels = files.config, files.labels
+    names = [name for _uuid, name in resource_names(gpus, _mig_strategy(files))]
     if config and (unused := [name for name in config.shared if name not in names]):
         yield note(
             "RESOURCE_UNMATCHED",
-            some_of(unused),
-            f"The device plugin's config shares {some_of(unused)}, but no device here is that.",
+            short_list(unused),
+            f"The device plugin's config shares {short_list(unused)}, but no device here is that.",
             "If one should be, check the name, the MIG profiles and flags.migStrategy.",
         )
     # With several models, or MIG, the count is of only some of the devices.

@@ -16,7 +16,7 @@ GKE_STRATEGIES: Mapping[str, SharingStrategy.ValueType] = {
 }
 
 
-class Advert(NamedTuple):
+class AdvertisedResource(NamedTuple):
     """A device is offered `replica_count` times, as this resource."""
 
     resource: str
@@ -24,9 +24,9 @@ class Advert(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Statement:
+class SourceReport:
     source: SharingSource.ValueType
     # By the UUID of each visible device that is advertised.
-    adverts: Mapping[str, Advert]
+    adverts: Mapping[str, AdvertisedResource]
     # How the replicas share a device. Unspecified where the source cannot tell.
     strategy: SharingStrategy.ValueType = SHARING_STRATEGY_UNSPECIFIED

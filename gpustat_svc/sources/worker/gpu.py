@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pynvml
 
-from gpustat_svc.model.devices import unread
+from gpustat_svc.model.devices import unreadable_gpu
 from gpustat_svc.sources import conditions
 from gpustat_svc.sources.worker import mig, processes, sensors
 from gpustat_svc.sources.worker.events import XidWatch
@@ -66,7 +66,7 @@ class GpuReader:
         assert self._last
         hung = time.monotonic() - self._last.job.started_at >= UNRESPONSIVE_AFTER
         condition = conditions.UNRESPONSIVE if hung else None
-        return unread(self._index, self._uuid, MISSING_REASON_TIMED_OUT, condition)
+        return unreadable_gpu(self._index, self._uuid, MISSING_REASON_TIMED_OUT, condition)
 
     def close(self) -> None:
         self._lane.close()
@@ -78,7 +78,7 @@ class GpuReader:
             self._uuid = probe.gpu.uuid = pynvml.nvmlDeviceGetUUID(handle)
         except FAILURES as error:
             if code_of(error) == pynvml.NVML_ERROR_NO_PERMISSION:
-                return unread(
+                return unreadable_gpu(
                     self._index, self._uuid, MISSING_REASON_DENIED, conditions.ACCESS_DENIED
                 )
             if code_of(error) == pynvml.NVML_ERROR_RESET_REQUIRED:
@@ -101,12 +101,14 @@ class GpuReader:
         if MISSING_REASON_FAILED in reasons:  # Loss also shows as "unknown error" from every call.
             return self._failed(next(iter(gpu.health.conditions), conditions.GPU_LOST))
         if MISSING_REASON_TIMED_OUT in reasons:
-            return unread(
+            return unreadable_gpu(
                 self._index, self._uuid, MISSING_REASON_TIMED_OUT, conditions.UNRESPONSIVE
             )
         mig_handles = mig.read_mig(probe, handle)
         if MISSING_REASON_DENIED in reasons and not mig_handles:
-            return unread(self._index, self._uuid, MISSING_REASON_DENIED, conditions.ACCESS_DENIED)
+            return unreadable_gpu(
+                self._index, self._uuid, MISSING_REASON_DENIED, conditions.ACCESS_DENIED
+            )
         if not gpu.HasField("vgpu_licensed") and not sensors.read_licence(probe, handle):
             self._identity.vgpu_licensed = gpu.vgpu_licensed
         processes.read_processes(probe, handle, mig_handles)
@@ -125,4 +127,4 @@ class GpuReader:
             self._identity.CopyFrom(gpu)
 
     def _failed(self, condition: Condition) -> Gpu:
-        return unread(self._index, self._uuid, MISSING_REASON_FAILED, condition)
+        return unreadable_gpu(self._index, self._uuid, MISSING_REASON_FAILED, condition)

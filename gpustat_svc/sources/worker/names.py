@@ -21,7 +21,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
 # Short, because PIDs are reused and processes rename themselves.
 LIFETIME = 5.0
 # A user lookup can go to a directory server, which must not hold up GPU readings.
-PATIENCE = 0.1
+LOOKUP_TIMEOUT_SECONDS = 0.1
 
 
 class _Name(NamedTuple):
@@ -62,7 +62,7 @@ class ProcessNames:
             self._expiry = time.monotonic() + LIFETIME
         if self._job is None and (new := pids - self._known.keys()):
             self._job = self._lane.start(lambda: self._look_up(new))
-            self._job.wait(PATIENCE)
+            self._job.wait(LOOKUP_TIMEOUT_SECONDS)
         if self._job and self._job.done:
             self._known.update(self._job.result())
             self._job = None

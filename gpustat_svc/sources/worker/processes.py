@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from gpustat_svc.model.devices import instance_of
+from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.sources.worker.probe import Handle, Probe, within
 from gpustat_svc.sources.worker.sensors import MAX_BYTES
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Process
@@ -41,7 +41,7 @@ class _WideEntry(ctypes.Structure):
 
 def read_processes(probe: Probe, handle: Handle, mig_handles: dict[str, Handle]) -> None:
     gpu = probe.gpu
-    instances = {instance_of(device): device.uuid for device in gpu.mig_devices}
+    instances = {mig_instance_ids(device): device.uuid for device in gpu.mig_devices}
     found: dict[tuple[int, str], Process] = {}
     for mig_uuid, device in {"": handle, **mig_handles}.items():
         # A MIG GPU's own lists need a privilege. Without it, its devices' lists tell the same.

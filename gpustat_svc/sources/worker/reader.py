@@ -20,8 +20,8 @@ from gpustat_svc.sources.worker.probe import FAILURES, code_of, within
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Snapshot
 
-INIT_PATIENCE = 3.0
-SHUTDOWN_PATIENCE = 0.5
+INIT_TIMEOUT_SECONDS = 3.0
+SHUTDOWN_TIMEOUT_SECONDS = 0.5
 MAX_GPUS = 1024
 HEAD_START = 0.003
 # While one GPU is slow, how often to look whether the others have answered.
@@ -63,13 +63,13 @@ class NodeReader:
 
     def close(self) -> None:
         if self._versions is not None:
-            self._lane.start(pynvml.nvmlShutdown).wait(SHUTDOWN_PATIENCE)
+            self._lane.start(pynvml.nvmlShutdown).wait(SHUTDOWN_TIMEOUT_SECONDS)
 
     def _count(self) -> int | Finding:
         if self._counting is None or self._counting.done:
             self._counting = self._lane.start(self._open_and_count)
         job = self._counting
-        patience = INIT_PATIENCE if self._versions is None else UNRESPONSIVE_AFTER
+        patience = INIT_TIMEOUT_SECONDS if self._versions is None else UNRESPONSIVE_AFTER
         while not job.done and time.monotonic() < job.started_at + patience:
             self._wait(job)
         return job.result() if job.done else outages.unresponsive(self._current_call())
