@@ -1,17 +1,185 @@
-"""The service's errors."""
+"""The service's exceptions, and every code that the API can return.
+
+Codes are part of the API, so one is never renamed or removed. The docs give the meaning of each.
+"""
+
+from enum import Enum, auto
+
+# The gRPC trailer in which a failed call carries its code.
+CODE_TRAILER = "gpustat-code"
+
+
+class _NamedEnum(str, Enum):
+    """An enum whose members are their own names, like StrEnum in Python 3.11."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, *_arguments: object) -> str:
+        return name
+
+    __str__ = str.__str__
+
+
+class Code(_NamedEnum):
+    """The code of a failed call or of a `Finding`. An outage is reported as both."""
+
+    # Requests that are refused.
+    BAD_REQUEST = auto()
+    DEVICE_AMBIGUOUS = auto()
+    DEVICE_NOT_FOUND = auto()
+    TOO_MANY_STREAMS = auto()
+    NO_ROOM = auto()
+    RECOVERING = auto()
+    NEVER_FITS = auto()
+    LEASE_LOST = auto()
+    LEASE_TAKEN_OVER = auto()
+    NO_READING = auto()
+    SHUTTING_DOWN = auto()
+    INTERNAL = auto()
+
+    # Outages, in which the driver cannot be read.
+    NVML_NOT_FOUND = auto()
+    DRIVER_NOT_LOADED = auto()
+    DRIVER_MISMATCH = auto()
+    DRIVER_DENIED = auto()
+    NVML_FAILED = auto()
+    NVML_UNRESPONSIVE = auto()
+    NO_GPUS = auto()
+    NO_GPU_READABLE = auto()
+    WORKER_DIED = auto()
+    WORKERS_STUCK = auto()
+    PAUSED = auto()
+
+    # Findings about CUDA_VISIBLE_DEVICES.
+    ENTRY_INVALID = auto()
+    ENTRY_ABSENT = auto()
+    ENTRY_AMBIGUOUS = auto()
+    ENTRY_REPEATED = auto()
+    RULES_DISAGREE = auto()
+    CUDA_ORDER_UNCERTAIN = auto()
+
+    # Findings about CDI specs and containers.
+    NVML_NOT_MOUNTED = auto()
+    MOUNT_SOURCE_MISSING = auto()
+    DRIVER_VERSION_STALE = auto()
+    NVML_SONAME_MISSING = auto()
+    NVML_SONAME_NEEDS_HOOK = auto()
+    HOOK_MISSING = auto()
+    NVML_NOT_ON_PATH = auto()
+    DEVICE_NODE_MISSING = auto()
+    DEVICE_NUMBER_STALE = auto()
+    UVM_NOT_IN_SPEC = auto()
+    DEVICE_SET_STALE = auto()
+    CDI_NOT_INJECTED = auto()
+    NO_GPU_REQUESTED = auto()
+    SPEC_INVALID = auto()
+    DEVICE_CONFLICT = auto()
+    SPEC_IGNORED = auto()
+    SPEC_NONCONFORMING = auto()
+    SPEC_SHADOWED = auto()
+    NO_SPECS = auto()
+    GVISOR_HOOK_FAILS = auto()
+    GVISOR_MIG_UNSUPPORTED = auto()
+    GVISOR_DRIVER_UNSUPPORTED = auto()
+    DEVICES_CLEARED = auto()
+    GVISOR_HOOK_SKIPPED = auto()
+    NODE_NOT_PROXIED = auto()
+    GVISOR_ADDS_GPUS = auto()
+    NOT_CHECKED = auto()
+
+    # Findings about time-slicing.
+    REPLICAS_EXCEED_PHYSICAL = auto()
+    SOURCES_DISAGREE = auto()
+    PLUGIN_CONFIG_IGNORED = auto()
+    PLUGIN_CONFIG_INVALID = auto()
+    PLUGIN_CONFIG_UNREADABLE = auto()
+    NODE_LABELS_INVALID = auto()
+    NODE_LABELS_UNREADABLE = auto()
+    KUBELET_UNREACHABLE = auto()
+    RESOURCE_UNMATCHED = auto()
+    NOTHING_ADVERTISED = auto()
+    NO_SHARING_SOURCE = auto()
+
+
+class ConditionCode(_NamedEnum):
+    """The code of a GPU's health `Condition`. An XID's code is XID_ followed by its number."""
+
+    GPU_LOST = auto()
+    UNRESPONSIVE = auto()
+    ACCESS_DENIED = auto()
+    RECOVERY_REQUIRED = auto()
+    ROW_REMAP_FAILED = auto()
+    ROW_REMAP_PENDING = auto()
+    ECC_UNCORRECTED = auto()
+    THERMAL_SLOWDOWN = auto()
+    POWER_BRAKE = auto()
+    DEVICE_GONE = auto()
+
+
+class VerdictCode(_NamedEnum):
+    """The code of a `Verdict`: why a demand does not fit on one device."""
+
+    TOO_SMALL = auto()
+    MEMORY_UNKNOWN = auto()
+    MIG_ENABLED = auto()
+    UNHEALTHY = auto()
+    PROHIBITED = auto()
+    NO_READING = auto()
+    FILTERED = auto()
+    BUSY = auto()
+    USE_UNKNOWN = auto()
+    QUEUED = auto()
+    RECOVERING = auto()
+
+
+# The gRPC status of every code that can end a call. Statuses are given by name so that the NVML
+# worker can import this module without loading gRPC.
+GRPC_STATUSES = {
+    Code.BAD_REQUEST: "INVALID_ARGUMENT",
+    Code.DEVICE_AMBIGUOUS: "INVALID_ARGUMENT",
+    Code.DEVICE_NOT_FOUND: "NOT_FOUND",
+    Code.TOO_MANY_STREAMS: "RESOURCE_EXHAUSTED",
+    Code.NO_ROOM: "RESOURCE_EXHAUSTED",
+    Code.RECOVERING: "RESOURCE_EXHAUSTED",
+    Code.NEVER_FITS: "FAILED_PRECONDITION",
+    Code.LEASE_LOST: "ABORTED",
+    Code.LEASE_TAKEN_OVER: "ABORTED",
+    Code.INTERNAL: "INTERNAL",
+    Code.NO_READING: "UNAVAILABLE",
+    Code.SHUTTING_DOWN: "UNAVAILABLE",
+    Code.NOT_CHECKED: "UNAVAILABLE",
+    Code.NVML_NOT_FOUND: "UNAVAILABLE",
+    Code.DRIVER_NOT_LOADED: "UNAVAILABLE",
+    Code.DRIVER_MISMATCH: "UNAVAILABLE",
+    Code.DRIVER_DENIED: "UNAVAILABLE",
+    Code.NVML_FAILED: "UNAVAILABLE",
+    Code.NVML_UNRESPONSIVE: "UNAVAILABLE",
+    Code.NO_GPUS: "UNAVAILABLE",
+    Code.NO_GPU_READABLE: "UNAVAILABLE",
+    Code.WORKER_DIED: "UNAVAILABLE",
+    Code.WORKERS_STUCK: "UNAVAILABLE",
+    Code.PAUSED: "UNAVAILABLE",
+}
 
 
 class ServiceError(Exception):
-    """A call that gets no answer. Both arguments are for the caller's eyes."""
+    """The reason why a call fails. The caller receives its code, status and message."""
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: Code, message: str) -> None:
         super().__init__(message)
         self.code = code
-
-
-def bad_request(message: str) -> ServiceError:
-    return ServiceError("BAD_REQUEST", message)
+        self.status = GRPC_STATUSES[code]
 
 
 class StartError(Exception):
-    """A server cannot start as asked. The text is for the operator."""
+    """The reason why a server cannot start with the options that it was given."""
+
+
+class InputError(Exception):
+    """The reason why a file cannot be used.
+
+    The message is a clause with the location first, such as "line 3: the key 'kind' is given twice".
+    """
+
+
+def bad_request(message: str) -> ServiceError:
+    return ServiceError(Code.BAD_REQUEST, message)

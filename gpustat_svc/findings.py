@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from gpustat_svc.errors import Code
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.finding_pb2 import (
     SEVERITY_ERROR,
@@ -15,10 +16,12 @@ from gpustat_svc.v1.finding_pb2 import (
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
 # Takes the code, the subject, the message and the fix.
-Maker = Callable[[str, str, str, str], Finding]
+Maker = Callable[[Code, str, str, str], Finding]
 
 
-def _make(severity: Severity.ValueType, code: str, subject: str, message: str, fix: str) -> Finding:
+def _make(
+    severity: Severity.ValueType, code: Code, subject: str, message: str, fix: str
+) -> Finding:
     subject, message, fix = map(valid_unicode, (subject, message, fix))
     return Finding(code=code, severity=severity, subject=subject, message=message, fix=fix)
 

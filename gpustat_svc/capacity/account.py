@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpustat_svc.errors import VerdictCode
 from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.sharing.attribution.owners import Attribution, Owner, owners_of
 from gpustat_svc.sharing.replicas.kubelet import PodName
@@ -144,7 +145,7 @@ class Account:
     @property
     def available(self) -> int | None:
         if self.closed_by:
-            return None if self.closed_by == "NO_READING" else 0
+            return None if self.closed_by == VerdictCode.NO_READING else 0
         if self.taken_whole or (self.exclusive and self.occupant()):
             return 0
         if self.usable is None or (self.exclusive and not self.occupants_known):
@@ -171,7 +172,7 @@ class Account:
                 sharing.resource_name, sharing.replica_count = adverts.get(device.uuid, ("", 0))
             if available is not None:
                 sharing.available_bytes = available
-            if self.closed_by != "NO_READING" and (occupied or self.occupants_known):
+            if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
                 sharing.idle = not occupied
             if self.usable is not None and not is_mig_parent(device):
                 sharing.unattributed_bytes = self._used - tally.attributed
@@ -270,9 +271,9 @@ def _split_usage(
 def _closed_by(gpu: Gpu, is_mig: bool) -> str:
     """The code of what keeps a device from taking any work at all."""
     if gpu.health.state == HEALTH_STATE_UNHEALTHY:
-        return "UNHEALTHY"
+        return VerdictCode.UNHEALTHY
     if gpu.health.state == HEALTH_STATE_UNKNOWN:
-        return "NO_READING"
+        return VerdictCode.NO_READING
     if gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
-        return "PROHIBITED"
-    return "MIG_ENABLED" if not is_mig and is_mig_parent(gpu) else ""
+        return VerdictCode.PROHIBITED
+    return VerdictCode.MIG_ENABLED if not is_mig and is_mig_parent(gpu) else ""

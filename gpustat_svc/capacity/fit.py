@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpustat_svc.capacity.account import Account, Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.capacity.ledger import Candidate, Ledger
+from gpustat_svc.errors import VerdictCode
 from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.text import format_mib, short_list
 from gpustat_svc.v1.capacity_pb2 import Verdict
@@ -86,39 +87,49 @@ def _refusal(
         return account.closed_by, _why_closed(account, demand)
     if demand.size is not None:
         if account.usable is None:
-            code = "MEMORY_UNKNOWN" if _never_tells_memory(account) else "NO_READING"
+            code = (
+                VerdictCode.MEMORY_UNKNOWN
+                if _never_tells_memory(account)
+                else VerdictCode.NO_READING
+            )
             return code, "does not tell how much memory it has"
         if demand.size > (size := constraints.sizes.get(candidate.uuid, account.usable)):
-            return "TOO_SMALL", f"holds only {format_mib(size)}"
+            return VerdictCode.TOO_SMALL, f"holds only {format_mib(size)}"
     if not candidate.passes:
-        return "FILTERED", "does not pass the filter"
+        return VerdictCode.FILTERED, "does not pass the filter"
     if account.taken_whole:
-        return "BUSY", "is leased whole"
+        return VerdictCode.BUSY, "is leased whole"
     if demand.size is None or account.exclusive:
         if occupant := account.occupant(reservation):
-            return "BUSY", f"is {'in exclusive mode and ' * account.exclusive}in use by {occupant}"
+            return (
+                VerdictCode.BUSY,
+                f"is {'in exclusive mode and ' * account.exclusive}in use by {occupant}",
+            )
         if not account.occupants_known:
-            return "USE_UNKNOWN", "may be in use: its processes or pods cannot be listed"
+            return VerdictCode.USE_UNKNOWN, "may be in use: its processes or pods cannot be listed"
     if demand.size is not None and not account.has_room_for(reservation):
-        return "BUSY", f"has only {format_mib(account.available or 0)} available"
+        return VerdictCode.BUSY, f"has only {format_mib(account.available or 0)} available"
     if constraints.recovering:
-        return "RECOVERING", "is kept for earlier holders, since the server has just started"
+        return (
+            VerdictCode.RECOVERING,
+            "is kept for earlier holders, since the server has just started",
+        )
     if account in constraints.held_back:
-        return "QUEUED", "is kept for an earlier waiter"
+        return VerdictCode.QUEUED, "is kept for an earlier waiter"
     return "", ""
 
 
 def _why_closed(account: Account, demand: ParsedDemand) -> str:
-    if account.closed_by == "MIG_ENABLED":
+    if account.closed_by == VerdictCode.MIG_ENABLED:
         if not account.gpu.mig_devices:
             return "is in MIG mode, and has no MIG devices"
         limit = "serve only demands for one device" if demand.allow_mig else "need --allow-mig"
         return f"is divided into MIG devices, which {limit}"
     return {
-        "UNHEALTHY": f"is unhealthy ({short_list(c.code for c in account.gpu.health.conditions)})",
-        "NO_READING": "cannot be read just now",
-        "PROHIBITED": "has the compute mode Prohibited",
-    }[account.closed_by]
+        VerdictCode.UNHEALTHY: f"is unhealthy ({short_list(c.code for c in account.gpu.health.conditions)})",
+        VerdictCode.NO_READING: "cannot be read just now",
+        VerdictCode.PROHIBITED: "has the compute mode Prohibited",
+    }[VerdictCode(account.closed_by)]
 
 
 def _could_ever_serve(demand: ParsedDemand, candidate: Candidate, constraints: Constraints) -> bool:
@@ -135,18 +146,20 @@ def _could_ever_serve(demand: ParsedDemand, candidate: Candidate, constraints: C
     least = max(demand.size or 0, demand.query.min_free_bytes or 0)
     if (size := constraints.sizes.get(candidate.uuid)) is not None:
         return size >= least
-    if account.closed_by == "UNHEALTHY":
+    if account.closed_by == VerdictCode.UNHEALTHY:
         return bool(candidate.uuid) and not least
     return not (least and _never_tells_memory(account))
 
 
 def _helps_to_hold_back(demand: ParsedDemand, code: str, account: Account) -> bool:
     """Only where the waiter could be let in by others' leaving."""
-    if code in ("UNHEALTHY", "PROHIBITED"):
+    if code in (VerdictCode.UNHEALTHY, VerdictCode.PROHIBITED):
         return False
     if demand.query.healthy_only and account.gpu.health.state == HEALTH_STATE_DEGRADED:
         return False
-    return code not in ("BUSY", "FILTERED", "USE_UNKNOWN") or bool(account.occupant())
+    return code not in (VerdictCode.BUSY, VerdictCode.FILTERED, VerdictCode.USE_UNKNOWN) or bool(
+        account.occupant()
+    )
 
 
 def _never_tells_memory(account: Account) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.demand import ParsedDemand, parse_demand
-from gpustat_svc.errors import ServiceError, bad_request
+from gpustat_svc.errors import Code, ServiceError, bad_request
 from gpustat_svc.sharing.attribution.owners import owners_of
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
@@ -41,7 +41,7 @@ class ResponseSlot:
             self._latest = news
             self._news.set()
 
-    def end(self, code: str, message: str) -> None:
+    def end(self, code: Code, message: str) -> None:
         self._ending = ServiceError(code, message)
         self._news.set()
 

@@ -17,7 +17,7 @@ from gpustat_svc.capacity.fit import Fit, reservations_fit
 from gpustat_svc.capacity.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.capacity.scheduling_pass import SchedulingPass
-from gpustat_svc.errors import ServiceError
+from gpustat_svc.errors import Code, ConditionCode, ServiceError, VerdictCode
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
@@ -28,7 +28,9 @@ SHOWN_WAITERS = 20
 REPORT_PERIOD = 1.0
 PROMPTLY_TOLD = 50
 
-_GONE = Condition(code="DEVICE_GONE", message="A device of this lease no longer exists.")
+_GONE = Condition(
+    code=ConditionCode.DEVICE_GONE, message="A device of this lease no longer exists."
+)
 
 
 class Leases:
@@ -68,7 +70,7 @@ class Leases:
         """The claim waits, or holds its lease, for as long as this lasts."""
         responses = request.responses
         if earlier := self._find(request.id):
-            earlier.responses.end("LEASE_TAKEN_OVER", "Another call has reclaimed this lease.")
+            earlier.responses.end(Code.LEASE_TAKEN_OVER, "Another call has reclaimed this lease.")
             request = earlier
             request.responses, request.released = responses, None
             if request.uuids:
@@ -175,25 +177,32 @@ class Leases:
     def _is_privileged(self, request: LeaseRequest) -> bool:
         return bool(request.reclaims) and request.arrived < self._grace_ends
 
-    def _refusal(self, request: LeaseRequest, fit: Fit, header: Snapshot) -> tuple[str, str] | None:
+    def _refusal(
+        self, request: LeaseRequest, fit: Fit, header: Snapshot
+    ) -> tuple[Code, str] | None:
         """Why a claim that does not fit should not stay for the next reading."""
         if error := header.error.code:
             stays = request.wait and request.judged
-            return None if stays else (error, f"{header.error.message} {header.error.fix}")
+            return None if stays else (Code(error), f"{header.error.message} {header.error.fix}")
         if not fit.possible and not request.reclaims:
             count = f"The demand may use only {len(fit.verdicts)} of its devices."
-            return "NEVER_FITS", f"This node cannot offer {request.demand}. {fit.reasons or count}"
+            return (
+                Code.NEVER_FITS,
+                f"This node cannot offer {request.demand}. {fit.reasons or count}",
+            )
         # A caller who has just released a lease expects to get its memory.
         if request.wait or (self.releasing and not request.judged):
             return None
         codes = {verdict.code for verdict in fit.verdicts}
         if request.reclaims:
             reasons = fit.reasons or "A device of it no longer exists."
-            undecided = codes & {"NO_READING", "RECOVERING"}
+            undecided = codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}
             return (
-                None if undecided else ("LEASE_LOST", f"The lease cannot be had again. {reasons}")
+                None
+                if undecided
+                else (Code.LEASE_LOST, f"The lease cannot be had again. {reasons}")
             )
-        code = "RECOVERING" if "RECOVERING" in codes else "NO_ROOM"
+        code = Code.RECOVERING if VerdictCode.RECOVERING in codes else Code.NO_ROOM
         return code, f"There is no room for {request.demand}. {fit.reasons}"
 
     def _restore(self, request: LeaseRequest, scheduling: SchedulingPass) -> None:
@@ -201,10 +210,10 @@ class Leases:
         for uuid in request.reclaims:
             account = scheduling.ledger.by_uuid.get(uuid) if uuid else None
             if not account or (account.is_mig and len(request.reclaims) > 1):
-                self._refuse(request, "LEASE_LOST", f"{quoted(uuid)} is no visible device.")
+                self._refuse(request, Code.LEASE_LOST, f"{quoted(uuid)} is no visible device.")
                 return
             if not reservations_fit(request.reservation, account):
-                self._refuse(request, "LEASE_LOST", f"Other leases leave no room on {uuid}.")
+                self._refuse(request, Code.LEASE_LOST, f"Other leases leave no room on {uuid}.")
                 return
         self._grant(request, request.reclaims, scheduling)
 
@@ -217,7 +226,7 @@ class Leases:
         scheduling.charge(request.reservation, uuids)
         self._tell_grant(request)
 
-    def _refuse(self, request: LeaseRequest, code: str, message: str) -> None:
+    def _refuse(self, request: LeaseRequest, code: Code, message: str) -> None:
         self._dismiss(request)
         request.responses.end(code, message)
 

@@ -10,6 +10,7 @@ import anyio
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
 from gpustat_svc.cdi.state import CdiState
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import FindingLogger, error
 from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.text import valid_unicode
@@ -61,7 +62,7 @@ class CdiMonitor:
         """For when there is no survey."""
         message = "The CDI specs could not be examined in time."
         fix = "Look for a huge spec or a file system that hangs, and at the server's log."
-        finding = error("NOT_CHECKED", "CDI", message, fix)
+        finding = error(Code.NOT_CHECKED, "CDI", message, fix)
         return Cdi(spec_dirs=map(valid_unicode, self.directories), findings=[finding])
 
     async def _refresh(self, inventory: Inventory) -> bool:

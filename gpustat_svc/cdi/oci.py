@@ -6,7 +6,8 @@ from typing import Any
 
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.cdi.validation import HOOK_STAGES
-from gpustat_svc.formats.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP, InputError
+from gpustat_svc.errors import InputError
+from gpustat_svc.formats.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP
 from gpustat_svc.text import quoted
 
 Config = dict[str, Any]

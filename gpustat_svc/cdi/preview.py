@@ -14,9 +14,8 @@ from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import parse_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
 from gpustat_svc.cdi.state import CdiState
-from gpustat_svc.errors import ServiceError, bad_request
+from gpustat_svc.errors import Code, InputError, ServiceError, bad_request
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.formats.limits import InputError
 from gpustat_svc.hostfs.host import HostFiles, PathStatus
 from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.text import quoted, short_list, valid_unicode
@@ -101,7 +100,7 @@ def _resolve(name: str, survey: CdiState) -> Definition:
         nearest = alike
     message = valid_unicode(message)[:MAX_REFUSAL_LENGTH]
     raise ServiceError(
-        "DEVICE_NOT_FOUND", message + f" Nearest: {short_list(nearest)}." * bool(nearest)
+        Code.DEVICE_NOT_FOUND, message + f" Nearest: {short_list(nearest)}." * bool(nearest)
     )
 
 
@@ -123,7 +122,7 @@ def _why_not(name: str, survey: CdiState) -> str:
     for path, _priority, (spec, fault, _denied) in registry.files:
         if fault and spec.kind in ("", kind):
             reasons.append(f"{path} is ignored ({fault})")
-    reasons += [f"{f.subject} is ignored" for f in registry.findings if f.code == "SPEC_IGNORED"]
+    reasons += [f"{f.subject} is ignored" for f in registry.findings if f.code == Code.SPEC_IGNORED]
     return "; ".join(reasons)
 
 
@@ -150,26 +149,26 @@ def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
         message = (
             f"The config lacks the numbers of {short_list(unknown)}, which only the host knows."
         )
-        yield note("NOT_CHECKED", unknown[0], message, HOW_TO_SEE)
+        yield note(Code.NOT_CHECKED, unknown[0], message, HOW_TO_SEE)
 
 
 def _no_gpu(requests: Sequence[str]) -> Finding:
     if any(_GPU_KIND.search(name) for name in requests):
         return error(
-            "CDI_NOT_INJECTED",
+            Code.CDI_NOT_INJECTED,
             SUBJECT,
             f"An annotation asks for {short_list(requests)}, but the config has no GPU device node.",
             "Turn CDI on in the container engine: enable_cdi in containerd before 2.0.",
         )
     message = "The config has no GPU device node, and asks no NVIDIA hook for one."
     fix = f"For a GPU, ask for a CDI device, or set {nvidia.VISIBLE_DEVICES} for the hook."
-    return note("NO_GPU_REQUESTED", SUBJECT, message, fix)
+    return note(Code.NO_GPU_REQUESTED, SUBJECT, message, fix)
 
 
 def _cleared(container: Edits) -> Finding:
     paths = short_list(node.path for node in container.device_nodes)
     return warning(
-        "DEVICES_CLEARED",
+        Code.DEVICES_CLEARED,
         SUBJECT,
         f"The config asks for no GPU, so for runsc its device list was cleared of {paths}.",
         "gVisor passes no such host device through. If the container needs one, use runc.",

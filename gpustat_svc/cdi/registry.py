@@ -9,8 +9,8 @@ from typing import NamedTuple
 from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import HOW_TO_SEE
 from gpustat_svc.cdi.spec import Edits, Spec, SpecDevice
+from gpustat_svc.errors import Code, InputError
 from gpustat_svc.findings import note, warning
-from gpustat_svc.formats.limits import InputError
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 from gpustat_svc.v1.finding_pb2 import Finding
 
@@ -115,12 +115,12 @@ def _read(host: HostFiles, path: str) -> Parsed:
 
 def _spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Iterator[str]:
     def ignored(path: str, why: str, fix: str) -> None:
-        findings.append(warning("SPEC_IGNORED", path, f"Runtimes pass over {path}: {why}.", fix))
+        findings.append(warning(Code.SPEC_IGNORED, path, f"Runtimes pass over {path}: {why}.", fix))
 
     found = host.look(directory, follow=False)
     if found is PathStatus.UNSEEN:
         message = f"The host's {directory} cannot be seen from here, and may hold specs."
-        findings.append(note("NOT_CHECKED", directory, message, HOW_TO_SEE))
+        findings.append(note(Code.NOT_CHECKED, directory, message, HOW_TO_SEE))
     if isinstance(found, PathStatus):
         return
     if not stat.S_ISDIR(found.mode):
@@ -129,7 +129,7 @@ def _spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Ite
         return
     if isinstance(names := host.names_in(directory), PathStatus):
         message = f"This process may not list {directory}."
-        findings.append(note("NOT_CHECKED", directory, message, "Give its user access."))
+        findings.append(note(Code.NOT_CHECKED, directory, message, "Give its user access."))
         return
     for name in names:
         path = f"{directory.rstrip('/')}/{name}"

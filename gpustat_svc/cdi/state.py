@@ -13,6 +13,7 @@ from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import Edits
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import note
 from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.text import valid_unicode
@@ -112,10 +113,10 @@ class CdiState:
         if not (self.registry.files or self.registry.findings):
             places = " or ".join(self.directories)
             fix = f"NVIDIA's own runtime needs none. For others, run {GENERATE}."
-            yield note("NO_SPECS", places, f"There is no CDI spec in {places}.", fix)
+            yield note(Code.NO_SPECS, places, f"There is no CDI spec in {places}.", fix)
         if not self.inventory.readable and any(map(nvidia.has_gpu, self._parts.values())):
             message = "Not every GPU can be read, so the specs were not compared with them."
-            yield note("NOT_CHECKED", "GPUs", message, "`gpustat-svc show` tells what is amiss.")
+            yield note(Code.NOT_CHECKED, "GPUs", message, "`gpustat-svc show` tells what is amiss.")
 
     def _shown_part(self, definition: Definition) -> Edits:
         """A hidden device's libraries are still checked: they are no GPU's in particular."""

@@ -12,7 +12,7 @@ import click
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NO, EXIT_UNAVAILABLE, CommandError, print_json
-from gpustat_svc.errors import ServiceError
+from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.findings import all_findings
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.text import valid_unicode
@@ -108,7 +108,7 @@ def _with_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) 
     try:
         return asyncio.run(run())
     except ServiceError as error:
-        if error.code == "NOT_CHECKED":
+        if error.code == Code.NOT_CHECKED:
             raise CommandError(str(error), EXIT_UNAVAILABLE) from error
         raise click.UsageError(str(error).replace("oci_config_json", "--config")) from error
 

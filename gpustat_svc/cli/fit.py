@@ -9,6 +9,7 @@ import click
 from gpustat_client import Client
 from gpustat_svc.cli.options import client_options, demand_options, filter_options, json_option
 from gpustat_svc.cli.output import EXIT_NO, print_json, say
+from gpustat_svc.errors import VerdictCode
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 RECOVERY_POLL = 0.2
@@ -39,7 +40,7 @@ def fit_after_recovery(client: Client, **demand: Any) -> FindFitResponse:
     tries = 0
     while True:
         response = client.find_fit(**demand)
-        if all(verdict.code != "RECOVERING" for verdict in response.verdicts):
+        if all(verdict.code != VerdictCode.RECOVERING for verdict in response.verdicts):
             return response
         if (tries := tries + 1) == SILENT_TRIES:
             say("waiting for the end of the server's --lease-grace.")

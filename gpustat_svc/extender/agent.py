@@ -13,6 +13,7 @@ import anyio
 
 from gpustat_client import AsyncClient, GpuStatsError, Tls
 from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.errors import Code
 from gpustat_svc.extender.node_capacity import FIELDS, Report
 from gpustat_svc.extender.rejection import Rejection
 from gpustat_svc.kube.objects import KubeNode
@@ -104,7 +105,12 @@ class Agent:
 
     def _failed(self, error: Exception) -> Report:
         code = error.code if isinstance(error, GpuStatsError) else None
-        if code and code not in ("SHUTTING_DOWN", "TOO_MANY_STREAMS", "BAD_REQUEST", "INTERNAL"):
+        if code and code not in (
+            Code.SHUTTING_DOWN,
+            Code.TOO_MANY_STREAMS,
+            Code.BAD_REQUEST,
+            Code.INTERNAL,
+        ):
             return Report(self.report.snapshot, _no_driver(code))
         return Report(
             self.report.snapshot, Rejection(_UNREACHABLE, printable(str(error).rstrip("."))[:200])

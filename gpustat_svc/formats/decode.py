@@ -8,8 +8,9 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin
 
+from gpustat_svc.errors import InputError
 from gpustat_svc.formats.go_yaml import YamlNode, as_text, expect, mismatch
-from gpustat_svc.formats.limits import InputError, Uint32
+from gpustat_svc.formats.limits import Uint32
 from gpustat_svc.text import quoted
 
 T = TypeVar("T")

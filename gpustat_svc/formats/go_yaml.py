@@ -13,14 +13,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gpustat_svc.formats.limits import (
-    MAX_DEPTH,
-    MAX_FILE_BYTES,
-    MAX_VALUES,
-    TOO_DEEP,
-    InputError,
-    decoded,
-)
+from gpustat_svc.errors import InputError
+from gpustat_svc.formats.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, decoded
 from gpustat_svc.text import quoted
 
 Scalar = None | bool | int | float | str

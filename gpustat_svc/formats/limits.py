@@ -3,6 +3,8 @@
 import codecs
 from typing import NewType
 
+from gpustat_svc.errors import InputError
+
 Uint32 = NewType("Uint32", int)  # A plain int is Go's int64.
 
 MAX_FILE_BYTES = 8 << 20
@@ -12,10 +14,6 @@ MAX_VALUES = 250_000
 # For an OCI config, which any caller can send.
 MAX_CONFIG_VALUES = 50_000
 TOO_DEEP = f"nesting passes the limit of {MAX_DEPTH} levels"
-
-
-class InputError(Exception):
-    """Its text is a clause, with the place first: "line 3: the key 'kind' is given twice"."""
 
 
 def decoded(data: bytes) -> str:

@@ -15,7 +15,7 @@ from gpustat_svc.cdi.monitor import CdiMonitor
 from gpustat_svc.cdi.preview import preview
 from gpustat_svc.cdi.runtime import parse_runtime
 from gpustat_svc.cdi.state import CdiState
-from gpustat_svc.errors import ServiceError
+from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.hostfs.host import in_container
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
@@ -151,7 +151,7 @@ class Node:
         count = len(self.feed.streams) + self._tenancy.leases.call_count
         if count >= (limit := self.settings.max_streams):
             raise ServiceError(
-                "TOO_MANY_STREAMS",
+                Code.TOO_MANY_STREAMS,
                 f"The server is at its limit of {limit} streams, leases included (--max-streams).",
             )
 
@@ -159,8 +159,10 @@ class Node:
         query = await self._with_uuids(demand.query) if _names_cdi(demand.query) else demand.query
         publication = await self.feed.get()
         if not publication.error_code and (problem := selector_problem(publication.gpus, query)):
-            if problem.code == "DEVICE_NOT_FOUND" and not _can_check(query, publication):
-                raise ServiceError("NO_READING", f"{problem} It may be one that is yet to answer.")
+            if problem.code == Code.DEVICE_NOT_FOUND and not _can_check(query, publication):
+                raise ServiceError(
+                    Code.NO_READING, f"{problem} It may be one that is yet to answer."
+                )
             raise problem
         return demand._replace(query=query)
 
@@ -216,8 +218,8 @@ def _names_cdi(query: Query) -> bool:
 
 
 def _refusal(finding: Finding) -> ServiceError:
-    return ServiceError(finding.code, f"{finding.message} {finding.fix}")
+    return ServiceError(Code(finding.code), f"{finding.message} {finding.fix}")
 
 
 def _shutting_down() -> ServiceError:
-    return ServiceError("SHUTTING_DOWN", "The server is shutting down.")
+    return ServiceError(Code.SHUTTING_DOWN, "The server is shutting down.")

@@ -7,10 +7,9 @@ from typing import NoReturn, TypeAlias
 import grpc
 from grpc import StatusCode
 
-from gpustat_client._errors import CODE_TRAILER
 from gpustat_svc.capacity.demand import parse_demand
 from gpustat_svc.capacity.lease_request import parse_lease_request
-from gpustat_svc.errors import ServiceError
+from gpustat_svc.errors import CODE_TRAILER, Code, ServiceError
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import requests
 from gpustat_svc.v1 import gpu_stats_pb2
@@ -19,19 +18,6 @@ SERVICE = gpu_stats_pb2.DESCRIPTOR.services_by_name["GpuStats"].full_name
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
-# Any other code says why the node cannot be read just now.
-_STATUSES = {
-    "BAD_REQUEST": StatusCode.INVALID_ARGUMENT,
-    "DEVICE_AMBIGUOUS": StatusCode.INVALID_ARGUMENT,
-    "DEVICE_NOT_FOUND": StatusCode.NOT_FOUND,
-    "TOO_MANY_STREAMS": StatusCode.RESOURCE_EXHAUSTED,
-    "NO_ROOM": StatusCode.RESOURCE_EXHAUSTED,
-    "RECOVERING": StatusCode.RESOURCE_EXHAUSTED,
-    "NEVER_FITS": StatusCode.FAILED_PRECONDITION,
-    "LEASE_LOST": StatusCode.ABORTED,
-    "LEASE_TAKEN_OVER": StatusCode.ABORTED,
-    "INTERNAL": StatusCode.INTERNAL,
-}
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +92,5 @@ class GpuStats:
 async def _abort(context: Context, error: Exception) -> NoReturn:
     if not isinstance(error, ServiceError):  # Left to itself, gRPC would send the client its text.
         log.error("A call failed.", exc_info=error)
-        error = ServiceError("INTERNAL", "The server failed. Its log has the cause.")
-    status = _STATUSES.get(error.code, StatusCode.UNAVAILABLE)
-    await context.abort(status, str(error), ((CODE_TRAILER, error.code),))
+        error = ServiceError(Code.INTERNAL, "The server failed. Its log has the cause.")
+    await context.abort(StatusCode[error.status], str(error), ((CODE_TRAILER, error.code.value),))

@@ -1,18 +1,26 @@
 """The health conditions of one GPU that only a source can see."""
 
+from gpustat_svc.errors import ConditionCode
 from gpustat_svc.v1.snapshot_pb2 import Condition
 
-GPU_LOST = Condition(code="GPU_LOST", message="The driver can no longer reach this GPU.")
-UNRESPONSIVE = Condition(code="UNRESPONSIVE", message="Driver calls to this GPU do not return.")
-ACCESS_DENIED = Condition(code="ACCESS_DENIED", message="This process may not open this GPU.")
+GPU_LOST = Condition(
+    code=ConditionCode.GPU_LOST, message="The driver can no longer reach this GPU."
+)
+UNRESPONSIVE = Condition(
+    code=ConditionCode.UNRESPONSIVE, message="Driver calls to this GPU do not return."
+)
+ACCESS_DENIED = Condition(
+    code=ConditionCode.ACCESS_DENIED, message="This process may not open this GPU."
+)
 ROW_REMAP_FAILED = Condition(
-    code="ROW_REMAP_FAILED", message="A faulty memory row could not be replaced."
+    code=ConditionCode.ROW_REMAP_FAILED, message="A faulty memory row could not be replaced."
 )
 ROW_REMAP_PENDING = Condition(
-    code="ROW_REMAP_PENDING", message="A faulty memory row will be replaced at the next reset."
+    code=ConditionCode.ROW_REMAP_PENDING,
+    message="A faulty memory row will be replaced at the next reset.",
 )
 
-RECOVERY_REQUIRED = "RECOVERY_REQUIRED"
+RECOVERY_REQUIRED = ConditionCode.RECOVERY_REQUIRED
 # Listed in `missing` when a call that would reveal a condition failed.
 FIELD = "health.conditions"
 

@@ -2,14 +2,15 @@
 
 from pathlib import Path
 
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error
 from gpustat_svc.v1.finding_pb2 import Finding
 
 LIBRARY = "libnvidia-ml.so.1"
-NOT_FOUND = "NVML_NOT_FOUND"
-NO_GPU_READABLE = "NO_GPU_READABLE"
-WORKER_DIED = "WORKER_DIED"
-UNRESPONSIVE = "NVML_UNRESPONSIVE"
+NOT_FOUND = Code.NVML_NOT_FOUND
+NO_GPU_READABLE = Code.NO_GPU_READABLE
+WORKER_DIED = Code.WORKER_DIED
+UNRESPONSIVE = Code.NVML_UNRESPONSIVE
 
 _READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
 
@@ -27,7 +28,7 @@ def not_found(loader_error: str) -> Finding:
 
 def not_loaded() -> Finding:
     return error(
-        "DRIVER_NOT_LOADED",
+        Code.DRIVER_NOT_LOADED,
         "nvidia",
         "NVML is installed, but the NVIDIA kernel module is not running.",
         "Load it (modprobe nvidia). In a container, check that /dev/nvidiactl is there.",
@@ -36,7 +37,7 @@ def not_loaded() -> Finding:
 
 def mismatch() -> Finding:
     return error(
-        "DRIVER_MISMATCH",
+        Code.DRIVER_MISMATCH,
         LIBRARY,
         "The NVML library and the NVIDIA kernel module are of different versions.",
         "After a driver upgrade, reload the module or reboot. Recreate older containers.",
@@ -45,7 +46,7 @@ def mismatch() -> Finding:
 
 def denied() -> Finding:
     return error(
-        "DRIVER_DENIED",
+        Code.DRIVER_DENIED,
         "/dev/nvidiactl",
         "This process is not allowed to talk to the NVIDIA driver.",
         "Give the service's user read and write access to /dev/nvidia*.",
@@ -54,7 +55,7 @@ def denied() -> Finding:
 
 def failed(call: str, cause: str) -> Finding:
     return error(
-        "NVML_FAILED",
+        Code.NVML_FAILED,
         call,
         f"{call} failed: {cause}.",
         f"{_READ_KERNEL_LOG} A container that worked before may have lost its devices to "
@@ -68,7 +69,7 @@ def unresponsive(what: str) -> Finding:
 
 def no_gpus() -> Finding:
     return error(
-        "NO_GPUS",
+        Code.NO_GPUS,
         LIBRARY,
         "The driver runs, but reports no GPU.",
         f"In a container, request a GPU. On a host, check lspci. {_READ_KERNEL_LOG}",
@@ -92,7 +93,7 @@ def worker_died(how: str) -> Finding:
 
 def workers_stuck(count: int) -> Finding:
     return error(
-        "WORKERS_STUCK",
+        Code.WORKERS_STUCK,
         "NVML worker",
         f"{count} killed workers are stuck in the driver, and no more are started until one exits.",
         f"{_READ_KERNEL_LOG} The node probably needs a reboot.",
@@ -103,7 +104,7 @@ def paused(path: Path, stuck_count: int) -> Finding:
     held = f" {stuck_count} stuck worker(s) may still hold the driver." if stuck_count else ""
     name = str(path)
     return error(
-        "PAUSED",
+        Code.PAUSED,
         name,
         f"Reading is paused while {name} exists.{held}",
         "Remove the file to resume.",

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from gpustat_svc.errors import ConditionCode
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions
 from gpustat_svc.v1.snapshot_pb2 import (
@@ -45,10 +46,15 @@ XID_MEANINGS = {
     119: "the GPU's firmware timed out",
     120: "the GPU's firmware failed",
 }
-_THERMAL_SLOWDOWN = Condition(code="THERMAL_SLOWDOWN", message="Clocks are lowered to shed heat.")
-_POWER_BRAKE = Condition(code="POWER_BRAKE", message="The power supply has pulled the brake.")
+_THERMAL_SLOWDOWN = Condition(
+    code=ConditionCode.THERMAL_SLOWDOWN, message="Clocks are lowered to shed heat."
+)
+_POWER_BRAKE = Condition(
+    code=ConditionCode.POWER_BRAKE, message="The power supply has pulled the brake."
+)
 _ECC_UNCORRECTED = Condition(
-    code="ECC_UNCORRECTED", message="Uncorrected memory errors have occurred since the last reset."
+    code=ConditionCode.ECC_UNCORRECTED,
+    message="Uncorrected memory errors have occurred since the last reset.",
 )
 
 # Lasting conditions, by the field that is missing when the call that shows them fails.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Final
 
-from gpustat_svc.errors import ServiceError, bad_request
+from gpustat_svc.errors import Code, ServiceError, bad_request
 from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.model.selectors import (
     DeviceRef,
@@ -51,11 +51,12 @@ def selector_problem(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
             visible = ", ".join(str(gpu.index) for gpu in gpus) or "none"
             hint = _HINT if found is None else ""
             return ServiceError(
-                "DEVICE_NOT_FOUND", f"{subject} names no visible GPU (visible: {visible}).{hint}"
+                Code.DEVICE_NOT_FOUND, f"{subject} names no visible GPU (visible: {visible}).{hint}"
             )
         if len(found) > 1:
             return ServiceError(
-                "DEVICE_AMBIGUOUS", f"{subject} could mean {len(found)} devices. Give more of it."
+                Code.DEVICE_AMBIGUOUS,
+                f"{subject} could mean {len(found)} devices. Give more of it.",
             )
     return None
 

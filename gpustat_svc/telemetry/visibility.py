@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import warning
 from gpustat_svc.model.selectors import DeviceRef, by_index_or_uuid, restrict
 from gpustat_svc.text import quoted, valid_unicode
@@ -20,10 +21,10 @@ MANY_MIG_DEVICES_SINCE = 570
 _LEADING_NUMBER = re.compile(r"([+-]?)0*([0-9]+)")
 _UUID_KINDS = ("GPU-", "MIG-")
 _PROBLEMS = {
-    "ENTRY_INVALID": "is not a GPU index or UUID",
-    "ENTRY_ABSENT": "names no GPU that the driver can identify",
-    "ENTRY_AMBIGUOUS": "is the start of more than one UUID",
-    "ENTRY_REPEATED": "names a GPU a second time",
+    Code.ENTRY_INVALID: "is not a GPU index or UUID",
+    Code.ENTRY_ABSENT: "names no GPU that the driver can identify",
+    Code.ENTRY_AMBIGUOUS: "is the start of more than one UUID",
+    Code.ENTRY_REPEATED: "names a GPU a second time",
 }
 
 
@@ -34,7 +35,7 @@ class _Choice:
     devices: list[DeviceRef] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
-    def reject(self, entry: str, code: str, consequence: str) -> None:
+    def reject(self, entry: str, code: Code, consequence: str) -> None:
         finding = warning(
             code,
             entry,
@@ -102,10 +103,10 @@ class Visibility:
         choice = _Choice()
         for entry in self.state.cuda_visible_devices.replace(",", " ").split():
             found = self._resolve(entry, gpus)
-            if isinstance(found, str):
+            if isinstance(found, Code):
                 choice.reject(entry, found, "it is skipped")
             elif found in choice.devices:
-                choice.reject(entry, "ENTRY_REPEATED", "it is skipped")
+                choice.reject(entry, Code.ENTRY_REPEATED, "it is skipped")
             else:
                 choice.devices.append(found)
         return choice
@@ -118,30 +119,30 @@ class Visibility:
             entries.pop()
         for entry in entries:
             name = _as_cuda_reads(entry, by_uuid)
-            found = self._resolve(name, gpus) if name else "ENTRY_INVALID"
-            if isinstance(found, str):
+            found = self._resolve(name, gpus) if name else Code.ENTRY_INVALID
+            if isinstance(found, Code):
                 choice.reject(entry, found, "it ends the list")
                 break
             if found in choice.devices:
-                choice.reject(entry, "ENTRY_REPEATED", "no GPU is visible")
+                choice.reject(entry, Code.ENTRY_REPEATED, "no GPU is visible")
                 choice.devices.clear()
                 break
             choice.devices.append(found)
         choice.devices = _usable_together(choice.devices, gpus, driver_version)
         return choice
 
-    def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> DeviceRef | str:
+    def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> DeviceRef | Code:
         """The device that an entry names, or the code of its problem."""
         # What an entry first meant, it means for good, whatever GPUs come and go.
         found = self._pins.get(entry) or by_index_or_uuid(entry, gpus)
         if found is None:
-            return "ENTRY_INVALID"
+            return Code.ENTRY_INVALID
         if entry.isdecimal() and int(entry) in self._synthetic_indices:
-            return "ENTRY_ABSENT"
+            return Code.ENTRY_ABSENT
         self._pins[entry] = found
         if len(found) > 1:
-            return "ENTRY_AMBIGUOUS"
-        return found[0] if restrict(gpus, found) else "ENTRY_ABSENT"
+            return Code.ENTRY_AMBIGUOUS
+        return found[0] if restrict(gpus, found) else Code.ENTRY_ABSENT
 
 
 def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
@@ -171,7 +172,7 @@ def _gpu_ids(devices: list[DeviceRef]) -> list[int]:
 def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
     # Counts only: under either rule, the other may take in a GPU that is hidden.
     return warning(
-        "RULES_DISAGREE",
+        Code.RULES_DISAGREE,
         value,
         f"The rules read {VARIABLE} differently: `lenient` finds {len(lenient.devices)} "
         f"device(s), and a CUDA program {len(cuda.devices)}.",
@@ -180,7 +181,7 @@ def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
 
 
 _ORDER_UNCERTAIN = warning(
-    "CUDA_ORDER_UNCERTAIN",
+    Code.CUDA_ORDER_UNCERTAIN,
     "CUDA_DEVICE_ORDER",
     "This node mixes GPU models and CUDA numbers the fastest first, so its indices may differ.",
     "Set CUDA_DEVICE_ORDER=PCI_BUS_ID for CUDA programs and this server, or name GPUs by UUID.",

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.cdi import injection, oci
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
-from gpustat_svc.formats.limits import InputError
+from gpustat_svc.errors import InputError
 from gpustat_svc.hostfs.host import PathStatus
 from gpustat_svc.v1.config_pb2 import Runtime
 from tests.cdi.host import UVM_MAJOR, by_code, troubles

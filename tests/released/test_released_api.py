@@ -14,6 +14,7 @@ import yaml
 
 import gpustat_client
 from gpustat_svc.cli.main import cli
+from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, VerdictCode
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.conftest import program
@@ -53,6 +54,12 @@ def test_client_names_and_signatures():
 
 def test_commands_and_options():
     assert_still_offered("options", options_surface(cli))
+
+
+def test_codes_and_their_statuses():
+    names = {f"{type(code).__name__}.{code}" for code in (*Code, *ConditionCode, *VerdictCode)}
+    statuses = {f"Code.{code} has the status {status}" for code, status in GRPC_STATUSES.items()}
+    assert_still_offered("codes", names | statuses)
 
 
 def test_chart_values():

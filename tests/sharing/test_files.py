@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.formats.limits import InputError
+from gpustat_svc.errors import InputError
 from gpustat_svc.sharing.replicas import labels
 from gpustat_svc.sharing.replicas.manifests import find_config
 from gpustat_svc.v1.config_pb2 import SharingStrategy

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-CODE_TRAILER = "gpustat-code"
+from gpustat_svc.errors import CODE_TRAILER
 
 
 class GpuStatsError(Exception):

@@ -13,6 +13,7 @@ from gpustat_client import _errors
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._requests import Seconds, deadline_seconds
 from gpustat_client._retry import Retry
+from gpustat_svc.errors import Code
 from gpustat_svc.v1.capacity_pb2 import Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Condition
@@ -131,7 +132,7 @@ class GrantWaiter:
             raise _errors.no_answer(self._address)
         reasons = " ".join(filter(None, (verdict.message for verdict in self._waiting.verdicts)))
         message = f"There was no room in time. {reasons}"
-        raise GpuStatsError(message, StatusCode.RESOURCE_EXHAUSTED, "NO_ROOM")
+        raise GpuStatsError(message, StatusCode.RESOURCE_EXHAUSTED, Code.NO_ROOM.value)
 
 
 def _log_gap(error: GpuStatsError) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, driver_number
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -27,7 +28,7 @@ def _check_hooks(case: CheckContext) -> Iterator[Finding]:
     runtime, hooks = case.runtime, case.container.hooks
     if any(map(runtime.fails_on, hooks)):
         yield error(
-            "GVISOR_HOOK_FAILS",
+            Code.GVISOR_HOOK_FAILS,
             case.subject,
             f"This runsc runs the {FAILING_HOOK} hook in {case.subject}, which fails the start.",
             f"Use runsc {SKIPS_FAILING_HOOK}.0 or later, which skips it when nvidia-cdi-hook runs "
@@ -37,34 +38,40 @@ def _check_hooks(case: CheckContext) -> Iterator[Finding]:
         skipped = [hook for hook in hooks if runtime.why_skipped(hook) == why]
         # What skipping NVIDIA's hooks costs is judged by the library check.
         yield (note if all(map(nvidia.is_nvidias, skipped)) else warning)(
-            "GVISOR_HOOK_SKIPPED",
+            Code.GVISOR_HOOK_SKIPPED,
             case.subject,
             f"In {case.subject}, {short_list(map(nvidia.action, skipped))} will not run: {why}.",
             "If the container needs their work, do it in its image or entry point.",
         )
     if runtime.release is None and any(hook.hook_name == "createContainer" for hook in hooks):
         message = "Which hooks runsc runs depends on its release. The latest was assumed."
-        yield note("NOT_CHECKED", "runtime.release", message, "Give the date in `runsc --version`.")
+        yield note(
+            Code.NOT_CHECKED, "runtime.release", message, "Give the date in `runsc --version`."
+        )
 
 
 def _check_nodes(case: CheckContext, request: str) -> Iterator[Finding]:
     nodes = case.container.device_nodes
     if any(map(nvidia.mig_instance, nodes)) or _MIG_REQUEST.search(request):
         yield error(
-            "GVISOR_MIG_UNSUPPORTED",
+            Code.GVISOR_MIG_UNSUPPORTED,
             case.subject,
             f"There are MIG devices in {case.subject}, and nvproxy does not support MIG.",
             "Give gVisor containers whole GPUs, or run these under runc.",
         )
     if paths := [node.path for node in nodes if node.path.startswith(_OTHER_DRIVERS)]:
         message = f"nvproxy does not proxy {short_list(paths)}, through which this GPU is used."
-        yield error("NODE_NOT_PROXIED", paths[0], message, "On WSL and Jetson, use runc or crun.")
+        yield error(
+            Code.NODE_NOT_PROXIED, paths[0], message, "On WSL and Jetson, use runc or crun."
+        )
     elif paths := [node.path for node in nodes if node.path.startswith(_UNPROXIED)]:
         message = f"nvproxy does not proxy {short_list(paths)}, though the sandbox will show it."
-        yield note("NODE_NOT_PROXIED", paths[0], message, "Do nothing: CUDA and NVML work without.")
+        yield note(
+            Code.NODE_NOT_PROXIED, paths[0], message, "Do nothing: CUDA and NVML work without."
+        )
     if request == "all" and nvidia.has_gpu(case.container):
         yield note(
-            "GVISOR_ADDS_GPUS",
+            Code.GVISOR_ADDS_GPUS,
             case.subject,
             f"runsc acts on {nvidia.VISIBLE_DEVICES}=all, so {case.subject} may get more GPUs "
             "than its device nodes say.",
@@ -76,14 +83,14 @@ def _check_driver(case: CheckContext) -> Iterator[Finding]:
     driver = driver_number(case.driver_version)
     if not (driver and case.runtime.supported_drivers):
         yield note(
-            "NOT_CHECKED",
+            Code.NOT_CHECKED,
             "runtime.supported_drivers",
             "Whether runsc supports the driver is unknown without its list and the version.",
             "Give the output of `runsc nvproxy list-supported-drivers`, on the node.",
         )
     elif driver not in case.runtime.supported_drivers:
         yield error(
-            "GVISOR_DRIVER_UNSUPPORTED",
+            Code.GVISOR_DRIVER_UNSUPPORTED,
             case.driver_version,
             f"This runsc does not support driver {case.driver_version}. It must match exactly.",
             "Install one that `runsc nvproxy list-supported-drivers` prints, or a newer runsc.",

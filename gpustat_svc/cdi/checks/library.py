@@ -13,6 +13,7 @@ from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.cdi.spec import SpecHook
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.hostfs.host import PathStatus
 from gpustat_svc.text import short_list
@@ -55,10 +56,12 @@ def check_version(case: CheckContext) -> Iterator[Finding]:
         message = (
             f"The running driver's version is unknown, so {versions[0]} was not compared with it."
         )
-        yield note("NOT_CHECKED", "driver version", message, "Run this where the driver is loaded.")
+        yield note(
+            Code.NOT_CHECKED, "driver version", message, "Run this where the driver is loaded."
+        )
     elif stale := [version for version in versions if driver_number(version) != running]:
         yield error(
-            "DRIVER_VERSION_STALE",
+            Code.DRIVER_VERSION_STALE,
             case.subject,
             f"The libraries in {case.subject} are of driver {short_list(stale)}, but the running "
             f"driver is {case.driver_version}.",
@@ -83,14 +86,14 @@ def _not_mounted(case: CheckContext) -> Finding:
         path for path in unlisted if case.evidence.source(path) is not PathStatus.ABSENT
     ):
         message = f"No mount names NVML, but it may be in {short_list(unseen)}, which was not seen."
-        return note("NOT_CHECKED", unseen[0], message, case.how_to_see)
+        return note(Code.NOT_CHECKED, unseen[0], message, case.how_to_see)
     message = f"There are GPU device nodes in {case.subject}, but no mount provides {SONAME}."
     if nvidia.is_tegra(case.container):
         return note(
-            "NVML_NOT_MOUNTED", case.subject, message, "Before JetPack 6, Jetsons have none."
+            Code.NVML_NOT_MOUNTED, case.subject, message, "Before JetPack 6, Jetsons have none."
         )
     fix = f"Give the container a CDI device's mounts and hooks, not only its nodes. {REGENERATE}."
-    return error("NVML_NOT_MOUNTED", case.subject, message, fix)
+    return error(Code.NVML_NOT_MOUNTED, case.subject, message, fix)
 
 
 def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
@@ -105,7 +108,7 @@ def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
         remedy = "Use a root that is not EROFS, with" if case.runtime.erofs else "Upgrade to"
         remedy = remedy if stage == "createContainer" else "Make it a createContainer hook, under"
         yield error(
-            "NVML_SONAME_NEEDS_HOOK",
+            Code.NVML_SONAME_NEEDS_HOOK,
             case.subject,
             f"In {case.subject}, programs find {SONAME} only once a hook has run, and {why}.",
             f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, "
@@ -114,14 +117,14 @@ def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
         )
     elif named := _named_directories(files, list(hooks)):
         yield warning(
-            "NVML_NOT_ON_PATH",
+            Code.NVML_NOT_ON_PATH,
             case.subject,
             f"In {case.subject}, {SONAME} is in {short_list(named)}, off the loader's path.",
             "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder.",
         )
     else:
         yield error(
-            "NVML_SONAME_MISSING",
+            Code.NVML_SONAME_MISSING,
             case.subject,
             f"In {case.subject}, {files[0]} is mounted, but nothing gives it the name {SONAME}, "
             "which is what programs load.",
@@ -158,7 +161,7 @@ def _check_capabilities(case: CheckContext) -> Iterator[Finding]:
     granted = {word.strip() for word in value.split(",")}
     if value and not granted & {"all", "utility"} and not _library_files(case):
         yield error(
-            "NVML_NOT_MOUNTED",
+            Code.NVML_NOT_MOUNTED,
             case.subject,
             f"NVIDIA's hook leaves NVML out of {case.subject}: it is not asked for `utility`.",
             "Add `utility` to NVIDIA_DRIVER_CAPABILITIES.",

@@ -7,6 +7,7 @@ from gpustat_svc.cdi.checks.library import LOADER_DIRS
 from gpustat_svc.cdi.evidence import LIBRARY, SONAME
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, ContainerRuntime
 from gpustat_svc.cdi.spec import SpecHook
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -28,7 +29,7 @@ def find_libraries(container: HostFiles) -> list[str] | None:
 def check(libraries: list[str], runtime: ContainerRuntime) -> Iterator[Finding]:
     if not libraries:
         yield error(
-            "NVML_NOT_MOUNTED",
+            Code.NVML_NOT_MOUNTED,
             "this container",
             f"This container has {nvidia.CONTROL}, but no {LIBRARY} in any usual directory.",
             "Give it a CDI device's mounts and hooks, not only its nodes. `gpustat-svc doctor` on "
@@ -38,7 +39,7 @@ def check(libraries: list[str], runtime: ContainerRuntime) -> Iterator[Finding]:
         why = runtime.why_skipped(SpecHook(hook_name="createContainer"))
         why_or_guess = why or f"runsc before {RUNS_CREATE_CONTAINER_HOOKS}.0 skips it"
         yield error(
-            "NVML_SONAME_NEEDS_HOOK" if why else "NVML_SONAME_MISSING",
+            Code.NVML_SONAME_NEEDS_HOOK if why else Code.NVML_SONAME_MISSING,
             libraries[0],
             f"This container has {libraries[0]}, but not under the name {SONAME}. A "
             f"createContainer hook should have linked it; {why_or_guess}.",

@@ -9,6 +9,7 @@ from gpustat_svc.cdi.advice import GENERATE, REGENERATE
 from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.evidence import LIBRARY, is_bind
 from gpustat_svc.cdi.spec import DeviceNode
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note
 from gpustat_svc.hostfs.host import FileStat, PathStatus
 from gpustat_svc.text import short_list
@@ -22,7 +23,7 @@ def check_mounts(case: CheckContext) -> Iterator[Finding]:
     if gone := [path for path in sources if case.evidence.source(path) is PathStatus.ABSENT]:
         gone.sort(key=lambda path: LIBRARY not in path)
         yield error(
-            "MOUNT_SOURCE_MISSING",
+            Code.MOUNT_SOURCE_MISSING,
             gone[0],
             f"The host has no {short_list(gone)}, to mount as {case.subject} asks.",
             f"Put it back, or start the driver's container. Otherwise, run {GENERATE}.",
@@ -32,7 +33,7 @@ def check_mounts(case: CheckContext) -> Iterator[Finding]:
         named = posixpath.basename(mount.host_path).startswith(LIBRARY)
         if named and isinstance(found, FileStat) and stat.S_ISDIR(found.mode):
             yield error(
-                "MOUNT_SOURCE_MISSING",
+                Code.MOUNT_SOURCE_MISSING,
                 mount.host_path,
                 f"On the host, {mount.host_path} is a directory, and not the library.",
                 "`docker -v` makes one of a missing source. Remove it, and reinstall the driver.",
@@ -43,7 +44,7 @@ def check_hooks(case: CheckContext) -> Iterator[Finding]:
     running = (hook for hook in case.container.hooks if not case.runtime.why_skipped(hook))
     if gone := [hook.path for hook in running if hook.path in case.evidence.absent_programs]:
         yield error(
-            "HOOK_MISSING",
+            Code.HOOK_MISSING,
             gone[0],
             f"The host has no {short_list(gone)}, to run as a hook of {case.subject}.",
             f"Install it, or if it has moved, run {GENERATE}.",
@@ -66,7 +67,7 @@ def check_nodes(case: CheckContext) -> Iterator[Finding]:
                 unusable.append(node.source)
             elif _is_stale(node, found):
                 yield error(
-                    "DEVICE_NUMBER_STALE",
+                    Code.DEVICE_NUMBER_STALE,
                     node.source,
                     f"{node.source} is {node.major}:{node.minor} in {case.subject}, but "
                     f"{found.major}:{found.minor} on the host: a different device.",
@@ -75,11 +76,11 @@ def check_nodes(case: CheckContext) -> Iterator[Finding]:
     if gone:
         message = f"The host has no {short_list(gone)}, which {case.subject} needs."
         yield error(
-            "DEVICE_NODE_MISSING", gone[0], message, f"{_MAKE_NODES} Otherwise, run {GENERATE}."
+            Code.DEVICE_NODE_MISSING, gone[0], message, f"{_MAKE_NODES} Otherwise, run {GENERATE}."
         )
     if unusable:
         yield error(
-            "DEVICE_NODE_MISSING",
+            Code.DEVICE_NODE_MISSING,
             unusable[0],
             f"On the host, {short_list(unusable)} is not the kind of device node that {case.subject} "
             "needs. Runtimes follow no symlink there.",
@@ -95,7 +96,7 @@ def check_seen(case: CheckContext) -> Iterator[Finding]:
         message = (
             f"Not seen on the host, and so not checked for {case.subject}: {short_list(unseen)}."
         )
-        yield note("NOT_CHECKED", case.subject, message, case.how_to_see)
+        yield note(Code.NOT_CHECKED, case.subject, message, case.how_to_see)
 
 
 def check_uvm(case: CheckContext) -> Iterator[Finding]:
@@ -106,7 +107,7 @@ def check_uvm(case: CheckContext) -> Iterator[Finding]:
     needs_none = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL)
     if not (mounted or needs_none or case.runtime.legacy_request(container)):
         yield error(
-            "UVM_NOT_IN_SPEC",
+            Code.UVM_NOT_IN_SPEC,
             case.subject,
             f"There is no {nvidia.UVM} in {case.subject}, so NVML can work, but not CUDA.",
             f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}.",

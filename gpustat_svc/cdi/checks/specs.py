@@ -6,6 +6,7 @@ from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown, minors_of
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -18,22 +19,22 @@ def check_file(file: SpecFile, registry: Registry) -> Iterator[Finding]:
     path, (spec, fault, denied) = file.path, file.parsed
     if denied:
         message = f"The devices of {path} are unknown, because {fault}."
-        yield warning("NOT_CHECKED", path, message, "Let this process read it, as runtimes can.")
+        yield warning(Code.NOT_CHECKED, path, message, "Let this process read it, as runtimes can.")
     elif fault:
         message = f"Runtimes ignore all of {path}: {fault}."
-        yield error("SPEC_INVALID", path, message, "Correct that, or generate the file anew.")
+        yield error(Code.SPEC_INVALID, path, message, "Correct that, or generate the file anew.")
     else:
         if lapse := next(validation.lapses(spec), None):
             message = f"{path} loads, but breaks CDI's rules: {lapse}."
             yield warning(
-                "SPEC_NONCONFORMING", path, message, "Correct it before a runtime objects."
+                Code.SPEC_NONCONFORMING, path, message, "Correct it before a runtime objects."
             )
         winners = [registry.devices.get(f"{spec.kind}={device.name}") for device in spec.devices]
         if all(winner and winner.file.path != path for winner in winners):
             others = short_list(winner.file.path for winner in winners if winner)
             message = f"{path} has no effect: {others} defines all its devices, and outranks it."
             yield note(
-                "SPEC_SHADOWED", path, message, "Edit that file instead, and remove this one."
+                Code.SPEC_SHADOWED, path, message, "Edit that file instead, and remove this one."
             )
 
 
@@ -45,7 +46,7 @@ def check_conflicts(registry: Registry, inventory: Inventory) -> Iterator[Findin
             names.append(name)
     for paths, names in names_by_files.items():
         yield error(
-            "DEVICE_CONFLICT",
+            Code.DEVICE_CONFLICT,
             names[0] if names else paths[0],
             f"{' and '.join(paths)} each define {short_list(names) or 'the same devices'}, so "
             "runtimes resolve those from none.",
@@ -73,14 +74,14 @@ def check_device_set(
             wrong.append(name)
     if wrong:
         message = f"{file.path} names GPUs that are gone or have moved: {short_list(wrong)}."
-        yield error("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
+        yield error(Code.DEVICE_SET_STALE, file.path, message, f"{REGENERATE}.")
     elif idle := [d.name for d in shown if _stands_for_nothing(d, inventory)]:
         message = f"In {file.path}, no GPU or MIG device of this node is behind {short_list(idle)}."
-        yield warning("DEVICE_SET_STALE", file.path, message, f"{REGENERATE}.")
+        yield warning(Code.DEVICE_SET_STALE, file.path, message, f"{REGENERATE}.")
     elif lacking := _lacking(file, inventory):
         message = f"{file.path} has no device for {short_list(lacking)}."
         fix = f"Nothing refreshes a spec when MIG changes. {REGENERATE}."
-        yield warning("DEVICE_SET_STALE", file.path, message, fix)
+        yield warning(Code.DEVICE_SET_STALE, file.path, message, fix)
 
 
 def _stands_for_nothing(definition: Definition, inventory: Inventory) -> bool:

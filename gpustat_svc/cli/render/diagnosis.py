@@ -11,6 +11,7 @@ from rich.text import Text
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.render.config import cdi_rows, facts, filtering_rows, sharing_rows
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
@@ -65,6 +66,6 @@ def _verdict(findings: Sequence[Finding]) -> Text:
     counts = Counter(finding.severity for finding in findings)
     named = (("error", counts[SEVERITY_ERROR]), ("warning", counts[SEVERITY_WARNING]))
     found = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in named if count)
-    unchecked = any(finding.code == "NOT_CHECKED" for finding in findings)
+    unchecked = any(finding.code == Code.NOT_CHECKED for finding in findings)
     line = (found or "No errors or warnings") + (", but not all was checked." if unchecked else ".")
     return text(line, "bold red" if counts[SEVERITY_ERROR] else "yellow" if found else "green")

@@ -16,6 +16,7 @@ from gpustat_svc.cli.output import CommandError, describe, say
 from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.cli.run.child import ChildProcess
 from gpustat_svc.common import identity
+from gpustat_svc.errors import Code
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
@@ -107,6 +108,6 @@ def _as_own_failure() -> Iterator[None]:
     except click.ClickException as error:
         raise CommandError(error.format_message(), EXIT_OWN_FAILURE) from error
     except GpuStatsError as error:
-        limited = error.code == "NEVER_FITS" and "CUDA_VISIBLE_DEVICES" in os.environ
+        limited = error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ
         hint = " Only those in CUDA_VISIBLE_DEVICES were considered." * limited
         raise CommandError(describe(error) + hint, EXIT_OWN_FAILURE) from error

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from gpustat_svc.errors import Code, InputError
 from gpustat_svc.findings import error, warning
-from gpustat_svc.formats.limits import InputError
 from gpustat_svc.hostfs.host import FileStat, HostFiles
 from gpustat_svc.sharing.replicas import labels
 from gpustat_svc.sharing.replicas.labels import Labels
@@ -73,7 +73,12 @@ class SharingFileReader:
 
 def _labels(host: HostFiles, path: str, files: SharingFiles) -> Labels | None:
     host.look(path)
-    return _reported(lambda: labels.parse(host.read(path)), "NODE_LABELS", path, files)
+    return _reported(
+        lambda: labels.parse(host.read(path)),
+        (Code.NODE_LABELS_UNREADABLE, Code.NODE_LABELS_INVALID),
+        path,
+        files,
+    )
 
 
 def _config(host: HostFiles, path: str, key: str, files: SharingFiles) -> "PluginConfig | None":
@@ -93,15 +98,19 @@ def _config(host: HostFiles, path: str, key: str, files: SharingFiles) -> "Plugi
         except InputError as problem:
             raise InputError(f"in {quoted(name)}, {problem}") from None
 
-    config = _reported(read, "PLUGIN_CONFIG", path, files)
+    config = _reported(
+        read, (Code.PLUGIN_CONFIG_UNREADABLE, Code.PLUGIN_CONFIG_INVALID), path, files
+    )
     for clause in config.ignored[:MAX_IGNORED] if config else ():
         message = f"The device plugin ignores part of {path}: {clause}."
         fix = "Correct or remove it. The figures here are what the plugin makes of the file."
-        files.findings.append(warning("PLUGIN_CONFIG_IGNORED", path, message, fix))
+        files.findings.append(warning(Code.PLUGIN_CONFIG_IGNORED, path, message, fix))
     return config
 
 
-def _reported(read: Callable[[], T], kind: str, path: str, files: SharingFiles) -> T | None:
+def _reported(
+    read: Callable[[], T], codes: tuple[Code, Code], path: str, files: SharingFiles
+) -> T | None:
     try:
         return read()
     except OSError as problem:
@@ -109,8 +118,8 @@ def _reported(read: Callable[[], T], kind: str, path: str, files: SharingFiles) 
         cause = "It is read again and again, so it must be a file" if is_pipe else problem.strerror
         message = f"Cannot read {path}: {cause}."
         fix = "Check the path and its permissions. In a container, mount its directory."
-        files.findings.append(warning(f"{kind}_UNREADABLE", path, message, fix))
+        files.findings.append(warning(codes[0], path, message, fix))
     except InputError as problem:
         fix = "Correct the file. Until then it is left out of the figures here."
-        files.findings.append(error(f"{kind}_INVALID", path, f"{path}: {problem}.", fix))
+        files.findings.append(error(codes[1], path, f"{path}: {problem}.", fix))
     return None

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpustat_svc.formats.limits import InputError, decoded
+from gpustat_svc.errors import InputError
+from gpustat_svc.formats.limits import decoded
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from gpustat_svc.errors import InputError
 from gpustat_svc.formats.go_yaml import YamlNode, as_text, load_all
-from gpustat_svc.formats.limits import InputError
 from gpustat_svc.sharing.replicas import plugin_config
 from gpustat_svc.sharing.replicas.plugin_config import PluginConfig
 from gpustat_svc.text import quoted, short_list

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import anyio
 
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import FindingLogger, warning
 from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.model.selectors import gke_names
@@ -94,7 +95,7 @@ class ReplicaMonitor:
             return self._report
         message = "The files that say how GPUs are shared could not be read in time."
         fix = "Look for a file system that hangs."
-        return TimeSlicing(findings=[warning("NOT_CHECKED", "time-slicing", message, fix)])
+        return TimeSlicing(findings=[warning(Code.NOT_CHECKED, "time-slicing", message, fix)])
 
     def _read_files(self) -> SharingFiles:
         try:
@@ -167,7 +168,7 @@ def _by_uuid(by_name: Mapping[str, T], uuids: Mapping[str, str]) -> dict[str, T]
 
 def _unreachable(path: str, error: KubeletError) -> Finding:
     return warning(
-        "KUBELET_UNREACHABLE",
+        Code.KUBELET_UNREACHABLE,
         path,
         f"Cannot ask the kubelet at {path} who holds the GPUs: {error}.",
         "Its socket is for root only. In a container, mount the socket's directory, not the "

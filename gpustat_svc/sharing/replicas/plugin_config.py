@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gpustat_svc.errors import InputError
 from gpustat_svc.formats.go_yaml import YamlNode, expect, mismatch
-from gpustat_svc.formats.limits import InputError
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,

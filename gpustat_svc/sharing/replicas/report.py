@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpustat_svc.errors import Code
 from gpustat_svc.findings import note, warning
 from gpustat_svc.model.resources import GPU, resource_names
 from gpustat_svc.sharing.replicas.config_files import SharingFiles
@@ -99,7 +100,7 @@ def no_source(files: SharingFiles) -> Finding:
     if files.labels:
         message += f" The node's labels have no {GPU}.replicas."
     fix = "On a Kubernetes node, give --kubelet-socket, --device-plugin-config or --node-labels."
-    return note("NO_SHARING_SOURCE", "", message, fix)
+    return note(Code.NO_SHARING_SOURCE, "", message, fix)
 
 
 def nothing_advertised(said: Sequence[SourceReport]) -> Finding:
@@ -108,7 +109,7 @@ def nothing_advertised(said: Sequence[SourceReport]) -> Finding:
     if said:
         message += f" The figures here are from {SOURCE_NAMES[said[0].source]}."
     fix = "If pods should get them from a device plugin, check that it runs."
-    return (warning if said else note)("NOTHING_ADVERTISED", "", message, fix)
+    return (warning if said else note)(Code.NOTHING_ADVERTISED, "", message, fix)
 
 
 def _mig_strategy(files: SharingFiles) -> str:
@@ -140,7 +141,7 @@ def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
     else:
         effect = "Replicas add no memory, so a scheduler that counts devices will over-commit it."
     return warning(
-        "REPLICAS_EXCEED_PHYSICAL",
+        Code.REPLICAS_EXCEED_PHYSICAL,
         subject,
         f"{fact} {effect}",
         "Under kube-scheduler, run `gpustat-svc extender` and give pods a gpu-memory annotation. "
@@ -172,7 +173,7 @@ def _told(*adverts: AdvertisedResource) -> str:
 def _disagreement(trusted: SourceReport, one: str, other: SourceReport, another: str) -> Finding:
     first, second = SOURCE_NAMES[trusted.source], SOURCE_NAMES[other.source]
     message = f"A device is shared as {one} by {first}, but as {another} by {second}."
-    return warning("SOURCES_DISAGREE", second, f"{message} The first is used.", _STALE)
+    return warning(Code.SOURCES_DISAGREE, second, f"{message} The first is used.", _STALE)
 
 
 def _unmatched(files: SharingFiles, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -181,7 +182,7 @@ def _unmatched(files: SharingFiles, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     names = [name for _uuid, name in resource_names(gpus, _mig_strategy(files))]
     if config and (unused := [name for name in config.shared if name not in names]):
         yield note(
-            "RESOURCE_UNMATCHED",
+            Code.RESOURCE_UNMATCHED,
             short_list(unused),
             f"The device plugin's config shares {short_list(unused)}, but no device here is that.",
             "If one should be, check the name, the MIG profiles and flags.migStrategy.",
@@ -191,4 +192,4 @@ def _unmatched(files: SharingFiles, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     if labels and plain and labels.device_count not in (None, len(gpus)):
         message = f"The node's labels count {labels.device_count} GPUs, and the driver {len(gpus)}."
         fix = "Restart GPU Feature Discovery, and check that this server can see every GPU."
-        yield warning("SOURCES_DISAGREE", SOURCE_NAMES[SHARING_SOURCE_NODE_LABELS], message, fix)
+        yield warning(Code.SOURCES_DISAGREE, SOURCE_NAMES[SHARING_SOURCE_NODE_LABELS], message, fix)
