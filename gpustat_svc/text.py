@@ -1,35 +1,38 @@
-"""Keeps text from outside, such as a process's name or a caller's typo, harmless to show."""
+"""Makes text from outside, such as a process name or a caller's typo, safe to store and show."""
 
 from collections.abc import Iterable
 
-QUOTE_LIMIT = 80
-LISTED = 4
+MAX_QUOTED_LENGTH = 80
+MAX_LISTED_NAMES = 4
 
 
 def printable(text: str) -> str:
-    """Spell out whatever could drive a terminal, reorder a line or start a new one."""
+    """Return the text with every control character escaped, for a terminal, log or label."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quoted(text: str) -> str:
-    """For echoing a value in a message, which may have to fit in a gRPC trailer."""
-    return repr(text[:QUOTE_LIMIT]) + ("..." if len(text) > QUOTE_LIMIT else "")
+    """Return a value in quotes, shortened so that a message about it fits in a gRPC trailer."""
+    return repr(text[:MAX_QUOTED_LENGTH]) + ("..." if len(text) > MAX_QUOTED_LENGTH else "")
 
 
 def valid_unicode(text: str) -> str:
-    """Paths and environment variables can hold bytes that a protobuf string refuses."""
+    """Return the text with "?" for each surrogate, which a protobuf string would reject.
+
+    Python uses surrogates for the bytes of paths and environment variables that are not UTF-8.
+    """
     return text.encode(errors="replace").decode()
 
 
 def short_list(names: Iterable[str]) -> str:
-    """A list for a sentence, cut short if it is long."""
+    """Return the first few distinct names for use in a sentence, such as "a, b and 3 more"."""
     distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - LISTED} more" if len(distinct) > LISTED else ""
-    return ", ".join(name[:200] for name in distinct[:LISTED]) + more
+    more = f" and {count} more" if (count := len(distinct[MAX_LISTED_NAMES:])) else ""
+    return ", ".join(name[:200] for name in distinct[:MAX_LISTED_NAMES]) + more
 
 
 def format_mib(size: int) -> str:
-    """Bytes, for a sentence. Rounded down, as room should be, unless that would leave nothing."""
+    """Return a size in MiB, rounded down so that room is never overstated, or in bytes if less."""
     return f"{size:,} bytes" if 0 < size < 1 << 20 else f"{size >> 20:,} MiB"

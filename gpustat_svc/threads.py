@@ -1,37 +1,59 @@
-"""A thread for work that touches files: a file system can hang, too."""
+"""A thread for calls that may never return, such as those to a driver or a file system."""
 
-import asyncio
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent import futures
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class JobThread:
-    """Does one job at a time, in order.
+class Job(futures.Future[T]):
+    """The result of one call on a `JobThread`, with its times on the monotonic clock."""
 
-    Not a pool's thread: those are joined at exit, and a stuck one would hang that.
+    def __init__(self) -> None:
+        super().__init__()
+        self.started_at = time.monotonic()
+        self.finished_at: float | None = None
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether the job is done, after blocking for at most this long."""
+        return bool(futures.wait([self], max(0, seconds)).done)
+
+
+class JobThread:
+    """A daemon thread that runs jobs in order. It starts with the first job.
+
+    ThreadPoolExecutor cannot be used, because it joins its threads at exit and a stuck one would
+    keep the process alive: https://github.com/python/cpython/issues/80961
     """
 
     def __init__(self, name: str) -> None:
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Job[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
-    def start(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+    def submit(self, work: Callable[[], T]) -> Job[T]:
+        """Queue a call. To await its result, pass the job to `asyncio.wrap_future`."""
         if not self._thread.is_alive():
             self._thread.start()
-        future: Future[T] = Future()
-        self._jobs.put((job, future))
-        return asyncio.wrap_future(future)
+        job: Job[T] = Job()
+        self._jobs.put((work, job))
+        return job
 
-    def _work(self) -> None:
-        while True:
-            job, future = self._jobs.get()
-            if future.set_running_or_notify_cancel():
+    def close(self) -> None:
+        """Let the thread exit once it has run the jobs that are queued."""
+        self._jobs.put(None)
+
+    def _run(self) -> None:
+        for work, job in iter(self._jobs.get, None):
+            if job.set_running_or_notify_cancel():
                 try:
-                    future.set_result(job())
+                    result = work()
                 except Exception as error:
-                    future.set_exception(error)
+                    job.finished_at = time.monotonic()
+                    job.set_exception(error)
+                else:
+                    job.finished_at = time.monotonic()
+                    job.set_result(result)

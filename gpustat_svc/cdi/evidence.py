@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.spec import Edits, Mount
+from gpustat_svc.common.files import decode
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 
 LIBRARY = "libnvidia-ml.so"
@@ -89,7 +90,7 @@ def loaded_driver(host: HostFiles) -> str:
     for path in ("/sys/module/nvidia/version", "/proc/driver/nvidia/version"):
         try:
             if isinstance(host.look(path), FileStat) and (
-                match := DRIVER_VERSION.search(host.read(path).decode(errors="replace"))
+                match := DRIVER_VERSION.search(decode(host.read(path)))
             ):
                 return match[0]
         except OSError:

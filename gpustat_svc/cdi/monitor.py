@@ -68,7 +68,9 @@ class CdiMonitor:
     async def _refresh(self, inventory: Inventory) -> bool:
         """Wait for the job in hand, or a new one, and tell whether it went well."""
         if not self._job or self._job.done():
-            self._job = self._thread.start(lambda: self._try_update(inventory))
+            self._job = asyncio.wrap_future(
+                self._thread.submit(lambda: self._try_update(inventory))
+            )
         await asyncio.shield(self._job)
         return self._survey is not None
 

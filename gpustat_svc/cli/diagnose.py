@@ -47,7 +47,7 @@ def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
 @click.argument("devices", nargs=-1, metavar="DEVICE...")
 @click.option(
     "--config",
-    type=values.text_file,
+    type=values.oci_config_file,
     metavar="FILE",
     help="The container's OCI config.json, or - for stdin. It is only read.",
 )
@@ -57,7 +57,7 @@ def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
 @json_option
 def inject(
     devices: tuple[str, ...],
-    config: str | None,
+    config: PreviewInjectionRequest | None,
     check: bool,
     runtime: Runtime,
     as_json: bool,
@@ -73,7 +73,7 @@ def inject(
         raise click.UsageError("Name a CDI device, such as nvidia.com/gpu=all, or give a --config.")
     request = PreviewInjectionRequest(
         devices=[name for text in devices for name in valid_unicode(text).split(",")],
-        oci_config_json=config or "",
+        oci_config_json=config.oci_config_json if config else "",
         runtime=runtime,
         check_only=check,
     )

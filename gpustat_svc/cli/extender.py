@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 
 from gpustat_client import Tls
-from gpustat_client._tls import PemFiles
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.common.pem import PemFiles
 from gpustat_svc.kube.objects import declared_size
 
 
@@ -73,7 +73,8 @@ def extender(
     from gpustat_svc.extender.cluster import Cluster
 
     try:
-        PemFiles(tls or Tls())  # Fail now, and not once for each node.
+        if tls:  # Bad files are reported once here, instead of once for each node.
+            PemFiles(tls.ca, tls.cert, tls.key)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     logs.set_up(log_format)

@@ -211,7 +211,7 @@ def runtime_options(command: Command) -> Command:
         message = Runtime(
             name=runtime or "",
             release=release,
-            supported_drivers=drivers.removeprefix("\ufeff").split(),
+            supported_drivers=drivers.split(),
             rootfs_type=rootfs_type,
         )
         command(runtime=message, **options)

@@ -3,13 +3,16 @@
 import re
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gpustat_svc.common.address import TcpAddress, parse_address
-from gpustat_svc.formats.limits import MAX_FILE_BYTES
+from gpustat_svc.common.files import MAX_FILE_BYTES, decode, decode_document
+from gpustat_svc.errors import InputError
 from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
+from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE = 600.0
 MAX_SIZE = (1 << 63) - 1
@@ -96,18 +99,32 @@ def directory(text: str) -> Path:
     return Path(text).resolve()
 
 
-def text_file(name: str) -> str:
-    """Its contents, with any byte order mark: whether that matters is for the reader to say."""
+def file_bytes(name: str) -> bytes:
+    """Return the contents of a file or pipe, or of stdin for "-". They must be valid text."""
     try:
         with click.open_file(str(path(name)), "rb") as file:
             data: bytes = file.read(MAX_FILE_BYTES + 1)
+        if not decode_document(data).strip():
+            raise ValueError(f"{name} is empty.")
     except OSError as error:
         raise ValueError(f"Cannot read {name}: {error.strerror}.") from error
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"{name} passes the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    if not data.strip():
-        raise ValueError(f"{name} is empty.")
+    except InputError as error:
+        raise ValueError(f"{name}: {error}.") from error
+    return data
+
+
+def text_file(name: str) -> str:
+    """Return the text of a file or pipe, or of stdin for "-"."""
+    return decode(file_bytes(name))
+
+
+def oci_config_file(name: str) -> PreviewInjectionRequest:
+    """Return a request that holds an OCI config exactly as it is saved.
+
+    The bytes are not decoded, because runtimes reject a byte order mark and the user must be told.
+    """
+    data: Any = file_bytes(name)
     try:
-        return data.decode()
-    except UnicodeDecodeError:
+        return PreviewInjectionRequest(oci_config_json=data)
+    except ValueError:
         raise ValueError(f"{name} is not UTF-8 text. Save it as that, without a BOM.") from None

@@ -1,38 +1,31 @@
-"""How a process names itself to the server."""
+"""How a process identifies itself to the server when it asks for a lease."""
 
 import getpass
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
+from gpustat_svc.common import proc
+from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 
-MAX_HOLDER_LENGTH = 100
-
-
-def boot_id() -> str:
-    """The same for every process of a host, containers included. Empty if there is none."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
+MAX_NAME_LENGTH = 100
 
 
 def process_ref(pid: int) -> ProcessRef:
-    """`pid` is as this process sees it."""
-    process = ProcessRef(pid=pid, boot_id=boot_id())
-    with suppress(OSError):
-        process.pid_namespace = Path("/proc/self/ns/pid").stat().st_ino
-    return process
+    """Return a reference to the process that has this PID in the caller's PID namespace."""
+    return ProcessRef(pid=pid, boot_id=proc.boot_id(), pid_namespace=proc.pid_namespace())
 
 
 def holder_name(program: str | None = None) -> str:
-    """Such as `alice: train.py (4121)`. Arguments stay out, because they may hold secrets."""
+    """Return a name to show for a lease, such as "alice: train.py (4121)".
+
+    The program's arguments are left out, because they may hold secrets.
+    """
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         user = str(os.getuid())
-    name = Path(program or sys.argv[0]).name[:MAX_HOLDER_LENGTH]
+    name = Path(program or sys.argv[0]).name[:MAX_NAME_LENGTH]
     name = "python" if name in ("", "-", "-c") else name
-    return f"{user[:MAX_HOLDER_LENGTH]}: {name} ({os.getpid()})".encode(errors="replace").decode()
+    return valid_unicode(f"{user[:MAX_NAME_LENGTH]}: {name} ({os.getpid()})")

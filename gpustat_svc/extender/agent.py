@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -13,6 +12,7 @@ import anyio
 
 from gpustat_client import AsyncClient, GpuStatsError, Tls
 from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.common.backoff import Backoff
 from gpustat_svc.errors import Code
 from gpustat_svc.extender.node_capacity import FIELDS, Report
 from gpustat_svc.extender.rejection import Rejection
@@ -64,7 +64,7 @@ class Agent:
             return self._failed(error)
 
     async def _follow(self) -> None:
-        delay = FIRST_RETRY
+        backoff = Backoff(FIRST_RETRY, SLOWEST_RETRY)
         try:
             while True:
                 try:
@@ -74,9 +74,10 @@ class Agent:
                     )
                 except (GpuStatsError, ValueError) as error:
                     failure = self._failed(error)
-                delay = min(2 * delay, SLOWEST_RETRY) if self.report.trouble else FIRST_RETRY
+                if not self.report.trouble:
+                    backoff.reset()
                 self._note(failure)
-                await asyncio.sleep(delay * random.uniform(0.5, 1))
+                await asyncio.sleep(backoff.next_with_jitter())
         finally:
             if self._client:
                 await self._client.close()

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from gpustat_svc.common.files import MAX_FILE_BYTES, decode_document
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES, TOO_DEEP, decoded
+from gpustat_svc.formats.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP
 from gpustat_svc.text import quoted
 
 Scalar = None | bool | int | float | str
@@ -47,12 +48,14 @@ class YamlNode(NamedTuple):
 
 def load(data: bytes) -> YamlNode:
     """The first document, read strictly; any others are ignored. Raises InputError."""
-    return next(_documents(decoded(data), strict=True), YamlNode(None, 1))
+    return next(_documents(decode_document(data), strict=True), YamlNode(None, 1))
 
 
 def load_all(data: bytes) -> list[YamlNode]:
     """The documents that are not empty. Of two equal keys, the later wins. Raises InputError."""
-    text = decoded(data).replace("\n\ufeff", "\n")  # Files that were joined may each have had one.
+    text = decode_document(data).replace(
+        "\n\ufeff", "\n"
+    )  # Files that were joined may each have had one.
     return [node for node in _documents(text, strict=False) if node.value is not None]
 
 

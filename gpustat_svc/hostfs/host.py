@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gpustat_svc.formats.limits import MAX_FILE_BYTES
+from gpustat_svc.common.files import read_file
 
 MAX_LINKS = 40
 
@@ -73,16 +73,8 @@ class HostFiles:
         return self._ask(_listdir, self.locate(directory))
 
     def read(self, path: str) -> bytes:
-        """Up to one byte more than the limit. Raises OSError."""
-        # Without O_NONBLOCK, opening a pipe would wait for a writer.
-        fd = os.open(self.locate(path), os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG(os.fstat(fd).st_mode):
-                raise OSError(errno.EINVAL, "Not a regular file")
-            with open(fd, "rb", closefd=False) as file:
-                return file.read(MAX_FILE_BYTES + 1)
-        finally:
-            os.close(fd)
+        """Return a file's bytes, as `read_file` does. Raises OSError."""
+        return read_file(self.locate(path))
 
     def _ask(self, ask: Callable[[str], T], path: str) -> T:
         if (ask, path) not in self._answers:

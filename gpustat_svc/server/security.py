@@ -11,8 +11,9 @@ from typing import IO, Any
 
 import grpc
 
-from gpustat_client._tls import PemFiles, Pems, Tls
 from gpustat_svc.common.address import TcpAddress
+from gpustat_svc.common.files import decode
+from gpustat_svc.common.pem import PemFiles, Pems
 from gpustat_svc.errors import StartError
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class ListenerSecurity:
         self._mutual = client_ca is not None
         self._insecure = insecure
         try:
-            self._files = PemFiles(Tls(ca=client_ca, cert=cert, key=key)) if cert else None
+            self._files = PemFiles(client_ca, cert, key) if cert else None
         except ValueError as error:
             raise StartError(str(error)) from error
 
@@ -99,7 +100,7 @@ def _context(pems: Pems) -> ssl.SSLContext:
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     if pems.ca:
         context.verify_mode = ssl.CERT_REQUIRED
-        context.load_verify_locations(cadata=pems.ca.decode("ascii", errors="ignore"))
+        context.load_verify_locations(cadata=decode(pems.ca))
     return context
 
 

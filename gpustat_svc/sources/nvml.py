@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 
+from gpustat_svc.common.backoff import Backoff
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions, outages
 from gpustat_svc.sources.source import Listener
@@ -86,7 +87,7 @@ class NvmlSource:
 
     async def _supervise(self, listener: Listener) -> None:
         self._failing.set()
-        delay = FIRST_RETRY
+        backoff = Backoff(FIRST_RETRY, SLOWEST_RETRY)
         while True:
             began = time.monotonic()
             if self._failing.is_set():
@@ -97,9 +98,8 @@ class NvmlSource:
             if self._failure.error.code not in _GPU_OUTAGES:
                 await self._hear_through(None)  # An open handle keeps a driver from being reloaded.
             if time.monotonic() - began > STEADY:
-                delay = FIRST_RETRY
-            await asyncio.sleep(max(FIRST_RETRY, began + delay - time.monotonic()))
-            delay = min(2 * delay, SLOWEST_RETRY)
+                backoff.reset()
+            await asyncio.sleep(max(FIRST_RETRY, began + backoff.next() - time.monotonic()))
 
     async def _until_failing(self, listener: Listener) -> None:
         while not self._failing.is_set():

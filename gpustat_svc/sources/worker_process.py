@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from gpustat_svc.common.files import decode
 from gpustat_svc.sources import outages, wire
 from gpustat_svc.sources.source import Listener
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
@@ -62,7 +63,7 @@ class WorkerProcess:
     @property
     def output(self) -> str:
         """The last of what it printed, such as the stack at a crash."""
-        return self._output.decode(errors="replace").strip()
+        return decode(self._output).strip()
 
     @property
     def alive(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.hostfs.proc import HOST_PID_NAMESPACE
+from gpustat_svc.common.proc import HOST_PID_NAMESPACE
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of
 from tests.harness import COMMAND, codes, eventually, missing

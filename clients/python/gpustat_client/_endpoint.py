@@ -5,8 +5,9 @@ from typing import Any
 
 import grpc
 
-from gpustat_client._tls import PemFiles, Tls
+from gpustat_client._tls import Tls
 from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_address
+from gpustat_svc.common.pem import PemFiles
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 DEFAULT_TIMEOUT = 10.0
@@ -42,7 +43,7 @@ class Endpoint:
         if parsed.is_loopback:  # gRPC sends even these through $http_proxy.
             self._options["grpc.enable_http_proxy"] = 0
         if tls:
-            self._pems = PemFiles(tls)
+            self._pems = PemFiles(tls.ca, tls.cert, tls.key)
             if tls.server_name:
                 self._options["grpc.ssl_target_name_override"] = tls.server_name
 

@@ -1,13 +1,13 @@
 """When a broken stream is opened again."""
 
 import logging
-import random
 import time
 from collections.abc import Callable
 
 from grpc import StatusCode
 
 from gpustat_client._errors import GpuStatsError
+from gpustat_svc.common.backoff import Backoff
 
 FIRST_DELAY = 0.1
 LONGEST_DELAY = 1.0
@@ -33,7 +33,7 @@ class Retry:
     def __init__(self, timeout: float, on_disconnect: OnDisconnect | None) -> None:
         self._deadline: float | None = time.monotonic() + timeout
         self._on_disconnect = on_disconnect or _log_disconnect
-        self._delay = FIRST_DELAY
+        self._backoff = Backoff(FIRST_DELAY, LONGEST_DELAY)
         self._reported = False
 
     @property
@@ -43,14 +43,12 @@ class Retry:
 
     def succeeded(self) -> None:
         self._deadline = None
-        self._delay = FIRST_DELAY
+        self._backoff.reset()
         self._reported = False
 
     def delay_after(self, error: GpuStatsError) -> float:
         """How long to wait before the next try. Raises the error if there is to be none."""
-        # Jitter, or all the clients of a restarted server come back at one instant.
-        delay = self._delay * random.uniform(0.5, 1)
-        self._delay = min(2 * self._delay, LONGEST_DELAY)
+        delay = self._backoff.next_with_jitter()
         if error.status in _FINAL:
             raise error
         if (patience := self.patience) is not None and (

@@ -15,7 +15,7 @@ from gpustat_svc.cli.options import client_options, demand_options, filter_optio
 from gpustat_svc.cli.output import CommandError, describe, say
 from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.cli.run.child import ChildProcess
-from gpustat_svc.common import identity
+from gpustat_svc.common import identity, proc
 from gpustat_svc.errors import Code
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.capacity_pb2 import Waiting
@@ -59,7 +59,7 @@ def run(
     local = allowed_devices.read_locally(os.environ)
     child.relay_signals()
     config = client.config()
-    if not config.server.boot_id or config.server.boot_id != identity.boot_id():
+    if not config.server.boot_id or config.server.boot_id != proc.boot_id():
         raise click.UsageError(
             "The server is on another host, or this is a sandbox with a kernel of its own. "
             "Its GPUs may not be those that the command would get: ask a server that runs here."

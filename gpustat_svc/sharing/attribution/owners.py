@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 
-from gpustat_svc.hostfs import proc
+from gpustat_svc.common import proc
 from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.sharing.attribution.cgroups import workload_of
 from gpustat_svc.text import valid_unicode
@@ -26,7 +26,6 @@ MAX_ANCESTORS = 64
 # The kubelet names a directory here for each pod: NAMESPACE_NAME_UID. Nothing else links a UID
 # to a name without the API server.
 POD_LOGS = "/var/log/pods"
-BOOT_ID = "proc/sys/kernel/random/boot_id"
 
 # Whatever can own a lease, such as ("process", PID, start time) or ("job", ID).
 Owner = tuple[str | int, ...]
@@ -58,7 +57,7 @@ class Attributor:
     def __init__(self, host_root: Path) -> None:
         self._host_root = host_root
         self._proc = str(host_root / "proc")
-        self.boot_id = _boot_id(host_root) or _boot_id(Path("/"))
+        self.boot_id = proc.boot_id(host_root) or proc.boot_id()
         self._thread = JobThread("origins")
         self._known: dict[int, tuple[float, Attribution]] = {}  # Each with when it was looked up.
         self._job: asyncio.Future[dict[int, tuple[float, Attribution]]] | None = None
@@ -72,7 +71,7 @@ class Attributor:
         if not self._job and any(
             now - self._known.get(pid, (-LIFETIME,))[0] >= LIFETIME for pid in pids
         ):
-            self._job = self._thread.start(lambda: self._look_up(pids))
+            self._job = asyncio.wrap_future(self._thread.submit(lambda: self._look_up(pids)))
             await asyncio.wait([self._job], timeout=LOOKUP_TIMEOUT_SECONDS)
         if self._job and self._job.done():
             self._known, self._job = self._job.result(), None
@@ -97,7 +96,7 @@ class Attributor:
 
     async def _in_time(self, work: Callable[[], T]) -> T | None:
         with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
-            return await self._thread.start(work)
+            return await asyncio.wrap_future(self._thread.submit(work))
         return None
 
     def _pin(self, pid: int) -> Attribution | None:
@@ -126,7 +125,7 @@ class Attributor:
 
     def _cgroup(self, pid: int) -> str:
         try:
-            return proc.read(f"{self._proc}/{pid}/cgroup") if proc.is_surely_the_hosts(pid) else ""
+            return proc.read(f"{self._proc}/{pid}/cgroup") if proc.is_host_pid(pid) else ""
         except OSError:
             return ""
 
@@ -160,10 +159,3 @@ def _stat(directory: str, pid: int) -> tuple[Owner, int] | None:
         return ("process", pid, int(fields[19])), int(fields[1])
     except (OSError, IndexError, ValueError):
         return None
-
-
-def _boot_id(root: Path) -> str:
-    try:
-        return proc.read(str(root / BOOT_ID)).strip()
-    except OSError:
-        return ""

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpustat_svc.common.files import decode_document
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.limits import decoded
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,
@@ -39,7 +39,7 @@ class Labels:
 
 def parse(data: bytes) -> Labels:
     """From `key=value` lines, or a Node or NodeFeature object. Raises InputError."""
-    text = decoded(data)
+    text = decode_document(data)
     given = _of_object(data) if _OBJECT.search(text) else _of_lines(text)
     labels = Labels(
         config_key=given.get(f"{PREFIX}device-plugin.config", ""),

@@ -69,7 +69,7 @@ class ReplicaMonitor:
         async with anyio.create_task_group() as tasks:
             following = False
             while True:
-                files = await self._file_thread.start(self._read_files)
+                files = await asyncio.wrap_future(self._file_thread.submit(self._read_files))
                 if files is not self._files:
                     self._files = files
                     self._rejoin(on_change)
@@ -110,7 +110,9 @@ class ReplicaMonitor:
             before = (self._pod_resources, self._kubelet_trouble)
             asked_at_ns = time.time_ns()
             try:
-                self._pod_resources = await self._kubelet_thread.start(kubelet.ask)
+                self._pod_resources = await asyncio.wrap_future(
+                    self._kubelet_thread.submit(kubelet.ask)
+                )
                 self.asked_at_ns, self._kubelet_trouble = asked_at_ns, None
             except KubeletError as error:
                 age = (asked_at_ns - (self.asked_at_ns or 0)) / 1e9

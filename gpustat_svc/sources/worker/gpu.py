@@ -9,8 +9,8 @@ from gpustat_svc.model.devices import unreadable_gpu
 from gpustat_svc.sources import conditions
 from gpustat_svc.sources.worker import mig, processes, sensors
 from gpustat_svc.sources.worker.events import XidWatch
-from gpustat_svc.sources.worker.lane import Job, Lane
 from gpustat_svc.sources.worker.probe import FAILURES, GpuLostError, Handle, Probe, code_of
+from gpustat_svc.threads import Job, JobThread
 from gpustat_svc.v1.snapshot_pb2 import (
     MISSING_REASON_DENIED,
     MISSING_REASON_FAILED,
@@ -41,7 +41,7 @@ class GpuReader:
     def __init__(self, index: int, xids: XidWatch) -> None:
         self._index = index
         self._xids = xids
-        self._lane = Lane(f"gpu{index}")
+        self._thread = JobThread(f"gpu{index}")
         self._uuid = ""  # As last read, to name the GPU when it cannot name itself.
         self._identity = Gpu()
         self._probation_ends = 0.0
@@ -58,7 +58,7 @@ class GpuReader:
                 self._probation_ends = job.finished_at + PROBATION
             grace = PROBATION_GRACE if time.monotonic() < self._probation_ends else GRACE
         probe = Probe(self._index)
-        self._last = Attempt(self._lane.start(lambda: self._read(probe)), probe, grace)
+        self._last = Attempt(self._thread.submit(lambda: self._read(probe)), probe, grace)
         return self._last
 
     def late(self) -> Gpu:
@@ -69,7 +69,7 @@ class GpuReader:
         return unreadable_gpu(self._index, self._uuid, MISSING_REASON_TIMED_OUT, condition)
 
     def close(self) -> None:
-        self._lane.close()
+        self._thread.close()
 
     def _read(self, probe: Probe) -> Gpu:
         try:

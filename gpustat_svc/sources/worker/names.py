@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gpustat_svc.hostfs import proc
-from gpustat_svc.sources.worker.lane import Job, Lane
+from gpustat_svc.common import proc
 from gpustat_svc.text import valid_unicode
+from gpustat_svc.threads import Job, JobThread
 from gpustat_svc.v1.snapshot_pb2 import (
     MISSING_REASON_DENIED,
     MISSING_REASON_FAILED,
@@ -38,7 +38,7 @@ class ProcessNames:
         self._host_root = host_root
         self._known: dict[int, _Name] = {}
         self._expiry = 0.0
-        self._lane = Lane("names")
+        self._thread = JobThread("names")
         self._job: Job[dict[int, _Name]] | None = None
 
     def fill(self, gpus: Iterable[Gpu]) -> None:
@@ -61,9 +61,9 @@ class ProcessNames:
             self._known = {}
             self._expiry = time.monotonic() + LIFETIME
         if self._job is None and (new := pids - self._known.keys()):
-            self._job = self._lane.start(lambda: self._look_up(new))
+            self._job = self._thread.submit(lambda: self._look_up(new))
             self._job.wait(LOOKUP_TIMEOUT_SECONDS)
-        if self._job and self._job.done:
+        if self._job and self._job.done():
             self._known.update(self._job.result())
             self._job = None
 
@@ -72,7 +72,7 @@ class ProcessNames:
         return {pid: self._name(pid, users) for pid in pids}
 
     def _name(self, pid: int, users: dict[int, str]) -> _Name:
-        if not proc.is_surely_the_hosts(pid):
+        if not proc.is_host_pid(pid):
             return _Name(why_not=MISSING_REASON_UNSUPPORTED)
         try:
             directory = f"{self._host_root}/proc/{pid}"

@@ -14,9 +14,9 @@ from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import outages, wire
 from gpustat_svc.sources.worker.events import XidWatch
 from gpustat_svc.sources.worker.gpu import UNRESPONSIVE_AFTER, Attempt, GpuReader
-from gpustat_svc.sources.worker.lane import Job, Lane
 from gpustat_svc.sources.worker.names import ProcessNames
 from gpustat_svc.sources.worker.probe import FAILURES, code_of, within
+from gpustat_svc.threads import Job, JobThread
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Snapshot
 
@@ -40,7 +40,7 @@ class NodeReader:
         self._names = names
         self._on_busy = on_busy
         self._busy_at = 0.0
-        self._lane = Lane("driver")
+        self._thread = JobThread("driver")
         self._counting: Job[int | Finding] | None = None
         self._versions: Snapshot | None = None  # Set once NVML is initialised.
         self._gpus: list[GpuReader] = []
@@ -63,16 +63,16 @@ class NodeReader:
 
     def close(self) -> None:
         if self._versions is not None:
-            self._lane.start(pynvml.nvmlShutdown).wait(SHUTDOWN_TIMEOUT_SECONDS)
+            self._thread.submit(pynvml.nvmlShutdown).wait(SHUTDOWN_TIMEOUT_SECONDS)
 
     def _count(self) -> int | Finding:
-        if self._counting is None or self._counting.done:
-            self._counting = self._lane.start(self._open_and_count)
+        if self._counting is None or self._counting.done():
+            self._counting = self._thread.submit(self._open_and_count)
         job = self._counting
         patience = INIT_TIMEOUT_SECONDS if self._versions is None else UNRESPONSIVE_AFTER
-        while not job.done and time.monotonic() < job.started_at + patience:
+        while not job.done() and time.monotonic() < job.started_at + patience:
             self._wait(job)
-        return job.result() if job.done else outages.unresponsive(self._current_call())
+        return job.result() if job.done() else outages.unresponsive(self._current_call())
 
     def _open_and_count(self) -> int | Finding:
         try:
@@ -100,7 +100,7 @@ class NodeReader:
         for gpu, outcome in zip(self._gpus, attempts, strict=True):
             # The answer to an earlier read is dropped when it comes: it would pass for new.
             reading.gpus.append(
-                outcome.job.result() if outcome and outcome.job.done else gpu.late()
+                outcome.job.result() if outcome and outcome.job.done() else gpu.late()
             )
 
     def _wait(self, job: Job[Any]) -> bool:

@@ -1,0 +1,43 @@
+"""Reads files within a size limit, and turns their bytes into text."""
+
+import errno
+import os
+import stat
+from pathlib import Path
+
+import webencodings
+
+from gpustat_svc.errors import InputError
+
+MAX_FILE_BYTES = 8 << 20
+
+
+def read_file(path: str | Path) -> bytes:
+    """Return a regular file's bytes, stopping just past the size limit. Raises OSError."""
+    # Without O_NONBLOCK, opening a FIFO would wait for a writer. Windows has neither.
+    nonblocking = getattr(os, "O_NONBLOCK", 0)
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | nonblocking)) as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise OSError(errno.EINVAL, "It is not a regular file")
+        return file.read(MAX_FILE_BYTES + 1)
+
+
+def check_size(data: bytes) -> None:
+    """Raise InputError if a file's contents are over the size limit."""
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
+    """Return bytes as text: UTF-8, or whatever their byte order mark names."""
+    return webencodings.decode(data, webencodings.UTF8, errors)[0]
+
+
+def decode_document(data: bytes) -> str:
+    """Return the text of a file that a user wrote. Raises InputError unless all of it is valid."""
+    check_size(data)
+    try:
+        return decode(data, "strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line}: the text is not {error.encoding.upper()}") from None

@@ -1,0 +1,40 @@
+"""Reads /proc, and tells whose PIDs it shows."""
+
+import os
+from pathlib import Path
+
+from gpustat_svc.common.files import decode, read_file
+
+# The kernel gives the host's PID namespace this fixed inode: PROC_PID_INIT_INO in
+# https://github.com/torvalds/linux/blob/v6.6/include/linux/proc_ns.h
+HOST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def read(path: str | Path) -> str:
+    """Return the text of a system file, with any invalid bytes replaced. Raises OSError."""
+    return decode(read_file(path))
+
+
+def boot_id(root: Path = Path("/")) -> str:
+    """Return the ID that all processes of a host share until it reboots, or "" if it has none."""
+    try:
+        return read(root / "proc/sys/kernel/random/boot_id").strip()
+    except OSError:
+        return ""
+
+
+def pid_namespace() -> int:
+    """Return the inode of this process's PID namespace, or 0 if it is unknown."""
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino
+    except OSError:
+        return 0
+
+
+def is_host_pid(pid: int) -> bool:
+    """Return whether a PID from NVML is certain to be one of the host's PID namespace.
+
+    In a container, older drivers report the host's PIDs and newer ones the container's, so a PID
+    that exists in the container is ambiguous: https://github.com/NVIDIA/nvidia-docker/issues/1483
+    """
+    return pid_namespace() == HOST_PID_NAMESPACE or not os.path.lexists(f"/proc/{pid}")
