@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from itertools import islice
 from pathlib import Path
 
 import webencodings
@@ -10,6 +11,7 @@ import webencodings
 from gpustat_svc.errors import InputError
 
 MAX_FILE_BYTES = 8 << 20
+_CHUNK_BYTES = 1 << 16
 
 
 def read_file(path: str | Path) -> bytes:
@@ -19,7 +21,9 @@ def read_file(path: str | Path) -> bytes:
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | nonblocking)) as file:
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise OSError(errno.EINVAL, "It is not a regular file")
-        return file.read(MAX_FILE_BYTES + 1)
+        # Files under /proc/sys refuse one large read with ENOMEM, so this reads in chunks.
+        chunks = iter(lambda: file.read(_CHUNK_BYTES), b"")
+        return b"".join(islice(chunks, MAX_FILE_BYTES // _CHUNK_BYTES + 1))
 
 
 def check_size(data: bytes) -> None:
