@@ -19,6 +19,7 @@ from benchmarks.rig import Rig, cpu_seconds, memory_mib
 from tests.extender import objects
 from tests.extender.control_plane import ControlPlane
 from tests.harness import eventually, free_port
+from tests.launcher import COMMAND
 
 NODE_COUNTS = (100, 1000)
 CALL_COUNT = 1000
@@ -29,7 +30,7 @@ def filtering(rig: Rig) -> Iterator[Figure]:
     plane = rig.enter_context(ControlPlane(directory)).start()
     port = free_port()
     rig.spawn(sys.executable, "-m", "benchmarks.agents", str(port), str(max(NODE_COUNTS)))
-    extender = plane.extender(rig, f"--agent-port={port}", "--allow-simulated")
+    extender = plane.extender(rig, f"--agent-port={port}", "--allow-simulated", command=[COMMAND])
     medians, made = [], 0
     for count in NODE_COUNTS:
         with ThreadPoolExecutor(8) as pool:

@@ -13,6 +13,7 @@ import psutil
 
 from tests.double.machine import GIB, Machine, Process, memory
 from tests.harness import Server, environment, eventually, free_port
+from tests.launcher import COMMAND
 
 PROCESSES_PER_GPU = 4
 MIB = 1 << 20
@@ -40,7 +41,7 @@ class Rig(ExitStack):
         return machine
 
     def serve(self, machine: Any, *arguments: object) -> Any:
-        server = Server(self.new_path(), *arguments, **machine.environment)
+        server = Server(self.new_path(), *arguments, command=[COMMAND], **machine.environment)
         self.callback(server.stop)
         server.fresh()
         return server

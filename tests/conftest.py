@@ -1,6 +1,5 @@
 import itertools
 import os
-import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.double.machine import Machine
+from tests.prerequisites import lacking, program
 from tests.sharing.kubelet import Kubelet
 
 pytest.register_assert_rewrite("tests.harness")
@@ -105,14 +105,3 @@ def control_plane(tmp_path_factory):
         program(name)
     with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
         yield plane.start()
-
-
-def program(name):
-    return shutil.which(name) or lacking(f"{name} is not installed.")
-
-
-def lacking(reason):
-    """Skip for want of something from outside, unless this run is to have it all."""
-    if os.environ.get("GPUSTAT_TEST_COMPLETE"):
-        pytest.fail(reason)
-    pytest.skip(reason)

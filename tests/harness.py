@@ -7,7 +7,7 @@ import signal
 import socket
 import ssl
 import subprocess
-import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -20,8 +20,8 @@ import psutil
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from tests.launcher import launch
 
-COMMAND = str(Path(sys.executable).with_name("gpustat-svc"))
 # Generous, because tests share a few cores. The promised times are measured by `make bench`.
 TIMEOUT_SECONDS = 30.0
 # A peer to kill or freeze. It prints a line once it is watching the address in its argument.
@@ -30,6 +30,7 @@ import sys, gpustat_client
 for _ in gpustat_client.Client(sys.argv[1]).watch(interval=3600):
     print(flush=True)
 """
+HTTP = ("--http", "127.0.0.1:0")
 # The default would load the system's authorities for every call.
 _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -42,20 +43,18 @@ def environment(**changes):
     return kept | changes
 
 
-def patched(*statements):
-    """The command, run after Python statements that change what a test cannot wait for or cause."""
-    lines = [*statements, "from gpustat_svc.cli.main import main; main()"]
-    return [sys.executable, "-c", "\n".join(lines)]
-
-
-def run(*arguments, **variables):
-    return subprocess.run(
-        [COMMAND, *map(str, arguments)],
-        env=environment(**variables),
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_SECONDS,
-    )
+def run(*arguments, command=None, **variables):
+    """Run the command to its end, and return it like `subprocess.run`."""
+    with tempfile.TemporaryDirectory() as directory:
+        out, err = Path(directory, "out"), Path(directory, "err")
+        process = launch(
+            arguments, env=environment(**variables), stdout=out, stderr=err, command=command
+        )
+        try:
+            status = process.wait(TIMEOUT_SECONDS)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(arguments, status, out.read_text(), err.read_text())
 
 
 def refused(*arguments, status=2, **variables):
@@ -156,20 +155,22 @@ def missing(gpu):
 class Server:
     """`gpustat-svc serve`, on a free loopback port unless the arguments say where."""
 
-    def __init__(self, log_path, *arguments, command=(COMMAND,), **variables):
+    def __init__(self, log_path, *arguments, command=None, patch=None, **variables):
         arguments = [str(argument) for argument in arguments]
         listens = any(argument.startswith("--listen") for argument in arguments)
         if not listens and "GPUSTAT_LISTEN" not in variables:
             arguments += ["--listen", "127.0.0.1:0"]
         self._log_path = log_path
-        with log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, "serve", *arguments],
-                env=environment(**variables),
-                stdout=log,
-                stderr=log,
-                cwd=log_path.parent,
-            )
+        log_path.write_text("")
+        self.process = launch(
+            ["serve", *arguments],
+            env=environment(**variables),
+            stdout=log_path,
+            stderr=log_path,
+            cwd=log_path.parent,
+            command=command,
+            patch=patch,
+        )
         try:
             places = eventually(self._places)
         except BaseException:

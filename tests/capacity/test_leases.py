@@ -13,7 +13,7 @@ from gpustat_svc.common import identity
 from tests.capacity.holders import Holders, ending_of, grant_of
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, uuid_of
 from tests.harness import eventually, run
-from tests.sharing.test_tenants import UID, run_pod
+from tests.sharing.pods import UID, run_pod
 
 NO_ROOM = ("RESOURCE_EXHAUSTED", "NO_ROOM")
 NEVER = ("FAILED_PRECONDITION", "NEVER_FITS")

@@ -6,9 +6,10 @@ import pytest
 
 from gpustat_client import GpuStatsError
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
+from tests.cdi import patches
 from tests.cdi.host import SPEC_PATH, CdiHost, by_code, mount, nodes, troubles
 from tests.double.machine import Error, Mig, uuid_of
-from tests.harness import eventually, patched
+from tests.harness import eventually
 
 
 def devices(server):
@@ -134,16 +135,7 @@ def test_directories_given_as_options_are_not_under_the_host_root(host, serve, t
 
 
 def test_changes_show_by_themselves_and_only_they_are_parsed(machine, host, serve):
-    program = """
-import threading
-from gpustat_svc.cdi import registry
-parse = registry.parse
-def telling(data):
-    print("parsed on", threading.current_thread().name, flush=True)
-    return parse(data)
-registry.parse = telling
-"""
-    server = serve(command=patched(program))
+    server = serve(patch=patches.log_each_parse)
 
     def codes():
         return troubles(server.client.config().cdi.findings)
@@ -169,11 +161,7 @@ registry.parse = telling
 
 
 def test_a_file_system_that_hangs_stops_neither_readings_nor_shutdown(host, serve):
-    hang = "host.HostFiles.read = lambda *_: time.sleep(999); monitor.REFRESH_TIMEOUT_SECONDS = 0.2"
-    imports = (
-        "import time; from gpustat_svc.cdi import monitor; from gpustat_svc.hostfs import host"
-    )
-    server = serve(command=patched(imports, hang))
+    server = serve(patch=patches.hang_file_reads)
     assert troubles(server.client.config().cdi.findings) == ["NOT_CHECKED"]
     assert len(server.fresh().gpus) == 4
     assert server.stop() == 0

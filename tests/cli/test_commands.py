@@ -9,7 +9,8 @@ import pytest
 
 import gpustat_svc
 from gpustat_svc.cli import values
-from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, refused, run
+from tests.harness import TIMEOUT_SECONDS, environment, refused, run
+from tests.launcher import COMMAND
 
 
 def start(*arguments):

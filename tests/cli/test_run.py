@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from tests.double.machine import GIB, Machine, Mig, uuid_of
-from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, refused, run
+from tests.harness import TIMEOUT_SECONDS, environment, eventually, refused, run
+from tests.launcher import COMMAND
 
 SHOW = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
 # Prints each signal that it gets, and ends on SIGTERM.
@@ -47,7 +48,9 @@ def launch(machine, server):
 
 
 def granted(server, *options, **variables):
-    result = run("run", "--server", server.address, *options, "--", *SHOW, **variables)
+    result = run(
+        "run", "--server", server.address, *options, "--", *SHOW, command=[COMMAND], **variables
+    )
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.strip().split(",")
 

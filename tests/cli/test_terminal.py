@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from tests.double.machine import GIB, memory
-from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, run
+from tests.harness import TIMEOUT_SECONDS, environment, eventually, run
+from tests.launcher import COMMAND
 
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 HOSTILE = "\x1b]0;x\x07[red]a:smile:\u202e\r"
@@ -88,6 +89,11 @@ def test_names_stay_plain_text(machine, serve):
 def test_a_terminal_without_unicode_gets_ascii(machine, serve):
     machine.gpus[0].name = "Gráfica"
     address = serve().address
-    with terminal("watch", "--server", address, PYTHONIOENCODING="ascii", COLUMNS="100") as until:
+    with terminal(
+        "watch", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii", COLUMNS="100"
+    ) as until:
         assert until(r"Gr\S+fica.*\.{6}").isascii()
-    assert r"Gr\xe1fica" in run("show", "--server", address, PYTHONIOENCODING="ascii").stdout
+    assert (
+        r"Gr\xe1fica"
+        in run("show", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii").stdout
+    )

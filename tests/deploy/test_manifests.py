@@ -11,8 +11,9 @@ import yaml
 
 from tests.extender.cluster import Cluster
 from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER
-from tests.harness import COMMAND, Server, environment, eventually, fetch, first_json, run
-from tests.sharing.test_files import CONFIG
+from tests.harness import Server, environment, eventually, fetch, first_json, run
+from tests.launcher import COMMAND
+from tests.sharing.samples import CONFIG
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 

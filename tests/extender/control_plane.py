@@ -12,7 +12,8 @@ from pathlib import Path
 import trustme
 import yaml
 
-from tests.harness import COMMAND, TIMEOUT_SECONDS, environment, eventually, fetch, free_port
+from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch, free_port
+from tests.launcher import launch
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "helm")
 CHART = Path(__file__).parents[2] / "deploy/helm/gpustat-svc"
@@ -90,12 +91,12 @@ class ControlPlane(ExitStack):
 
         eventually(is_ready, 3 * TIMEOUT_SECONDS)
 
-    def spawn(self, *command, cleanup=None):
-        log = self.directory / f"{Path(command[0]).name}{next(self._numbers)}.log"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                map(str, command), env=environment(), stdout=output, stderr=output
-            )
+    def spawn(self, program, *arguments, cleanup=None):
+        return self._launch(program, arguments, cleanup, command=[program])
+
+    def _launch(self, name, arguments, cleanup, **how):
+        log = self.directory / f"{name}{next(self._numbers)}.log"
+        process = launch(arguments, env=environment(), stdout=log, stderr=log, **how)
         process.log = log
         (cleanup or self).callback(lambda: (process.kill(), process.wait()))
         return process
@@ -136,13 +137,13 @@ class ControlPlane(ExitStack):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def extender(self, cleanup, *arguments, port=0, command=(COMMAND,)):
+    def extender(self, cleanup, *arguments, port=0, **how):
         options = (
             f"--kubeconfig={self.kubeconfig('extender')}",
             *arguments,
             f"--listen=127.0.0.1:{port}",
         )
-        process = self.spawn(*command, "extender", *options, cleanup=cleanup)
+        process = self._launch("extender", ["extender", *options], cleanup, **how)
 
         def listening():
             assert process.poll() is None, process.log.read_text()

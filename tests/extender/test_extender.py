@@ -2,14 +2,15 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import yaml
 
 from tests.double.machine import Error
-from tests.extender import objects
+from tests.extender import objects, patches
 from tests.extender.cluster import PODS
-from tests.harness import eventually, free_port, patched, refused, run
+from tests.harness import eventually, free_port, refused, run
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
@@ -34,14 +35,7 @@ def test_simultaneous_bindings_take_turns(cluster):
 def test_bind_goes_by_what_is_true_now_and_not_by_what_was_seen(cluster):
     node = cluster.add_node()
     (pod,) = cluster.add_pods("new")
-    blind = """
-import anyio
-from gpustat_svc.extender import agent
-from gpustat_svc.kube import informer
-informer.Informer.follow = lambda self: anyio.sleep_forever()
-agent.INTERVAL = agent.STALE_AFTER = 3600
-"""
-    cluster.start_extender(command=patched(blind))
+    cluster.start_extender(patch=patches.freeze_cached_state)
     eventually(lambda: cluster.filter(node)["NodeNames"])
     cluster.add_pods("unseen", memory="30000", nodeName=node.name)
     assert cluster.filter(node)["NodeNames"]
@@ -60,16 +54,7 @@ agent.INTERVAL = agent.STALE_AFTER = 3600
 def test_a_binding_whose_outcome_is_unknown_stays_charged(cluster):
     node, other = cluster.add_node(), cluster.add_node()
     lost, second = cluster.add_pods("lost", "second", memory="20000")
-    timing_out = """
-from gpustat_svc.kube import api
-bind = api.Api.bind
-async def lossy(self, pod):
-    if (pod.name, pod.node) == ("lost", "node1"):
-        raise api.ApiError("timed out", 504)
-    await bind(self, pod)
-api.Api.bind = lossy
-"""
-    cluster.start_extender(command=patched(timing_out))
+    cluster.start_extender(patch=partial(patches.time_out_binding, "lost", "node1"))
     assert cluster.bind(lost, node) == cluster.bind(lost, node) == "timed out"
     assert "declared by other pods" in cluster.bind(second, node)
     assert cluster.filter(node, memory="20000")["Error"]  # The doubt may end without an event.
@@ -80,13 +65,7 @@ api.Api.bind = lossy
 def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
     node = cluster.add_node(1, 1, agent=False)
     (pod,) = cluster.add_pods("new")
-    read_too_early = f"""
-from gpustat_svc.kube import api
-async def stale(self, *_name):
-    return {pod!r}
-api.Api.pod = stale
-"""
-    cluster.start_extender(command=patched(read_too_early))
+    cluster.start_extender(patch=partial(patches.always_read_pod, pod))
     cluster.delete_pod("new")
     cluster.add_pods("new")
     assert "UID" in cluster.bind(pod, node)
@@ -95,18 +74,7 @@ api.Api.pod = stale
 def test_a_deletion_that_the_watch_is_yet_to_show_is_waited_for(cluster):
     node = cluster.add_node()
     cluster.add_pods("old", memory="30000", nodeName=node.name)
-    lagging = """
-import anyio
-from gpustat_svc.extender import extender
-from gpustat_svc.kube import api
-extender.WATCH_LAG, events = 2, api.Api.events
-async def late(*arguments):
-    async for event in events(*arguments):
-        await anyio.sleep(0.3)
-        yield event
-api.Api.events = late
-"""
-    cluster.start_extender(command=patched(lagging))
+    cluster.start_extender(patch=patches.delay_watch_events)
     eventually(lambda: "declared" in refusal(cluster, node))
     cluster.delete_pod("old")
     assert not refusal(cluster, node)
@@ -115,7 +83,7 @@ api.Api.events = late
 def test_no_pod_is_missed_for_being_on_a_later_page_or_huge(cluster):
     node = cluster.add_node()
     cluster.add_pods("a", "b", "c", nodeName=node.name)
-    cluster.start_extender(command=patched("from gpustat_svc.kube import api; api.PAGE_SIZE = 2"))
+    cluster.start_extender(patch=patches.use_small_pages)
     eventually(lambda: "has 8087Mi" in refusal(cluster, node, memory="30000"))
     huge = objects.pod("huge", nodeName=node.name)
     # Go writes each as six bytes.
@@ -127,8 +95,7 @@ def test_no_pod_is_missed_for_being_on_a_later_page_or_huge(cluster):
 def test_an_agent_whose_readings_are_old_is_not_believed(cluster):
     node = cluster.add_node()
     (pod,) = cluster.add_pods("new")
-    ahead = "import time; now = time.time; time.time = lambda: now() + 60"
-    cluster.start_extender(command=patched(ahead))
+    cluster.start_extender(patch=patches.set_clock_ahead)
     assert "or its clock is wrong" in cluster.bind(pod, node)
 
 
@@ -139,25 +106,14 @@ def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
     (token := tmp_path / "token").write_text(config["users"][0]["user"]["token"] + "\n")
     config["users"][0]["user"] = {"tokenFile": str(token)}
     (path := tmp_path / "config").write_text(yaml.safe_dump(config))
-    expiring = """
-from gpustat_svc.kube import api
-read, calls = api.Api.pod, []
-async def pod(self, *name):
-    if not calls:
-        self._core.api_client.configuration.api_key["BearerToken"] = "Bearer expired"
-    calls.append(name)
-    return await read(self, *name)
-api.Api.pod = pod
-"""
-    cluster.start_extender(f"--kubeconfig={path}", command=patched(expiring))
+    cluster.start_extender(f"--kubeconfig={path}", patch=patches.expire_token_once)
     assert "Unauthorized" in cluster.bind(pod, node)
     assert cluster.bind(pod, node) == ""
 
 
 def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
     node = cluster.add_node(2, labelled=False, agent=False)
-    sooner = "from gpustat_svc.extender import agent as a; a.INTERVAL = 0.2; a.SLOWEST_RETRY = 0.2"
-    cluster.start_extender(command=patched(sooner, "a.STALE_AFTER = 2"))
+    cluster.start_extender(patch=patches.poll_agents_quickly)
     (pod,) = cluster.add_pods("new")
 
     def refused_for(words):

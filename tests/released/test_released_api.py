@@ -17,9 +17,9 @@ from gpustat_svc.cli.main import cli
 from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, VerdictCode
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
-from tests.conftest import program
 from tests.double.machine import GIB, Error, Mig, uuid_of
 from tests.harness import eventually, fetch
+from tests.prerequisites import program
 from tests.released.surfaces import client_surface, key_paths, metrics_surface, options_surface
 from tests.sharing.kubelet import replicas
 

@@ -12,7 +12,8 @@ import pytest
 from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
-from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, patched, stalled_reader
+from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, stalled_reader
+from tests.server import patches
 
 
 def can_watch(server):
@@ -97,8 +98,7 @@ async def test_a_burst_of_calls_all_succeed(serve):
 
 
 def test_a_bugs_text_goes_to_the_log_and_not_to_the_caller(serve):
-    bug = "publication.summarize = lambda gpus: {}['private']"
-    server = serve(command=patched("from gpustat_svc.telemetry import publication", bug))
+    server = serve(patch=patches.raise_in_summary)
     server.may_log_traceback = True
     with channel_to(server.address) as channel:
         stub = GpuStatsStub(channel)

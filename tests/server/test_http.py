@@ -10,10 +10,10 @@ from datetime import datetime
 import pytest
 
 from tests.double.machine import GIB, Error, memory
-from tests.harness import fetch, patched, refused
-from tests.server.test_tls import Pki
+from tests.harness import HTTP, fetch, refused
+from tests.pki import Pki
+from tests.server import patches
 
-HTTP = ("--http", "127.0.0.1:0")
 READINGS = ("/gpu/stats", "/gpu/count", "/gpu/summary")
 
 
@@ -87,16 +87,16 @@ def test_made_up_figures_say_so_and_no_call_causes_a_reading(serve):
 
 
 @pytest.mark.parametrize(
-    "command",
-    [patched(), patched("import os; vars(os).pop('memfd_create', None)")],
+    "patch",
+    [None, patches.remove_memfd_create],
     ids=["this Python", "conda's Python"],
 )
-def test_mutual_tls_and_renewed_files(serve, tmp_path, command):
+def test_mutual_tls_and_renewed_files(serve, tmp_path, patch):
     old, new = Pki(tmp_path / "old"), Pki(tmp_path / "new")
     live = tmp_path / "live"
     shutil.copytree(old.directory, live)
     files = ("--tls-cert", live / "server.crt", "--tls-key", live / "server.key")
-    server = serve(*HTTP, *files, "--tls-client-ca", live / "ca", command=command)
+    server = serve(*HTTP, *files, "--tls-client-ca", live / "ca", patch=patch)
 
     def answers(trusting, showing=None, scheme="https"):
         tls = ssl.create_default_context(cafile=trusting.ca)

@@ -14,11 +14,10 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.extender.control_plane import CHART
-from tests.harness import eventually, fetch, free_port
-from tests.server.test_http import HTTP
-from tests.server.test_tls import Pki
+from tests.harness import HTTP, eventually, fetch, free_port
+from tests.pki import Pki
 from tests.sharing.kubelet import replicas
-from tests.sharing.test_tenants import UID, run_pod
+from tests.sharing.pods import UID, run_pod
 
 DEV = "DCGM_FI_DEV_"
 ALERTS = CHART / "alerts.yaml"

@@ -4,7 +4,6 @@ import ssl
 from pathlib import Path
 
 import pytest
-import trustme
 from cryptography.hazmat.primitives import serialization
 
 from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
@@ -12,24 +11,7 @@ from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import ListenerSecurity
 from tests.harness import eventually, first, refused, run
-
-
-class Pki:
-    """One authority's files in a directory: ca, server.crt, server.key, client.crt, client.key."""
-
-    def __init__(self, directory):
-        self.directory = directory
-        directory.mkdir(exist_ok=True)
-        authority = trustme.CA()
-        authority.cert_pem.write_to_path(directory / "ca")
-        for name in ("server", "client"):
-            issued = authority.issue_cert("node.test", "127.0.0.1")
-            issued.cert_chain_pems[0].write_to_path(directory / f"{name}.crt")
-            issued.private_key_pem.write_to_path(directory / f"{name}.key")
-        self.ca, self.cert, self.key = (directory / n for n in ("ca", "server.crt", "server.key"))
-        self.one_way = ["--tls-cert", self.cert, "--tls-key", self.key]
-        self.mutual = [*self.one_way, "--tls-client-ca", self.ca]
-        self.client = Tls(ca=self.ca, cert=directory / "client.crt", key=directory / "client.key")
+from tests.pki import Pki
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The device plugin's config and the node's labels, as people really save them."""
 
 import json
-import textwrap
 
 import pytest
 import yaml
@@ -12,41 +11,15 @@ from gpustat_svc.errors import InputError
 from gpustat_svc.sharing.replicas import labels
 from gpustat_svc.sharing.replicas.manifests import find_config
 from gpustat_svc.v1.config_pb2 import SharingStrategy
+from tests.sharing.samples import CONFIG, LABELS, config_map, shelved, times
 
 GPU = "nvidia.com/gpu"
-CONFIG = """\
-version: v1
-sharing:
-  timeSlicing:
-    resources:
-    - name: nvidia.com/gpu
-      replicas: 4
-"""
-LABELS = """\
-nvidia.com/gpu.count=2
-nvidia.com/gpu.product=NVIDIA-L4-SHARED
-nvidia.com/gpu.replicas=4
-nvidia.com/gpu.sharing-strategy=time-slicing
-"""
 NAMESPACE = "apiVersion: v1\nkind: Namespace\nmetadata: {name: gpu}\n"
-
-
-def shelved(heading, indent, **configs):
-    blocks = (f"{key}: |\n{textwrap.indent(text, '  ')}" for key, text in configs.items())
-    return heading + textwrap.indent("".join(blocks), " " * indent)
-
-
-def config_map(**configs):
-    return shelved("apiVersion: v1\nkind: ConfigMap\ndata:\n", 2, **configs)
 
 
 def shared(text, key=""):
     config = find_config(text if isinstance(text, bytes) else text.encode(), key)
     return {name: tuple(advert) for name, advert in config.shared.items()}
-
-
-def times(count):
-    return CONFIG.replace("4", str(count))
 
 
 SAVED = {

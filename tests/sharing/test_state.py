@@ -9,9 +9,10 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.sharing.replicas.config_files import DEFAULT_LABELS, DEFAULT_SOCKET
 from gpustat_svc.v1.config_pb2 import SharingSource, SharingStrategy
 from tests.double.machine import Mig, uuid_of
-from tests.harness import eventually, first, patched, run
+from tests.harness import eventually, first, run
+from tests.sharing import patches
 from tests.sharing.kubelet import GPU, replicas
-from tests.sharing.test_files import CONFIG, LABELS, config_map, times
+from tests.sharing.samples import CONFIG, LABELS, config_map, times
 
 EXCEED = "REPLICAS_EXCEED_PHYSICAL"
 
@@ -115,10 +116,7 @@ def test_a_kubelet_that_advertises_nothing_is_not_taken_for_an_absent_one(serve,
 def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, kubelet):
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     kubelet.failures["GetAllocatableResources"] = grpc.StatusCode.UNIMPLEMENTED
-    patient = (
-        "from gpustat_svc.sharing.replicas import monitor; monitor.THROTTLING_TIMEOUT_SECONDS = 99"
-    )
-    server = serve("--kubelet-socket", kubelet.path, command=patched(patient))
+    server = serve("--kubelet-socket", kubelet.path, patch=patches.tolerate_long_throttling)
     assert server.fresh().gpus[0].sharing.tenants
     kubelet.failures["List"], before = grpc.StatusCode.RESOURCE_EXHAUSTED, kubelet.call_count
     eventually(lambda: kubelet.call_count > before + 1)

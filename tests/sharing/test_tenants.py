@@ -6,11 +6,10 @@ from gpustat_svc.sharing.attribution.cgroups import workload_of
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.harness import eventually, run
 from tests.sharing.kubelet import GPU, replicas
+from tests.sharing.pods import CID, UID, run_pod
 
-UID = "0f6c2d1e-4b7a-4c39-9d15-7e2a8b3c5f40"
 SLICE = UID.replace("-", "_")
 OTHER = "11111111-2222-4333-8444-555555555555"
-CID = "c" * 64
 
 
 @pytest.mark.parametrize(
@@ -39,12 +38,6 @@ CID = "c" * 64
 def test_cgroups(text, pod, job):
     workload = workload_of(text)
     assert (workload.pod_uid, workload.slurm_job_id) == (pod, job) if pod or job else not workload
-
-
-def run_pod(machine, device, name, uid, used):
-    if name:
-        (machine.directory / f"var/log/pods/ml_{name}_{uid}").mkdir(parents=True, exist_ok=True)
-    machine.add_process(device, cgroup=f"0::/kubepods/pod{uid}/{CID}", used=used)
 
 
 def tenants(device):

@@ -10,7 +10,8 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.sources.nvml import MAX_STUCK
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import TIMEOUT_SECONDS, channel_to, eventually, first, is_alive, patched, run
+from tests.harness import TIMEOUT_SECONDS, channel_to, eventually, first, is_alive, run
+from tests.sources import patches
 
 SERVICE = "gpustat_svc.v1.GpuStats"
 
@@ -169,10 +170,8 @@ def test_pausing_lets_go_of_a_hung_driver_too(machine, serve, tmp_path):
 
 
 def test_workers_that_cannot_be_killed_are_capped(machine, serve):
-    # Only a kernel can make a process unkillable, so here the server's SIGKILL goes nowhere.
-    command = patched("import subprocess; subprocess.Popen.kill = lambda self: None")
     machine.break_calls("freeze", function="Count")
-    server = serve(command=command)
+    server = serve(patch=patches.make_workers_unkillable)
     stream = server.client.watch()
     assert_outage(server, stream, "WORKERS_STUCK")
     stuck = server.workers

@@ -4,7 +4,8 @@ import pytest
 
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import GIB, Error, Mig, numbered_gpu, uuid_of
-from tests.harness import codes, eventually, first, is_alive, missing, patched
+from tests.harness import codes, eventually, first, is_alive, missing
+from tests.sources import patches
 
 
 def answered(snapshot):
@@ -41,8 +42,7 @@ def test_a_hung_gpu_costs_the_others_nothing_and_recovers(machine, serve):
 
 
 def test_a_gpu_that_only_a_new_process_can_read_comes_back(machine, serve):
-    sooner = "from gpustat_svc.sources import nvml; nvml.SECOND_OPINION_INTERVAL = 0.2"
-    server = serve(command=patched(sooner))
+    server = serve(patch=patches.retry_lost_gpus_quickly)
     stream = server.client.watch(interval=0.1)
     first(stream, all_healthy)
     (worker,) = server.workers

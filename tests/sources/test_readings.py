@@ -12,7 +12,8 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.common.proc import HOST_PID_NAMESPACE
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of
-from tests.harness import COMMAND, codes, eventually, missing
+from tests.harness import codes, eventually, missing
+from tests.launcher import COMMAND
 
 ALL_ONES_32, ALL_ONES_64 = 2**32 - 1, 2**64 - 1
 NO_FAN = {"thermal.fan_percent": "UNSUPPORTED"}

@@ -3,7 +3,8 @@ import pytest
 from gpustat_svc.telemetry.health import FATAL_XIDS, SECOND, GpuHealth
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
-from tests.harness import codes, eventually, first, patched
+from tests.harness import codes, eventually, first
+from tests.sources import patches
 
 HEALTHY, DEGRADED = pb.HEALTH_STATE_HEALTHY, pb.HEALTH_STATE_DEGRADED
 UNHEALTHY = pb.HEALTH_STATE_UNHEALTHY
@@ -83,11 +84,7 @@ def test_a_call_that_comes_to_fail_in_another_way_is_no_reset(machine, serve):
 @pytest.mark.parametrize("fault", ["hang", Error.GPU_IS_LOST], ids=["hung", "lost"])
 def test_an_xid_is_heard_however_long_no_gpu_answers(machine, serve, fault):
     del machine.gpus[1:]
-    server = serve(
-        command=patched(
-            "from gpustat_svc.sources import nvml; nvml.HUNG_WORKER_TIMEOUT_SECONDS = 0"
-        )
-    )
+    server = serve(patch=patches.replace_hung_workers_at_once)
     stream = server.client.watch()
     next(stream)
     seen = set()

@@ -1,0 +1,22 @@
+"""Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
+
+import threading
+import time
+
+from gpustat_svc.cdi import monitor, registry
+from gpustat_svc.hostfs.host import HostFiles
+
+
+def log_each_parse():
+    parse = registry.parse
+
+    def logging_parse(data):
+        print("parsed on", threading.current_thread().name, flush=True)
+        return parse(data)
+
+    registry.parse = logging_parse
+
+
+def hang_file_reads():
+    HostFiles.read = lambda *_arguments: time.sleep(999)
+    monitor.REFRESH_TIMEOUT_SECONDS = 0.2

@@ -1,0 +1,33 @@
+"""A device plugin config and node labels, as users write them."""
+
+import textwrap
+
+CONFIG = """\
+version: v1
+sharing:
+  timeSlicing:
+    resources:
+    - name: nvidia.com/gpu
+      replicas: 4
+"""
+
+
+LABELS = """\
+nvidia.com/gpu.count=2
+nvidia.com/gpu.product=NVIDIA-L4-SHARED
+nvidia.com/gpu.replicas=4
+nvidia.com/gpu.sharing-strategy=time-slicing
+"""
+
+
+def shelved(heading, indent, **configs):
+    blocks = (f"{key}: |\n{textwrap.indent(text, '  ')}" for key, text in configs.items())
+    return heading + textwrap.indent("".join(blocks), " " * indent)
+
+
+def config_map(**configs):
+    return shelved("apiVersion: v1\nkind: ConfigMap\ndata:\n", 2, **configs)
+
+
+def times(count):
+    return CONFIG.replace("4", str(count))

@@ -1,0 +1,18 @@
+"""Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
+
+import subprocess
+
+from gpustat_svc.sources import nvml
+
+
+def make_workers_unkillable():
+    """Only a kernel can make a process unkillable, so the server's SIGKILL is dropped instead."""
+    subprocess.Popen.kill = lambda self: None
+
+
+def retry_lost_gpus_quickly():
+    nvml.SECOND_OPINION_INTERVAL = 0.2
+
+
+def replace_hung_workers_at_once():
+    nvml.HUNG_WORKER_TIMEOUT_SECONDS = 0
