@@ -177,7 +177,7 @@ class StartError(Exception):
 class InputError(Exception):
     """The reason why a file cannot be used.
 
-    The message is a clause with the location first, such as "line 3: the key 'kind' is given twice".
+    The message is a clause with the location first, such as "line 3: 'kind' is given twice".
     """
 
 

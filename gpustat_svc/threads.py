@@ -20,7 +20,7 @@ class Job(futures.Future[T]):
 
     def wait(self, seconds: float) -> bool:
         """Return whether the job is done, after blocking for at most this long."""
-        return bool(futures.wait([self], max(0, seconds)).done)
+        return self.done() or bool(futures.wait([self], max(0, seconds)).done)
 
 
 class JobThread:

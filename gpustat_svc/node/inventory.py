@@ -1,9 +1,9 @@
 """Tells CDI which GPUs there are, as far as they are visible."""
 
 from gpustat_svc.cdi.mapping import Inventory, VisibleDevice
+from gpustat_svc.errors import Code
 from gpustat_svc.model.devices import mig_instance_ids, mig_query_failed
 from gpustat_svc.model.selectors import DeviceRef
-from gpustat_svc.sources import outages
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.visibility import Visibility
 
@@ -23,7 +23,7 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
         driver_version=publication.header.driver_version,
         # A GPU that gave no readings counts too: its MIG devices are among those that it lacks.
         readable=not publication.error_code and not any(map(mig_query_failed, publication.gpus)),
-        library_absent=publication.error_code == outages.NOT_FOUND,
+        library_absent=publication.error_code == Code.NVML_NOT_FOUND,
         hides=state.filtering_active and not 0 < whole_count == state.total_system_gpus,
         confined=state.nvidia_visible_devices not in ("", "all"),
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import TypeVar
 
 import anyio
@@ -21,7 +20,7 @@ from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.node.tenancy import Tenancy
 from gpustat_svc.sources.nvml import NvmlSource
-from gpustat_svc.sources.source import Source
+from gpustat_svc.sources.source import Source, SourceCallbacks
 from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.publisher import Publisher
@@ -48,7 +47,9 @@ class Node:
         self._visibility = Visibility(environment, settings.visibility_rule)
         # In a pod, the host name is the pod's. NODE_NAME is the custom for passing the node's.
         publisher = Publisher(self._visibility, settings.fatal_xids, environment.get("NODE_NAME"))
-        self.feed = Feed(_source(settings), publisher, settings.interval)
+        self.feed = Feed(
+            lambda callbacks: _source(settings, callbacks), publisher, settings.interval
+        )
         self._tenancy = Tenancy(settings, self._visibility, self.feed)
         self._cdi = CdiMonitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
         self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
@@ -198,12 +199,12 @@ class Node:
         return view
 
 
-def _source(settings: NodeSettings) -> Source:
+def _source(settings: NodeSettings, callbacks: SourceCallbacks) -> Source:
     if settings.simulate:
         from gpustat_svc.sources.simulated import SimulatedSource
 
         return SimulatedSource()
-    return NvmlSource(settings.host_root or Path("/"), settings.pause_file)
+    return NvmlSource(callbacks, settings.pause_file)
 
 
 def _can_check(query: Query, publication: Publication) -> bool:

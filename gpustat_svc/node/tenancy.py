@@ -9,6 +9,7 @@ from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.sharing.attribution.names import ProcessNames
 from gpustat_svc.sharing.attribution.owners import Attribution, Attributor, owners_of
 from gpustat_svc.sharing.replicas.config_files import SharingPaths
 from gpustat_svc.sharing.replicas.monitor import ReplicaMonitor
@@ -28,6 +29,7 @@ class Tenancy(Annotator):
     def __init__(self, settings: NodeSettings, visibility: Visibility, feed: Feed) -> None:
         host_root = settings.host_root or Path("/")
         self.attributor = Attributor(host_root)
+        self._names = ProcessNames(host_root)
         self.leases = Leases(settings.lease_grace, feed.on_change)
         self._monitor = ReplicaMonitor(
             SharingPaths(
@@ -60,7 +62,7 @@ class Tenancy(Annotator):
             and reservation.workload.pod_uid
             and not reservation.workload.pod_name
         ):
-            reservation.workload = await self.attributor.named(reservation.workload)
+            reservation.workload = await self.attributor.with_pod_name(reservation.workload)
 
     async def prepare(self, reading: Snapshot) -> None:
         if not self._waited:
@@ -75,16 +77,17 @@ class Tenancy(Annotator):
                 if p.HasField("workload")
             }
             return
-        await self.attributor.learn({process.pid for process in processes})
+        await self._names.fill(reading.gpus)
+        await self.attributor.cache.refresh({process.pid for process in processes})
         for process in processes:
-            if workload := self.attributor.of(process.pid).workload:
+            if workload := self.attributor.cache.get(process.pid).workload:
                 process.workload.CopyFrom(workload)
 
     def annotate(self, header: Snapshot, gpus: Sequence[Gpu], began: float) -> None:
         state = self._visibility.state
         seen_driver = state.HasField("total_system_gpus")
         self._monitor.look_at(gpus, all_shown=not state.filtering_active, seen_driver=seen_driver)
-        attribution_of = self._simulated_origin if header.simulated else self.attributor.of
+        attribution_of = self._simulated_origin if header.simulated else self.attributor.cache.get
         ledger = Ledger(gpus, attribution_of, self._monitor.placements)
         self.leases.settle(ledger, header, began)
         ledger.describe(self._monitor.asked_at_ns)

@@ -1,1 +1,1 @@
-"""Where readings come from: NVML in a child process, or the simulated node."""
+"""The sources of readings: NVML in a child process, or the simulated node."""

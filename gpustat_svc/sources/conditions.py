@@ -1,29 +1,25 @@
-"""The health conditions of one GPU that only a source can see."""
+"""The health conditions that a source reports for one GPU."""
 
 from gpustat_svc.errors import ConditionCode
 from gpustat_svc.v1.snapshot_pb2 import Condition
 
-GPU_LOST = Condition(
-    code=ConditionCode.GPU_LOST, message="The driver can no longer reach this GPU."
-)
-UNRESPONSIVE = Condition(
-    code=ConditionCode.UNRESPONSIVE, message="Driver calls to this GPU do not return."
-)
-ACCESS_DENIED = Condition(
-    code=ConditionCode.ACCESS_DENIED, message="This process may not open this GPU."
-)
-ROW_REMAP_FAILED = Condition(
-    code=ConditionCode.ROW_REMAP_FAILED, message="A faulty memory row could not be replaced."
-)
-ROW_REMAP_PENDING = Condition(
-    code=ConditionCode.ROW_REMAP_PENDING,
-    message="A faulty memory row will be replaced at the next reset.",
-)
-
-RECOVERY_REQUIRED = ConditionCode.RECOVERY_REQUIRED
-# Listed in `missing` when a call that would reveal a condition failed.
+# The path that is listed in `Gpu.missing` when a call that would show a condition has failed.
 FIELD = "health.conditions"
 
 
+def condition(code: ConditionCode, message: str) -> Condition:
+    return Condition(code=code, message=message)
+
+
 def recovery_required(action: str) -> Condition:
-    return Condition(code=RECOVERY_REQUIRED, message=f"The driver asks for {action}.")
+    return condition(ConditionCode.RECOVERY_REQUIRED, f"The driver asks for {action}.")
+
+
+GPU_LOST = condition(ConditionCode.GPU_LOST, "The driver can no longer reach this GPU.")
+UNRESPONSIVE = condition(ConditionCode.UNRESPONSIVE, "Driver calls to this GPU do not return.")
+ACCESS_DENIED = condition(ConditionCode.ACCESS_DENIED, "The server may not open this GPU.")
+RESET_REQUIRED = recovery_required("a GPU reset")
+ROW_REMAP_FAILED = condition(ConditionCode.ROW_REMAP_FAILED, "A bad memory row failed to remap.")
+ROW_REMAP_PENDING = condition(
+    ConditionCode.ROW_REMAP_PENDING, "A bad memory row will be remapped at the next GPU reset."
+)

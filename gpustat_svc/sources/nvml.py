@@ -1,7 +1,7 @@
-"""Readings from NVML, through a worker process that is replaced whenever it fails.
+"""The source that reads NVML, through a worker process that is replaced whenever it fails.
 
-NVML calls can hang for ever or crash, and an upgraded driver library loads only in a new
-process, so the server itself never makes one.
+The server itself never calls NVML. A call can crash or hang forever
+(https://github.com/NVIDIA/go-nvml/issues/152), and an upgraded library loads only in a new process.
 """
 
 import asyncio
@@ -13,199 +13,208 @@ from pathlib import Path
 import anyio
 
 from gpustat_svc.common.backoff import Backoff
+from gpustat_svc.errors import Code, ConditionCode
 from gpustat_svc.model.devices import was_read
-from gpustat_svc.sources import conditions, outages
-from gpustat_svc.sources.source import Listener
+from gpustat_svc.sources import outages
+from gpustat_svc.sources.source import SourceCallbacks
 from gpustat_svc.sources.worker_process import WorkerProcess
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
-FIRST_RETRY = 0.25
-SLOWEST_RETRY = 5.0
-# A worker that has lasted this long starts the back-off afresh.
-STEADY = 30.0
-# How long a hung worker goes on serving while new ones hang too. Its nvmlInit may only be slow:
-# without persistence mode that takes seconds for each GPU.
+MIN_RESTART_DELAY_SECONDS = 0.25
+MAX_RESTART_DELAY_SECONDS = 5.0
+# The back-off starts over once a worker has run for this long.
+STABLE_AFTER_SECONDS = 30.0
+# How long a hung worker stays active while new ones hang too. Its nvmlInit may only be slow:
+# without persistence mode, that takes seconds for each GPU.
 HUNG_WORKER_TIMEOUT_SECONDS = 60.0
-MAX_STUCK = 3
-PAUSE_CHECK_INTERVAL = 0.25
-SECOND_OPINION_INTERVAL = 30.0
+MAX_STUCK_WORKERS = 3
+PAUSE_CHECK_INTERVAL_SECONDS = 0.25
+LOST_GPU_RETRY_INTERVAL_SECONDS = 30.0
 
-_GPU_OUTAGES = (outages.UNRESPONSIVE, outages.NO_GPU_READABLE)
-_OUT_OF_REACH = (conditions.GPU_LOST.code, conditions.UNRESPONSIVE.code)
+# In these outages the driver works but no GPU answers, so XIDs may still arrive.
+_GPU_OUTAGES = (Code.NVML_UNRESPONSIVE, Code.NO_GPU_READABLE)
+_UNREACHABLE = (ConditionCode.GPU_LOST, ConditionCode.UNRESPONSIVE)
 
 log = logging.getLogger(__name__)
 
 
 class NvmlSource:
-    def __init__(self, host_root: Path, pause_file: Path | None = None) -> None:
-        self._host_root = host_root
+    """A `Source` that supervises NVML workers, and runs none while the pause file exists."""
+
+    def __init__(self, callbacks: SourceCallbacks, pause_file: Path | None = None) -> None:
+        self._callbacks = callbacks
         self._pause_file = pause_file
-        self._children: list[WorkerProcess] = []  # Each one not yet seen to have exited.
-        self._serving: WorkerProcess | None = None
-        # The last child that worked. It stays through an outage of the GPUs, to hear their XIDs.
-        self._hearing: WorkerProcess | None = None
-        self._failure = Snapshot()  # The latest failed reading: the answer while no child serves.
+        self._workers: list[WorkerProcess] = []  # All that are not known to have exited.
+        self._active: WorkerProcess | None = None  # The one that takes readings.
+        # The last worker that could read the GPUs. It is registered for their XIDs, so it is kept
+        # while none of them answers.
+        self._xid_worker: WorkerProcess | None = None
+        self._last_failure = Snapshot()  # What `read` returns while no worker is active.
         self._failing = asyncio.Event()
-        self._settled = asyncio.Event()  # Unset while there is neither a child nor a reason why.
-        self._patient_until = 0.0
+        self._ready = asyncio.Event()  # Set once there is an active worker or a known failure.
+        self._keep_hung_worker_until = 0.0
         self._logged_output = False
-        self._most_gpus = self._answered_count = 0
-        self._ailing = False  # Some GPUs answer, and others do not.
+        self._max_gpu_count = self._readable_count = 0
+        self._some_gpus_unreachable = False
 
     async def read(self) -> Snapshot:
         while True:
-            await self._settled.wait()
-            child = self._serving
-            if child is None:
-                return Snapshot.FromString(self._failure.SerializeToString())
-            reading = await child.read()
-            if child is self._serving:  # Otherwise we stopped it ourselves, and that is no news.
-                self._note(reading)
+            await self._ready.wait()
+            if not (worker := self._active):
+                return Snapshot.FromString(self._last_failure.SerializeToString())
+            reading = await worker.read()
+            # A worker that was replaced during the read reports its own death, which is no outage.
+            if worker is self._active:
+                self._record(reading)
                 return reading
 
-    async def run(self, listener: Listener) -> None:
+    async def run(self) -> None:
         while True:
-            if not self._paused():
-                await self._work_until_paused(listener)
+            if not self._is_paused():
+                await self._supervise_until_paused()
             assert self._pause_file
-            self._fail(outages.paused(self._pause_file, self._count_stuck()), listener)
-            await self._until(paused=False)
+            self._fail(outages.paused(self._pause_file, self._count_stuck()))
+            await self._wait_until(paused=False)
 
-    async def _work_until_paused(self, listener: Listener) -> None:
+    async def _supervise_until_paused(self) -> None:
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._supervise, listener)
-                await self._until(paused=True)
+                tasks.start_soon(self._supervise)
+                await self._wait_until(paused=True)
                 tasks.cancel_scope.cancel()
         finally:
-            # PAUSED promises that the driver is free, so reads wait until it is.
-            self._settled.clear()
-            self._serving = self._hearing = None
+            # PAUSED tells the operator that the driver is free, so reads wait until that is true.
+            self._ready.clear()
+            self._active = self._xid_worker = None
             with anyio.CancelScope(shield=True):
-                await asyncio.gather(*(child.stop() for child in self._children))
+                await asyncio.gather(*(worker.stop() for worker in self._workers))
 
-    async def _supervise(self, listener: Listener) -> None:
+    async def _supervise(self) -> None:
+        """Start a worker, and try a new one with back-off whenever readings fail."""
         self._failing.set()
-        backoff = Backoff(FIRST_RETRY, SLOWEST_RETRY)
+        backoff = Backoff(MIN_RESTART_DELAY_SECONDS, MAX_RESTART_DELAY_SECONDS)
         while True:
             began = time.monotonic()
             if self._failing.is_set():
-                await self._try_new_child(listener)
-            await self._until_failing(listener)
-            if self._serving and not _hung(self._failure):
-                await self._replace(None)
-            if self._failure.error.code not in _GPU_OUTAGES:
-                await self._hear_through(None)  # An open handle keeps a driver from being reloaded.
-            if time.monotonic() - began > STEADY:
+                await self._try_new_worker()
+            await self._wait_until_failing()
+            if self._active and not _is_hung(self._last_failure):
+                await self._set_active(None)
+            if self._last_failure.error.code not in _GPU_OUTAGES:
+                # An open NVML handle would keep the driver from being reloaded.
+                await self._set_xid_worker(None)
+            if time.monotonic() - began > STABLE_AFTER_SECONDS:
                 backoff.reset()
-            await asyncio.sleep(max(FIRST_RETRY, began + backoff.next() - time.monotonic()))
+            delay = began + backoff.next() - time.monotonic()
+            await asyncio.sleep(max(MIN_RESTART_DELAY_SECONDS, delay))
 
-    async def _until_failing(self, listener: Listener) -> None:
+    async def _wait_until_failing(self) -> None:
         while not self._failing.is_set():
-            await self._hear_through(self._serving)
-            with anyio.move_on_after(SECOND_OPINION_INTERVAL) as timer:
+            await self._set_xid_worker(self._active)
+            with anyio.move_on_after(LOST_GPU_RETRY_INTERVAL_SECONDS) as timer:
                 await self._failing.wait()
-            if timer.cancelled_caught and self._ailing and not self._count_stuck():
-                await self._get_second_opinion(listener)
+            if timer.cancelled_caught and self._some_gpus_unreachable and not self._count_stuck():
+                await self._retry_unreachable_gpus()
 
-    async def _try_new_child(self, listener: Listener) -> None:
-        if (stuck_count := self._count_stuck()) >= MAX_STUCK:
-            if not self._serving:
-                self._fail(outages.workers_stuck(stuck_count), listener)
-            return
-        if not (child := self._start_child(listener)):
-            return
-        reading = await child.read()
-        recovered = not self._failing.is_set()
-        patient = time.monotonic() < self._patient_until
-        if self._serving and (recovered or (_hung(reading) and patient)):
-            await child.stop()
-        else:
-            await self._adopt(child, reading, listener)
-
-    async def _get_second_opinion(self, listener: Listener) -> None:
-        """A GPU may be back for all but this worker, whose call is stuck or whose handle is old."""
-        if child := self._start_child(listener):
-            reading = await child.read()
-            if self._ailing and sum(map(was_read, reading.gpus)) > self._answered_count:
-                await self._adopt(child, reading, listener)
+    async def _try_new_worker(self) -> None:
+        if (stuck_count := self._count_stuck()) >= MAX_STUCK_WORKERS:
+            if not self._active:
+                self._fail(outages.workers_stuck(stuck_count))
+        elif worker := self._start_worker():
+            reading = await worker.read()
+            recovered = not self._failing.is_set()
+            no_better = _is_hung(reading) and time.monotonic() < self._keep_hung_worker_until
+            if self._active and (recovered or no_better):
+                await worker.stop()
             else:
-                await child.stop()
+                await self._promote(worker, reading)
 
-    def _start_child(self, listener: Listener) -> WorkerProcess | None:
+    async def _retry_unreachable_gpus(self) -> None:
+        """Switch to a new worker if it can read more GPUs than the active one.
+
+        A GPU may have recovered while the active worker is stuck in a call or has a stale handle.
+        """
+        if worker := self._start_worker():
+            readable_count = sum(map(was_read, (reading := await worker.read()).gpus))
+            if self._some_gpus_unreachable and readable_count > self._readable_count:
+                await self._promote(worker, reading)
+            else:
+                await worker.stop()
+
+    def _start_worker(self) -> WorkerProcess | None:
         try:
-            self._children.append(WorkerProcess(self._host_root, listener))
+            self._workers.append(WorkerProcess(self._callbacks))
         except OSError as error:
-            if not self._serving:
-                self._fail(outages.worker_died(f"could not be started: {error.strerror}"), listener)
+            if not self._active:
+                self._fail(outages.worker_died(f"could not be started: {error.strerror}"))
             return None
-        return self._children[-1]
+        return self._workers[-1]
 
-    async def _adopt(self, child: WorkerProcess, reading: Snapshot, listener: Listener) -> None:
-        self._note(reading)
-        if self._settled.is_set():  # Otherwise the first read is still waiting, and will do.
-            listener.on_change()
-        self._settled.set()
-        await self._replace(child)
+    async def _promote(self, worker: WorkerProcess, first_reading: Snapshot) -> None:
+        self._record(first_reading)
+        if self._ready.is_set():  # Otherwise a read is already waiting, so no other is needed.
+            self._callbacks.on_change()
+        self._ready.set()
+        await self._set_active(worker)
 
-    async def _replace(self, child: WorkerProcess | None) -> None:
-        old, self._serving = self._serving, child
-        self._patient_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
-        if old and old is self._hearing:
-            if self._failing.is_set() and self._failure.error.code in _GPU_OUTAGES:
+    async def _set_active(self, worker: WorkerProcess | None) -> None:
+        """Replace the active worker, and stop the old one unless it is still needed for XIDs."""
+        old, self._active = self._active, worker
+        self._keep_hung_worker_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
+        if not old:
+            return
+        if old is self._xid_worker:
+            if self._is_failing_with(*_GPU_OUTAGES):
                 return
-            self._hearing = None
-        if old:
-            await old.stop()
-            if self._failure.error.code == outages.WORKER_DIED and self._failing.is_set():
-                self._log_output(old)
-
-    async def _hear_through(self, child: WorkerProcess | None) -> None:
-        old, self._hearing = self._hearing, child
-        if old and old is not child:
-            await old.stop()
-
-    def _log_output(self, child: WorkerProcess) -> None:
-        if child.output and not self._logged_output:
+            self._xid_worker = None
+        await old.stop()
+        if self._is_failing_with(Code.WORKER_DIED) and old.output and not self._logged_output:
             self._logged_output = True
-            log.warning("The NVML worker's last output: %s", child.output)
+            log.warning("The NVML worker's last output: %s", old.output)
 
-    def _note(self, reading: Snapshot) -> None:
+    async def _set_xid_worker(self, worker: WorkerProcess | None) -> None:
+        old, self._xid_worker = self._xid_worker, worker
+        if old and old is not worker:
+            await old.stop()
+
+    def _is_failing_with(self, *codes: Code) -> bool:
+        return self._failing.is_set() and self._last_failure.error.code in codes
+
+    def _record(self, reading: Snapshot) -> None:
+        """Update the supervisor's state from the latest reading."""
         if reading.HasField("error"):
-            self._failure.CopyFrom(reading)
+            self._last_failure.CopyFrom(reading)
             self._failing.set()
             return
         self._failing.clear()
-        self._patient_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
+        self._keep_hung_worker_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
         self._logged_output = False
-        self._most_gpus = max(self._most_gpus, len(reading.gpus))
-        self._answered_count = sum(map(was_read, reading.gpus))
-        self._ailing = len(reading.gpus) < self._most_gpus or any(
-            condition.code in _OUT_OF_REACH
-            for gpu in reading.gpus
-            for condition in gpu.health.conditions
-        )
+        self._max_gpu_count = max(self._max_gpu_count, len(reading.gpus))
+        self._readable_count = sum(map(was_read, reading.gpus))
+        codes = (condition.code for gpu in reading.gpus for condition in gpu.health.conditions)
+        vanished = len(reading.gpus) < self._max_gpu_count
+        self._some_gpus_unreachable = vanished or any(code in _UNREACHABLE for code in codes)
 
-    def _fail(self, outage: Finding, listener: Listener) -> None:
-        self._note(Snapshot(error=outage))
-        self._settled.set()
-        listener.on_change()
+    def _fail(self, outage: Finding) -> None:
+        self._record(Snapshot(error=outage))
+        self._ready.set()
+        self._callbacks.on_change()
 
     def _count_stuck(self) -> int:
-        """The children that were told to go, and have not."""
-        self._children = [child for child in self._children if child.alive]
-        return sum(child not in (self._serving, self._hearing) for child in self._children)
+        """Return how many workers were stopped but have not exited."""
+        self._workers = [worker for worker in self._workers if worker.alive]
+        return sum(worker not in (self._active, self._xid_worker) for worker in self._workers)
 
-    def _paused(self) -> bool:
+    def _is_paused(self) -> bool:
         return self._pause_file is not None and os.path.lexists(self._pause_file)
 
-    async def _until(self, *, paused: bool) -> None:
+    async def _wait_until(self, *, paused: bool) -> None:
         if self._pause_file is None:
             await anyio.sleep_forever()
-        while self._paused() != paused:  # noqa: ASYNC110
-            await asyncio.sleep(PAUSE_CHECK_INTERVAL)
+        while self._is_paused() != paused:  # noqa: ASYNC110
+            await asyncio.sleep(PAUSE_CHECK_INTERVAL_SECONDS)
 
 
-def _hung(reading: Snapshot) -> bool:
-    return reading.error.code == outages.UNRESPONSIVE
+def _is_hung(reading: Snapshot) -> bool:
+    return reading.error.code == Code.NVML_UNRESPONSIVE

@@ -1,4 +1,4 @@
-"""A made-up node of eight H100s, for trying the service without a GPU."""
+"""A simulated node of eight H100s, for trying the service without a GPU."""
 
 import math
 import random
@@ -8,15 +8,7 @@ from typing import NamedTuple
 
 import anyio
 
-from gpustat_svc.sources.source import Listener
-from gpustat_svc.v1.snapshot_pb2 import (
-    COMPUTE_MODE_DEFAULT,
-    MISSING_REASON_UNSUPPORTED,
-    Gpu,
-    Memory,
-    Snapshot,
-    Workload,
-)
+from gpustat_svc.v1 import snapshot_pb2 as pb
 
 MIB = 1 << 20
 TOTAL_MIB, RESERVED_MIB = 81_559, 564
@@ -25,6 +17,8 @@ BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
 
 
 class _Job(NamedTuple):
+    """A simulated process."""
+
     pid: int
     name: str
     user: str
@@ -61,32 +55,33 @@ _MIG_DEVICES = (
 
 
 class SimulatedSource:
+    """A `Source` whose GPUs run jobs with changing loads. One is overheated and one has MIG."""
+
     def __init__(self) -> None:
         self._noise = random.Random(0)
         self._read_at = time.monotonic()
         self._joules = [2.0e8 + 1.0e7 * index for index in range(len(BUSES))]
 
-    async def run(self, listener: Listener) -> None:
+    async def run(self) -> None:
         await anyio.sleep_forever()
 
-    async def read(self) -> Snapshot:
+    async def read(self) -> pb.Snapshot:
         now = time.monotonic()
-        reading = Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
+        reading = pb.Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
         for index in range(len(BUSES)):
             gpu = reading.gpus.add(index=index)
-            _describe(gpu)
+            _fill_constants(gpu)
             load = self._run_mig_jobs(gpu, now) if index == _MIG_GPU else self._run_jobs(gpu, now)
-            _fill_memory(
-                gpu.memory, TOTAL_MIB, RESERVED_MIB, sum(p.used_bytes for p in gpu.processes)
-            )
-            self._respond(gpu, load, now - self._read_at)
+            used_bytes = sum(process.used_bytes for process in gpu.processes)
+            _fill_memory(gpu.memory, TOTAL_MIB, RESERVED_MIB, used_bytes)
+            self._fill_sensors(gpu, load, now - self._read_at)
         self._read_at = now
         return reading
 
-    def _run_jobs(self, gpu: Gpu, now: float) -> float:
+    def _run_jobs(self, gpu: pb.Gpu, now: float) -> float:
         for job in _JOBS.get(gpu.index, ()):
             percent = round(min(100, max(0, job.load(now) + self._noise.gauss(0, 2))))
-            _start(gpu, job, now, "")
+            _add_process(gpu, job, now, "")
             gpu.processes[-1].sm_percent = percent
         utilization = gpu.utilization
         utilization.gpu_percent = min(100, sum(process.sm_percent for process in gpu.processes))
@@ -94,23 +89,20 @@ class SimulatedSource:
         utilization.encoder_percent = utilization.decoder_percent = 0
         return utilization.gpu_percent / 100
 
-    def _run_mig_jobs(self, gpu: Gpu, now: float) -> float:
+    def _run_mig_jobs(self, gpu: pb.Gpu, now: float) -> float:
         load = 0.0
         for profile, instance, mib, job in _MIG_DEVICES:
-            device = gpu.mig_devices.add(
-                uuid=_uuid("MIG", profile),
-                profile=profile,
-                gpu_instance_id=instance,
-                compute_instance_id=0,
-            )
-            _fill_memory(device.memory, mib, 0, _start(gpu, job, now, device.uuid) if job else 0)
+            device = gpu.mig_devices.add(uuid=_uuid("MIG", profile), profile=profile)
+            device.gpu_instance_id, device.compute_instance_id = instance, 0
+            used_bytes = _add_process(gpu, job, now, device.uuid) if job else 0
+            _fill_memory(device.memory, mib, 0, used_bytes)
             load += job.load(now) / 100 * mib / TOTAL_MIB if job else 0
         for field in ("utilization", "processes.sm_percent"):  # As on a real MIG GPU.
-            gpu.missing.add(field=field, reason=MISSING_REASON_UNSUPPORTED)
+            gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)
         return load
 
-    def _respond(self, gpu: Gpu, load: float, elapsed: float) -> None:
-        """Set the power, heat and clocks that go with a load between 0 and 1."""
+    def _fill_sensors(self, gpu: pb.Gpu, load: float, elapsed: float) -> None:
+        """Set the power, temperature and clocks that match a load between 0 and 1."""
         overheated = gpu.index == _OVERHEATED
         watts = IDLE_WATTS + load * (390 if overheated else 615) + self._noise.uniform(-3, 3)
         self._joules[gpu.index] += watts * elapsed
@@ -130,13 +122,13 @@ class SimulatedSource:
             gpu.clocks.throttle_reasons.append("gpu_idle")
 
 
-def _describe(gpu: Gpu) -> None:
+def _fill_constants(gpu: pb.Gpu) -> None:
     gpu.uuid = _uuid("GPU", str(gpu.index))
     gpu.name = "Simulated H100 80GB"
     gpu.pci_bus_id = f"00000000:{BUSES[gpu.index]:02X}:00.0"
     gpu.minor_number = gpu.index
     gpu.compute_capability = "9.0"
-    gpu.compute_mode = COMPUTE_MODE_DEFAULT
+    gpu.compute_mode = pb.COMPUTE_MODE_DEFAULT
     gpu.mig_enabled = gpu.index == _MIG_GPU
     gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
     gpu.errors.pcie_replay_count = 0
@@ -144,19 +136,19 @@ def _describe(gpu: Gpu) -> None:
     rows.corrected_count = rows.uncorrected_count = 0
     rows.failed = gpu.vgpu_licensed = False
     gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
-    gpu.missing.add(field="thermal.fan_percent", reason=MISSING_REASON_UNSUPPORTED)
+    gpu.missing.add(field="thermal.fan_percent", reason=pb.MISSING_REASON_UNSUPPORTED)
 
 
-def _start(gpu: Gpu, job: _Job, now: float, mig_uuid: str) -> int:
-    """List the job as a process, and return the bytes that it uses."""
+def _add_process(gpu: pb.Gpu, job: _Job, now: float, mig_uuid: str) -> int:
+    """Add the job to the GPU's processes, and return the bytes that it uses."""
     used = (job.mib + 64 * round(job.load(now) / 10)) * MIB
     gpu.processes.add(pid=job.pid, name=job.name, user=job.user, used_bytes=used, mig_uuid=mig_uuid)
     if job.pod:
-        gpu.processes[-1].workload.CopyFrom(Workload(pod_namespace=job.user, pod_name=job.pod))
+        gpu.processes[-1].workload.CopyFrom(pb.Workload(pod_namespace=job.user, pod_name=job.pod))
     return used
 
 
-def _fill_memory(memory: Memory, total_mib: int, reserved_mib: int, used_bytes: int) -> None:
+def _fill_memory(memory: pb.Memory, total_mib: int, reserved_mib: int, used_bytes: int) -> None:
     memory.total_bytes = total_mib * MIB
     memory.reserved_bytes = reserved_mib * MIB
     memory.used_bytes = used_bytes

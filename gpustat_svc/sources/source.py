@@ -1,30 +1,29 @@
-"""What every source of readings promises.
+"""The interface of a source of readings.
 
-A reading is a `Snapshot` as the driver sees the node: every GPU, under the driver's index of the
-moment, with only the health conditions that the driver reports. Telemetry makes it fit to serve.
+A reading is a `Snapshot` as the driver sees the node: every GPU, under the driver's current index,
+with only the health conditions that the driver reports. node/pipeline.py prepares it for callers.
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from gpustat_svc.v1.snapshot_pb2 import (
-    Snapshot,
-    Xid,
-)
+from gpustat_svc.v1.snapshot_pb2 import Snapshot, Xid
 
 
-class Listener(Protocol):
-    """Hears what happens between reads."""
+class SourceCallbacks(NamedTuple):
+    """What a source calls when something happens between two readings."""
 
-    def on_xid(self, uuid: str, xid: Xid) -> None:
-        """The driver reported an XID on this GPU."""
-
-    def on_change(self) -> None:
-        """The source failed or came back, so the latest reading no longer holds."""
+    # The driver reported an XID on the GPU with this UUID.
+    on_xid: Callable[[str, Xid], None] = lambda _uuid, _xid: None
+    # The source failed or recovered, so the latest reading is out of date.
+    on_change: Callable[[], None] = lambda: None
 
 
 class Source(Protocol):
-    async def run(self, listener: Listener) -> None:
-        """Keep the source alive until cancelled, then let go of all that it holds."""
+    """Something that takes readings of the node's GPUs."""
+
+    async def run(self) -> None:
+        """Keep the source working until cancelled, and then release everything that it holds."""
 
     async def read(self) -> Snapshot:
-        """Take a reading, one at a time. A failure is its `error`, never an exception."""
+        """Return a new reading. A failure is its `error` field. Calls must not overlap."""

@@ -1,18 +1,18 @@
-"""What the server and its NVML worker say to each other, over a socket of their own.
+"""The protocol between the server and its NVML worker, over a socket pair.
 
-The server sends one byte to ask for a reading, and closes the socket to ask the worker to leave.
-The worker sends frames: a kind, a length and a protobuf message.
+The server sends one byte to ask for a reading, and closes the socket to make the worker exit.
+The worker sends frames, each with a kind, a length and a protobuf message.
 """
 
 import struct
 from collections.abc import Iterator
 
-READ = b"r"
+READ_REQUEST = b"r"
 
-READING = 1  # A Snapshot.
-XID = 2  # A Gpu, with only its uuid and one of health.recent_xids.
-BUSY = 3  # Nothing: the read is slow, but the worker is alive.
-BUSY_INTERVAL = 1.0
+READING = 1  # The payload is a Snapshot.
+XID = 2  # The payload is a Gpu with only its UUID and one entry in health.recent_xids.
+HEARTBEAT = 3  # There is no payload. A read is slow, but the worker is alive.
+HEARTBEAT_INTERVAL_SECONDS = 1.0
 
 _HEADER = struct.Struct("<BI")
 
@@ -22,7 +22,7 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
 
 
 def take_frames(buffer: bytearray) -> Iterator[tuple[int, bytes]]:
-    """Remove and yield the whole frames at the start of `buffer`."""
+    """Yield the kind and payload of each complete frame, and remove it from the buffer."""
     while len(buffer) >= _HEADER.size:
         kind, length = _HEADER.unpack_from(buffer)
         end = _HEADER.size + length

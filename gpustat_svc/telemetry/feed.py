@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import anyio
 
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.source import Source
+from gpustat_svc.sources.source import Source, SourceCallbacks
 from gpustat_svc.telemetry.poller import Poller
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.publisher import Annotator, Publisher
@@ -25,14 +25,19 @@ PERIOD_WHILE_FAILING = 1.0
 
 
 class Feed:
-    def __init__(self, source: Source, publisher: Publisher, interval: float) -> None:
+    def __init__(
+        self,
+        make_source: Callable[[SourceCallbacks], Source],
+        publisher: Publisher,
+        interval: float,
+    ) -> None:
         self._publisher = publisher
         self.previous: Publication | None = None  # Of the reading before the latest.
         self.annotator = Annotator()
         self.streams: set[Stream] = set()
         # Told whether the driver can be read, at first and then whenever that changes.
         self.on_readable: Callable[[bool], object] = lambda _readable: None
-        self._source = source
+        self._source = make_source(SourceCallbacks(self.on_xid, self.on_change))
         self._journal = StateLogger(publisher.visibility.state)
         self._reads = SingleFlight(self._read)
         self._poller = Poller(self._reads.request, interval)
@@ -44,7 +49,7 @@ class Feed:
         self._poller.start()
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._source.run, self)
+                tasks.start_soon(self._source.run)
                 tasks.start_soon(self._reads.run)
         finally:
             self._poller.stop()

@@ -32,7 +32,7 @@ _UNREACHABLE = {
     condition.code
     for condition in (conditions.GPU_LOST, conditions.UNRESPONSIVE, conditions.ACCESS_DENIED)
 }
-_FAULTS = {conditions.ROW_REMAP_FAILED.code, conditions.RECOVERY_REQUIRED}
+_FAULTS = {conditions.ROW_REMAP_FAILED.code, ConditionCode.RECOVERY_REQUIRED}
 _UNHEALTHY = _UNREACHABLE | _FAULTS
 XID_MEANINGS = {
     48: "an uncorrectable memory error",
@@ -143,8 +143,8 @@ class GpuHealth:
 
     def _was_reset(self, gpu: Gpu, current: Collection[str]) -> bool:
         reset = (
-            conditions.RECOVERY_REQUIRED in self._conditions
-            and conditions.RECOVERY_REQUIRED not in current
+            ConditionCode.RECOVERY_REQUIRED in self._conditions
+            and ConditionCode.RECOVERY_REQUIRED not in current
             # A call that asked for the reset may merely have come to fail in another way.
             and all(field.startswith("processes.") for field in _failed_fields(gpu))
         )

@@ -11,7 +11,7 @@ def make_workers_unkillable():
 
 
 def retry_lost_gpus_quickly():
-    nvml.SECOND_OPINION_INTERVAL = 0.2
+    nvml.LOST_GPU_RETRY_INTERVAL_SECONDS = 0.2
 
 
 def replace_hung_workers_at_once():

@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.sources.nvml import MAX_STUCK
+from gpustat_svc.sources.nvml import MAX_STUCK_WORKERS
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
 from tests.harness import TIMEOUT_SECONDS, channel_to, eventually, first, is_alive, run
@@ -175,7 +175,7 @@ def test_workers_that_cannot_be_killed_are_capped(machine, serve):
     stream = server.client.watch()
     assert_outage(server, stream, "WORKERS_STUCK")
     stuck = server.workers
-    assert len(stuck) == MAX_STUCK
+    assert len(stuck) == MAX_STUCK_WORKERS
     machine.repair()
     for worker in stuck:
         worker.kill()

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import click
 
@@ -26,9 +25,7 @@ def read_locally(environment: Mapping[str, str]) -> list[str] | None:
     from gpustat_svc.telemetry.publisher import Publisher
 
     async def read() -> list[str] | None:
-        feed = Feed(
-            NvmlSource(Path("/")), Publisher(Visibility(environment, "cuda")), interval=3600
-        )
+        feed = Feed(NvmlSource, Publisher(Visibility(environment, "cuda")), interval=3600)
         running = asyncio.create_task(feed.run())
         try:
             publication = await feed.get()

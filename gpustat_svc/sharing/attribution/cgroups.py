@@ -4,12 +4,12 @@ import re
 
 from gpustat_svc.v1.snapshot_pb2 import Workload
 
-# systemd turns the UID's dashes into underscores, and a static pod's has none.
+# The systemd cgroup driver writes a pod's UID with underscores, and a static pod's has no dashes.
 _POD = re.compile(
     r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})(?=[/.]|$)"
 )
-# Users may name the cgroups in here as they please.
-_USERS_OWN = re.compile(r"(/\.\.)*/user\.slice/")
+# Users can create cgroups with any name under user.slice, so those prove nothing.
+_USER_SLICE = re.compile(r"(/\.\.)*/user\.slice/")
 _SLURM_JOBS = (
     re.compile(r"slurmstepd\.scope/job_([0-9]+)(?:/|$)"),
     re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?:/|$)"),  # Since Slurm 26.05.
@@ -18,14 +18,14 @@ _SLURM_JOBS = (
 
 
 def workload_of(cgroup_file: str) -> Workload | None:
-    """A pod has only its UID here. None if no line names one, or if the lines disagree."""
+    """Return the pod UID and Slurm job that the file names, or None if it names none or several."""
     pods: set[str] = set()
     jobs: set[str] = set()
     for line in cgroup_file.splitlines():
         path = line.split(":", 2)[-1]
-        if _USERS_OWN.match(path):
+        if _USER_SLICE.match(path):
             continue
-        # From a private cgroup namespace, a path climbs out, and lacks the part that both share.
+        # Seen from another cgroup namespace, a path starts with /../ and may lack "kubepods".
         if "kubepods" in path or path.startswith("/../"):
             # In a nested cluster, the innermost pod is the last.
             pods.update(uid.replace("_", "-") for uid in _POD.findall(path)[-1:])

@@ -1,1 +1,1 @@
-"""The child process that reads NVML. Nothing here is imported by the server."""
+"""The child process that calls NVML. The server imports nothing from this package."""

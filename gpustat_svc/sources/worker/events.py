@@ -1,4 +1,4 @@
-"""XID events, heard on a thread of their own so that they arrive even while reads hang."""
+"""Receives XID events from NVML."""
 
 import ctypes
 import threading
@@ -11,56 +11,61 @@ import pynvml
 from gpustat_svc.sources.worker.probe import Handle
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
-WAIT_MS = 500
-# A wait can time out early or fail at once, and must not become a busy loop.
-SHORTEST_WAIT = 0.05
-_XID = pynvml.nvmlEventTypeXidCriticalError
-_UNKNOWN_XID = 999
+WAIT_TIMEOUT_MS = 500
+# nvml.h allows a wait to time out early, and it can fail at once. Neither must cause a busy loop.
+MIN_WAIT_SECONDS = 0.05
+_XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
+_UNKNOWN_XID = 999  # What nvml.h gives for an XID that it cannot name.
 
 
-class XidWatch:
-    def __init__(self, report: Callable[[Gpu], None]) -> None:
-        self._report = report
+class XidListener:
+    """Waits for XIDs on a thread of its own, so that they arrive even while reads hang.
+
+    Each is passed to `on_xid` as a `Gpu` that holds only its UUID and that XID.
+    """
+
+    def __init__(self, on_xid: Callable[[Gpu], None]) -> None:
+        self._on_xid = on_xid
         self._event_set: Handle | None = None
-        self._creating = threading.Lock()
-        self._uuids: dict[int | None, str] = {}  # By the handle's address, all that an event has.
-        self._listening = False
+        self._event_set_lock = threading.Lock()
+        # An event names its GPU only by the handle, so UUIDs are kept by the handle's address.
+        self._uuids: dict[int | None, str] = {}
+        self._thread = threading.Thread(target=self._run, name="xids", daemon=True)
 
     def register(self, handle: Handle, uuid: str) -> None:
-        """Ask for this GPU's XIDs, or raise NVML's reason why not. Cheap once it has worked."""
+        """Subscribe to a GPU's XIDs, unless that is already done. Raises NVMLError."""
         if self._uuids.get(_address(handle)) == uuid:
             return
-        if not pynvml.nvmlDeviceGetSupportedEventTypes(handle) & _XID:
+        if not pynvml.nvmlDeviceGetSupportedEventTypes(handle) & _XID_EVENT:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        with self._creating:
+        with self._event_set_lock:
             if self._event_set is None:
                 self._event_set = pynvml.nvmlEventSetCreate()
-        pynvml.nvmlDeviceRegisterEvents(handle, _XID, self._event_set)
+        pynvml.nvmlDeviceRegisterEvents(handle, _XID_EVENT, self._event_set)
         self._uuids[_address(handle)] = uuid
 
-    def listen(self) -> None:
-        """Start to pass events on. Those since registration are queued in the driver."""
-        if self._uuids and not self._listening:
-            self._listening = True
-            threading.Thread(target=self._run, name="xids", daemon=True).start()
+    def start(self) -> None:
+        """Start the thread once a GPU is registered. The driver queues events until then."""
+        if self._uuids and not self._thread.ident:
+            self._thread.start()
 
     def _run(self) -> None:
-        with suppress(ConnectionError):  # The server has hung up.
+        with suppress(ConnectionError):  # The server has closed its socket.
             while True:
-                self._pass_on_next()
+                self._forward_next_event()
 
-    def _pass_on_next(self) -> None:
+    def _forward_next_event(self) -> None:
         began = time.monotonic()
         try:
-            event = pynvml.nvmlEventSetWait_v2(self._event_set, WAIT_MS)
+            event = pynvml.nvmlEventSetWait_v2(self._event_set, WAIT_TIMEOUT_MS)
         except pynvml.NVMLError:
-            time.sleep(max(0, began + SHORTEST_WAIT - time.monotonic()))
+            time.sleep(max(0, began + MIN_WAIT_SECONDS - time.monotonic()))
             return
-        if event.eventType & _XID and (uuid := self._uuids.get(_address(event.device))):
+        if event.eventType & _XID_EVENT and (uuid := self._uuids.get(_address(event.device))):
             gpu = Gpu(uuid=uuid)
             code = event.eventData if event.eventData < 1 << 31 else _UNKNOWN_XID
             gpu.health.recent_xids.add(code=code).event_time.FromNanoseconds(time.time_ns())
-            self._report(gpu)
+            self._on_xid(gpu)
 
 
 def _address(handle: Handle) -> int | None:

@@ -1,4 +1,4 @@
-"""The worker's entry point: answer the server's requests until it hangs up."""
+"""The worker's entry point. It answers the server's requests until the server closes the socket."""
 
 import ctypes
 import faulthandler
@@ -8,43 +8,39 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 from gpustat_svc.sources import wire
-from gpustat_svc.sources.worker.events import XidWatch
-from gpustat_svc.sources.worker.names import ProcessNames
-from gpustat_svc.sources.worker.reader import NodeReader
+from gpustat_svc.sources.worker.events import XidListener
+from gpustat_svc.sources.worker.node_reader import NodeReader
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    fd, server_pid, host_root = sys.argv[1:]
-    _die_with(int(server_pid))
+    fd, server_pid = map(int, sys.argv[1:])
+    _exit_with_parent(server_pid)
     faulthandler.enable()
-    # A supervisor such as systemd signals all our processes at once. The server stops us in order.
+    # systemd sends SIGTERM to every process of a service, but the server must stop this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    link = socket.socket(fileno=int(fd))
-    sending = threading.Lock()
+    server = socket.socket(fileno=fd)
+    send_lock = threading.Lock()
 
     def send(kind: int, payload: bytes = b"") -> None:
-        with sending:
-            link.sendall(wire.frame(kind, payload))
+        with send_lock:
+            server.sendall(wire.frame(kind, payload))
 
-    reader = NodeReader(
-        XidWatch(lambda gpu: send(wire.XID, gpu.SerializeToString())),
-        ProcessNames(Path(host_root)),
-        on_busy=lambda: send(wire.BUSY),
-    )
+    xids = XidListener(lambda gpu: send(wire.XID, gpu.SerializeToString()))
+    reader = NodeReader(xids, lambda: send(wire.HEARTBEAT))
     with suppress(ConnectionError):
-        send(wire.BUSY)  # From here on, silence means trouble.
-        while link.recv(1):
+        send(wire.HEARTBEAT)  # This ends the longer timeout that the server allows for start-up.
+        while server.recv(1):
             send(wire.READING, reader.read().SerializeToString())
     reader.close()
-    os._exit(0)  # The library's exit handlers could wait for a thread that is stuck.
+    os._exit(0)  # A normal exit runs NVML's exit handlers, which could wait for a stuck thread.
 
 
-def _die_with(server_pid: int) -> None:
+def _exit_with_parent(server_pid: int) -> None:
+    """Have the kernel kill this process when the server dies, even by SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != server_pid:  # It died before the request took hold.
+    if os.getppid() != server_pid:  # The server died before the call above.
         os._exit(0)

@@ -1,57 +1,52 @@
-"""Turns NVML's failures into the API's terms, so that a bad field spares its GPU."""
+"""What a sampler works with: the GPU being read, and the translation of NVML's errors."""
 
 import time
-from collections.abc import Callable
-from types import TracebackType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pynvml
 
 from gpustat_svc.sources import conditions
-from gpustat_svc.v1.snapshot_pb2 import (
-    MISSING_REASON_DENIED,
-    MISSING_REASON_FAILED,
-    MISSING_REASON_TIMED_OUT,
-    MISSING_REASON_UNSUPPORTED,
-    Condition,
-    Gpu,
-    MissingReason,
-)
+from gpustat_svc.v1 import snapshot_pb2 as pb
 
 Handle = Any  # An opaque NVML pointer.
 
-# ValueError covers text that is not UTF-8, impossible figures, and those that protobuf refuses.
-FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, ValueError)
+# ValueError covers text that is not UTF-8, impossible values, and values that protobuf rejects.
+# Some drivers return names that are not UTF-8: https://github.com/wookayin/gpustat/issues/170
+NVML_FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, ValueError)
 
-_REASONS = {
-    pynvml.NVML_ERROR_NOT_SUPPORTED: MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH: MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION: MISSING_REASON_DENIED,
-    pynvml.NVML_ERROR_TIMEOUT: MISSING_REASON_TIMED_OUT,
+# These bounds reject the all-ones values that NVML returns for "unknown".
+MAX_BYTES = 1 << 50
+MAX_COUNTER = (1 << 63) - 1
+
+_MISSING_REASONS = {
+    pynvml.NVML_ERROR_NOT_SUPPORTED: pb.MISSING_REASON_UNSUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: pb.MISSING_REASON_UNSUPPORTED,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH: pb.MISSING_REASON_UNSUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION: pb.MISSING_REASON_DENIED,
+    pynvml.NVML_ERROR_TIMEOUT: pb.MISSING_REASON_TIMED_OUT,
 }
+# The member of the nvmlValue_t union for each nvmlValueType_t.
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 class GpuLostError(Exception):
-    """Ends the read of a GPU: what it said before it fell off the bus is no longer true."""
+    """The GPU fell off the bus during a read, so the values read before must be dropped too."""
 
 
-def code_of(error: BaseException) -> int | None:
+def nvml_code(error: BaseException) -> int | None:
     return error.value if isinstance(error, pynvml.NVMLError) else None
 
 
-def reason_for(error: BaseException) -> MissingReason.ValueType:
-    return _REASONS.get(code_of(error), MISSING_REASON_FAILED)
-
-
 def within(value: int, low: int, high: int) -> int:
+    """Return the value, or raise ValueError if it is outside these inclusive bounds."""
     if not low <= value <= high:
         raise ValueError(f"{value} is impossible")
     return value
 
 
-def newest(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
-    """Call `new`, or `old` on drivers that lack or refuse it."""
+def with_fallback(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
+    """Return the result of `new`, or that of `old` on a driver where `new` fails."""
     try:
         return new()
     except pynvml.NVMLError as error:
@@ -61,49 +56,76 @@ def newest(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
 
 
 class Probe:
-    """One read of one GPU. A failure inside `with probe(field):` lists that field as missing.
+    """One read of one GPU, which samplers fill in step by step.
 
-    It also counts the steps taken, by which another thread tells a slow read from a stuck one.
+    Each step is a `with probe.step(field):` block. If it fails, the field is listed in
+    `Gpu.missing` and the read goes on. Another thread watches the count of steps, to tell a slow
+    read from a stuck one.
     """
 
-    def __init__(self, index: int) -> None:
-        self.gpu = Gpu(index=index)
-        self.step_count = 0
-        self.failure_count = 0
-        self.stepped_at = time.monotonic()
+    def __init__(self, index: int, field_scopes: Mapping[int, int]) -> None:
+        self.gpu = pb.Gpu(index=index)
+        self.handle: Handle = None
+        self.mig_handles: dict[str, Handle] = {}  # By UUID.
+        self.step_count = self.success_count = 0
+        self.last_step_at = time.monotonic()
         self._field = ""
         self._optional = False
+        self._field_scopes = field_scopes
+        self._field_values: dict[int, Any] = {}
 
-    def __call__(self, field: str, *, optional: bool = False) -> "Probe":
-        """Begin a step. An `optional` one may be unsupported, and one with no field may fail."""
-        self._field = field
-        self._optional = optional
+    def open(self) -> None:
+        """Look up the GPU's handle and UUID, which are not kept: indices can shift."""
+        self.handle = pynvml.nvmlDeviceGetHandleByIndex(self.gpu.index)
+        self.gpu.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
+
+    def step(self, field: str = "", *, optional: bool = False) -> "Probe":
+        """Return the context manager for a step that reads the field at this path within `Gpu`.
+
+        Nothing is listed as missing if there is no field, or if an optional step is unsupported.
+        """
+        self._field, self._optional = field, optional
         return self
 
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self, _type: object, error: BaseException | None, _traceback: TracebackType | None
-    ) -> bool:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
         self.step_count += 1
-        self.stepped_at = time.monotonic()
-        if not isinstance(error, FAILURES):
+        self.last_step_at = time.monotonic()
+        if not isinstance(error, NVML_FAILURES):
+            self.success_count += 1
             return False
-        self.failure_count += 1
-        if code_of(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+        code = nvml_code(error)
+        if code == pynvml.NVML_ERROR_GPU_IS_LOST:
             raise GpuLostError from error
-        if code_of(error) == pynvml.NVML_ERROR_RESET_REQUIRED:
-            self.report(conditions.recovery_required("a GPU reset"))
-        reason = reason_for(error)
-        if self._field and not (self._optional and reason == MISSING_REASON_UNSUPPORTED):
-            self.lacks(self._field, reason)
+        if code == pynvml.NVML_ERROR_RESET_REQUIRED:
+            self.add_condition(conditions.RESET_REQUIRED)
+        reason = _MISSING_REASONS.get(code, pb.MISSING_REASON_FAILED)
+        if self._field and not (self._optional and reason == pb.MISSING_REASON_UNSUPPORTED):
+            self.add_missing(self._field, reason)
         return True
 
-    def lacks(self, field: str, reason: MissingReason.ValueType) -> None:
+    def add_missing(self, field: str, reason: pb.MissingReason.ValueType) -> None:
         if all(missing.field != field for missing in self.gpu.missing):
             self.gpu.missing.add(field=field, reason=reason)
 
-    def report(self, condition: Condition) -> None:
+    def add_condition(self, condition: pb.Condition) -> None:
         if all(known.code != condition.code for known in self.gpu.health.conditions):
             self.gpu.health.conditions.append(condition)
+
+    def field_value(self, field_id: int, low: int, high: int) -> int:
+        """Return one of the NVML field values that the samplers declare. Raises NVMLError.
+
+        The first use fetches all of them, in one call to the driver.
+        """
+        if not self._field_values:
+            values = pynvml.nvmlDeviceGetFieldValues(self.handle, list(self._field_scopes.items()))
+            self._field_values = dict(zip(self._field_scopes, values, strict=True))
+        value = self._field_values[field_id]
+        if value.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # The driver predates the field.
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        if value.nvmlReturn != pynvml.NVML_SUCCESS:
+            raise pynvml.NVMLError(value.nvmlReturn)
+        member = _VALUE_MEMBERS[within(value.valueType, 0, len(_VALUE_MEMBERS) - 1)]
+        return int(within(getattr(value.value, member), low, high))

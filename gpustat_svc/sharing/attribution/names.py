@@ -1,0 +1,71 @@
+"""Looks up the name and user of each GPU process in the host's /proc."""
+
+import functools
+import pwd
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpustat_svc.common import proc
+from gpustat_svc.sharing.attribution.pid_cache import PidCache
+from gpustat_svc.text import valid_unicode
+from gpustat_svc.threads import JobThread
+from gpustat_svc.v1 import snapshot_pb2 as pb
+
+
+class _Names(NamedTuple):
+    process: str = ""
+    user: str = ""
+    missing_reason: pb.MissingReason.ValueType | None = None
+
+
+class ProcessNames:
+    """Adds names to processes, but only where a PID cannot be mistaken for another process's."""
+
+    def __init__(self, host_root: Path) -> None:
+        self._host_root = host_root
+        pending = _Names(missing_reason=pb.MISSING_REASON_TIMED_OUT)
+        # A user lookup can hang on a directory server, so this shares its thread with nothing.
+        self._cache = PidCache(JobThread("names"), self._look_up, pending)
+
+    async def fill(self, gpus: Sequence[pb.Gpu]) -> None:
+        """Set each process's name and user, or list those fields as missing."""
+        await self._cache.refresh({process.pid for gpu in gpus for process in gpu.processes})
+        for gpu in gpus:
+            reason = None
+            for process in gpu.processes:
+                if (names := self._cache.get(process.pid)).missing_reason:
+                    reason = names.missing_reason
+                else:
+                    process.name, process.user = names.process, names.user
+            if reason:
+                gpu.missing.add(field="processes.name", reason=reason)
+                gpu.missing.add(field="processes.user", reason=reason)
+
+    def _look_up(self, pids: Collection[int]) -> dict[int, _Names]:
+        user_name = functools.cache(self._user_name)
+        return {pid: self._names(pid, user_name) for pid in pids}
+
+    def _names(self, pid: int, user_name: Callable[[int], str]) -> _Names:
+        if not proc.is_host_pid(pid):
+            return _Names(missing_reason=pb.MISSING_REASON_UNSUPPORTED)
+        directory = self._host_root / f"proc/{pid}"
+        try:
+            name = proc.read(directory / "comm").removesuffix("\n")
+            uid = int(proc.read(directory / "status").partition("\nUid:")[2].split()[0])
+        except PermissionError:
+            return _Names(missing_reason=pb.MISSING_REASON_DENIED)
+        except (OSError, IndexError, ValueError):
+            return _Names(missing_reason=pb.MISSING_REASON_FAILED)
+        return _Names(name, user_name(uid))
+
+    def _user_name(self, uid: int) -> str:
+        """Return the host's name for a user, or the number if it has none."""
+        try:
+            if self._host_root == Path("/"):
+                return valid_unicode(pwd.getpwuid(uid).pw_name)
+            lines = proc.read(self._host_root / "etc/passwd").splitlines()
+        except (KeyError, OSError):
+            return str(uid)
+        accounts = (line.split(":") for line in lines if not line.startswith("#"))
+        return next((fields[0] for fields in accounts if fields[2:3] == [str(uid)]), str(uid))

@@ -1,0 +1,23 @@
+"""Samples how busy a GPU, its memory bus and its video engines are."""
+
+import pynvml
+
+from gpustat_svc.sources.worker.probe import Probe, within
+
+
+def read(probe: Probe) -> None:
+    utilization, handle, rates = probe.gpu.utilization, probe.handle, None
+    with probe.step("utilization.gpu_percent"):
+        rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
+        utilization.gpu_percent = within(rates.gpu, 0, 100)
+    if rates is None:  # One call gives both percentages, so both are missing for one reason.
+        probe.add_missing("utilization.memory_percent", probe.gpu.missing[-1].reason)
+    else:
+        with probe.step("utilization.memory_percent"):
+            utilization.memory_percent = within(rates.memory, 0, 100)
+    with probe.step("utilization.encoder_percent"):
+        percent, _period = pynvml.nvmlDeviceGetEncoderUtilization(handle)
+        utilization.encoder_percent = within(percent, 0, 100)
+    with probe.step("utilization.decoder_percent"):
+        percent, _period = pynvml.nvmlDeviceGetDecoderUtilization(handle)
+        utilization.decoder_percent = within(percent, 0, 100)
