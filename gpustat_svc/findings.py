@@ -1,10 +1,10 @@
-"""Makes and logs findings, whose text may come from files, paths or the environment."""
+"""Creates and logs `Finding` messages, which tell an operator of a problem and its fix."""
 
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from gpustat_svc.errors import Code
+from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.finding_pb2 import (
     SEVERITY_ERROR,
@@ -15,13 +15,14 @@ from gpustat_svc.v1.finding_pb2 import (
 )
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
-# Takes the code, the subject, the message and the fix.
+# The type of `error`, `warning` and `note`. The arguments are the code, subject, message and fix.
 Maker = Callable[[Code, str, str, str], Finding]
 
 
 def _make(
     severity: Severity.ValueType, code: Code, subject: str, message: str, fix: str
 ) -> Finding:
+    # The text may come from paths or the environment, which need not be valid UTF-8.
     subject, message, fix = map(valid_unicode, (subject, message, fix))
     return Finding(code=code, severity=severity, subject=subject, message=message, fix=fix)
 
@@ -32,7 +33,7 @@ note: Maker = partial(_make, SEVERITY_INFO)
 
 
 class FindingLogger:
-    """Logs each warning and error once for as long as it lasts, and the end of the last."""
+    """Logs each warning and error when it appears, and `all_clear` when the last one has gone."""
 
     def __init__(self, log: logging.Logger, all_clear: str) -> None:
         self._log = log
@@ -40,14 +41,19 @@ class FindingLogger:
         self._logged: set[str] = set()
 
     def record(self, findings: Iterable[Finding]) -> None:
-        troubles = [finding for finding in findings if finding.severity != SEVERITY_INFO]
-        before, self._logged = self._logged, {finding.message for finding in troubles}
-        for finding in troubles:
+        problems = [finding for finding in findings if finding.severity != SEVERITY_INFO]
+        before, self._logged = self._logged, {finding.message for finding in problems}
+        for finding in problems:
             if finding.message not in before:
                 level = logging.ERROR if finding.severity == SEVERITY_ERROR else logging.WARNING
                 self._log.log(level, "%s: %s %s", finding.code, finding.message, finding.fix)
-        if before and not troubles:
+        if before and not problems:
             self._log.info(self._all_clear)
+
+
+def as_error(finding: Finding) -> ServiceError:
+    """Return the error with which a call fails because of this finding."""
+    return ServiceError(Code(finding.code), f"{finding.message} {finding.fix}")
 
 
 def all_findings(config: GetConfigResponse) -> list[Finding]:

@@ -8,7 +8,7 @@ cannot be attributed earns no credit, so that a mistake makes a device look full
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ class Account:
         self,
         gpu: Gpu,
         devices: Sequence[Gpu | MigDevice],
-        attribution_of: Callable[[int], Attribution],
+        attributions: Mapping[int, Attribution],
         placements: Placements,
     ) -> None:
         """`devices` is the GPU itself, or those of its MIG devices that share their memory."""
@@ -80,9 +80,7 @@ class Account:
         self.promised = 0
         self._placements = placements
         places = {device.uuid for device in devices} if self.is_mig else {""}
-        self._processes = [
-            (p, attribution_of(p.pid)) for p in gpu.processes if p.mig_uuid in places
-        ]
+        self._processes = [(p, attributions[p.pid]) for p in gpu.processes if p.mig_uuid in places]
         # The figure and the list are read one after the other, and a process may grow in between.
         self._used = max(
             memory.used_bytes, sum(p.used_bytes for p, _attribution in self._processes)
@@ -223,7 +221,7 @@ class Account:
             if leases and (nearest := next((o for o in owners if o in by_owner), None)):
                 owned[nearest].append(process)
             elif workload:
-                key = (process.mig_uuid or self.gpu.uuid, tuple(owners_of(workload)))
+                key = (process.mig_uuid or self.gpu.uuid, owners_of(workload))
                 shares.setdefault(key, _Share(workload, [])).processes.append(process)
         lease_use: dict[Reservation, int | None] = {}
         for owner, processes in owned.items():

@@ -72,7 +72,7 @@ def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
         raise bad_request(f"process.pid is {request.process.pid}; it must be above zero.")
     if request.HasField("workload"):
         reservation.workload = _workload(request.workload)
-        reservation.owner = next(owners_of(reservation.workload))
+        reservation.owner = owners_of(reservation.workload)[0]
     if not request.HasField("reclaim"):
         return LeaseRequest(demand, reservation, request.wait)
     lease_id, uuids = _short(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)

@@ -61,7 +61,7 @@ class Leases:
     def has_queue(self) -> bool:
         return bool(self._queue or self._arrivals)
 
-    def open(self) -> None:
+    def start_grace_period(self) -> None:
         """Earlier holders can call from now on, so their grace period begins."""
         self._grace_ends = self._clock() + self._grace
 
@@ -103,7 +103,7 @@ class Leases:
         self._arrivals.clear()
         self._queue.clear()
 
-    def settle(self, ledger: Ledger, header: Snapshot, began: float) -> None:
+    def apply(self, ledger: Ledger, header: Snapshot, began: float) -> None:
         """Charge the leases to a reading's accounts, serve the queue, and list who still waits."""
         self._held = {
             id_: request

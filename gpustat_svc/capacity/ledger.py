@@ -1,6 +1,6 @@
 """The accounts of one reading, and which of them a filter names."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account
@@ -23,12 +23,14 @@ class Ledger:
     def __init__(
         self,
         gpus: Sequence[Gpu],
-        attribution_of: Callable[[int], Attribution],
+        attributions: Mapping[int, Attribution],
         placements: Placements,
+        placement_time_ns: int | None = None,
     ) -> None:
         self.gpus = gpus
+        self._placement_time_ns = placement_time_ns
         self.accounts = [
-            Account(gpu, devices, attribution_of, placements)
+            Account(gpu, devices, attributions, placements)
             for gpu in gpus
             for devices in memory_groups(gpu)
         ]
@@ -53,13 +55,13 @@ class Ledger:
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner is not None and any(account.is_used_by(owner) for account in self.accounts)
 
-    def describe(self, placement_time_ns: int | None) -> None:
+    def write_sharing(self) -> None:
         """Write each device's `sharing`."""
         for account in self.accounts:
             account.describe()
-            if placement_time_ns:
+            if self._placement_time_ns:
                 for device in account.devices:
-                    device.sharing.placement_time.FromNanoseconds(placement_time_ns)
+                    device.sharing.placement_time.FromNanoseconds(self._placement_time_ns)
 
     def _devices(self, query: Query, mig: bool) -> Iterator[tuple[str, Account]]:
         for gpu in select(self.gpus, query):

@@ -1,7 +1,5 @@
 """The commands that examine this node themselves, with no server: `doctor` and `inject`."""
 
-import asyncio
-import logging
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpustat_svc.cli import values
+from gpustat_svc.cli.oneshot import ask_once
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NO, EXIT_UNAVAILABLE, CommandError, print_json
 from gpustat_svc.errors import Code, ServiceError
@@ -18,7 +17,7 @@ from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
-from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
+from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionRequest
 
 if TYPE_CHECKING:
     from gpustat_svc.node.node import Node
@@ -32,7 +31,7 @@ T = TypeVar("T")
 @json_option
 def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
     """Check the driver, visibility, CDI specs and time-slicing, and say how to fix any fault."""
-    config, driver = _with_node(node_settings, lambda node: _examine(node, runtime))
+    config, driver = _ask_node(node_settings, lambda node: _config_and_driver(node, runtime))
     if as_json:
         print_json(config)
     else:
@@ -40,7 +39,7 @@ def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
         from gpustat_svc.cli.render.screen import print_view
 
         print_view(doctor_view(config, driver))
-    _exit_for(all_findings(config))
+    _exit_on_error(all_findings(config))
 
 
 @click.command()
@@ -51,7 +50,7 @@ def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
     metavar="FILE",
     help="The container's OCI config.json, or - for stdin. It is only read.",
 )
-@click.option("--check", is_flag=True, help="The config has had its injection: only check it.")
+@click.option("--check", is_flag=True, help="Only check a config that already has its devices.")
 @node_options
 @runtime_options
 @json_option
@@ -77,7 +76,7 @@ def inject(
         runtime=runtime,
         check_only=check,
     )
-    response = _with_node(node_settings, lambda node: node.preview(request, probe=True))
+    response = _ask_node(node_settings, lambda node: node.preview(request, probe=True))
     if as_json:
         print_json(response)
     else:
@@ -85,34 +84,25 @@ def inject(
         from gpustat_svc.cli.render.screen import print_view
 
         print_view(injection_view(response))
-    _exit_for(response.findings)
+    _exit_on_error(response.findings)
 
 
-async def _examine(node: "Node", runtime: Runtime) -> tuple[Any, str]:
-    return await node.config([], runtime), (await node.feed.get()).header.driver_version
+async def _config_and_driver(node: "Node", runtime: Runtime) -> tuple[GetConfigResponse, str]:
+    return await node.config([], runtime), (await node.pipeline.get()).header.driver_version
 
 
-def _with_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -> T:
+def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -> T:
+    """Return the result of `ask` on a node that runs in this process."""
     from gpustat_svc.node.node import Node
 
-    async def run() -> T:
-        node = Node(NodeSettings(**settings), os.environ)
-        running = asyncio.create_task(node.run())
-        try:
-            return await ask(node)
-        finally:
-            running.cancel()
-            await asyncio.wait([running])
-
-    logging.getLogger("gpustat_svc").setLevel(logging.CRITICAL)  # The report says it all.
     try:
-        return asyncio.run(run())
+        return ask_once(Node(NodeSettings(**settings), os.environ), ask)
     except ServiceError as error:
         if error.code == Code.NOT_CHECKED:
             raise CommandError(str(error), EXIT_UNAVAILABLE) from error
         raise click.UsageError(str(error).replace("oci_config_json", "--config")) from error
 
 
-def _exit_for(findings: Iterable[Finding]) -> None:
+def _exit_on_error(findings: Iterable[Finding]) -> None:
     if any(finding.severity == SEVERITY_ERROR for finding in findings):
         sys.exit(EXIT_NO)

@@ -1,4 +1,4 @@
-"""Joins a source, its telemetry, tenants and CDI specs, and decides which calls get an answer."""
+"""The answers to the API's calls, independent of gRPC and HTTP."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -15,112 +15,110 @@ from gpustat_svc.cdi.preview import preview
 from gpustat_svc.cdi.runtime import parse_runtime
 from gpustat_svc.cdi.state import CdiState
 from gpustat_svc.errors import Code, ServiceError
+from gpustat_svc.findings import as_error
 from gpustat_svc.hostfs.host import in_container
 from gpustat_svc.node.inventory import take_inventory
+from gpustat_svc.node.pipeline import Pipeline
 from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.node.tenancy import Tenancy
-from gpustat_svc.sources.nvml import NvmlSource
-from gpustat_svc.sources.source import Source, SourceCallbacks
-from gpustat_svc.telemetry.feed import Feed
 from gpustat_svc.telemetry.publication import Publication, View
-from gpustat_svc.telemetry.publisher import Publisher
 from gpustat_svc.telemetry.query import Query
-from gpustat_svc.telemetry.selection import selector_problem
+from gpustat_svc.telemetry.selection import selector_error
+from gpustat_svc.telemetry.state_logger import StateLogger
 from gpustat_svc.telemetry.stream import Stream, StreamOptions
-from gpustat_svc.telemetry.visibility import Visibility
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
-from gpustat_svc.v1.config_pb2 import GpuFiltering, Runtime
-from gpustat_svc.v1.finding_pb2 import Finding
-from gpustat_svc.v1.gpu_stats_pb2 import (
-    FindFitResponse,
-    GetConfigResponse,
-    PreviewInjectionRequest,
-    PreviewInjectionResponse,
-)
+from gpustat_svc.v1.config_pb2 import Runtime
 
 T = TypeVar("T")
 
 
 class Node:
+    """One GPU node. Its methods work while `run` runs, and raise ServiceError to fail a call."""
+
     def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
         self.settings = settings
-        self._visibility = Visibility(environment, settings.visibility_rule)
-        # In a pod, the host name is the pod's. NODE_NAME is the custom for passing the node's.
-        publisher = Publisher(self._visibility, settings.fatal_xids, environment.get("NODE_NAME"))
-        self.feed = Feed(
-            lambda callbacks: _source(settings, callbacks), publisher, settings.interval
-        )
-        self._tenancy = Tenancy(settings, self._visibility, self.feed)
+        self.pipeline = Pipeline(settings, environment)
+        self.pipeline.subscribe(self._offer_to_streams)
+        self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
+        self._streams: set[Stream] = set()
         self._cdi = CdiMonitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
-        self._examining = anyio.Lock()  # Threads share the GIL, so more would only slow the loop.
+        # CDI checks need the GIL, so running several at once would only slow down the event loop.
+        self._cdi_lock = anyio.Lock()
         self._closing = False
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self.feed.run)
-            tasks.start_soon(self._tenancy.run)
+            tasks.start_soon(self.pipeline.run)
             tasks.start_soon(self._cdi.run, self._inventory)
 
     async def snapshot(self, query: Query, max_age: float | None) -> bytes:
-        """A serialized GetSnapshotResponse."""
-        publication = await self.feed.get(max_age)
+        """Return a serialized GetSnapshotResponse."""
+        publication = await self.pipeline.get(max_age)
         if publication.error_code:
-            raise _refusal(publication.header.error)
-        if query.devices and _names_cdi(query):
-            query = await self._with_uuids(query)
-        return self._checked_view(publication, query).payload
+            raise as_error(publication.header.error)
+        if query.devices:
+            query = await self._resolve_cdi_names(query)
+        return _checked_view(publication, query).payload
 
     @asynccontextmanager
     async def watch(
         self, query: Query, interval: float | None, changes_only: bool
     ) -> AsyncIterator[Stream]:
-        if _names_cdi(query):
-            query = await self._with_uuids(query)
-        first = await self.feed.get()
-        self._admit_stream()
-        if _can_check(query, first):
-            self._checked_view(first, query)
-        pace = StreamOptions(interval or self.settings.interval, changes_only)
-        with self.feed.subscribe(query, pace, first) as stream:
-            yield stream
+        """Keep a stream open, and the poller fast enough for it, for as long as the block runs."""
+        query = await self._resolve_cdi_names(query)
+        first = await self.pipeline.get()
+        self._check_stream_limit()
+        if _can_check_selectors(query, first):
+            _checked_view(first, query)
+        options = StreamOptions(interval or self.settings.interval, changes_only)
+        self._streams.add(stream := Stream(query, options, first))
+        try:
+            with self.pipeline.poller.at_least_every(options.poll_period):
+                yield stream
+        finally:
+            self._streams.remove(stream)
 
-    async def find_fit(self, demand: ParsedDemand) -> FindFitResponse:
-        demand, leases = await self._checked_demand(demand), self._tenancy.leases
-        publication = await self.feed.get(max_age=0)
+    async def find_fit(self, demand: ParsedDemand) -> pb.FindFitResponse:
+        demand, leases = await self._checked_demand(demand), self.pipeline.leases
+        publication = await self.pipeline.get(max_age=0)
         if leases.releasing:  # A caller who has just released a lease expects to see its memory.
-            publication = await self.feed.get(max_age=0)
+            publication = await self.pipeline.get(max_age=0)
         if publication.error_code:
-            raise _refusal(publication.header.error)
+            raise as_error(publication.header.error)
         fit = leases.find_fit(demand)
-        return FindFitResponse(fits=bool(fit.uuids), uuids=fit.uuids, verdicts=fit.verdicts)
+        return pb.FindFitResponse(fits=bool(fit.uuids), uuids=fit.uuids, verdicts=fit.verdicts)
 
     @asynccontextmanager
     async def hold_lease(
         self, request: LeaseRequest, owner: ProcessRef | None
     ) -> AsyncIterator[ResponseSlot]:
-        if not request.reclaims:  # A reclaim must not lose its place by waiting for the driver.
+        """Wait for a lease and then hold it, for as long as the block runs."""
+        # Checking waits for the driver, which could make a reclaim miss the grace period.
+        if not request.reclaims:
             request.demand = await self._checked_demand(request.demand)
-        await self._tenancy.identify(request.reservation, owner)
-        self._admit_stream()
-        with self._tenancy.leases.hold(request) as responses:
+        await self.pipeline.tenants.identify_owner(request.reservation, owner)
+        self._check_stream_limit()
+        with self.pipeline.leases.hold(request) as responses:
             yield responses
 
-    async def config(self, listen_addresses: Sequence[str], runtime: Runtime) -> GetConfigResponse:
+    async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
         checked_runtime = parse_runtime(runtime)
-        if not (survey := await self._survey()):
+        if not (state := await self._cdi.survey(await self._inventory())):
             cdi = self._cdi.unavailable_report()
         elif checked_runtime.gvisor:
-            cdi = await self._examine(survey.report, checked_runtime)
+            cdi = await self._in_cdi_thread(state.report, checked_runtime)
         else:
-            cdi = survey.default_report
-        header = (await self.feed.get()).header
-        config = GetConfigResponse(
-            gpu_filtering=self._visibility.state, cdi=cdi, time_slicing=self._tenancy.time_slicing()
+            cdi = state.default_report
+        header, tenants = (await self.pipeline.get()).header, self.pipeline.tenants
+        config = pb.GetConfigResponse(
+            gpu_filtering=self.pipeline.visibility.state,
+            cdi=cdi,
+            time_slicing=tenants.replicas.report(),
         )
         server = config.server
-        server.boot_id = self._tenancy.attributor.boot_id
+        server.boot_id = tenants.attributor.boot_id
         server.version = gpustat_svc.__version__
-        server.listen_addresses.extend(listen_addresses)
+        server.listen_addresses.extend(addresses)
         server.poll_interval.FromNanoseconds(round(self.settings.interval * 1e9))
         server.start_time.CopyFrom(header.server_start_time)
         server.simulated = header.simulated
@@ -128,98 +126,90 @@ class Node:
             server.findings.append(header.error)
         return config
 
-    async def filtering(self) -> GpuFiltering:
-        await self.feed.get()
-        return self._visibility.state
-
     async def preview(
-        self, request: PreviewInjectionRequest, *, probe: bool = False
-    ) -> PreviewInjectionResponse:
-        """`probe` allows a look at the paths that the request names. Never for a remote caller."""
+        self, request: pb.PreviewInjectionRequest, *, probe: bool = False
+    ) -> pb.PreviewInjectionResponse:
+        """Return what injecting the request's CDI devices would do.
+
+        With `probe`, the host paths that the request names are checked too. That would let a remote
+        caller find out which files exist, so only the command line sets it.
+        """
         host = self._cdi.new_host_files() if probe else None
-        return await self._examine(preview, request, await self._needed_survey(), host)
+        return await self._in_cdi_thread(preview, request, await self._cdi_state(), host)
 
     def close(self) -> None:
-        """End every stream and lease, and open no more."""
+        """End every stream and lease, and refuse new ones."""
         self._closing = True
-        self._tenancy.leases.close(_shutting_down())
-        for stream in self.feed.streams:
+        self.pipeline.leases.close(_shutting_down())
+        for stream in self._streams:
             stream.end(_shutting_down())
 
-    def _admit_stream(self) -> None:
+    def _offer_to_streams(self, publication: Publication) -> None:
+        # With this tolerance, each stream takes the reading that is nearest to its due time.
+        tolerance = self.pipeline.poller.period / 2
+        for stream in self._streams:
+            stream.offer(publication, tolerance)
+
+    def _check_stream_limit(self) -> None:
         if self._closing:
             raise _shutting_down()
-        count = len(self.feed.streams) + self._tenancy.leases.call_count
-        if count >= (limit := self.settings.max_streams):
-            raise ServiceError(
-                Code.TOO_MANY_STREAMS,
-                f"The server is at its limit of {limit} streams, leases included (--max-streams).",
-            )
+        if len(self._streams) + self.pipeline.leases.call_count >= self.settings.max_streams:
+            limit = f"{self.settings.max_streams} streams, leases included (--max-streams)"
+            raise ServiceError(Code.TOO_MANY_STREAMS, f"The server is at its limit of {limit}.")
 
     async def _checked_demand(self, demand: ParsedDemand) -> ParsedDemand:
-        query = await self._with_uuids(demand.query) if _names_cdi(demand.query) else demand.query
-        publication = await self.feed.get()
-        if not publication.error_code and (problem := selector_problem(publication.gpus, query)):
-            if problem.code == Code.DEVICE_NOT_FOUND and not _can_check(query, publication):
+        """Return the demand with its CDI names resolved, or raise if a selector names no device."""
+        query = await self._resolve_cdi_names(demand.query)
+        publication = await self.pipeline.get()
+        if not publication.error_code and (error := selector_error(publication.gpus, query)):
+            if error.code == Code.DEVICE_NOT_FOUND and not _can_check_selectors(query, publication):
                 raise ServiceError(
-                    Code.NO_READING, f"{problem} It may be one that is yet to answer."
+                    Code.NO_READING, f"{error} It may be a GPU that is not read yet."
                 )
-            raise problem
+            raise error
         return demand._replace(query=query)
 
-    async def _inventory(self) -> Inventory:
-        return take_inventory(await self.feed.get(), self._visibility)
-
-    async def _survey(self) -> CdiState | None:
-        return await self._cdi.survey(await self._inventory())
-
-    async def _needed_survey(self) -> CdiState:
-        if not (survey := await self._survey()):
-            raise _refusal(self._cdi.unavailable_report().findings[0])
-        return survey
-
-    async def _examine(self, work: Callable[..., T], *arguments: object) -> T:
-        async with self._examining:
-            return await anyio.to_thread.run_sync(work, *arguments)
-
-    async def _with_uuids(self, query: Query) -> Query:
-        """A CDI name stands for the GPUs that are behind it when the call opens."""
-        publication = await self.feed.get()
-        if publication.error_code and not _can_check(query, publication):
-            raise _refusal(publication.header.error)
-        uuids = (await self._needed_survey()).uuids
+    async def _resolve_cdi_names(self, query: Query) -> Query:
+        """Return the query with each CDI name replaced by the UUIDs that it stands for now."""
+        if not any("=" in device for device in query.devices):
+            return query
+        publication = await self.pipeline.get()
+        if publication.error_code and not _can_check_selectors(query, publication):
+            raise as_error(publication.header.error)
+        uuids = (await self._cdi_state()).uuids
         devices = (device for name in query.devices for device in uuids.get(name) or [name])
         return query._replace(devices=tuple(dict.fromkeys(devices)))
 
-    def _checked_view(self, publication: Publication, query: Query) -> View:
-        view = publication.view(query)
-        if problem := view.problem:
-            # A copy: raising the shared one would grow its traceback with every call.
-            raise ServiceError(problem.code, str(problem))
-        return view
+    async def _inventory(self) -> Inventory:
+        return take_inventory(await self.pipeline.get(), self.pipeline.visibility)
+
+    async def _cdi_state(self) -> CdiState:
+        if not (state := await self._cdi.survey(await self._inventory())):
+            raise as_error(self._cdi.unavailable_report().findings[0])
+        return state
+
+    async def _in_cdi_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._cdi_lock:
+            return await anyio.to_thread.run_sync(work, *arguments)
 
 
-def _source(settings: NodeSettings, callbacks: SourceCallbacks) -> Source:
-    if settings.simulate:
-        from gpustat_svc.sources.simulated import SimulatedSource
+def _checked_view(publication: Publication, query: Query) -> View:
+    """Return the query's view, or raise if one of its selectors does not name one device."""
+    view = publication.view(query)
+    if error := view.selector_error:
+        # Raising the cached exception itself would lengthen its traceback with every call.
+        raise ServiceError(error.code, str(error))
+    return view
 
-        return SimulatedSource()
-    return NvmlSource(callbacks, settings.pause_file)
 
+def _can_check_selectors(query: Query, publication: Publication) -> bool:
+    """Return whether a selector that matches nothing is certainly wrong.
 
-def _can_check(query: Query, publication: Publication) -> bool:
-    """Whether a selector that matches nothing is surely wrong: its GPU may be yet to answer."""
+    It is not while some GPU has never been read, because the selector may name that GPU.
+    """
     if not publication.gpus:
         return not publication.error_code
     return all(gpu.uuid for gpu in publication.gpus) or all(map(str.isdecimal, query.devices))
-
-
-def _names_cdi(query: Query) -> bool:
-    return any("=" in device for device in query.devices)
-
-
-def _refusal(finding: Finding) -> ServiceError:
-    return ServiceError(Code(finding.code), f"{finding.message} {finding.fix}")
 
 
 def _shutting_down() -> ServiceError:

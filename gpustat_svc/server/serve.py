@@ -1,12 +1,12 @@
-"""The server's life: listen, serve, and leave promptly when told to."""
+"""Starts the gRPC server, and stops it on a signal."""
 
 import logging
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import anyio
 import grpc
-from anyio.abc import TaskStatus
+from anyio.abc import TaskGroup, TaskStatus
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -16,20 +16,22 @@ from gpustat_svc.node.node import Node
 from gpustat_svc.server.handlers import SERVICE, GpuStats
 from gpustat_svc.server.listeners import HttpListener, listening
 from gpustat_svc.server.security import ListenerSecurity
+from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.text import valid_unicode
 
 MAX_REQUEST_BYTES = 1 << 20
-# Streams are ended at once. This is for calls in flight; stalled readers use it all up.
-STOP_GRACE = 0.5
+# How long unary calls get to finish at shutdown. Streams are ended at once.
+STOP_GRACE_SECONDS = 0.5
 
 GRPC_OPTIONS = {
-    # On by default: a second server would bind too, and take some of the connections.
+    # With gRPC's default, a second server could bind the same port and take some connections.
     "grpc.so_reuseport": 0,
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
-    # Past the default of 1,000, gRPC cancels calls of a burst at random.
+    # Above the default of 1,000 pending calls, gRPC cancels calls at random. See
+    # https://github.com/grpc/grpc/blob/master/src/core/server/server.h
     "grpc.server.max_pending_requests": 20_000,
     "grpc.server.max_pending_requests_hard_limit": 30_000,
-    # Frees a dead peer's streams within 20 s. Which timeout applies depends on gRPC's version.
+    # These free a dead peer's streams within 20 s. gRPC's version decides which timeout applies.
     "grpc.keepalive_time_ms": 10_000,
     "grpc.keepalive_timeout_ms": 10_000,
     "grpc.http2.ping_timeout_ms": 10_000,
@@ -46,7 +48,7 @@ log = logging.getLogger(__name__)
 async def serve(
     node: Node, addresses: Sequence[Address], http: Address | None, security: ListenerSecurity
 ) -> None:
-    """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be had."""
+    """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be bound."""
     server = grpc.aio.server(options=list(GRPC_OPTIONS.items()))
     with (
         anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
@@ -55,26 +57,25 @@ async def serve(
         GpuStats(node, [valid_unicode(str(address)) for address in bound]).add_to(server)
         checks = await _add_standard_services(server)
         async with anyio.create_task_group() as tasks:
-            node.feed.on_readable = lambda readable: tasks.start_soon(
-                checks.set, SERVICE, _SERVING if readable else _NOT_SERVING
-            )
+            node.pipeline.subscribe(_readiness_listener(checks, tasks))
             tasks.start_soon(node.run)
             try:
                 await server.start()
                 if http_listener:
                     await tasks.start(_serve_http, node, http_listener)
-                    log.info("HTTP is served on %s.", _places([http_listener.address], security))
+                    log.info("HTTP is served on %s.", _describe([http_listener.address], security))
                 version = gpustat_svc.__version__
-                log.info("gpustat-svc %s is listening on %s.", version, _places(bound, security))
+                log.info("gpustat-svc %s is listening on %s.", version, _describe(bound, security))
                 log.info("Stopping on %s.", (await anext(signals)).name)
             finally:
-                # The worker leaves while the calls do, so that neither waits for the other.
+                # Cancelling first lets the NVML worker exit while the calls are being ended.
                 tasks.cancel_scope.cancel()
                 with anyio.CancelScope(shield=True):
                     node.close()
-                    with anyio.move_on_after(STOP_GRACE):  # It waits for each health watcher.
+                    # This call waits for every health watcher, and one of them may have stalled.
+                    with anyio.move_on_after(STOP_GRACE_SECONDS):
                         await checks.enter_graceful_shutdown()
-                    await server.stop(STOP_GRACE)
+                    await server.stop(STOP_GRACE_SECONDS)
 
 
 async def _add_standard_services(server: grpc.aio.Server) -> "health.aio.HealthServicer":
@@ -86,13 +87,29 @@ async def _add_standard_services(server: grpc.aio.Server) -> "health.aio.HealthS
     return checks
 
 
+def _readiness_listener(
+    checks: "health.aio.HealthServicer", tasks: TaskGroup
+) -> Callable[[Publication], None]:
+    """Return a listener that reports GpuStats as SERVING while the driver can be read."""
+    reported = None
+
+    def listen(publication: Publication) -> None:
+        nonlocal reported
+        if (status := _NOT_SERVING if publication.error_code else _SERVING) != reported:
+            reported = status
+            tasks.start_soon(checks.set, SERVICE, status)
+
+    return listen
+
+
 async def _serve_http(node: Node, listener: HttpListener, task_status: TaskStatus[None]) -> None:
-    from gpustat_svc.server.http.app import serving  # aiohttp takes longer to load than all else.
+    # aiohttp is slow to import, so only a server with --http loads it.
+    from gpustat_svc.server.http.app import serving
 
     async with serving(node, listener):
         task_status.started()
         await anyio.sleep_forever()
 
 
-def _places(bound: Sequence[Address], security: ListenerSecurity) -> str:
+def _describe(bound: Sequence[Address], security: ListenerSecurity) -> str:
     return ", ".join(f"{a} ({security})" if isinstance(a, TcpAddress) else str(a) for a in bound)

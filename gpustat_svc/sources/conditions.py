@@ -1,4 +1,4 @@
-"""The health conditions that a source reports for one GPU."""
+"""The health conditions of a GPU, with their messages."""
 
 from gpustat_svc.errors import ConditionCode
 from gpustat_svc.v1.snapshot_pb2 import Condition
@@ -23,3 +23,9 @@ ROW_REMAP_FAILED = condition(ConditionCode.ROW_REMAP_FAILED, "A bad memory row f
 ROW_REMAP_PENDING = condition(
     ConditionCode.ROW_REMAP_PENDING, "A bad memory row will be remapped at the next GPU reset."
 )
+THERMAL_SLOWDOWN = condition(ConditionCode.THERMAL_SLOWDOWN, "Thermal slowdown is active.")
+POWER_BRAKE = condition(ConditionCode.POWER_BRAKE, "Power brake slowdown is active.")
+ECC_UNCORRECTED = condition(
+    ConditionCode.ECC_UNCORRECTED, "Uncorrected memory errors have occurred since the last reset."
+)
+DEVICE_GONE = condition(ConditionCode.DEVICE_GONE, "A device of this lease no longer exists.")

@@ -1,6 +1,1 @@
-"""From a source's readings to the bytes that callers get.
-
-    poller ─► cache ─► source ─► roster ─► visibility ─► health ─► publication ─► views, streams
-
-`feed` joins the parts.
-"""
+"""The steps from a reading to the bytes that callers receive. `node.pipeline` runs them."""

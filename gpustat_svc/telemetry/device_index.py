@@ -18,7 +18,7 @@ class DeviceIndex:
         # Indices given to latecomers whose own was taken. To NVML and CUDA, they mean other GPUs.
         self.synthetic_indices: set[int] = set()
 
-    def settle(self, reading: Snapshot) -> list[Gpu]:
+    def assign(self, reading: Snapshot) -> list[Gpu]:
         """Every GPU ever seen, in index order: as in this reading, or without readings."""
         listed = self._place(list(reading.gpus))
         # Absence means loss only if the driver got as far as listing its GPUs.

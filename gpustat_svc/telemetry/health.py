@@ -1,39 +1,18 @@
-"""Judges each GPU's health from its readings and XIDs, and remembers what must outlast them."""
+"""Judges each GPU's health from its readings and XIDs. docs/health.md has the rules."""
 
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpustat_svc.errors import ConditionCode
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import conditions
-from gpustat_svc.v1.snapshot_pb2 import (
-    HEALTH_STATE_DEGRADED,
-    HEALTH_STATE_HEALTHY,
-    HEALTH_STATE_UNHEALTHY,
-    HEALTH_STATE_UNKNOWN,
-    MISSING_REASON_FAILED,
-    MISSING_REASON_TIMED_OUT,
-    Condition,
-    Gpu,
-    Xid,
-)
+from gpustat_svc.v1 import snapshot_pb2 as pb
 
 FATAL_XIDS = (48, 64, 74, 79, 95, 119, 120)
-# A program's own fault, as NVIDIA's device plugin also has it. The GPU is fine.
+# These are an application's fault, not the GPU's. NVIDIA's device plugin ignores them too:
+# https://github.com/NVIDIA/k8s-device-plugin/blob/main/internal/rm/health.go
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
-RECENT_XID_COUNT = 8
-SECOND = 1_000_000_000  # Times here are nanoseconds since the epoch.
-DEGRADED_BY_XID_FOR = 600 * SECOND
-# A storm of one XID, or one heard by two workers, is one event.
-REPEAT_WINDOW = SECOND
-
-_UNREACHABLE = {
-    condition.code
-    for condition in (conditions.GPU_LOST, conditions.UNRESPONSIVE, conditions.ACCESS_DENIED)
-}
-_FAULTS = {conditions.ROW_REMAP_FAILED.code, ConditionCode.RECOVERY_REQUIRED}
-_UNHEALTHY = _UNREACHABLE | _FAULTS
 XID_MEANINGS = {
     48: "an uncorrectable memory error",
     63: "a memory row was marked for replacement",
@@ -46,132 +25,147 @@ XID_MEANINGS = {
     119: "the GPU's firmware timed out",
     120: "the GPU's firmware failed",
 }
-_THERMAL_SLOWDOWN = Condition(
-    code=ConditionCode.THERMAL_SLOWDOWN, message="Clocks are lowered to shed heat."
-)
-_POWER_BRAKE = Condition(
-    code=ConditionCode.POWER_BRAKE, message="The power supply has pulled the brake."
-)
-_ECC_UNCORRECTED = Condition(
-    code=ConditionCode.ECC_UNCORRECTED,
-    message="Uncorrected memory errors have occurred since the last reset.",
-)
+RECENT_XID_COUNT = 8
 
-# Lasting conditions, by the field that is missing when the call that shows them fails.
-_SHOWN_BY = {
-    conditions.FIELD: {*_FAULTS, conditions.ROW_REMAP_PENDING.code},
-    "errors.ecc_uncorrected_count": {_ECC_UNCORRECTED.code},
+SECOND_NS = 1_000_000_000
+# An XID that is neither fatal nor an application's leaves the GPU degraded for this long.
+DEGRADED_BY_XID_NS = 600 * SECOND_NS
+# Repeats of an XID within this time are one event. They come from a storm, or from two workers.
+REPEAT_WINDOW_NS = SECOND_NS
+
+_UNREACHABLE = {ConditionCode.GPU_LOST, ConditionCode.UNRESPONSIVE, ConditionCode.ACCESS_DENIED}
+_FAULTS = {ConditionCode.ROW_REMAP_FAILED, ConditionCode.RECOVERY_REQUIRED}
+_UNHEALTHY = _UNREACHABLE | _FAULTS
+# For each field, the conditions that a reading cannot show when that field is missing.
+_CONDITIONS_BY_FIELD = {
+    conditions.FIELD: {*_FAULTS, ConditionCode.ROW_REMAP_PENDING},
+    "errors.ecc_uncorrected_count": {ConditionCode.ECC_UNCORRECTED},
 }
 
 
-@dataclass
-class _Span:
-    first: int
-    last: int
+class HealthTracker:
+    """The health history of every GPU. Times are in nanoseconds since the epoch."""
+
+    def __init__(self, fatal_xids: Collection[int]) -> None:
+        # The key is the UUID, or the index of a GPU whose UUID has never been read.
+        self._histories: dict[str | int, GpuHistory] = defaultdict(lambda: GpuHistory(fatal_xids))
+
+    def update(self, gpus: Sequence[pb.Gpu], sample_time_ns: int) -> None:
+        """Add a reading to the histories, and set each GPU's `health`."""
+        for gpu in gpus:
+            self._histories[gpu.uuid or gpu.index].add_reading(gpu, sample_time_ns)
+        self.write(gpus)
+
+    def add_xid(self, uuid: str, xid: pb.Xid) -> bool:
+        """Record an XID, and return whether it is a new event and not a repeat."""
+        return self._histories[uuid].add_xid(xid)
+
+    def write(self, gpus: Sequence[pb.Gpu]) -> None:
+        """Set each GPU's `health` from its history."""
+        for gpu in gpus:
+            gpu.health.CopyFrom(self._histories[gpu.uuid or gpu.index].health())
 
 
 @dataclass
-class GpuHealth:
-    """One GPU's record."""
+class GpuHistory:
+    """One GPU's conditions and XIDs, including those that must outlast the reading they were in."""
 
     fatal_xids: Collection[int]
-    _answered: bool = False
-    _energy: float | None = None
-    _conditions: dict[str, Condition] = field(default_factory=dict)
-    _xids: dict[int, _Span] = field(default_factory=dict)  # Those that still count.
-    _recent: deque[Xid] = field(default_factory=lambda: deque(maxlen=RECENT_XID_COUNT))
+    _was_read: bool = False
+    _energy_joules: float | None = None
+    _conditions: dict[str, pb.Condition] = field(default_factory=dict)
+    # The XIDs that still affect health, each with the times of its first and last occurrence.
+    _active_xids: dict[int, tuple[int, int]] = field(default_factory=dict)
+    _recent_xids: deque[pb.Xid] = field(default_factory=lambda: deque(maxlen=RECENT_XID_COUNT))
 
-    def hear(self, xid: Xid) -> bool:
-        """Take in an XID, and tell whether it is news."""
-        when = xid.event_time.ToNanoseconds()
+    def add_xid(self, xid: pb.Xid) -> bool:
+        now = xid.event_time.ToNanoseconds()
+        is_repeat = any(
+            seen.code == xid.code and abs(now - seen.event_time.ToNanoseconds()) < REPEAT_WINDOW_NS
+            for seen in self._recent_xids
+        )
         if xid.code in self.fatal_xids or xid.code not in APPLICATION_XIDS:
-            is_new = xid.code not in self._xids
-            self._xids.setdefault(xid.code, _Span(when, when)).last = when
-        else:
-            is_new = False
-        if not is_new and any(
-            seen.code == xid.code and abs(when - seen.event_time.ToNanoseconds()) < REPEAT_WINDOW
-            for seen in self._recent
-        ):
-            return False
-        self._recent.append(xid)
-        return True
+            is_repeat = is_repeat and xid.code in self._active_xids
+            first, _last = self._active_xids.get(xid.code, (now, now))
+            self._active_xids[xid.code] = (first, now)
+        if not is_repeat:
+            self._recent_xids.append(xid)
+        return not is_repeat
 
-    def observe(self, gpu: Gpu, began: int) -> None:
-        """Take in the GPU's entry in a reading that began at this time."""
-        self._answered = was_read(gpu)
+    def add_reading(self, gpu: pb.Gpu, now: int) -> None:
+        self._was_read = was_read(gpu)
         current = {condition.code: condition for condition in _conditions_of(gpu)}
-        for code in self._unrefuted(gpu, current) & self._conditions.keys():
+        for code in self._unobservable(gpu, current) & self._conditions.keys():
             current.setdefault(code, self._conditions[code])
-        was_reset = self._was_reset(gpu, current)
-        for xid, span in list(self._xids.items()):
-            if xid in self.fatal_xids:
-                over = was_reset and span.last < began
-            else:
-                over = began - span.last >= DEGRADED_BY_XID_FOR
-            if over:
-                del self._xids[xid]
+        was_reset = self._detect_reset(gpu, current)
+        for xid, (_first, last) in list(self._active_xids.items()):
+            is_fatal = xid in self.fatal_xids
+            if (was_reset and last < now) if is_fatal else now - last >= DEGRADED_BY_XID_NS:
+                del self._active_xids[xid]
         self._conditions = {
-            code: self._conditions.get(code) or _since(began, code, condition.message)
+            code: self._conditions.get(code) or _starting_at(now, code, condition.message)
             for code, condition in current.items()
         }
 
-    def describe(self, gpu: Gpu) -> None:
-        """Write the verdict into `gpu.health`."""
-        health = gpu.health
-        health.Clear()
-        health.conditions.extend(self._conditions.values())
-        for code, span in self._xids.items():
+    def health(self) -> pb.Health:
+        health = pb.Health(conditions=self._conditions.values(), recent_xids=self._recent_xids)
+        for code, (first, _last) in self._active_xids.items():
             meaning = f": {XID_MEANINGS[code]}" if code in XID_MEANINGS else ""
             message = f"The driver reported XID {code}{meaning}."
-            health.conditions.append(_since(span.first, f"XID_{code}", message))
-        health.recent_xids.extend(self._recent)
-        if self._conditions.keys() & _UNHEALTHY or self._xids.keys() & self.fatal_xids:
-            health.state = HEALTH_STATE_UNHEALTHY
-        elif not self._answered:
-            health.state = HEALTH_STATE_UNKNOWN
+            health.conditions.append(_starting_at(first, f"XID_{code}", message))
+        if self._conditions.keys() & _UNHEALTHY or self._active_xids.keys() & self.fatal_xids:
+            health.state = pb.HEALTH_STATE_UNHEALTHY
+        elif not self._was_read:
+            health.state = pb.HEALTH_STATE_UNKNOWN
         else:
-            health.state = HEALTH_STATE_DEGRADED if health.conditions else HEALTH_STATE_HEALTHY
+            health.state = (
+                pb.HEALTH_STATE_DEGRADED if health.conditions else pb.HEALTH_STATE_HEALTHY
+            )
+        return health
 
-    def _unrefuted(self, gpu: Gpu, current: Collection[str]) -> set[str]:
-        """The conditions that this reading could not have seen end. Silence is not recovery."""
-        if not self._answered:
+    def _unobservable(self, gpu: pb.Gpu, current: Collection[str]) -> set[ConditionCode]:
+        """Return the conditions that this reading could not check. Any that were set stay set."""
+        if not self._was_read:
+            # A new reason why the GPU is unreachable replaces the old reason.
             return _FAULTS if _UNREACHABLE.intersection(current) else _UNHEALTHY
-        if not self._conditions:
-            return set()
-        return {code for field in _failed_fields(gpu) for code in _SHOWN_BY.get(field, ())}
+        fields = _failed_fields(gpu) if self._conditions else ()
+        return {code for field in fields for code in _CONDITIONS_BY_FIELD.get(field, ())}
 
-    def _was_reset(self, gpu: Gpu, current: Collection[str]) -> bool:
-        reset = (
+    def _detect_reset(self, gpu: pb.Gpu, current: Collection[str]) -> bool:
+        """Return whether the GPU was reset since the last reading.
+
+        The signs are that the driver no longer asks for recovery, or that the energy counter fell.
+        """
+        was_reset = (
             ConditionCode.RECOVERY_REQUIRED in self._conditions
             and ConditionCode.RECOVERY_REQUIRED not in current
-            # A call that asked for the reset may merely have come to fail in another way.
+            # If a call failed, it may be the one that asked for recovery, now failing differently.
             and all(field.startswith("processes.") for field in _failed_fields(gpu))
         )
         if gpu.power.HasField("energy_joules"):
-            energy = gpu.power.energy_joules
-            reset = reset or (self._energy is not None and energy < self._energy)
-            self._energy = energy
-        return reset
+            before, self._energy_joules = self._energy_joules, gpu.power.energy_joules
+            was_reset = was_reset or (before is not None and self._energy_joules < before)
+        return was_reset
 
 
-def _conditions_of(gpu: Gpu) -> Iterator[Condition]:
+def _conditions_of(gpu: pb.Gpu) -> Iterator[pb.Condition]:
+    """Yield the conditions that the source reported, and those that follow from its readings."""
     yield from gpu.health.conditions
     reasons = gpu.clocks.throttle_reasons
     if "sw_thermal_slowdown" in reasons or "hw_thermal_slowdown" in reasons:
-        yield _THERMAL_SLOWDOWN
+        yield conditions.THERMAL_SLOWDOWN
     if "hw_power_brake_slowdown" in reasons:
-        yield _POWER_BRAKE
+        yield conditions.POWER_BRAKE
     if gpu.errors.ecc_uncorrected_count:
-        yield _ECC_UNCORRECTED
+        yield conditions.ECC_UNCORRECTED
 
 
-def _failed_fields(gpu: Gpu) -> list[str]:
-    failures = (MISSING_REASON_FAILED, MISSING_REASON_TIMED_OUT)
+def _failed_fields(gpu: pb.Gpu) -> list[str]:
+    failures = (pb.MISSING_REASON_FAILED, pb.MISSING_REASON_TIMED_OUT)
     return [missing.field for missing in gpu.missing if missing.reason in failures]
 
 
-def _since(start: int, code: str, message: str) -> Condition:
-    condition = Condition(code=code, message=message)
-    condition.start_time.FromNanoseconds(start)
+def _starting_at(start_ns: int, code: str, message: str) -> pb.Condition:
+    condition = pb.Condition(code=code, message=message)
+    condition.start_time.FromNanoseconds(start_ns)
     return condition

@@ -6,7 +6,7 @@ from functools import cached_property
 from gpustat_svc.errors import ServiceError
 from gpustat_svc.telemetry.projection import keep_only
 from gpustat_svc.telemetry.query import Query
-from gpustat_svc.telemetry.selection import select, selector_problem, summarize
+from gpustat_svc.telemetry.selection import select, selector_error, summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
@@ -33,9 +33,9 @@ class View:
         self.payload = response.SerializeToString()
 
     @cached_property
-    def problem(self) -> ServiceError | None:
+    def selector_error(self) -> ServiceError | None:
         """What a new call is told. An open stream carries on when its device goes away."""
-        return selector_problem(self._visible, self._query)
+        return selector_error(self._visible, self._query)
 
     @cached_property
     def content(self) -> bytes:
@@ -52,11 +52,15 @@ class Publication:
     """Neither the header nor the GPUs may change once they are here."""
 
     def __init__(
-        self, header: Snapshot, gpus: Sequence[Gpu], began: float, previous: "Publication | None"
+        self,
+        header: Snapshot,
+        gpus: Sequence[Gpu],
+        started_at: float,
+        previous: "Publication | None",
     ) -> None:
         self.header = header  # All of the snapshot but its GPUs and summary.
         self.gpus = gpus
-        self.began = began  # Its reading's sample_time, on the monotonic clock.
+        self.started_at = started_at  # Its reading's sample_time, on the monotonic clock.
         self.error_code = header.error.code
         health_summaries = {
             gpu.index: (gpu.health.state, tuple(c.code for c in gpu.health.conditions))

@@ -40,7 +40,7 @@ def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     return gpus
 
 
-def selector_problem(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
+def selector_error(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
     """Why the first selector that does not name one device fails to."""
     for text in query.devices:
         found = _meanings(text, gpus)

@@ -1,50 +1,53 @@
-"""Single flight: however many ask for a reading, one read at a time serves them all."""
+"""Lets any number of callers who need a new reading share one read of the driver."""
 
 import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
 
-MIN_SPACING = 0.05
+# Reads start at least this far apart, however many callers ask for new ones.
+MIN_SPACING_SECONDS = 0.05
 
 
 class SingleFlight:
-    """Reads belong to `run`'s task, so a caller that leaves cancels nothing.
+    """Runs one read at a time. Times are on the monotonic clock.
 
-    Times are on the monotonic clock. `read` is told when it began.
+    Reads run in the task of `run`, so a caller that is cancelled does not cancel the read.
     """
 
-    def __init__(self, read: Callable[[float], Awaitable[None]]) -> None:
-        self._read = read
-        self._began = -math.inf  # The read in flight, or else the last one.
+    def __init__(self) -> None:
+        self._started_at = -math.inf  # The start of the read in flight, or else of the last one.
+        # The callers who wait for the read in flight (None between reads), and for the next one.
         self._in_flight: list[asyncio.Future[None]] | None = None
         self._next: list[asyncio.Future[None]] = []
-        self._wanted = asyncio.Event()
+        self._requested = asyncio.Event()
 
     def request(self) -> None:
-        """See to it that a read begins after now."""
-        self._wanted.set()
+        """Make sure that a read starts after now, without waiting for it."""
+        self._requested.set()
 
     def wait(self, not_before: float) -> Awaitable[None]:
-        """Wait for the end of a read that began at or after this time."""
+        """Wait for the end of a read that started at or after this time."""
         waiter = asyncio.get_running_loop().create_future()
-        if self._in_flight is not None and self._began >= not_before:
+        if self._in_flight is not None and self._started_at >= not_before:
             self._in_flight.append(waiter)
         else:
             self._next.append(waiter)
-            self._wanted.set()
+            self.request()
         return waiter
 
-    async def run(self) -> None:
+    async def run(self, read: Callable[[float], Awaitable[None]]) -> None:
+        """Call `read` with the current time whenever a read is requested, until cancelled."""
         while True:
-            await self._wanted.wait()
-            # A loop, because the event loop's timers are coarser than this clock.
-            while (early := self._began + MIN_SPACING - time.monotonic()) > 0:  # noqa: ASYNC110
-                await asyncio.sleep(max(early, 0.001))
-            self._wanted.clear()
+            await self._requested.wait()
+            earliest = self._started_at + MIN_SPACING_SECONDS
+            # One sleep can end too early, because the event loop's timers count whole milliseconds.
+            while (remaining := earliest - time.monotonic()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(max(remaining, 0.001))
+            self._requested.clear()
             self._in_flight, self._next = self._next, []
-            self._began = time.monotonic()
-            await self._read(self._began)
+            self._started_at = time.monotonic()
+            await read(self._started_at)
             waiters, self._in_flight = self._in_flight, None
             for waiter in waiters:
                 if not waiter.done():

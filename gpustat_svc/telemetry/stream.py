@@ -1,4 +1,4 @@
-"""One subscriber: decides which publications it gets, and holds at most one that is unsent."""
+"""Chooses the snapshots that one WatchSnapshots call receives."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -8,70 +8,84 @@ from gpustat_svc.errors import ServiceError
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.query import Query
 
-HEARTBEAT = 30.0
+# A `changes_only` stream gets a snapshot this often, even if nothing changes.
+HEARTBEAT_SECONDS = 30.0
 
 
 class StreamOptions(NamedTuple):
+    """When a stream wants snapshots, as in WatchSnapshotsRequest."""
+
     interval: float
     changes_only: bool = False
 
     @property
     def poll_period(self) -> float:
-        return min(self.interval, HEARTBEAT) if self.changes_only else self.interval
+        """The longest time between two readings that still serves the stream."""
+        return min(self.interval, HEARTBEAT_SECONDS) if self.changes_only else self.interval
 
 
 class Stream:
-    """It has no timer: readings come at least as often as it needs, and it picks from those."""
+    """One open WatchSnapshots call.
 
-    def __init__(self, query: Query, pace: StreamOptions, first: Publication) -> None:
-        self.pace = pace
+    It has no timer, but is offered every publication and takes those that are due. It holds at most
+    one unsent snapshot, so a slow reader skips snapshots and uses no more memory.
+    """
+
+    def __init__(self, query: Query, options: StreamOptions, first: Publication) -> None:
+        self._options = options
         self._query = query
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[bytes] | None = None
-        self._ending: ServiceError | None = None
-        self._view = first.view(query)  # The last that it was given.
+        self._end_reason: ServiceError | None = None
+        self._view = first.view(query)  # The last snapshot that it took.
         self._unsent = True
-        self._sent_at = first.began
-        self._due = first.began + pace.interval
+        self._taken_at = first.started_at
+        self._due_at = first.started_at + options.interval
         self._health_summaries = first.health_summaries
         self._error_code = first.error_code
 
     def next(self) -> Awaitable[bytes]:
-        """The next response to send. Raises ServiceError once the stream is ended."""
+        """Wait for the next serialized response. Raises ServiceError once the stream has ended."""
         waiter = self._waiter = self._loop.create_future()
-        if self._unsent or self._ending:
+        if self._unsent or self._end_reason:
             self._wake()
         return waiter
 
-    def offer(self, publication: Publication, slack: float) -> None:
-        """`slack` is how early a reading may be and still be the nearest to a due time."""
-        began = publication.began
-        due = began + slack >= self._due
-        news = (
+    def offer(self, publication: Publication, tolerance: float) -> None:
+        """Take the publication if one is due, or if it shows a change of health or of outage.
+
+        A publication that is early by at most `tolerance` seconds counts as on time.
+        """
+        started_at = publication.started_at
+        due = started_at + tolerance >= self._due_at
+        urgent = (
             publication.health_summaries is not self._health_summaries
             or publication.error_code != self._error_code
-        ) and self._concerns_me(publication)
-        interval, changes_only = self.pace
-        heartbeat = changes_only and began + slack >= self._sent_at + HEARTBEAT
-        if not (due or news or heartbeat):
+        ) and self._note_health_change(publication)
+        interval, changes_only = self._options
+        heartbeat = changes_only and started_at + tolerance >= self._taken_at + HEARTBEAT_SECONDS
+        if not (due or urgent or heartbeat):
             return
         view = publication.view(self._query)
         if changes_only and not heartbeat and view.content == self._view.content:
             return
         if due:
-            on_time = began - self._due <= slack
-            self._due = (self._due if on_time else began) + interval
-        self._sent_at = began
+            on_time = started_at - self._due_at <= tolerance
+            self._due_at = (self._due_at if on_time else started_at) + interval
+        self._taken_at = started_at
         self._view = view
         self._unsent = True
         self._wake()
 
     def end(self, reason: ServiceError) -> None:
-        self._ending = reason
+        self._end_reason = reason
         self._wake()
 
-    def _concerns_me(self, publication: Publication) -> bool:
-        """Whether the error changed, or the health of a GPU that is listed or just was."""
+    def _note_health_change(self, publication: Publication) -> bool:
+        """Record the publication's health and outage, and return whether the caller must be told.
+
+        Health matters for the GPUs that the stream lists now, and for those that it listed last.
+        """
         before, self._health_summaries = self._health_summaries, publication.health_summaries
         error_before, self._error_code = self._error_code, publication.error_code
         listed = self._view.indices | publication.view(self._query).indices
@@ -82,8 +96,8 @@ class Stream:
     def _wake(self) -> None:
         if not (waiter := self._waiter) or waiter.done():
             return
-        if self._ending:
-            waiter.set_exception(self._ending)
+        if self._end_reason:
+            waiter.set_exception(self._end_reason)
         else:
             self._unsent = False
             waiter.set_result(self._view.payload)

@@ -32,6 +32,9 @@ def attribution_of(pid):
     return Attribution(tuple((owner,) for owner in LINEAGES[pid]), workload)
 
 
+ATTRIBUTIONS = {pid: attribution_of(pid) for pid in LINEAGES}
+
+
 @dataclass(eq=False)
 class Caller:
     size: int
@@ -55,7 +58,7 @@ class History:
 
     def boot(self):
         self.leases = Leases(GRACE, lambda: None, lambda: self.now)
-        self.leases.open()
+        self.leases.start_grace_period()
         self.grace_ends = self.now + GRACE
 
     def dial(self, caller, **details):
@@ -128,9 +131,9 @@ class History:
             gpu.memory.used_bytes = sum(self.use[uuid].values())
             for pid, size in self.use[uuid].items():
                 gpu.processes.add(pid=pid, used_bytes=size)
-        ledger = Ledger(list(snapshot.gpus), attribution_of, Placements())
-        self.leases.settle(ledger, snapshot, began or self.now)
-        ledger.describe(None)
+        ledger = Ledger(list(snapshot.gpus), ATTRIBUTIONS, Placements())
+        self.leases.apply(ledger, snapshot, began or self.now)
+        ledger.write_sharing()
         return snapshot.gpus
 
     def is_privileged(self, caller):
@@ -141,8 +144,7 @@ class History:
         holders = [caller for caller in holders if uuid in caller.request.uuids]
         owners = {caller.owner for caller in holders}
         payers = {
-            pid: next((o for o in responses if o in owners), "")
-            for pid, responses in LINEAGES.items()
+            pid: next((o for o in lineage if o in owners), "") for pid, lineage in LINEAGES.items()
         }
         return sum(
             max(

@@ -12,7 +12,7 @@ readings = st.lists(st.tuples(st.sampled_from("abcdef"), st.booleans()), unique_
 
 @given(st.lists(readings, max_size=8))
 def test_an_index_never_passes_from_one_gpu_to_another(history):
-    roster = DeviceIndex()
+    index = DeviceIndex()
     owners = {}
     for entries in history:
         gpus = [
@@ -21,13 +21,13 @@ def test_an_index_never_passes_from_one_gpu_to_another(history):
             else unreadable_gpu(index, "", MISSING_REASON_FAILED, GPU_LOST)
             for index, (uuid, answers) in enumerate(entries)
         ]
-        settled = roster.settle(Snapshot(gpus=gpus))
+        listed = index.assign(Snapshot(gpus=gpus))
 
-        assert [gpu.index for gpu in settled] == list(range(len(settled)))
-        named = {gpu.index: gpu.uuid for gpu in settled if gpu.uuid}
+        assert [gpu.index for gpu in listed] == list(range(len(listed)))
+        named = {gpu.index: gpu.uuid for gpu in listed if gpu.uuid}
         assert owners.items() <= named.items()
         assert len(set(named.values())) == len(named)
-        assert {gpu.uuid for gpu in settled if was_read(gpu)} == {
+        assert {gpu.uuid for gpu in listed if was_read(gpu)} == {
             u for u, answers in entries if answers
         }
         owners = named

@@ -1,6 +1,6 @@
 import pytest
 
-from gpustat_svc.telemetry.health import FATAL_XIDS, SECOND, GpuHealth
+from gpustat_svc.telemetry.health import FATAL_XIDS, SECOND_NS, GpuHistory
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
 from tests.harness import codes, eventually, first
@@ -171,18 +171,16 @@ def test_a_hidden_gpus_xid_leaves_no_trace(machine, serve):
 def hear(health, code, seconds):
     xid = pb.Xid(code=code)
     xid.event_time.FromSeconds(seconds)
-    return health.hear(xid)
+    return health.add_xid(xid)
 
 
 def state_at(health, seconds):
-    gpu = pb.Gpu()
-    health.observe(gpu, seconds * SECOND)
-    health.describe(gpu)
-    return gpu.health.state
+    health.add_reading(pb.Gpu(), seconds * SECOND_NS)
+    return health.health().state
 
 
 def test_other_xids_degrade_for_ten_minutes_after_the_last():
-    health = GpuHealth(FATAL_XIDS)
+    health = GpuHistory(FATAL_XIDS)
     hear(health, 94, 0)
     hear(health, 94, 100)
     assert [state_at(health, seconds) for seconds in (101, 699, 700)] == [
@@ -193,13 +191,13 @@ def test_other_xids_degrade_for_ten_minutes_after_the_last():
 
 
 def test_time_alone_never_clears_a_fatal_xid():
-    health = GpuHealth(FATAL_XIDS)
+    health = GpuHistory(FATAL_XIDS)
     hear(health, 79, 0)
     assert state_at(health, 365 * 86400) == UNHEALTHY
 
 
 def test_a_storm_of_one_xid_is_news_once_a_second():
-    health = GpuHealth(FATAL_XIDS)
+    health = GpuHistory(FATAL_XIDS)
     assert [hear(health, 31, second) for second in (0, 0, 0, 1, 1)] == [
         True,
         False,

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpustat_client import AsyncClient
-from gpustat_svc.telemetry.single_flight import MIN_SPACING, SingleFlight
+from gpustat_svc.telemetry.single_flight import MIN_SPACING_SECONDS, SingleFlight
 from tests.harness import TIMEOUT_SECONDS
 
 
@@ -15,9 +15,9 @@ class Reads:
     def __init__(self):
         self.began = asyncio.Queue()
         self.end = asyncio.Semaphore(0)
-        self.cache = SingleFlight(self._read)
+        self.cache = SingleFlight()
 
-    async def _read(self, began):
+    async def read(self, began):
         self.began.put_nowait(began)
         await self.end.acquire()
 
@@ -25,7 +25,7 @@ class Reads:
 @pytest.fixture
 async def reads():
     reads = Reads()
-    task = asyncio.create_task(reads.cache.run())
+    task = asyncio.create_task(reads.cache.run(reads.read))
     yield reads
     task.cancel()
 
@@ -36,7 +36,7 @@ async def test_a_read_in_flight_serves_only_those_it_is_new_enough_for(reads):
     content, demanding = reads.cache.wait(began), reads.cache.wait(began + 1e-6)
     reads.end.release()
     await content
-    assert await reads.began.get() >= began + MIN_SPACING
+    assert await reads.began.get() >= began + MIN_SPACING_SECONDS
     assert not demanding.done()
     reads.end.release()
     await demanding
@@ -62,7 +62,8 @@ async def test_callers_who_want_new_readings_share_them(serve):
         times = sorted(set(await asyncio.gather(*(ask() for _ in range(300)))))
     assert len(times) < 100
     assert all(
-        later - earlier > 0.9e9 * MIN_SPACING for earlier, later in itertools.pairwise(times)
+        later - earlier > 0.9e9 * MIN_SPACING_SECONDS
+        for earlier, later in itertools.pairwise(times)
     )
 
 

@@ -1,17 +1,17 @@
-"""Which of the server's devices the caller may use.
+"""Finds which of the server's devices the user of `run` may use.
 
-The caller's indices need not be the server's: under Slurm or in a container, its GPU 0 is the first
-that it can open. So the driver is asked from here, and the server's numbering is only a fallback.
+The user's indices can differ from the server's: under Slurm or in a container, GPU 0 is the first
+that the user can open. So NVML is read from this process, and the server's indices are a fallback.
 """
 
-import asyncio
-import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
 from gpustat_client import Client
+from gpustat_svc.cli.oneshot import ask_once
+from gpustat_svc.sources.source import SourceCallbacks
 from gpustat_svc.telemetry.visibility import VARIABLE, Visibility
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
@@ -19,35 +19,30 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 
 def read_locally(environment: Mapping[str, str]) -> list[str] | None:
-    """The UUIDs that a CUDA program would find here. None if the driver cannot be read."""
+    """Return the UUIDs that a CUDA program would find here, or None if NVML cannot be read."""
     from gpustat_svc.sources.nvml import NvmlSource
-    from gpustat_svc.telemetry.feed import Feed
-    from gpustat_svc.telemetry.publisher import Publisher
 
-    async def read() -> list[str] | None:
-        feed = Feed(NvmlSource, Publisher(Visibility(environment, "cuda")), interval=3600)
-        running = asyncio.create_task(feed.run())
-        try:
-            publication = await feed.get()
-            return None if publication.error_code else _uuids(publication.gpus)
-        finally:
-            running.cancel()
-            await asyncio.wait([running])
-
-    logging.getLogger("gpustat_svc").setLevel(logging.CRITICAL)
-    return asyncio.run(read())
+    reading = ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)
+    if reading.HasField("error"):
+        return None
+    return _uuids(Visibility(environment, "cuda").apply(reading.gpus, reading.driver_version))
 
 
 def narrowed(
     devices: Sequence[str], local: Sequence[str] | None, client: Client, config: GetConfigResponse
 ) -> Sequence[str]:
-    """Selectors for those of `devices`, or of all devices, that the caller may use."""
+    """Return selectors for those of `devices` that the user may use. No devices means all.
+
+    `local` is the result of `read_locally`.
+    """
     if config.server.simulated:
         local = None
     if local is None and VARIABLE not in os.environ:
         return devices
     if local is None:
-        local = _by_the_servers_numbers(client.snapshot(), config.gpu_filtering.total_system_gpus)
+        local = _allowed_by_server_indices(
+            client.snapshot(), config.gpu_filtering.total_system_gpus
+        )
     offered = _uuids(client.snapshot(devices=devices).gpus)
     if not (allowed := [uuid for uuid in offered if uuid in local]):
         value = os.environ.get(VARIABLE)
@@ -57,11 +52,12 @@ def narrowed(
     return devices if allowed == offered and VARIABLE not in os.environ else allowed
 
 
-def _by_the_servers_numbers(snapshot: Snapshot, total: int) -> list[str]:
+def _allowed_by_server_indices(snapshot: Snapshot, total: int) -> list[str]:
+    """Return the UUIDs that CUDA_VISIBLE_DEVICES allows if its indices are the server's."""
     shown = {gpu.index: gpu for gpu in snapshot.gpus}
-    # To CUDA, an index that is hidden from the server is no mistake, and does not end the list.
-    roster = [shown.get(index) or Gpu(index=index) for index in range(total)]
-    return _uuids(Visibility(os.environ, "cuda").apply(roster, snapshot.driver_version))
+    # GPUs that the server hides get placeholders, because an unknown index would end CUDA's list.
+    gpus = [shown.get(index) or Gpu(index=index) for index in range(total)]
+    return _uuids(Visibility(os.environ, "cuda").apply(gpus, snapshot.driver_version))
 
 
 def _uuids(gpus: Iterable[Gpu]) -> list[str]:

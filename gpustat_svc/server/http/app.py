@@ -1,4 +1,4 @@
-"""The routes, and the HTTP server's life."""
+"""The HTTP server and its routes."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,11 +16,12 @@ from gpustat_svc.telemetry.publication import Publication
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-STOP_GRACE = 0.25
+STOP_GRACE_SECONDS = 0.25
 
 
 @asynccontextmanager
 async def serving(node: Node, listener: HttpListener) -> AsyncIterator[None]:
+    """Serve HTTP for as long as the block runs."""
     routes = _Routes(node, listener)
     app = web.Application(middlewares=[_errors_as_json])
     app.router.add_get("/metrics", routes.metrics)
@@ -29,7 +30,7 @@ async def serving(node: Node, listener: HttpListener) -> AsyncIterator[None]:
     app.router.add_get("/gpu/summary", partial(routes.readings, statistics.summary))
     app.router.add_get("/health", routes.health)
     app.router.add_get("/config", routes.config)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE_SECONDS)
     await runner.setup()
     try:
         for socket in listener.sockets:
@@ -47,28 +48,29 @@ class _Routes:
         self._rendered: tuple[Publication, bytes] | None = None
 
     async def metrics(self, _request: web.Request) -> web.Response:
-        """It answers without a driver too, so that the outage can be alerted on."""
-        publication = await self._node.feed.get()
+        """Return the metrics, also during an outage, so that an alert can fire on it."""
+        publication = await self._node.pipeline.get()
         if not self._rendered or self._rendered[0] is not publication:
-            self._rendered = publication, metrics.render(publication, self._node.feed.previous)
-        body = self._rendered[1] + metrics.render_age(time.monotonic() - publication.began)
+            self._rendered = publication, metrics.render(publication, self._node.pipeline.previous)
+        body = self._rendered[1] + metrics.render_age(time.monotonic() - publication.started_at)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def readings(
-        self, shape: Callable[[Publication], dict[str, Any]], _request: web.Request
+        self, to_json: Callable[[Publication], dict[str, Any]], _request: web.Request
     ) -> web.Response:
-        publication = await self._node.feed.get()
+        publication = await self._node.pipeline.get()
         if publication.error_code:
             return web.json_response(statistics.failure(publication), status=503)
-        return web.json_response(shape(publication))
+        return web.json_response(to_json(publication))
 
     async def health(self, _request: web.Request) -> web.Response:
-        publication = await self._node.feed.get()
+        publication = await self._node.pipeline.get()
         status = 503 if publication.error_code else 200
         return web.json_response(statistics.health(publication), status=status)
 
     async def config(self, _request: web.Request) -> web.Response:
-        filtering, interval = await self._node.filtering(), self._node.settings.interval
+        await self._node.pipeline.get()  # The GPUs are only counted by the first reading.
+        filtering, interval = self._node.pipeline.visibility.state, self._node.settings.interval
         return web.json_response(statistics.config(self._address, interval, filtering))
 
 

@@ -70,7 +70,7 @@ def add_series(out: Exposition, publication: Publication, previous: Publication 
                 out.add(series, {**labels, **mig_labels}, size and size // (1 << 20))
         _add_xid(out, gpu, labels)
         if previous and gpu.uuid in earlier:
-            seconds = publication.began - previous.began
+            seconds = publication.started_at - previous.started_at
             out.add(_NVLINK, labels, _nvlink_rate(gpu, earlier[gpu.uuid], seconds))
 
 

@@ -30,11 +30,11 @@ class ProcessNames:
 
     async def fill(self, gpus: Sequence[pb.Gpu]) -> None:
         """Set each process's name and user, or list those fields as missing."""
-        await self._cache.refresh({process.pid for gpu in gpus for process in gpu.processes})
+        by_pid = await self._cache.get({process.pid for gpu in gpus for process in gpu.processes})
         for gpu in gpus:
             reason = None
             for process in gpu.processes:
-                if (names := self._cache.get(process.pid)).missing_reason:
+                if (names := by_pid[process.pid]).missing_reason:
                     reason = names.missing_reason
                 else:
                     process.name, process.user = names.process, names.user

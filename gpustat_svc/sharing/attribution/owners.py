@@ -46,14 +46,12 @@ class _ProcessStat(NamedTuple):
     parent_pid: int
 
 
-def owners_of(workload: Workload) -> Iterator[Owner]:
-    """Yield each key under which a workload can own a lease, the most exact first."""
-    if workload.pod_uid:
-        yield "uid", workload.pod_uid
-    if workload.pod_namespace and workload.pod_name:
-        yield "pod", workload.pod_namespace, workload.pod_name
-    if workload.slurm_job_id:
-        yield "job", workload.slurm_job_id
+def owners_of(workload: Workload | None) -> tuple[Owner, ...]:
+    """Return each key under which a workload can own a lease, the most exact first."""
+    if not workload:
+        return ()
+    pod = ("pod", workload.pod_namespace, workload.pod_name)
+    return tuple(filter(all, (("uid", workload.pod_uid), pod, ("job", workload.slurm_job_id))))
 
 
 class Attributor:
@@ -100,7 +98,7 @@ class Attributor:
         attributions = {}
         for pid in pids:
             workload = workloads.get(pid)
-            owners = (*_ancestry(pid, stat), *(owners_of(workload) if workload else ()))
+            owners = (*_ancestry(pid, stat), *owners_of(workload))
             is_unnamed_pod = workload and workload.pod_uid and not workload.pod_name
             certain = pid in workloads and not is_unnamed_pod
             attributions[pid] = Attribution(owners, workload, certain)

@@ -31,11 +31,8 @@ class PidCache(Generic[T]):
         self._job: asyncio.Future[Mapping[int, T]] | None = None
         self._job_started_at = 0.0
 
-    def get(self, pid: int) -> T:
-        return self._entries.get(pid, self._default)[1]
-
-    async def refresh(self, pids: Collection[int]) -> None:
-        """Look up those of these PIDs that are new or stale, and forget every other PID."""
+    async def get(self, pids: Collection[int]) -> dict[int, T]:
+        """Return a value for each PID, after looking up new and stale ones. Others are dropped."""
         now = time.monotonic()
         ages = {pid: now - self._entries.get(pid, self._default)[0] for pid in pids}
         if not self._job and (stale := [pid for pid in pids if ages[pid] >= REFRESH_AFTER_SECONDS]):
@@ -50,3 +47,4 @@ class PidCache(Generic[T]):
             for pid, entry in self._entries.items()
             if pid in pids and now - entry[0] < EXPIRE_AFTER_SECONDS
         }
+        return {pid: self._entries.get(pid, self._default)[1] for pid in pids}

@@ -1,0 +1,149 @@
+"""The way from the driver to a published snapshot. Start at `Pipeline._take_reading`."""
+
+import copy
+import math
+import socket
+import time
+from collections.abc import Callable, Mapping
+
+import anyio
+
+from gpustat_svc.capacity.leases import Leases
+from gpustat_svc.capacity.ledger import Ledger
+from gpustat_svc.errors import ConditionCode
+from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.node.tenants import Tenants
+from gpustat_svc.sources.nvml import NvmlSource
+from gpustat_svc.sources.simulated import SimulatedSource
+from gpustat_svc.sources.source import Source, SourceCallbacks
+from gpustat_svc.telemetry.device_index import DeviceIndex
+from gpustat_svc.telemetry.health import HealthTracker
+from gpustat_svc.telemetry.poller import Poller
+from gpustat_svc.telemetry.publication import Publication
+from gpustat_svc.telemetry.single_flight import SingleFlight
+from gpustat_svc.telemetry.visibility import Visibility
+from gpustat_svc.text import valid_unicode
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Snapshot, Xid
+
+# In these situations the driver is polled at least this often, whatever --interval says.
+PERIOD_WITH_QUEUE_SECONDS = 0.1  # Freed memory should go to the next waiter quickly.
+PERIOD_WHILE_LATE_SECONDS = 0.25  # A GPU that missed a reading should soon prove hung or healthy.
+PERIOD_WHILE_FAILING_SECONDS = 1.0  # The end of an outage or a hang should soon be noticed.
+
+
+class Pipeline:
+    """Takes readings, turns each into a `Publication`, and passes that to its listeners."""
+
+    def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
+        self._reads = SingleFlight()
+        self.poller = Poller(self._reads.request, settings.interval)
+        callbacks = SourceCallbacks(self._on_xid, self._reads.request)
+        self._source: Source = (
+            SimulatedSource() if settings.simulate else NvmlSource(callbacks, settings.pause_file)
+        )
+        self._index = DeviceIndex()
+        self.visibility = Visibility(environment, settings.visibility_rule)
+        self._health = HealthTracker(settings.fatal_xids)
+        self.tenants = Tenants(settings, self.visibility.state)
+        self.leases = Leases(settings.lease_grace, self._reads.request)
+        self._listeners: list[Callable[[Publication], None]] = []
+        self._latest: Publication | None = None
+        # The last publication of the reading before the latest. Rates are computed against it.
+        self.previous: Publication | None = None
+        self._constant_fields = Snapshot(
+            # In a pod, the host name is the pod's. By convention, NODE_NAME holds the node's.
+            hostname=valid_unicode(environment.get("NODE_NAME") or socket.gethostname()),
+            filtering_active=self.visibility.state.filtering_active,
+        )
+        self._constant_fields.server_start_time.FromNanoseconds(time.time_ns())
+
+    def subscribe(self, listener: Callable[[Publication], None]) -> None:
+        """Have a function called with each publication. It must not block."""
+        self._listeners.append(listener)
+
+    async def run(self) -> None:
+        """Poll, and take the readings that callers ask for, until cancelled."""
+        self.leases.start_grace_period()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.poller.run)
+            tasks.start_soon(self._source.run)
+            tasks.start_soon(self.tenants.run, self._reads.request)
+            tasks.start_soon(self._reads.run, self._take_reading)
+
+    async def get(self, max_age: float | None = None) -> Publication:
+        """Return the latest publication, after a new reading if it is older than `max_age`."""
+        not_before = -math.inf if max_age is None else time.monotonic() - max_age
+        while not self._latest or self._latest.started_at < not_before:
+            await self._reads.wait(not_before)
+        return self._latest
+
+    async def _take_reading(self, started_at: float) -> None:
+        """Take one reading and publish it. `started_at` is now, on the monotonic clock."""
+        sample_time_ns = time.time_ns()
+
+        # 1. Read the driver, and look up the processes that it lists. No later step awaits, so an
+        #    XID or a lease request cannot arrive between two of them.
+        reading = await self._source.read()
+        await self.tenants.look_up_processes(reading)
+
+        # 2. Index: give each GPU its permanent index, and list those that have vanished.
+        gpus = self._index.assign(reading)
+
+        # 3. Filter: drop what CUDA_VISIBLE_DEVICES hides, so that no later step can reveal it.
+        gpus = self.visibility.apply(gpus, reading.driver_version, self._index.synthetic_indices)
+
+        # 4. Health: judge each GPU by this reading and by its earlier faults.
+        self._health.update(gpus, sample_time_ns)
+
+        # 5. Tenants: open an account for each device, with the pods and jobs that use it.
+        ledger = self.tenants.open_ledger(gpus)
+
+        # 6. Leases: charge the held ones to the accounts, and serve the queue from what is left.
+        header = self._header(reading, sample_time_ns)
+        self.leases.apply(ledger, header, started_at)
+
+        # 7. Publish.
+        self.previous = self._latest
+        self._publish(header, ledger, started_at)
+
+    def _on_xid(self, uuid: str, xid: Xid) -> None:
+        """Repeat steps 4 to 7 on the latest reading, because a faulty GPU can hang the next one."""
+        is_new, latest = self._health.add_xid(uuid, xid), self._latest
+        # An XID on a hidden GPU must not even change the sequence number.
+        if is_new and latest and any(gpu.uuid == uuid for gpu in latest.gpus):
+            header, gpus = copy.deepcopy(latest.header), copy.deepcopy(latest.gpus)
+            self._health.write(gpus)
+            ledger = self.tenants.open_ledger(gpus)
+            self.leases.apply(ledger, header, latest.started_at)
+            self._publish(header, ledger, latest.started_at)
+
+    def _header(self, reading: Snapshot, sample_time_ns: int) -> Snapshot:
+        """Return the fields of a snapshot that are about the node and not about one GPU."""
+        header = Snapshot(
+            driver_version=reading.driver_version,
+            cuda_version=reading.cuda_version,
+            simulated=reading.simulated,
+            error=reading.error if reading.HasField("error") else None,
+        )
+        header.MergeFrom(self._constant_fields)
+        header.sample_time.FromNanoseconds(sample_time_ns)
+        return header
+
+    def _publish(self, header: Snapshot, ledger: Ledger, started_at: float) -> None:
+        ledger.write_sharing()
+        header.sequence = self._latest.header.sequence + 1 if self._latest else 1
+        self._latest = Publication(header, ledger.gpus, started_at, self._latest)
+        for listener in self._listeners:
+            listener(self._latest)
+        self.poller.set_urgent_period(self._urgent_period(self._latest))
+
+    def _urgent_period(self, publication: Publication) -> float:
+        """Return the longest time that may pass before the next reading, in the node's state."""
+        if self.leases.has_queue:
+            return PERIOD_WITH_QUEUE_SECONDS
+        summaries = publication.health_summaries.values()
+        any_hung = any(ConditionCode.UNRESPONSIVE in codes for _state, codes in summaries)
+        if publication.error_code or any_hung:
+            return PERIOD_WHILE_FAILING_SECONDS
+        any_late = any(state == HEALTH_STATE_UNKNOWN for state, _codes in summaries)
+        return PERIOD_WHILE_LATE_SECONDS if any_late else math.inf

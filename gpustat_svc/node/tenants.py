@@ -1,0 +1,80 @@
+"""The pipeline's step that finds out which pods and Slurm jobs share each device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import anyio
+
+from gpustat_svc.capacity.account import Reservation
+from gpustat_svc.capacity.ledger import Ledger
+from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.sharing.attribution.names import ProcessNames
+from gpustat_svc.sharing.attribution.owners import Attribution, Attributor, owners_of
+from gpustat_svc.sharing.replicas.config_files import SharingPaths
+from gpustat_svc.sharing.replicas.monitor import ReplicaMonitor
+from gpustat_svc.v1.capacity_pb2 import ProcessRef
+from gpustat_svc.v1.config_pb2 import GpuFiltering
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+
+# How long the first reading waits for the kubelet, so that it does not show held GPUs as idle.
+STARTUP_TIMEOUT_SECONDS = 3.0
+
+
+class Tenants:
+    """Combines what /proc says about processes with what the kubelet says about replicas."""
+
+    def __init__(self, settings: NodeSettings, filtering: GpuFiltering) -> None:
+        host_root = settings.host_root or Path("/")
+        paths = SharingPaths(
+            host_root,
+            settings.kubelet_socket,
+            settings.device_plugin_config,
+            settings.device_plugin_config_key or "",
+            settings.node_labels,
+        )
+        self.replicas = ReplicaMonitor(paths)
+        self.attributor = Attributor(host_root)
+        self._names = ProcessNames(host_root)
+        self._filtering = filtering
+        self._attributions: Mapping[int, Attribution] = {}  # By PID, for the latest reading.
+        self._started = False
+
+    async def run(self, request_reading: Callable[[], None]) -> None:
+        """Follow the replicas until cancelled, and ask for a reading whenever they change."""
+        # The first reading waits for the replicas anyway, so a change before it needs no other.
+        await self.replicas.run(lambda: request_reading() if self._started else None)
+
+    async def look_up_processes(self, reading: Snapshot) -> None:
+        """Fill in each process's name, user and workload. This waits only for a short time."""
+        if not self._started:
+            with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
+                await self.replicas.ready.wait()
+            self._started = True
+        processes = [process for gpu in reading.gpus for process in gpu.processes]
+        if reading.simulated:  # Simulated PIDs may belong to unrelated processes on this host.
+            workloads = {p.pid: p.workload if p.HasField("workload") else None for p in processes}
+            self._attributions = {
+                pid: Attribution(owners_of(workload), workload, certain=True)
+                for pid, workload in workloads.items()
+            }
+            return
+        await self._names.fill(reading.gpus)
+        self._attributions = await self.attributor.cache.get({p.pid for p in processes})
+        for process in processes:
+            if workload := self._attributions[process.pid].workload:
+                process.workload.CopyFrom(workload)
+
+    def open_ledger(self, gpus: Sequence[Gpu]) -> Ledger:
+        """Return the accounts of the visible devices, with their workloads but no leases yet."""
+        seen_driver = self._filtering.HasField("total_system_gpus")
+        all_shown = not self._filtering.filtering_active
+        self.replicas.look_at(gpus, all_shown=all_shown, seen_driver=seen_driver)
+        return Ledger(gpus, self._attributions, self.replicas.placements, self.replicas.asked_at_ns)
+
+    async def identify_owner(self, reservation: Reservation, process: ProcessRef | None) -> None:
+        """Set a lease's owner to the caller's process, or add the name of the pod that owns it."""
+        workload = reservation.workload
+        if process and (attribution := await self.attributor.verify(process)):
+            reservation.owner, reservation.workload = attribution.owners[0], attribution.workload
+        elif workload and workload.pod_uid and not workload.pod_name:
+            reservation.workload = await self.attributor.with_pod_name(workload)
