@@ -1,6 +1,6 @@
-"""How much memory each device has left to promise, and to whom it has been promised.
+"""How much memory each device has left, and who holds or waits for leases on it.
 
-`account` does the sums for one device, and `ledger` holds the accounts of one reading. `fit` judges
-a `demand` against them. `leases` keeps each `claim`, held or waiting, and makes a `round` of the
-queue at each reading.
+`account` does the sums for one device, and `ledger` holds the accounts of one reading. `fit` finds
+the devices on which a `demand` fits. `leases` keeps the holders and the queue, and serves the queue
+with one `scheduling_pass` for each reading. docs/sharing.md has the rules.
 """

@@ -1,14 +1,15 @@
-"""The memory account of one GPU, or one MIG GPU instance, at one reading. Replicas add nothing.
+"""The memory account of one GPU, or of one MIG GPU instance, at one reading.
 
-    unattributed = max(0, used - Σ tenants' use)
-    available    = max(0, total - reserved - Σ max(leased, used) - unattributed)
+    unattributed = max(0, used - the sum of all tenants' use)
+    available    = max(0, total - reserved - the sum of max(leased, used) - unattributed)
 
-Each used byte belongs to one tenant: the leases of its nearest owner, else its workload. Whatever
-cannot be attributed earns no credit, so that a mistake makes a device look fuller than it is.
+Replicas do not appear in this, because they add no memory. A process's use counts within the leases
+of its nearest owner. Use that cannot be attributed counts on top of all leases, so a failed
+attribution makes a device look fuller than it is, and never emptier.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,261 +18,251 @@ from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.sharing.attribution.owners import Attribution, Owner, owners_of
 from gpustat_svc.sharing.replicas.kubelet import PodName
 from gpustat_svc.sharing.replicas.monitor import Placements
-from gpustat_svc.v1.snapshot_pb2 import (
-    COMPUTE_MODE_EXCLUSIVE_PROCESS,
-    COMPUTE_MODE_PROHIBITED,
-    HEALTH_STATE_UNHEALTHY,
-    HEALTH_STATE_UNKNOWN,
-    Gpu,
-    MigDevice,
-    Process,
-    Sharing,
-    Tenant,
-    Workload,
-)
+from gpustat_svc.v1 import snapshot_pb2 as pb
 
-# In a container, the driver may not list other containers' processes. More memory than this
-# without a process is taken for such a one: a CUDA context alone needs about as much.
-STRAY_BYTES = 256 << 20
-# The most that a driver which does not tell its reserve apart is assumed to count as used.
-HIDDEN_RESERVE_BYTES = 1 << 30
+# In a container, the driver may not list other containers' processes. A CUDA context needs about
+# this much memory, so more than this without a listed process means that there is an unlisted one.
+UNLISTED_PROCESS_BYTES = 256 << 20
+# Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
+MAX_DRIVER_RESERVE_BYTES = 1 << 30
 
 
 @dataclass(eq=False)
 class Reservation:
-    """A lease, as far as an account cares."""
+    """The part of a lease that an account needs: its size, and whose use counts within it."""
 
-    size: int | None  # None takes the device whole.
+    size: int | None  # In bytes. None reserves the whole device.
     holder: str = ""
     owner: Owner | None = None
-    workload: Workload | None = None  # The owner, or the one that the owner runs in.
+    workload: pb.Workload | None = None  # The owner itself, or the workload that it runs in.
 
 
-class _Share(NamedTuple):
-    """The processes of one workload on one device that are within no lease."""
+class _Usage(NamedTuple):
+    """The used memory of an account, divided among its tenants. None is an unknown amount."""
 
-    workload: Workload
-    processes: list[Process]
-
-
-class _Tally(NamedTuple):
-    lease_use: Mapping[Reservation, int | None]  # Of those whose owner has processes here.
-    shares: Mapping[tuple[str, tuple[Owner, ...]], _Share]  # By device and workload.
-    attributed: int
+    by_lease: Mapping[Reservation, int | None]  # Only leases whose owner has processes here.
+    # The use outside all leases, as the device's UUID, the workload, and its bytes.
+    by_workload: Sequence[tuple[str, pb.Workload, int | None]]
 
 
 class Account:
+    """The processes, pods and leases that share one pool of memory.
+
+    `devices` is either the GPU itself, or the MIG devices of one of its GPU instances.
+    """
+
     def __init__(
         self,
-        gpu: Gpu,
-        devices: Sequence[Gpu | MigDevice],
+        gpu: pb.Gpu,
+        devices: Sequence[pb.Gpu | pb.MigDevice],
         attributions: Mapping[int, Attribution],
         placements: Placements,
     ) -> None:
-        """`devices` is the GPU itself, or those of its MIG devices that share their memory."""
         self.gpu = gpu
         self.devices = devices
         self.is_mig = devices[0] is not gpu
-        self.exclusive = gpu.compute_mode == COMPUTE_MODE_EXCLUSIVE_PROCESS
+        self.exclusive = gpu.compute_mode == pb.COMPUTE_MODE_EXCLUSIVE_PROCESS
         self.closed_by = _closed_by(gpu, self.is_mig)
         memory = devices[0].memory
-        known = memory.HasField("total_bytes")
-        self.usable = memory.total_bytes - memory.reserved_bytes if known else None
-        self.promised = 0
-        self._placements = placements
-        places = {device.uuid for device in devices} if self.is_mig else {""}
-        self._processes = [(p, attributions[p.pid]) for p in gpu.processes if p.mig_uuid in places]
-        # The figure and the list are read one after the other, and a process may grow in between.
-        self._used = max(
-            memory.used_bytes, sum(p.used_bytes for p, _attribution in self._processes)
+        self.usable_bytes = (
+            memory.total_bytes - memory.reserved_bytes if memory.HasField("total_bytes") else None
         )
-        self._owners = {
-            owner for _process, attribution in self._processes for owner in attribution.owners
-        }
-        self._listed = all(missing.field != "processes" for missing in gpu.missing)
-        self._leases: dict[Reservation, str] = {}  # Oldest first, each with its device.
-        self._whole_lease = False
-        self._tally: _Tally | None = None
+        self.leased_bytes = 0
+        self.leases: dict[Reservation, str] = {}  # Oldest first, each with its device's UUID.
+        self.leased_whole = False  # A lease leaves nothing of the device for others.
+        self._attributions = attributions
+        self._placements = placements
+        mig_uuids = {device.uuid for device in devices} if self.is_mig else {""}
+        self._processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
+        self._processes_known = all(missing.field != "processes" for missing in gpu.missing)
+        self._owners = {owner for p in self._processes for owner in attributions[p.pid].owners}
+        self._reserve_known = memory.HasField("reserved_bytes")
+        # Memory and processes are read one after the other, and a process may grow in between.
+        self._used_bytes = max(memory.used_bytes, sum(p.used_bytes for p in self._processes))
+        self._cached_usage: _Usage | None = None
 
-    def add(self, reservation: Reservation, uuid: str) -> None:
-        self._leases[reservation] = uuid
-        self.promised += reservation.size or 0
-        self._whole_lease |= reservation.size is None
+    def add_lease(self, reservation: Reservation, uuid: str) -> None:
+        self.leases[reservation] = uuid
+        self.leased_bytes += reservation.size or 0
+        self.leased_whole |= reservation.size is None or self.exclusive
         if self.is_used_by(reservation.owner):
-            self._tally = None
+            self._cached_usage = None
 
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner in self._owners
 
     @property
-    def room_when_empty(self) -> int | None:
-        """Where the driver counts its reserve as used, only an empty device shows this."""
-        if self.usable is None or self.devices[0].memory.HasField("reserved_bytes"):
-            return self.usable
-        is_empty = self._listed and not self._processes and not self._has_strays()
-        return self.usable - self._used if is_empty else None
+    def capacity_bytes(self) -> int | None:
+        """The largest lease that the device could take if it were empty, or None if unknown now.
 
-    @property
-    def leased(self) -> bool:
-        return bool(self._leases)
-
-    @property
-    def taken_whole(self) -> bool:
-        return self._whole_lease or (self.exclusive and self.leased)
+        Where the driver counts its reserve as used, this is only known while the device is empty.
+        """
+        if self.usable_bytes is None or self._reserve_known:
+            return self.usable_bytes
+        is_empty = self._processes_known and not self._processes and not self._has_unlisted_use()
+        return self.usable_bytes - self._used_bytes if is_empty else None
 
     @property
     def occupants_known(self) -> bool:
+        """Whether both the device's processes and the pods that hold it could be listed."""
         maybe_held = self._placements.maybe_held
-        return self._listed and not any(device.uuid in maybe_held for device in self.devices)
+        return self._processes_known and all(d.uuid not in maybe_held for d in self.devices)
 
-    def occupant(self, newcomer: Reservation | None = None) -> str:
-        """What keeps the device from being idle, in words, apart from the newcomer's own."""
-        if self._leases:
+    def occupant(self, requester: Reservation | None = None) -> str:
+        """Return what keeps the device from being idle, such as "a lease", or "" if nothing does.
+
+        The requester's own pod and processes do not count.
+        """
+        if self.leases:
             return "a lease"
-        owner, workload = (newcomer.owner, newcomer.workload) if newcomer else (None, None)
+        owner, workload = (requester.owner, requester.workload) if requester else (None, None)
         own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
-        for pod in (pod for device in self.devices for pod in self._holders(device)):
+        for pod in (pod for device in self.devices for pod in self._pods_on(device)):
             if pod != own_pod:
                 return f"the pod {pod.namespace}/{pod.name}"
-        if any(
-            not p.graphics_only and owner not in attribution.owners
-            for p, attribution in self._processes
-        ):
-            return "a process"
-        return "a process that the driver does not list" if self._has_strays() else ""
+        for process in self._processes:
+            if not process.graphics_only and owner not in self._attributions[process.pid].owners:
+                return "a process"
+        return "a process that the driver does not list" if self._has_unlisted_use() else ""
 
     @property
-    def available(self) -> int | None:
+    def available_bytes(self) -> int | None:
+        """The size of the largest lease that fits now, or None while that is unknown."""
         if self.closed_by:
             return None if self.closed_by == VerdictCode.NO_READING else 0
-        if self.taken_whole or (self.exclusive and self.occupant()):
+        if self.leased_whole or (self.exclusive and self.occupant()):
             return 0
-        if self.usable is None or (self.exclusive and not self.occupants_known):
+        if self.usable_bytes is None or (self.exclusive and not self.occupants_known):
             return None
-        return max(0, self.usable - self._charge(self._current_tally(), self.promised))
+        return max(0, self.usable_bytes - self._committed_bytes(self._usage()))
 
     def has_room_for(self, reservation: Reservation) -> bool:
-        """What its owner already uses here would move into it, and not be charged twice."""
+        """Return whether a new lease fits. What its owner already uses here counts within it."""
         assert reservation.size is not None
-        assert self.usable is not None
-        moves = self.is_used_by(reservation.owner)
-        tally = self._count([*self._leases, reservation]) if moves else self._current_tally()
-        return self._charge(tally, self.promised + reservation.size) <= self.usable
+        assert self.usable_bytes is not None
+        absorbs_use = self.is_used_by(reservation.owner)
+        usage = self._divide_usage([*self.leases, reservation]) if absorbs_use else self._usage()
+        return self._committed_bytes(usage) + reservation.size <= self.usable_bytes
 
-    def describe(self) -> None:
-        """Write each device's `sharing`."""
-        tally, available, adverts = self._current_tally(), self.available, self._placements.adverts
+    def write_sharing(self, placement_time_ns: int | None) -> None:
+        """Set the `sharing` field of each device."""
+        usage, available, adverts = self._usage(), self.available_bytes, self._placements.adverts
+        uses = [*usage.by_lease.values(), *(used for _uuid, _workload, used in usage.by_workload)]
         occupied = bool(self.closed_by or self.occupant())
         for device in self.devices:
-            device.ClearField("sharing")
             sharing = device.sharing
-            sharing.SetInParent()
+            sharing.CopyFrom(pb.Sharing(available_bytes=available))
             if adverts is not None:
                 sharing.resource_name, sharing.replica_count = adverts.get(device.uuid, ("", 0))
-            if available is not None:
-                sharing.available_bytes = available
             if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
                 sharing.idle = not occupied
-            if self.usable is not None and not is_mig_parent(device):
-                sharing.unattributed_bytes = self._used - tally.attributed
-            if tally.shares or self._leases or self._holders(device):
-                self._list_tenants(device, sharing, tally)
+            if self.usable_bytes is not None and not is_mig_parent(device):
+                sharing.unattributed_bytes = self._used_bytes - sum(filter(None, uses))
+            if placement_time_ns:
+                sharing.placement_time.FromNanoseconds(placement_time_ns)
+            if usage.by_workload or self.leases or self._pods_on(device):
+                self._write_tenants(device, usage)
 
-    def _list_tenants(self, device: Gpu | MigDevice, sharing: Sharing, tally: _Tally) -> None:
-        # Only if every process is accounted for is a tenant without one known to use nothing.
-        certain = self._listed and all(
-            attribution.certain for _process, attribution in self._processes
-        )
-        nothing = 0 if certain and not self._has_strays() else None
-        by_pod: defaultdict[PodName, list[Tenant]] = defaultdict(list)
-        for (uuid, _owners), (workload, processes) in tally.shares.items():
+    def _write_tenants(self, device: pb.Gpu | pb.MigDevice, usage: _Usage) -> None:
+        # A tenant without processes is only known to use nothing if every process was attributed.
+        certain = all(self._attributions[process.pid].certain for process in self._processes)
+        no_use = 0 if certain and self._processes_known and not self._has_unlisted_use() else None
+        tenants = device.sharing.tenants
+        by_pod: defaultdict[PodName, list[pb.Tenant]] = defaultdict(list)
+        for uuid, workload, used in usage.by_workload:
             if uuid == device.uuid:
-                tenant = sharing.tenants.add(workload=workload, used_bytes=_use_of(processes))
+                tenant = tenants.add(workload=workload, used_bytes=used)
                 by_pod[PodName(workload.pod_namespace, workload.pod_name)].append(tenant)
-        for pod, count in sorted(self._holders(device).items()):
-            if len(namesakes := by_pod[pod]) == 1:
-                namesakes[0].replica_count = count
-            else:  # With two, a pod has been made anew, and either could be the holder.
-                workload = Workload(pod_namespace=pod.namespace, pod_name=pod.name)
-                used = None if namesakes else nothing
-                sharing.tenants.add(workload=workload, replica_count=count, used_bytes=used)
-        for reservation, uuid in self._leases.items():
+        for pod, count in sorted(self._pods_on(device).items()):
+            if len(by_pod[pod]) == 1:
+                by_pod[pod][0].replica_count = count
+            else:
+                # Either the pod has no processes, or it was recreated under the same name. The
+                # kubelet gives no UID, so the replicas could then belong to either pod.
+                workload = pb.Workload(pod_namespace=pod.namespace, pod_name=pod.name)
+                used = None if by_pod[pod] else no_use
+                tenants.add(workload=workload, replica_count=count, used_bytes=used)
+        for lease, uuid in self.leases.items():
             if uuid == device.uuid:
-                sharing.tenants.add(
-                    lease_holder=reservation.holder,
-                    leased_bytes=reservation.size,
-                    whole_device=reservation.size is None or self.exclusive,
-                    workload=reservation.workload,
-                    used_bytes=tally.lease_use.get(reservation, nothing)
-                    if reservation.owner
-                    else None,
+                tenants.add(
+                    lease_holder=lease.holder,
+                    leased_bytes=lease.size,
+                    whole_device=lease.size is None or self.exclusive,
+                    workload=lease.workload,
+                    used_bytes=usage.by_lease.get(lease, no_use) if lease.owner else None,
                 )
 
-    def _current_tally(self) -> _Tally:
-        self._tally = self._tally or self._count(list(self._leases))
-        return self._tally
+    def _usage(self) -> _Usage:
+        self._cached_usage = self._cached_usage or self._divide_usage(self.leases)
+        return self._cached_usage
 
-    def _count(self, leases: Sequence[Reservation]) -> _Tally:
-        by_owner: defaultdict[Owner | None, list[Reservation]] = defaultdict(list)
-        for reservation in leases:
-            by_owner[reservation.owner].append(reservation)
-        owned: defaultdict[Owner, list[Process]] = defaultdict(list)
-        shares: dict[tuple[str, tuple[Owner, ...]], _Share] = {}
-        for process, (owners, workload, _certain) in self._processes:
-            if leases and (nearest := next((o for o in owners if o in by_owner), None)):
-                owned[nearest].append(process)
+    def _divide_usage(self, leases: Iterable[Reservation]) -> _Usage:
+        """Assign each process to the leases of its nearest owner, or else to its workload."""
+        leases_by_owner: defaultdict[Owner | None, list[Reservation]] = defaultdict(list)
+        for lease in leases:
+            leases_by_owner[lease.owner].append(lease)
+        leased: defaultdict[Owner, list[pb.Process]] = defaultdict(list)
+        unleased: dict[tuple[str, tuple[Owner, ...]], tuple[pb.Workload, list[pb.Process]]] = {}
+        for process in self._processes:
+            owners, workload, _certain = self._attributions[process.pid]
+            if nearest := next((owner for owner in owners if owner in leases_by_owner), None):
+                leased[nearest].append(process)
             elif workload:
                 key = (process.mig_uuid or self.gpu.uuid, owners_of(workload))
-                shares.setdefault(key, _Share(workload, [])).processes.append(process)
-        lease_use: dict[Reservation, int | None] = {}
-        for owner, processes in owned.items():
-            lease_use.update(_split_usage(_use_of(processes), by_owner[owner]))
-        uses = [*lease_use.values(), *(_use_of(share.processes) for share in shares.values())]
-        return _Tally(lease_use, shares, sum(filter(None, uses)))
+                unleased.setdefault(key, (workload, []))[1].append(process)
+        by_lease: dict[Reservation, int | None] = {}
+        for owner, processes in leased.items():
+            by_lease.update(_split_usage(_total_use(processes), leases_by_owner[owner]))
+        by_workload = [
+            (key[0], w, _total_use(processes)) for key, (w, processes) in unleased.items()
+        ]
+        return _Usage(by_lease, by_workload)
 
-    def _charge(self, tally: _Tally, promised: int) -> int:
-        """The sum at the top, rearranged: all that is used, and the unused part of each lease."""
-        within = sum(min(p.size or 0, used or 0) for p, used in tally.lease_use.items())
-        return self._used + promised - within
+    def _committed_bytes(self, usage: _Usage) -> int:
+        """Return all used memory plus the unused part of each lease.
 
-    def _holders(self, device: Gpu | MigDevice) -> Mapping[PodName, int]:
+        This is what the formula at the top of the module subtracts from the usable memory.
+        """
+        overlap = sum(min(lease.size or 0, used or 0) for lease, used in usage.by_lease.items())
+        return self._used_bytes + self.leased_bytes - overlap
+
+    def _pods_on(self, device: pb.Gpu | pb.MigDevice) -> Mapping[PodName, int]:
+        """Return the pods to which the kubelet gave replicas of a device, and how many."""
         return self._placements.holders.get(device.uuid, {})
 
-    def _has_strays(self) -> bool:
-        if (listed := _use_of([process for process, _attribution in self._processes])) is None:
-            return False
-        told_apart = self.devices[0].memory.HasField("reserved_bytes")
-        return self._used - listed > STRAY_BYTES + (0 if told_apart else HIDDEN_RESERVE_BYTES)
+    def _has_unlisted_use(self) -> bool:
+        """Return whether so much memory has no listed process that there must be another."""
+        listed = _total_use(self._processes)
+        threshold = UNLISTED_PROCESS_BYTES + (
+            0 if self._reserve_known else MAX_DRIVER_RESERVE_BYTES
+        )
+        return listed is not None and self._used_bytes - listed > threshold
 
 
-def _use_of(processes: Sequence[Process]) -> int | None:
+def _total_use(processes: Sequence[pb.Process]) -> int | None:
     known = all(process.HasField("used_bytes") for process in processes)
     return sum(process.used_bytes for process in processes) if known else None
 
 
 def _split_usage(
-    use: int | None, leases: Sequence[Reservation]
+    used: int | None, leases: Sequence[Reservation]
 ) -> Iterator[tuple[Reservation, int | None]]:
-    """An owner's use fills its leases, oldest first. The last also takes what overflows."""
-    for reservation in leases:
-        if use is None:
-            yield reservation, None
-            continue
-        part = (
-            use
-            if reservation is leases[-1] or reservation.size is None
-            else min(use, reservation.size)
-        )
-        use -= part
-        yield reservation, part
+    """Divide one owner's use among its leases, oldest first. The last takes any excess too."""
+    for lease in leases:
+        if used is None:
+            yield lease, None
+        else:
+            part = used if lease is leases[-1] or lease.size is None else min(used, lease.size)
+            used -= part
+            yield lease, part
 
 
-def _closed_by(gpu: Gpu, is_mig: bool) -> str:
-    """The code of what keeps a device from taking any work at all."""
-    if gpu.health.state == HEALTH_STATE_UNHEALTHY:
+def _closed_by(gpu: pb.Gpu, is_mig: bool) -> VerdictCode | None:
+    """Return why a device can take no work at all, or None if it can."""
+    if gpu.health.state == pb.HEALTH_STATE_UNHEALTHY:
         return VerdictCode.UNHEALTHY
-    if gpu.health.state == HEALTH_STATE_UNKNOWN:
+    if gpu.health.state == pb.HEALTH_STATE_UNKNOWN:
         return VerdictCode.NO_READING
-    if gpu.compute_mode == COMPUTE_MODE_PROHIBITED:
+    if gpu.compute_mode == pb.COMPUTE_MODE_PROHIBITED:
         return VerdictCode.PROHIBITED
-    return VerdictCode.MIG_ENABLED if not is_mig and is_mig_parent(gpu) else ""
+    return VerdictCode.MIG_ENABLED if not is_mig and is_mig_parent(gpu) else None

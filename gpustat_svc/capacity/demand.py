@@ -1,4 +1,4 @@
-"""A Demand, checked and made hashable so that equal ones share an answer."""
+"""Checks the `Demand` of a FindFit or HoldLease request."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,9 @@ from gpustat_svc.v1.capacity_pb2 import PLACEMENT_SPREAD, Demand, Placement
 
 
 class ParsedDemand(NamedTuple):
-    size: int | None  # On each device. None takes them whole.
+    """A checked `Demand`. It is hashable, so that equal demands can share one result."""
+
+    size: int | None  # The bytes on each device. None asks for whole devices.
     device_count: int = 1
     query: Query = Query()
     spread: bool = False
@@ -32,6 +34,6 @@ def parse_demand(message: Demand) -> ParsedDemand:
     if not 1 <= count <= MAX_SELECTORS:
         raise bad_request(f"demand.gpu_count is {count}; it must be from 1 to {MAX_SELECTORS}.")
     if message.placement not in Placement.values():
-        raise bad_request(f"demand.placement is {message.placement}, which is no Placement.")
+        raise bad_request(f"demand.placement is {message.placement}, which is not a Placement.")
     spread = message.placement == PLACEMENT_SPREAD
     return ParsedDemand(size, count, parse_query(message.filter, ()), spread, message.allow_mig)

@@ -1,8 +1,8 @@
-"""The holders of leases, and the queue for them.
+"""The held leases, and the queue of requests that wait for one.
 
-Nothing is decided between readings. A claim is judged by a reading that began after it arrived,
-and a released lease stays charged until one that began after the release: its holder may have
-taken the memory just before it let go.
+Every decision is made on a reading. A request is judged only by a reading that started after it
+arrived. A released lease stays charged until a reading that started after the release, because its
+holder may have allocated the memory just before, and kept it.
 """
 
 import math
@@ -13,28 +13,32 @@ from itertools import filterfalse, islice
 
 from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
-from gpustat_svc.capacity.fit import Fit, reservations_fit
+from gpustat_svc.capacity.fit import Fit, fits_beside_leases
 from gpustat_svc.capacity.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.capacity.scheduling_pass import SchedulingPass
-from gpustat_svc.errors import Code, ConditionCode, ServiceError, VerdictCode
+from gpustat_svc.errors import Code, ServiceError, VerdictCode
+from gpustat_svc.findings import as_error
+from gpustat_svc.sources.conditions import DEVICE_GONE
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot
 
-SHOWN_WAITERS = 20
-# The first so many waiters hear once a period. The rest hear less often, the further back they are.
-REPORT_PERIOD = 1.0
-PROMPTLY_TOLD = 50
-
-_GONE = Condition(
-    code=ConditionCode.DEVICE_GONE, message="A device of this lease no longer exists."
-)
+MAX_LISTED_WAITERS = 20
+# The first FRONT_OF_QUEUE waiters are sent their position this often. To keep a long queue cheap,
+# the period of each later waiter grows with its position.
+POSITION_PERIOD_SECONDS = 1.0
+FRONT_OF_QUEUE = 50
 
 
 class Leases:
-    """Times are on the monotonic clock."""
+    """Grants, queues and refuses lease requests. Times are on the monotonic clock.
+
+    Leases are not stored. After a start, for `grace` seconds, only reclaims of earlier leases are
+    granted, so that their holders can get them back.
+    """
 
     def __init__(
         self,
@@ -42,41 +46,43 @@ class Leases:
         request_reading: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.call_count = 0  # The number of open HoldLease calls.
+        self.releasing = False  # Some released lease is still charged to its accounts.
         self._request_reading = request_reading
         self._clock = clock
         self._grace = grace
-        self._grace_ends = math.inf
-        # By id, oldest first.
-        self._held: dict[str, LeaseRequest] = {}
+        self._grace_ends_at = math.inf
+        # A request is in one of these three. Each is keyed by lease ID, with the oldest first.
+        self._arrivals: dict[str, LeaseRequest] = {}  # Not yet granted, refused or queued.
         self._queue: dict[str, LeaseRequest] = {}
-        self._arrivals: dict[str, LeaseRequest] = {}  # Neither granted, refused nor queued yet.
-        self.call_count = 0
-        self.releasing = False  # The latest reading still charged a lease that has been released.
-        self._sizes: dict[str, int] = {}
+        self._held: dict[str, LeaseRequest] = {}
+        # These two are by device UUID. A capacity is kept while its device cannot be read.
+        self._capacities: dict[str, int] = {}
         self._faults: Mapping[str, Sequence[Condition]] = {}
-        self._next_report = -math.inf
-        self._scheduling: SchedulingPass | None = None
+        self._positions_due_at = -math.inf
+        self._pass: SchedulingPass  # The pass of the latest reading. `apply` sets it.
 
     @property
     def has_queue(self) -> bool:
         return bool(self._queue or self._arrivals)
 
     def start_grace_period(self) -> None:
-        """Earlier holders can call from now on, so their grace period begins."""
-        self._grace_ends = self._clock() + self._grace
+        self._grace_ends_at = self._clock() + self._grace
 
     @contextmanager
     def hold(self, request: LeaseRequest) -> Iterator[ResponseSlot]:
-        """The claim waits, or holds its lease, for as long as this lasts."""
+        """Keep a request waiting, and then its lease held, for as long as the block runs."""
         responses = request.responses
         if earlier := self._find(request.id):
-            earlier.responses.end(Code.LEASE_TAKEN_OVER, "Another call has reclaimed this lease.")
+            # The holder has reconnected before the server noticed that its old call was broken.
+            message = "Another call has reclaimed this lease."
+            earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
             request = earlier
-            request.responses, request.released = responses, None
+            request.responses, request.released_at = responses, None
             if request.uuids:
-                self._tell_grant(request)
+                self._send_grant(request)
         else:
-            request.arrived = self._clock()
+            request.arrived_at = self._clock()
             self._arrivals[request.id] = request
             self._request_reading()
         self.call_count += 1
@@ -84,191 +90,178 @@ class Leases:
             yield responses
         finally:
             self.call_count -= 1
-            if request.responses is responses and request.uuids:
-                request.released, self.releasing = self._clock(), True
+            taken_over = request.responses is not responses
+            if not taken_over and request.uuids:
+                request.released_at, self.releasing = self._clock(), True
                 self._request_reading()
-            elif request.responses is responses and self._find(request.id) is request:
-                self._dismiss(request)
+            elif not taken_over and self._find(request.id) is request:
+                self._dequeue(request)
                 self._request_reading()
 
     def find_fit(self, demand: ParsedDemand) -> Fit:
-        """As the latest reading and the queue stand."""
-        assert self._scheduling
-        return self._scheduling.find_fit(demand, Reservation(demand.size))
+        """Return how a demand would fare behind the whole queue, by the latest reading."""
+        return self._pass.find_fit(demand, Reservation(demand.size))
 
     def close(self, reason: ServiceError) -> None:
-        """End every call. The queue is emptied, or waiters would get what holders will reclaim."""
+        """End every call."""
         for request in [*self._arrivals.values(), *self._queue.values(), *self._held.values()]:
-            request.responses.end(reason.code, str(reason))
+            request.responses.end(reason)
+        # Otherwise waiters would be granted memory that its holders will reclaim after the restart.
         self._arrivals.clear()
         self._queue.clear()
 
-    def apply(self, ledger: Ledger, header: Snapshot, began: float) -> None:
-        """Charge the leases to a reading's accounts, serve the queue, and list who still waits."""
+    def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> None:
+        """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
         self._held = {
-            id_: request
-            for id_, request in self._held.items()
-            if request.released is None or request.released > began
+            request.id: request
+            for request in self._held.values()
+            if request.released_at is None or request.released_at > started_at
         }
-        self.releasing = any(request.released is not None for request in self._held.values())
+        self.releasing = any(request.released_at is not None for request in self._held.values())
         for request in self._held.values():
             for uuid in request.uuids:
                 if account := ledger.by_uuid.get(uuid):
-                    account.add(request.reservation, uuid)
+                    account.add_lease(request.reservation, uuid)
         for uuid, account in ledger.by_uuid.items():
-            if size := account.room_when_empty or self._sizes.get(uuid) or account.usable:
-                self._sizes[uuid] = size
-        self._note_faults(ledger, header)
-        self._scheduling = SchedulingPass(ledger, self._sizes, recovering=began < self._grace_ends)
+            if size := account.capacity_bytes or self._capacities.get(uuid) or account.usable_bytes:
+                self._capacities[uuid] = size
+        recovering = started_at < self._grace_ends_at
+        self._pass = SchedulingPass(ledger, self._capacities, recovering=recovering)
+        if self._held or self.has_queue:
+            self._update_faults(ledger, header.error)
         if self.has_queue:
-            self._serve(self._scheduling, header, began)
+            self._serve(header.error, started_at)
         self._list_waiters(header)
 
-    def _serve(self, scheduling: SchedulingPass, header: Snapshot, began: float) -> None:
-        arrivals = [request for request in self._arrivals.values() if request.arrived <= began]
-        # While their devices cannot be identified, reclaims wait, and keep any privilege.
-        if header.error.code:
+    def _serve(self, outage: Finding, now: float) -> None:
+        """Serve the reclaims of the grace period, then the queue, and then the other arrivals."""
+        arrivals = [request for request in self._arrivals.values() if request.arrived_at <= now]
+        # A reclaim whose devices cannot be identified yet is left for a later reading.
+        if outage.code:
             arrivals = [request for request in arrivals if not request.reclaims]
-        elif scheduling.ledger.may_lack_devices:
-            known = scheduling.ledger.by_uuid.keys()
+        elif self._pass.ledger.may_lack_devices:
+            known = self._pass.ledger.by_uuid.keys()
             arrivals = [request for request in arrivals if known >= set(request.reclaims)]
-        for request in filter(self._is_privileged, arrivals):
-            self._restore(request, scheduling)
-        self._serve_queue(scheduling, header, began)
-        for request in filterfalse(self._is_privileged, arrivals):
-            fit = self._judge(request, scheduling, header)
-            if fit and request.wait:
+        for request in filter(self._is_reclaim_in_grace, arrivals):
+            self._restore(request)
+        self._serve_queue(outage, now)
+        for request in filterfalse(self._is_reclaim_in_grace, arrivals):
+            if (fit := self._try_to_place(request, outage)) and request.wait:
                 self._queue[request.id] = self._arrivals.pop(request.id)
-                self._tell_place(request, len(self._queue), fit, began)
+                self._send_position(request, len(self._queue), fit, now)
 
-    def _serve_queue(self, scheduling: SchedulingPass, header: Snapshot, began: float) -> None:
-        if reporting := began >= self._next_report:
-            self._next_report = began + REPORT_PERIOD
+    def _serve_queue(self, outage: Finding, now: float) -> None:
+        if positions_due := now >= self._positions_due_at:
+            self._positions_due_at = now + POSITION_PERIOD_SECONDS
         position = 1
         for request in list(self._queue.values()):
-            if scheduling.all_held_back and not reporting:
+            if not self._pass.open_accounts and not positions_due:
                 return
-            period = REPORT_PERIOD * max(1, position / PROMPTLY_TOLD)
-            tell = reporting and began >= request.told + period
-            if tell or scheduling.is_open_to(request.demand):
-                if not (fit := self._judge(request, scheduling, header)):
+            period = POSITION_PERIOD_SECONDS * max(1, position / FRONT_OF_QUEUE)
+            send_position = positions_due and now >= request.position_sent_at + period
+            if send_position or self._pass.has_open_candidate(request.demand):
+                if not (fit := self._try_to_place(request, outage)):
                     continue
-                if tell:
-                    self._tell_place(request, position, fit, began)
+                if send_position:
+                    self._send_position(request, position, fit, now)
             position += 1
 
-    def _judge(
-        self, request: LeaseRequest, scheduling: SchedulingPass, header: Snapshot
-    ) -> Fit | None:
-        """Grant it or refuse it. Otherwise it stays, and this is why."""
-        fit = scheduling.find_fit(request.demand, request.reservation)
+    def _try_to_place(self, request: LeaseRequest, outage: Finding) -> Fit | None:
+        """Grant or refuse a request and return None, or return the reasons why it must wait."""
+        fit = self._pass.find_fit(request.demand, request.reservation)
         if fit.uuids:
-            same = set(fit.uuids) == set(request.reclaims)  # Then their order must hold too.
-            self._grant(request, request.reclaims if same else fit.uuids, scheduling)
-            return None
-        if refusal := self._refusal(request, fit, header):
-            self._refuse(request, *refusal)
-            return None
-        request.judged = True
-        if request.wait:
-            scheduling.hold_back(fit)
-        return fit
+            # A reclaim keeps the order of its devices, because that sets its CUDA ordinals.
+            is_same = set(fit.uuids) == set(request.reclaims)
+            self._grant(request, request.reclaims if is_same else fit.uuids)
+        elif error := self._refusal(request, fit, outage):
+            self._refuse(request, error)
+        else:
+            request.tried = True
+            if request.wait:
+                self._pass.hold_back(fit)
+            return fit
+        return None
 
-    def _is_privileged(self, request: LeaseRequest) -> bool:
-        return bool(request.reclaims) and request.arrived < self._grace_ends
+    def _is_reclaim_in_grace(self, request: LeaseRequest) -> bool:
+        return bool(request.reclaims) and request.arrived_at < self._grace_ends_at
 
-    def _refusal(
-        self, request: LeaseRequest, fit: Fit, header: Snapshot
-    ) -> tuple[Code, str] | None:
-        """Why a claim that does not fit should not stay for the next reading."""
-        if error := header.error.code:
-            stays = request.wait and request.judged
-            return None if stays else (Code(error), f"{header.error.message} {header.error.fix}")
+    def _refusal(self, request: LeaseRequest, fit: Fit, outage: Finding) -> ServiceError | None:
+        """Return the error for a request that does not fit, or None to try it again later."""
+        if outage.code:  # Those who are already queued keep their places through an outage.
+            return None if request.wait and request.tried else as_error(outage)
         if not fit.possible and not request.reclaims:
-            count = f"The demand may use only {len(fit.verdicts)} of its devices."
-            return (
-                Code.NEVER_FITS,
-                f"This node cannot offer {request.demand}. {fit.reasons or count}",
-            )
-        # A caller who has just released a lease expects to get its memory.
-        if request.wait or (self.releasing and not request.judged):
+            reasons = fit.reasons or f"The demand may use only {len(fit.verdicts)} of its devices."
+            message = f"This node cannot offer {request.demand}. {reasons}"
+            return ServiceError(Code.NEVER_FITS, message)
+        # A caller who has just released a lease expects its memory back, and so gets a second try.
+        if request.wait or (self.releasing and not request.tried):
             return None
         codes = {verdict.code for verdict in fit.verdicts}
-        if request.reclaims:
-            reasons = fit.reasons or "A device of it no longer exists."
-            undecided = codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}
-            return (
-                None
-                if undecided
-                else (Code.LEASE_LOST, f"The lease cannot be had again. {reasons}")
-            )
-        code = Code.RECOVERING if VerdictCode.RECOVERING in codes else Code.NO_ROOM
-        return code, f"There is no room for {request.demand}. {fit.reasons}"
+        if not request.reclaims:
+            code = Code.RECOVERING if VerdictCode.RECOVERING in codes else Code.NO_ROOM
+            return ServiceError(code, f"There is no room for {request.demand}. {fit.reasons}")
+        if codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}:
+            return None
+        reasons = fit.reasons or "One of its devices no longer exists."
+        return ServiceError(Code.LEASE_LOST, f"The lease cannot be reclaimed. {reasons}")
 
-    def _restore(self, request: LeaseRequest, scheduling: SchedulingPass) -> None:
-        """A reclaim in the grace period is granted even on a device that has fallen ill."""
+    def _restore(self, request: LeaseRequest) -> None:
+        """Grant a reclaim of the grace period, even on an unhealthy device, unless it cannot be."""
         for uuid in request.reclaims:
-            account = scheduling.ledger.by_uuid.get(uuid) if uuid else None
+            account = self._pass.ledger.by_uuid.get(uuid) if uuid else None
             if not account or (account.is_mig and len(request.reclaims) > 1):
-                self._refuse(request, Code.LEASE_LOST, f"{quoted(uuid)} is no visible device.")
-                return
-            if not reservations_fit(request.reservation, account):
-                self._refuse(request, Code.LEASE_LOST, f"Other leases leave no room on {uuid}.")
-                return
-        self._grant(request, request.reclaims, scheduling)
+                message = f"{quoted(uuid)} is not a visible device."
+            elif not fits_beside_leases(request.reservation, account):
+                message = f"Other leases leave no room on {uuid}."
+            else:
+                continue
+            return self._refuse(request, ServiceError(Code.LEASE_LOST, message))
+        return self._grant(request, request.reclaims)
 
-    def _grant(
-        self, request: LeaseRequest, uuids: Sequence[str], scheduling: SchedulingPass
-    ) -> None:
+    def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
         request.uuids = tuple(uuids)
-        self._dismiss(request)
+        self._dequeue(request)
         self._held[request.id] = request
-        scheduling.charge(request.reservation, uuids)
-        self._tell_grant(request)
+        self._pass.add_lease(request.reservation, uuids)
+        self._send_grant(request)
 
-    def _refuse(self, request: LeaseRequest, code: Code, message: str) -> None:
-        self._dismiss(request)
-        request.responses.end(code, message)
+    def _refuse(self, request: LeaseRequest, error: ServiceError) -> None:
+        self._dequeue(request)
+        request.responses.end(error)
 
-    def _find(self, id_: str) -> LeaseRequest | None:
-        return self._held.get(id_) or self._queue.get(id_) or self._arrivals.get(id_)
+    def _find(self, lease_id: str) -> LeaseRequest | None:
+        return self._held.get(lease_id) or self._queue.get(lease_id) or self._arrivals.get(lease_id)
 
-    def _dismiss(self, request: LeaseRequest) -> None:
+    def _dequeue(self, request: LeaseRequest) -> None:
         self._arrivals.pop(request.id, None)
         self._queue.pop(request.id, None)
 
-    def _tell_place(self, request: LeaseRequest, position: int, fit: Fit, now: float) -> None:
-        request.told = now
-        request.responses.tell(
-            HoldLeaseResponse(waiting=Waiting(position=position, verdicts=fit.verdicts))
-        )
+    def _send_position(self, request: LeaseRequest, position: int, fit: Fit, now: float) -> None:
+        request.position_sent_at = now
+        waiting = Waiting(position=position, verdicts=fit.verdicts)
+        request.responses.put(HoldLeaseResponse(waiting=waiting))
 
-    def _tell_grant(self, request: LeaseRequest) -> None:
-        lease = Lease(
-            id=request.id, uuids=request.uuids, attributed=request.reservation.owner is not None
-        )
+    def _send_grant(self, request: LeaseRequest) -> None:
+        attributed = request.reservation.owner is not None
+        lease = Lease(id=request.id, uuids=request.uuids, attributed=attributed)
         for uuid in request.uuids:
-            lease.faults.extend(f for f in self._faults.get(uuid, [_GONE]) if f not in lease.faults)
-        request.responses.tell(HoldLeaseResponse(granted=lease))
+            faults = self._faults.get(uuid, [DEVICE_GONE])
+            lease.faults.extend(fault for fault in faults if fault not in lease.faults)
+        request.responses.put(HoldLeaseResponse(granted=lease))
 
-    def _note_faults(self, ledger: Ledger, header: Snapshot) -> None:
-        if not (self._held or self.has_queue):
-            return
-        error = header.error
-        outage = [Condition(code=error.code, message=error.message)] if error.code else []
-        faults = {uuid: [*outage, *a.gpu.health.conditions] for uuid, a in ledger.by_uuid.items()}
+    def _update_faults(self, ledger: Ledger, outage: Finding) -> None:
+        """Record each device's faults, and send the grants again if any have changed."""
+        shared = [Condition(code=outage.code, message=outage.message)] if outage.code else []
+        faults = {uuid: [*shared, *a.gpu.health.conditions] for uuid, a in ledger.by_uuid.items()}
         before, self._faults = self._faults, faults
         if faults != before:
             for request in self._held.values():
-                self._tell_grant(request)
+                self._send_grant(request)
 
     def _list_waiters(self, header: Snapshot) -> None:
         del header.waiters[:]
         header.waiter_count = len(self._queue)
-        for request in islice(self._queue.values(), SHOWN_WAITERS):
-            waiter = header.waiters.add(
-                holder=request.reservation.holder,
-                gpu_count=request.demand.device_count,
-                memory_bytes=request.demand.size,
-            )
+        for request in islice(self._queue.values(), MAX_LISTED_WAITERS):
+            holder, (size, count, *_rest) = request.reservation.holder, request.demand
+            waiter = header.waiters.add(holder=holder, gpu_count=count, memory_bytes=size)
             waiter.start_time.FromNanoseconds(request.start_time_ns)

@@ -1,4 +1,4 @@
-"""The accounts of one reading, and which of them a filter names."""
+"""The accounts of all visible devices at one reading."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpustat_svc.capacity.account import Account
 from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.model.devices import memory_groups, mig_query_failed
-from gpustat_svc.sharing.attribution.owners import Attribution, Owner
+from gpustat_svc.sharing.attribution.owners import Attribution
 from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select
@@ -14,12 +14,16 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 
 class Candidate(NamedTuple):
+    """A device that a demand's selectors name."""
+
     uuid: str
     account: Account
-    passes: bool  # The filter's conditions hold.
+    passes_filter: bool  # It also meets the filter's conditions, such as `min_free_bytes`.
 
 
 class Ledger:
+    """One `Account` for each GPU and each MIG GPU instance. `attributions` is by PID."""
+
     def __init__(
         self,
         gpus: Sequence[Gpu],
@@ -28,18 +32,18 @@ class Ledger:
         placement_time_ns: int | None = None,
     ) -> None:
         self.gpus = gpus
-        self._placement_time_ns = placement_time_ns
         self.accounts = [
             Account(gpu, devices, attributions, placements)
             for gpu in gpus
             for devices in memory_groups(gpu)
         ]
         self.by_uuid = {d.uuid: account for account in self.accounts for d in account.devices}
-        self._wholes = {a.gpu.index: a for a in self.accounts if not a.is_mig}
+        self._by_gpu_index = {a.gpu.index: a for a in self.accounts if not a.is_mig}
+        self._placement_time_ns = placement_time_ns
         self._candidates: dict[tuple[Query, bool], list[Candidate]] = {}
 
     def candidates(self, demand: ParsedDemand) -> list[Candidate]:
-        """The devices that it names. Where they may serve it, MIG devices stand for their GPU."""
+        """Return the devices that a demand names. If it allows MIG, they replace their parent."""
         query, mig = demand.query, demand.allow_mig and demand.device_count == 1
         if (query, mig) not in self._candidates:
             passing = {uuid for uuid, _account in self._devices(query, mig)}
@@ -49,23 +53,17 @@ class Ledger:
 
     @property
     def may_lack_devices(self) -> bool:
-        """Some GPU has never told its UUID, or is not telling its MIG devices."""
+        """Whether some GPU's UUID or MIG devices could not be read, so `by_uuid` is incomplete."""
         return any(not gpu.uuid or mig_query_failed(gpu) for gpu in self.gpus)
 
-    def is_used_by(self, owner: Owner | None) -> bool:
-        return owner is not None and any(account.is_used_by(owner) for account in self.accounts)
-
     def write_sharing(self) -> None:
-        """Write each device's `sharing`."""
+        """Set the `sharing` field of every device."""
         for account in self.accounts:
-            account.describe()
-            if self._placement_time_ns:
-                for device in account.devices:
-                    device.sharing.placement_time.FromNanoseconds(self._placement_time_ns)
+            account.write_sharing(self._placement_time_ns)
 
     def _devices(self, query: Query, mig: bool) -> Iterator[tuple[str, Account]]:
         for gpu in select(self.gpus, query):
             if mig and gpu.mig_devices:
                 yield from ((d.uuid, self.by_uuid[d.uuid]) for d in gpu.mig_devices)
-            else:  # By index: a GPU that has never been readable has no UUID.
-                yield gpu.uuid, self._wholes[gpu.index]
+            else:  # This goes by index, because a GPU that has never been read has no UUID.
+                yield gpu.uuid, self._by_gpu_index[gpu.index]

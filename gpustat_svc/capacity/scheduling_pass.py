@@ -9,40 +9,42 @@ from gpustat_svc.capacity.ledger import Ledger
 
 
 class SchedulingPass:
-    """Equal needs share a judgement while nothing changes."""
+    """The state of one reading's accounts while requests are placed on them, one after another."""
 
-    def __init__(self, ledger: Ledger, sizes: Mapping[str, int], *, recovering: bool) -> None:
+    def __init__(self, ledger: Ledger, capacities: Mapping[str, int], *, recovering: bool) -> None:
         self.ledger = ledger
+        # The accounts that can take work and that no waiter holds back.
+        self.open_accounts = {account for account in ledger.accounts if not account.closed_by}
         self._held_back: set[Account] = set()
-        self._constraints = Constraints(self._held_back, recovering, sizes)
-        self._open = {account for account in ledger.accounts if not account.closed_by}
+        self._constraints = Constraints(self._held_back, recovering, capacities)
+        # Equal demands share one result until an account changes, which keeps long queues cheap.
         self._fits: dict[tuple[ParsedDemand, Reservation | None], Fit] = {}
 
-    @property
-    def all_held_back(self) -> bool:
-        return not self._open
-
-    def is_open_to(self, demand: ParsedDemand) -> bool:
-        """If not, it can neither get a device nor hold back another, and need not be judged."""
+    def has_open_candidate(self, demand: ParsedDemand) -> bool:
+        """Return whether a demand could get or hold back a device. If not, it can be skipped."""
         return any(
-            account in self._open and (demand.size or 0) <= (account.usable or 0)
-            for _uuid, account, _passes in self.ledger.candidates(demand)
+            account in self.open_accounts and (demand.size or 0) <= (account.usable_bytes or 0)
+            for _uuid, account, _passes_filter in self.ledger.candidates(demand)
         )
 
     def find_fit(self, demand: ParsedDemand, reservation: Reservation) -> Fit:
-        personal = reservation.workload or self.ledger.is_used_by(reservation.owner)
-        key = (demand, reservation if personal else None)
+        # The result depends on the requester only if it may already be using a device.
+        is_tenant = reservation.workload or (
+            reservation.owner and any(a.is_used_by(reservation.owner) for a in self.ledger.accounts)
+        )
+        key = (demand, reservation if is_tenant else None)
         if key not in self._fits:
             self._fits[key] = find_fit(demand, reservation, self.ledger, self._constraints)
         return self._fits[key]
 
-    def charge(self, reservation: Reservation, uuids: Sequence[str]) -> None:
+    def add_lease(self, reservation: Reservation, uuids: Sequence[str]) -> None:
         for uuid in uuids:
-            self.ledger.by_uuid[uuid].add(reservation, uuid)
+            self.ledger.by_uuid[uuid].add_lease(reservation, uuid)
         self._fits.clear()
 
     def hold_back(self, fit: Fit) -> None:
-        if not self._held_back.issuperset(fit.wanted):
-            self._held_back.update(fit.wanted)
-            self._open.difference_update(fit.wanted)
+        """Keep the devices that a waiter is waiting for from all later requests of this pass."""
+        if not self._held_back.issuperset(fit.to_hold_back):
+            self._held_back.update(fit.to_hold_back)
+            self.open_accounts.difference_update(fit.to_hold_back)
             self._fits.clear()

@@ -137,7 +137,7 @@ class History:
         return snapshot.gpus
 
     def is_privileged(self, caller):
-        return bool(caller.request.reclaims) and caller.request.arrived < self.grace_ends
+        return bool(caller.request.reclaims) and caller.request.arrived_at < self.grace_ends
 
     def charge(self, uuid, holders):
         """Summed by owner: each costs the greater of its leases and its use."""
