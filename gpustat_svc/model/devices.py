@@ -14,30 +14,17 @@ from gpustat_svc.v1.snapshot_pb2 import (
     MissingReason,
 )
 
-# What a GPU is, as opposed to what it is doing. These outlive a failed read.
+# These fields of `Gpu` never change, so they are still served after a failed read.
 IDENTITY_FIELDS = ("name", "pci_bus_id", "minor_number", "compute_capability")
-
-
-READING_FIELDS = (
-    "memory",
-    "utilization",
-    "power",
-    "thermal",
-    "clocks",
-    "errors",
-    "compute_mode",
-    "processes",
-    "mig_enabled",
-    "mig_devices",
-    "nvlink",
-    "vgpu_licensed",
-)
+_NOT_READINGS = ("index", "uuid", *IDENTITY_FIELDS, "health", "sharing", "missing")
+# These fields of `Gpu` come from the driver at each reading.
+READING_FIELDS = tuple(name for name in Gpu.DESCRIPTOR.fields_by_name if name not in _NOT_READINGS)
 
 
 def unreadable_gpu(
     index: int, uuid: str, reason: MissingReason.ValueType, condition: Condition | None = None
 ) -> Gpu:
-    """The entry of a GPU that gave no readings."""
+    """Return a `Gpu` that could not be read, with every reading listed as missing."""
     gpu = Gpu(index=index, uuid=uuid)
     gpu.health.state = HEALTH_STATE_UNKNOWN
     if condition:
@@ -48,12 +35,12 @@ def unreadable_gpu(
 
 
 def was_read(gpu: Gpu) -> bool:
-    """Whether a GPU of a reading answered. A source sets no health state on those that did."""
+    """Return whether a GPU from a source was read. This is not valid after the health step."""
     return gpu.health.state != HEALTH_STATE_UNKNOWN
 
 
 def mig_instance_ids(device: MigDevice) -> tuple[int, int]:
-    """Its GPU and compute instance. An unknown id is -1: as 0, it would pass for a sibling's."""
+    """Return the GPU instance and compute instance IDs. An unknown one is -1, as 0 is valid."""
     return (
         device.gpu_instance_id if device.HasField("gpu_instance_id") else -1,
         device.compute_instance_id if device.HasField("compute_instance_id") else -1,
@@ -61,22 +48,22 @@ def mig_instance_ids(device: MigDevice) -> tuple[int, int]:
 
 
 def is_mig_parent(device: Gpu | MigDevice) -> bool:
-    """Whether it is a GPU in MIG mode, which no program can use as a whole."""
+    """Return whether a device is a GPU in MIG mode, which no program can use as a whole."""
     return isinstance(device, Gpu) and (device.mig_enabled or bool(device.mig_devices))
 
 
 def mig_query_failed(gpu: Gpu) -> bool:
-    """Whether the GPU may have MIG devices that this reading does not list."""
+    """Return whether the GPU may have MIG devices that this reading does not list."""
     failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)
     return any(field in ("mig_enabled", "mig_devices") for field in failed)
 
 
 def memory_groups(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
-    """The GPU, then its MIG devices, grouped by the GPU instance whose memory they share."""
+    """Return the GPU, and then its MIG devices in groups that share a GPU instance's memory."""
     groups = defaultdict(list)
     for device in gpu.mig_devices:
         instance, _compute_instance = mig_instance_ids(device)
-        # Without an id, only a profile like 1c.3g.20gb shows that it has siblings.
+        # If the ID is unknown, a profile like 1c.3g.20gb still shows that the instance is shared.
         alone = instance < 0 and device.profile and "c." not in device.profile
         groups[device.uuid if alone else instance].append(device)
     return [[gpu], *groups.values()]

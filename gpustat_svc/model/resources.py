@@ -11,7 +11,7 @@ SHARED = ".shared"
 
 
 def resource_names(gpus: Sequence[Gpu], mig_strategy: str) -> Iterator[tuple[str, str]]:
-    """Each device that the plugin would find, and its resource before any renaming."""
+    """Yield the UUID and default resource name of each device that the plugin would advertise."""
     for gpu in gpus:
         if mig_strategy == "none" or not is_mig_parent(gpu):
             if gpu.uuid:

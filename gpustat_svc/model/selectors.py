@@ -1,5 +1,9 @@
-"""How text names a GPU or a MIG device, for CUDA_VISIBLE_DEVICES and filters alike."""
+"""Matches the names of GPUs and MIG devices, as given in filters and CUDA_VISIBLE_DEVICES.
 
+Each `by_*` function returns the devices that match, or None if the text is not of its form.
+"""
+
+import copy
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +17,7 @@ _UUID_PREFIX = re.compile(r"(GPU|MIG)-.+", re.IGNORECASE | re.ASCII)
 _MIG_PATH = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})", re.IGNORECASE | re.ASCII)
 _PCI_BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.0)?", re.IGNORECASE)
 
-# NVIDIA's device plugin numbers replicas in the first way, and GKE's in the second.
+# NVIDIA's device plugin names a replica like GPU-…::7, and GKE's like nvidia0/vgpu3.
 _REPLICA = re.compile(r"(.+)(?:::|/vgpu)[0-9]{1,9}")
 _GKE_NAME = re.compile(r"nvidia[0-9]{1,9}(/gi[0-9]{1,9})?")
 
@@ -26,7 +30,7 @@ class DeviceRef(NamedTuple):
 
 
 def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
-    """All that an index, a UUID or the start of one could mean. None if it is none of these."""
+    """Match an index, a UUID, or a prefix of a UUID."""
     if _INDEX.fullmatch(text):
         return [DeviceRef(gpu.index) for gpu in gpus if gpu.index == int(text)]
     if not _UUID_PREFIX.fullmatch(text):
@@ -47,7 +51,7 @@ def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
 
 
 def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
-    """As above. NVML pads the domain to eight digits, and lspci to four or not at all."""
+    """Match a PCI bus ID. NVML pads the domain to eight digits, and lspci to four or not at all."""
     if not (wanted := _PCI_BUS_ID.fullmatch(text)):
         return None
     found = []
@@ -61,14 +65,13 @@ def by_pci_bus_id(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
 
 
 def by_gke_name(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
-    """As above."""
     if not _GKE_NAME.fullmatch(text):
         return None
     return [device for name, device in gke_names(gpus) if name == text]
 
 
 def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, DeviceRef]]:
-    """Such as nvidia0 and nvidia0/gi3. The first number is the device's minor, not its index."""
+    """Yield GKE's name of each device, such as nvidia0 or nvidia0/gi3. 0 is the minor number."""
     for gpu in gpus:
         if gpu.HasField("minor_number"):
             name = f"nvidia{gpu.minor_number}"
@@ -78,12 +81,12 @@ def gke_names(gpus: Sequence[Gpu]) -> Iterator[tuple[str, DeviceRef]]:
 
 
 def without_replica(text: str) -> str:
-    """The device's part of a replica ID, such as GPU-…::7 or nvidia0/vgpu3."""
+    """Return the device's name from a replica ID, or the text itself if it is none."""
     return match[1] if (match := _REPLICA.fullmatch(text)) else text
 
 
 def restrict(gpus: Iterable[Gpu], devices: Collection[DeviceRef]) -> list[Gpu]:
-    """The GPUs among `devices`. One that is there only by MIG devices is cut down to those."""
+    """Return the GPUs among `devices`. If only MIG devices of a GPU are, it keeps just those."""
     kept = []
     for gpu in gpus:
         if DeviceRef(gpu.index) in devices:
@@ -94,12 +97,12 @@ def restrict(gpus: Iterable[Gpu], devices: Collection[DeviceRef]) -> list[Gpu]:
 
 
 def with_mig_devices(gpu: Gpu, mig_uuids: Collection[str]) -> Gpu:
-    """A copy of the GPU with only these MIG devices and their processes."""
-    part = Gpu()
-    part.CopyFrom(gpu)
+    """Return a copy of the GPU with only these MIG devices and their processes."""
+    part = copy.copy(gpu)
     del part.mig_devices[:], part.processes[:]
     part.mig_devices.extend(device for device in gpu.mig_devices if device.uuid in mig_uuids)
     part.processes.extend(process for process in gpu.processes if process.mig_uuid in mig_uuids)
     if mig_query_failed(gpu) and all(missing.field != "processes" for missing in gpu.missing):
-        part.missing.add(field="processes", reason=MISSING_REASON_FAILED)  # None could be placed.
+        # Without the MIG query, no process could be assigned to a MIG device.
+        part.missing.add(field="processes", reason=MISSING_REASON_FAILED)
     return part

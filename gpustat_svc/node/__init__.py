@@ -1,1 +1,1 @@
-"""One node's snapshots and config, whatever transport asks for them."""
+"""One GPU node: the pipeline that publishes its snapshots, and the answers to the API's calls."""

@@ -1,4 +1,4 @@
-"""Tells CDI which GPUs there are, as far as they are visible."""
+"""Describes the visible GPUs in the form that the CDI checks need."""
 
 from gpustat_svc.cdi.mapping import Inventory, VisibleDevice
 from gpustat_svc.errors import Code
@@ -13,7 +13,7 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
     units, whole_count = [], 0
     for gpu in publication.gpus:
         minor = gpu.minor_number if gpu.HasField("minor_number") else None
-        if visibility.shows(DeviceRef(gpu.index)):
+        if visibility.is_visible(DeviceRef(gpu.index)):
             whole_count += 1
             units.append(VisibleDevice(gpu.uuid, gpu.index, minor, divided=gpu.mig_enabled))
         for device in gpu.mig_devices:
@@ -21,7 +21,7 @@ def take_inventory(publication: Publication, visibility: Visibility) -> Inventor
     return Inventory(
         units=tuple(unit for unit in units if unit.uuid),
         driver_version=publication.header.driver_version,
-        # A GPU that gave no readings counts too: its MIG devices are among those that it lacks.
+        # `mig_query_failed` is also true for a GPU that could not be read at all.
         readable=not publication.error_code and not any(map(mig_query_failed, publication.gpus)),
         library_absent=publication.error_code == Code.NVML_NOT_FOUND,
         hides=state.filtering_active and not 0 < whole_count == state.total_system_gpus,

@@ -1,4 +1,4 @@
-"""What an operator can set about a node. The defaults here are the command line's."""
+"""The settings of a node."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,18 +6,20 @@ from pathlib import Path
 from gpustat_svc.telemetry.health import FATAL_XIDS
 from gpustat_svc.telemetry.visibility import Rule
 
-# For the poller and for streams alike.
+# These bounds apply to --interval and to the interval of a stream.
 MIN_INTERVAL = 0.1
 MAX_INTERVAL = 3600.0
 
 
 @dataclass(frozen=True)
 class NodeSettings:
+    """The options of `serve` that concern the node, with their defaults. Times are in seconds."""
+
     interval: float = 1.0
     simulate: bool = False
     pause_file: Path | None = None
     visibility_rule: Rule = "lenient"
-    host_root: Path | None = None  # Then `/`, which in a container is not the host's.
+    host_root: Path | None = None  # None means `/`, which in a container is not the host's root.
     cdi_spec_dir: tuple[Path, ...] = ()
     kubelet_socket: Path | None = None
     device_plugin_config: Path | None = None

@@ -1,6 +1,7 @@
-"""Cuts a Gpu down to the fields that a caller asked for.
+"""Reduces a `Gpu` to the fields that a caller asked for.
 
-Not protobuf's FieldMask, whose paths cannot enter a repeated field, as `processes.pid` does.
+Protobuf's FieldMask cannot be used, because its paths cannot enter a repeated field as
+`processes.pid` does: see google/protobuf/field_mask.proto.
 """
 
 import functools
@@ -8,16 +9,18 @@ from typing import Any, NamedTuple
 
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
-ALWAYS = ("index", "uuid")
+ALWAYS_KEPT = ("index", "uuid")
 
 
 class _Plan(NamedTuple):
+    """The fields to clear in a message, and the plans for those that are partly kept."""
+
     clear: list[str]
     enter: list[tuple[str, "_Plan"]]
 
 
 def unknown_field(path: str) -> str | None:
-    """If this is no path within Gpu, a sentence on what could stand where it goes wrong."""
+    """Return None for a valid path within `Gpu`, or else a sentence that lists the valid fields."""
     message: Any = Gpu.DESCRIPTOR
     walked = "Gpu"
     for name in path.split("."):
@@ -31,12 +34,13 @@ def unknown_field(path: str) -> str | None:
 
 
 def keep_only(gpu: Gpu, paths: tuple[str, ...]) -> None:
-    _follow(_gpu_plan(paths), gpu)
+    """Clear every field of the GPU that these paths do not cover."""
+    _apply(_gpu_plan(paths), gpu)
 
 
 @functools.lru_cache(maxsize=256)
 def _gpu_plan(paths: tuple[str, ...]) -> _Plan:
-    return _plan(Gpu.DESCRIPTOR, [*ALWAYS, *paths])
+    return _plan(Gpu.DESCRIPTOR, [*ALWAYS_KEPT, *paths])
 
 
 def _plan(message: Any, paths: list[str]) -> _Plan:
@@ -51,13 +55,13 @@ def _plan(message: Any, paths: list[str]) -> _Plan:
     return plan
 
 
-def _follow(plan: _Plan, message: Any) -> None:
+def _apply(plan: _Plan, message: Any) -> None:
     for name in plan.clear:
         message.ClearField(name)
     for name, inner in plan.enter:
         value = getattr(message, name)
-        if not hasattr(value, "DESCRIPTOR"):  # Repeated.
+        if not hasattr(value, "DESCRIPTOR"):  # The field is repeated.
             for item in value:
-                _follow(inner, item)
-        elif message.HasField(name):  # Touching an absent message would create it.
-            _follow(inner, value)
+                _apply(inner, item)
+        elif message.HasField(name):  # Clearing a field of an absent message would create it.
+            _apply(inner, value)

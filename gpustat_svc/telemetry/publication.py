@@ -1,4 +1,4 @@
-"""One published snapshot, and its views: each computed and serialized once, for all callers."""
+"""A published snapshot, and its filtered views. Each view is serialized once for all callers."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,14 +10,16 @@ from gpustat_svc.telemetry.selection import select, selector_error, summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
-# Bounds what callers with ever-changing filters can make us hold between two readings.
+# This limits the memory that callers with many different filters can use between two readings.
 MAX_VIEWS = 256
 
-# A GPU's health state and condition codes: the part of its health that is urgent.
+# A GPU's health state and condition codes. A change in these is sent to streams at once.
 HealthSummary = tuple[int, tuple[str, ...]]
 
 
 class View:
+    """The part of a publication that one query selects, as a serialized response."""
+
     def __init__(self, header: Snapshot, gpus: Sequence[Gpu], query: Query) -> None:
         self._visible = gpus
         self._query = query
@@ -34,22 +36,22 @@ class View:
 
     @cached_property
     def selector_error(self) -> ServiceError | None:
-        """What a new call is told. An open stream carries on when its device goes away."""
+        """The error for a new call with this query. An open stream goes on regardless."""
         return selector_error(self._visible, self._query)
 
     @cached_property
     def content(self) -> bytes:
-        """What `changes_only` compares."""
+        """The GPUs and error without their timestamps, which is what `changes_only` compares."""
         snapshot = GetSnapshotResponse.FromString(self.payload).snapshot
         for gpu in snapshot.gpus:
             for sharing in (gpu.sharing, *(device.sharing for device in gpu.mig_devices)):
-                if sharing.HasField("placement_time"):  # A clock, like sample_time.
+                if sharing.HasField("placement_time"):
                     sharing.ClearField("placement_time")
         return Snapshot(gpus=snapshot.gpus, error=snapshot.error).SerializeToString()
 
 
 class Publication:
-    """Neither the header nor the GPUs may change once they are here."""
+    """A complete snapshot of the visible GPUs. Its messages are shared, and must not be changed."""
 
     def __init__(
         self,
@@ -58,15 +60,15 @@ class Publication:
         started_at: float,
         previous: "Publication | None",
     ) -> None:
-        self.header = header  # All of the snapshot but its GPUs and summary.
+        self.header = header  # The snapshot without its GPUs and summary.
         self.gpus = gpus
-        self.started_at = started_at  # Its reading's sample_time, on the monotonic clock.
+        self.started_at = started_at  # The sample time, on the monotonic clock.
         self.error_code = header.error.code
         health_summaries = {
             gpu.index: (gpu.health.state, tuple(c.code for c in gpu.health.conditions))
             for gpu in gpus
         }
-        # The same object while nothing changes, so that each stream can tell with `is`.
+        # An unchanged mapping stays the same object, so thousands of streams can compare with `is`.
         unchanged = previous is not None and previous.health_summaries == health_summaries
         self.health_summaries: Mapping[int, HealthSummary] = (
             previous.health_summaries if previous and unchanged else health_summaries

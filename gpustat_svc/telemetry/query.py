@@ -1,4 +1,4 @@
-"""What a caller asks to see, checked and made hashable so that equal questions share an answer."""
+"""Checks the filter and field paths of a request."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,6 +12,8 @@ MAX_SELECTORS = 256
 
 
 class Query(NamedTuple):
+    """A checked `GpuFilter` with field paths. It is hashable, so equal queries share one view."""
+
     devices: tuple[str, ...] = ()
     min_free_bytes: int | None = None
     max_utilization_percent: int | None = None

@@ -1,4 +1,4 @@
-"""Which GPUs a query lists, and their summary."""
+"""Selects the GPUs that match a query, and sums them up."""
 
 from collections.abc import Sequence
 from typing import Final
@@ -24,7 +24,7 @@ _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_byt
 
 def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     if query.devices:
-        named = {device for text in query.devices for device in _meanings(text, gpus) or ()}
+        named = {device for text in query.devices for device in _matches(text, gpus) or ()}
         gpus = restrict(gpus, named)
     if query.healthy_only:
         gpus = [gpu for gpu in gpus if gpu.health.state == HEALTH_STATE_HEALTHY]
@@ -36,14 +36,14 @@ def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
             and gpu.utilization.gpu_percent <= query.max_utilization_percent
         ]
     if query.min_free_bytes is not None:
-        gpus = [part for gpu in gpus if (part := _with_room(gpu, query.min_free_bytes))]
+        gpus = [part for gpu in gpus if (part := _part_with_room(gpu, query.min_free_bytes))]
     return gpus
 
 
 def selector_error(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
-    """Why the first selector that does not name one device fails to."""
+    """Return the error for the first selector that does not name exactly one device, if any."""
     for text in query.devices:
-        found = _meanings(text, gpus)
+        found = _matches(text, gpus)
         subject = f"filter.devices: {quoted(text)}"
         if not text:
             return bad_request(f"{subject} is empty.")
@@ -56,7 +56,7 @@ def selector_error(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
         if len(found) > 1:
             return ServiceError(
                 Code.DEVICE_AMBIGUOUS,
-                f"{subject} could mean {len(found)} devices. Give more of it.",
+                f"{subject} could mean {len(found)} devices. Give a longer prefix.",
             )
     return None
 
@@ -78,15 +78,17 @@ def summarize(gpus: Sequence[Gpu]) -> Summary:
     return summary
 
 
-def _meanings(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
+def _matches(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
+    """Return the devices that a selector matches, or None if it has no form that is known."""
     name = without_replica(text)
-    if name != text and name.isdecimal():  # Such as 0::1, which no plugin writes.
+    if name != text and name.isdecimal():  # No device plugin writes a replica ID like 0::1.
         return None
-    ways = (way(name, gpus) for way in (by_index_or_uuid, by_pci_bus_id, by_gke_name))
-    return next((found for found in ways if found is not None), None)
+    results = (match(name, gpus) for match in (by_index_or_uuid, by_pci_bus_id, by_gke_name))
+    return next((found for found in results if found is not None), None)
 
 
-def _with_room(gpu: Gpu, size: int) -> Gpu | None:
+def _part_with_room(gpu: Gpu, size: int) -> Gpu | None:
+    """Return the GPU if it has this many bytes free. Of MIG devices, only those that do stay."""
     if is_mig_parent(gpu):  # No program can use the parent's memory as a whole.
         uuids = {device.uuid for device in gpu.mig_devices if _has_room(device.memory, size)}
         return with_mig_devices(gpu, uuids) if uuids else None

@@ -1,4 +1,4 @@
-"""Logs each change of state once, however many polls go on to see it."""
+"""Logs changes of the driver's state, of GPU visibility and of GPU health."""
 
 import logging
 from collections.abc import Mapping
@@ -8,12 +8,14 @@ from gpustat_svc.telemetry.visibility import VARIABLE
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, HealthState
 
-_WELL: HealthSummary = (HEALTH_STATE_HEALTHY, ())
+_HEALTHY: HealthSummary = (HEALTH_STATE_HEALTHY, ())
 
 log = logging.getLogger(__name__)
 
 
 class StateLogger:
+    """A listener of the pipeline that logs each change once, however many readings show it."""
+
     def __init__(self, filtering: GpuFiltering) -> None:
         self._filtering = filtering
         self._counts: object = None
@@ -24,11 +26,8 @@ class StateLogger:
     def record(self, publication: Publication) -> None:
         self._record_driver(publication)
         self._record_filtering()
-        # An outage leaves every GPU unknown, and has had its own line.
-        if (
-            publication.health_summaries is not self._health_summaries
-            and not publication.error_code
-        ):
+        # In an outage every GPU's health is unknown, and one line about the outage says enough.
+        if not publication.error_code:
             self._record_health(publication)
 
     def _record_driver(self, publication: Publication) -> None:
@@ -62,7 +61,7 @@ class StateLogger:
     def _record_health(self, publication: Publication) -> None:
         before, self._health_summaries = self._health_summaries, publication.health_summaries
         for gpu in publication.gpus:
-            if self._health_summaries[gpu.index] == before.get(gpu.index, _WELL):
+            if self._health_summaries[gpu.index] == before.get(gpu.index, _HEALTHY):
                 continue
             state = gpu.health.state
             levels = {HEALTH_STATE_HEALTHY: logging.INFO, HEALTH_STATE_UNHEALTHY: logging.ERROR}

@@ -1,4 +1,4 @@
-"""CUDA_VISIBLE_DEVICES, which NVML ignores. Hidden GPUs go no further than this module."""
+"""Applies CUDA_VISIBLE_DEVICES, which NVML itself ignores. docs/visibility.md has the rules."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,8 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu
 Rule = Literal["lenient", "cuda"]
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 
-# Before this driver, CUDA uses one MIG device and no other GPU.
+# Before this driver branch, a CUDA process that has a MIG device can use no other device:
+# https://docs.nvidia.com/datacenter/tesla/mig-user-guide/mig-device-names.html
 MANY_MIG_DEVICES_SINCE = 570
 _LEADING_NUMBER = re.compile(r"([+-]?)0*([0-9]+)")
 _UUID_KINDS = ("GPU-", "MIG-")
@@ -29,8 +30,8 @@ _PROBLEMS = {
 
 
 @dataclass
-class _Choice:
-    """What one rule makes of the variable."""
+class _Selection:
+    """The devices that the variable selects under one rule, and its invalid entries."""
 
     devices: list[DeviceRef] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -47,10 +48,15 @@ class _Choice:
 
 
 class Visibility:
+    """Removes hidden GPUs from readings, and describes the filtering in `state`.
+
+    The rule `cuda` reads the variable exactly as CUDA does. `lenient` skips invalid entries.
+    """
+
     def __init__(self, environment: Mapping[str, str], rule: Rule) -> None:
         self._rule = rule
         self._pci_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        self._pins: dict[str, list[DeviceRef]] = {}
+        self._first_matches: dict[str, list[DeviceRef]] = {}
         self._layout: object = None
         self._synthetic_indices: Collection[int] = ()
         self._visible: set[DeviceRef] = set()
@@ -63,26 +69,26 @@ class Visibility:
     def apply(
         self, gpus: Sequence[Gpu], driver_version: str, synthetic_indices: Collection[int] = ()
     ) -> list[Gpu]:
-        """The visible part of a whole roster of GPUs. Brings `state` up to date.
+        """Return the visible GPUs among all of the node's, and update `state`.
 
-        `synthetic_indices` are indices that only this server uses, so no entry can have meant them.
+        `synthetic_indices` are indices that only this server uses, so no entry can mean them.
         """
         self._synthetic_indices = synthetic_indices
         layout = [(gpu.uuid, gpu.name, [d.uuid for d in gpu.mig_devices]) for gpu in gpus]
         if gpus and layout != self._layout:
             self._layout = layout
-            self._decide(gpus, driver_version)
+            self._update(gpus, driver_version)
         return restrict(gpus, self._visible)
 
-    def shows(self, device: DeviceRef) -> bool:
+    def is_visible(self, device: DeviceRef) -> bool:
         return device in self._visible
 
-    def _decide(self, gpus: Sequence[Gpu], driver_version: str) -> None:
+    def _update(self, gpus: Sequence[Gpu], driver_version: str) -> None:
         state = self.state
         if state.filtering_active:
             lenient, cuda = self._lenient(gpus), self._cuda(gpus, driver_version)
         else:
-            lenient = cuda = _Choice([DeviceRef(gpu.index) for gpu in gpus])
+            lenient = cuda = _Selection([DeviceRef(gpu.index) for gpu in gpus])
         chosen = cuda if self._rule == "cuda" else lenient
         self._visible = set(chosen.devices)
         visible_ids = _gpu_ids(chosen.devices)
@@ -99,20 +105,20 @@ class Visibility:
         if mixed and visible_ids and not by_uuid and not self._pci_order:
             state.findings.append(_ORDER_UNCERTAIN)
 
-    def _lenient(self, gpus: Sequence[Gpu]) -> _Choice:
-        choice = _Choice()
+    def _lenient(self, gpus: Sequence[Gpu]) -> _Selection:
+        selection = _Selection()
         for entry in self.state.cuda_visible_devices.replace(",", " ").split():
             found = self._resolve(entry, gpus)
             if isinstance(found, Code):
-                choice.reject(entry, found, "it is skipped")
-            elif found in choice.devices:
-                choice.reject(entry, Code.ENTRY_REPEATED, "it is skipped")
+                selection.reject(entry, found, "it is skipped")
+            elif found in selection.devices:
+                selection.reject(entry, Code.ENTRY_REPEATED, "it is skipped")
             else:
-                choice.devices.append(found)
-        return choice
+                selection.devices.append(found)
+        return selection
 
-    def _cuda(self, gpus: Sequence[Gpu], driver_version: str) -> _Choice:
-        choice = _Choice()
+    def _cuda(self, gpus: Sequence[Gpu], driver_version: str) -> _Selection:
+        selection = _Selection()
         entries = [entry.strip() for entry in self.state.cuda_visible_devices.split(",")]
         by_uuid = entries[0].startswith(_UUID_KINDS)  # The first entry sets the kind for all.
         if not entries[-1]:
@@ -121,40 +127,41 @@ class Visibility:
             name = _as_cuda_reads(entry, by_uuid)
             found = self._resolve(name, gpus) if name else Code.ENTRY_INVALID
             if isinstance(found, Code):
-                choice.reject(entry, found, "it ends the list")
+                selection.reject(entry, found, "it ends the list")
                 break
-            if found in choice.devices:
-                choice.reject(entry, Code.ENTRY_REPEATED, "no GPU is visible")
-                choice.devices.clear()
+            if found in selection.devices:
+                selection.reject(entry, Code.ENTRY_REPEATED, "no GPU is visible")
+                selection.devices.clear()
                 break
-            choice.devices.append(found)
-        choice.devices = _usable_together(choice.devices, gpus, driver_version)
-        return choice
+            selection.devices.append(found)
+        selection.devices = _usable_together(selection.devices, gpus, driver_version)
+        return selection
 
     def _resolve(self, entry: str, gpus: Sequence[Gpu]) -> DeviceRef | Code:
-        """The device that an entry names, or the code of its problem."""
-        # What an entry first meant, it means for good, whatever GPUs come and go.
-        found = self._pins.get(entry) or by_index_or_uuid(entry, gpus)
+        """Return the device that an entry names, or the code of its problem."""
+        # An entry keeps its first match, so a GPU that appears later cannot change its meaning.
+        found = self._first_matches.get(entry) or by_index_or_uuid(entry, gpus)
         if found is None:
             return Code.ENTRY_INVALID
         if entry.isdecimal() and int(entry) in self._synthetic_indices:
             return Code.ENTRY_ABSENT
-        self._pins[entry] = found
+        self._first_matches[entry] = found
         if len(found) > 1:
             return Code.ENTRY_AMBIGUOUS
         return found[0] if restrict(gpus, found) else Code.ENTRY_ABSENT
 
 
 def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
+    """Return the index or UUID that CUDA takes from an entry, or None if it is invalid."""
     if by_uuid:
         return entry if entry.startswith(_UUID_KINDS) else None
-    # Like strtol: "1gpu" is 1, and so is "1 2".
+    # CUDA parses an index as strtol does, so "1gpu" and "1 2" are both 1.
     number = _LEADING_NUMBER.match(entry)
     return number[2] if number and (number[1] != "-" or number[2] == "0") else None
 
 
 def _usable_together(devices: list[DeviceRef], gpus: Sequence[Gpu], driver: str) -> list[DeviceRef]:
-    """Apply CUDA's limits on the MIG devices of one process."""
+    """Return the devices that remain after CUDA's limits on the MIG devices of one process."""
     branch = driver.partition(".")[0]
     if branch.isdecimal() and int(branch) < MANY_MIG_DEVICES_SINCE:
         return [device for device in devices if device.mig_uuid][:1] or devices
@@ -169,8 +176,8 @@ def _gpu_ids(devices: list[DeviceRef]) -> list[int]:
     return list(dict.fromkeys(device.gpu_index for device in devices))
 
 
-def _disagreement(value: str, lenient: _Choice, cuda: _Choice) -> Finding:
-    # Counts only: under either rule, the other may take in a GPU that is hidden.
+def _disagreement(value: str, lenient: _Selection, cuda: _Selection) -> Finding:
+    # This gives only counts, because the other rule may select a GPU that must stay hidden.
     return warning(
         Code.RULES_DISAGREE,
         value,
