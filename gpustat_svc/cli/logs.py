@@ -9,7 +9,7 @@ from gpustat_svc.text import printable
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = f"{_time_of(record)} {record.levelname:<7} {printable(record.getMessage())}"
+        line = f"{_timestamp(record)} {record.levelname:<7} {printable(record.getMessage())}"
         if record.exc_info:  # Indented, so that no line of it can pose as a record.
             trace = self.formatException(record.exc_info).split("\n")
             line += "".join(f"\n    {printable(step)}" for step in trace)
@@ -19,7 +19,7 @@ class _TextFormatter(logging.Formatter):
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
-            "time": _time_of(record),
+            "time": _timestamp(record),
             "level": record.levelname.lower(),
             "message": record.getMessage(),
         }
@@ -36,18 +36,18 @@ def set_up(log_format: str) -> None:
     handler.setFormatter(FORMATS[log_format]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    logging.getLogger("aiohttp.server").addFilter(_is_server_error)
     for package in ("gpustat_svc", "gpustat_client"):
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     """aiohttp logs a traceback for each caller that sends it nonsense, or hangs up."""
     error = record.exc_info[1] if record.exc_info else None
-    is_nonsense = type(error).__module__ == "aiohttp.http_exceptions"
-    return not (is_nonsense or isinstance(error, ConnectionError))
+    is_bad_request = type(error).__module__ == "aiohttp.http_exceptions"
+    return not (is_bad_request or isinstance(error, ConnectionError))
 
 
-def _time_of(record: logging.LogRecord) -> str:
+def _timestamp(record: logging.LogRecord) -> str:
     time = datetime.fromtimestamp(record.created, timezone.utc)
     return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -11,7 +11,13 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
-from gpustat_svc.cli.output import EXIT_BAD_INPUT, EXIT_UNAVAILABLE, CommandError, describe, say
+from gpustat_svc.cli.output import (
+    EXIT_BAD_INPUT,
+    EXIT_UNAVAILABLE,
+    CommandError,
+    format_error,
+    print_notice,
+)
 from gpustat_svc.cli.query import config, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
@@ -42,7 +48,7 @@ def main() -> None:
         _fail(error.format_message(), EXIT_BAD_INPUT)
     except GpuStatsError as error:
         bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
-        _fail(describe(error), EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
+        _fail(format_error(error), EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
     except CommandError as failure:
         _fail(str(failure), failure.status)
     except click.Abort:
@@ -50,5 +56,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    say(message)
+    print_notice(message)
     sys.exit(status)

@@ -26,18 +26,18 @@ class CommandError(Exception):
         self.status = status
 
 
-def say(message: str) -> None:
+def print_notice(message: str) -> None:
     """One line on stderr."""
     with suppress(OSError):
         click.echo(f"gpustat-svc: {printable(message)}", err=True)
 
 
-def describe(error: GpuStatsError) -> str:
+def format_error(error: GpuStatsError) -> str:
     return f"{error.code}: {error}" if error.code else str(error)
 
 
 @contextmanager
-def writing() -> Iterator[None]:
+def handle_write_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -48,7 +48,7 @@ def writing() -> Iterator[None]:
 
 
 def print_line(text: str) -> None:
-    with writing():
+    with handle_write_errors():
         print(text, flush=True)
 
 

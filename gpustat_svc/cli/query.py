@@ -8,7 +8,7 @@ import click
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import client_options, filter_options, json_option
-from gpustat_svc.cli.output import print_json, say
+from gpustat_svc.cli.output import print_json, print_notice
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
 
 # The `render` package is imported only where it is used: `serve` and --json do without rich.
@@ -49,17 +49,17 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
         if not connected:
             raise error  # Most likely a wrong address, which a person wants to hear of at once.
         if screen and screen.is_live:
-            screen.show_gap(str(error))
+            screen.show_disconnected(str(error))
         else:
-            say(f"reconnecting. {error}")
+            print_notice(f"reconnecting. {error}")
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is how a watch ends.
         snapshots = client.watch(**selection, interval=interval, on_disconnect=on_disconnect)
         stack.enter_context(closing(snapshots))
         if not as_json:
-            from gpustat_svc.cli.render.screen import Screen
+            from gpustat_svc.cli.render.screen import WatchScreen
 
-            screen = stack.enter_context(closing(Screen()))
+            screen = stack.enter_context(closing(WatchScreen()))
         for snapshot in snapshots:
             connected = True
             if screen:

@@ -14,13 +14,19 @@ from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
-MAX_GRACE = 600.0
-MAX_SIZE = (1 << 63) - 1
+MAX_GRACE_SECONDS = 600.0
+MAX_SIZE_BYTES = (1 << 63) - 1
 
 _QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
-_SECONDS: dict[str, Decimal | int] = {"": 1, "ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600}
+_SECONDS_PER_UNIT: dict[str, Decimal | int] = {
+    "": 1,
+    "ms": Decimal("0.001"),
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+}
 # A bare G is left out: Kubernetes reads it as 10^9, and Slurm and Docker as 2^30.
-_BYTES = {"b": 1} | {
+_BYTES_PER_UNIT = {"b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
@@ -32,25 +38,25 @@ def interval(text: str) -> float:
 
 
 def grace(text: str) -> float:
-    return _duration(text, 0, MAX_GRACE)
+    return _duration(text, 0, MAX_GRACE_SECONDS)
 
 
-def _duration(text: str, least: float, most: float) -> float:
+def _duration(text: str, minimum: float, maximum: float) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in _SECONDS:
+    if not match or match[2] not in _SECONDS_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a duration such as 250ms or 2s.")
-    seconds = float(Decimal(match[1]) * _SECONDS[match[2]])
-    if not least <= seconds <= most:
-        raise ValueError(f"{quoted(text)} is not from {least:g}s to {most:g}s.")
+    seconds = float(Decimal(match[1]) * _SECONDS_PER_UNIT[match[2]])
+    if not minimum <= seconds <= maximum:
+        raise ValueError(f"{quoted(text)} is not from {minimum:g}s to {maximum:g}s.")
     return seconds
 
 
 def size(text: str) -> int:
     match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in _BYTES:
+    if not match or match[2] not in _BYTES_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a size with a unit, such as 8GiB, 8GB or 8000MiB.")
-    count = int(Decimal(match[1]) * _BYTES[match[2]])
-    if count > MAX_SIZE:
+    count = int(Decimal(match[1]) * _BYTES_PER_UNIT[match[2]])
+    if count > MAX_SIZE_BYTES:
         raise ValueError(f"{quoted(text)} is too large.")
     return count
 

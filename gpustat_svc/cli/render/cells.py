@@ -57,7 +57,7 @@ def mebibytes(message: Any, name: str) -> Text:
     return text(f"{getattr(message, name) / MIB:,.0f} MiB")
 
 
-def memory_figures(memory: Memory) -> Text:
+def memory_usage(memory: Memory) -> Text:
     if not memory.total_bytes:
         return text(UNKNOWN, "dim")
     return text(f"{memory.used_bytes / GIB:.1f}/{memory.total_bytes / GIB:.1f}")

@@ -18,12 +18,12 @@ Rows = Iterator[tuple[str, str]]
 
 def config_view(config: GetConfigResponse) -> Group:
     rows = [*_server_rows(config.server), *filtering_rows(config.gpu_filtering)]
-    table = facts([*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)])
+    table = key_value_table([*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)])
     findings = [cells.finding(finding) for finding in all_findings(config)]
     return Group(table, Text(), *findings) if findings else Group(table)
 
 
-def facts(rows: Iterable[tuple[str, str]]) -> Table:
+def key_value_table(rows: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -37,8 +37,8 @@ def filtering_rows(filtering: GpuFiltering) -> Rows:
     yield "CUDA_VISIBLE_DEVICES", repr(filtering.cuda_visible_devices) if is_set else "not set"
     if filtering.HasField("total_system_gpus"):
         counts = f"{filtering.visible_gpu_count} of {filtering.total_system_gpus}"
-        yield "Visible GPUs", f"{_ids(filtering.visible_gpu_ids)} ({counts})"
-        yield "A CUDA program sees", _ids(filtering.cuda_gpu_ids)
+        yield "Visible GPUs", f"{_format_ids(filtering.visible_gpu_ids)} ({counts})"
+        yield "A CUDA program sees", _format_ids(filtering.cuda_gpu_ids)
     else:
         yield "Visible GPUs", cells.UNKNOWN
     if filtering.HasField("nvidia_visible_devices"):
@@ -80,5 +80,5 @@ def _server_rows(server: Server) -> Rows:
     yield "Poll interval", f"{server.poll_interval.ToNanoseconds() / 1e9:g}s"
 
 
-def _ids(ids: Iterable[int]) -> str:
+def _format_ids(ids: Iterable[int]) -> str:
     return ", ".join(map(str, ids)) or "none"

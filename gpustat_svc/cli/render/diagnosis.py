@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.config import cdi_rows, facts, filtering_rows, sharing_rows
+from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, key_value_table, sharing_rows
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
@@ -23,26 +23,30 @@ def doctor_view(config: GetConfigResponse, driver_version: str) -> Group:
     sharing = config.time_slicing
     state = "cannot be read" if server.findings else f"works, driver {driver_version}"
     return Group(
-        *_section("Driver", facts([("NVML", state)]), *_findings(server.findings)),
-        *_section("Visibility", facts(filtering_rows(filtering)), *_findings(filtering.findings)),
-        *_section("CDI", facts(cdi_rows(cdi)), *_findings(cdi.findings)),
-        *_section("Time-slicing", facts(sharing_rows(sharing)), *_findings(sharing.findings)),
-        _verdict(all_findings(config)),
+        *_section("Driver", key_value_table([("NVML", state)]), *_findings(server.findings)),
+        *_section(
+            "Visibility", key_value_table(filtering_rows(filtering)), *_findings(filtering.findings)
+        ),
+        *_section("CDI", key_value_table(cdi_rows(cdi)), *_findings(cdi.findings)),
+        *_section(
+            "Time-slicing", key_value_table(sharing_rows(sharing)), *_findings(sharing.findings)
+        ),
+        _summary(all_findings(config)),
     )
 
 
 def injection_view(response: PreviewInjectionResponse) -> Group:
     added = response.injection
     lists = {
-        "Device nodes": map(_mapped, added.device_nodes),
-        "Mounts": map(_mapped, added.mounts),
+        "Device nodes": map(_format_path, added.device_nodes),
+        "Mounts": map(_format_path, added.mounts),
         "Environment": added.env,
         "Hooks": (f"{h.stage}: {shlex.join([h.path, *h.args[1:]])}" for h in added.hooks),
         "Runtime flags": response.runtime_flags,
     }
     parts = [part for title, lines in lists.items() for part in _section(title, *map(text, lines))]
     findings = _section("Findings", *list(_findings(response.findings))[1:])
-    return Group(*parts, *findings, _verdict(response.findings))
+    return Group(*parts, *findings, _summary(response.findings))
 
 
 def _section(title: str, *parts: RenderableType) -> list[RenderableType]:
@@ -57,12 +61,12 @@ def _findings(findings: Iterable[Finding]) -> Iterator[RenderableType]:
         yield Padding.indent(Group(text(finding.message), fix), 2)
 
 
-def _mapped(path: InjectedPath) -> str:
+def _format_path(path: InjectedPath) -> str:
     same = path.host_path == path.container_path
     return path.container_path if same else f"{path.container_path} from {path.host_path}"
 
 
-def _verdict(findings: Sequence[Finding]) -> Text:
+def _summary(findings: Sequence[Finding]) -> Text:
     counts = Counter(finding.severity for finding in findings)
     named = (("error", counts[SEVERITY_ERROR]), ("warning", counts[SEVERITY_WARNING]))
     found = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in named if count)

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from gpustat_svc.cli.output import print_line, writing
+from gpustat_svc.cli.output import handle_write_errors, print_line
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.render.snapshot import HISTORY_WIDTHS, SnapshotView
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
@@ -20,7 +20,7 @@ def print_view(view: RenderableType) -> None:
     _print(_console(), view)
 
 
-class Screen:
+class WatchScreen:
     """Redraws a terminal in place, with history. Anything else gets one table after another."""
 
     def __init__(self) -> None:
@@ -36,19 +36,19 @@ class Screen:
             _print(self._console, SnapshotView(snapshot))
             print_line("")
             return
-        self._record(snapshot)
+        self._record_history(snapshot)
         self._live.start()
         self._live.update(SnapshotView(snapshot, self._history), refresh=True)
 
-    def show_gap(self, reason: str) -> None:
+    def show_disconnected(self, reason: str) -> None:
         """Take the figures off the screen: they are no longer true."""
-        self._record(Snapshot())
+        self._record_history(Snapshot())
         self._live.update(text(f"Reconnecting. {reason}", "yellow"), refresh=True)
 
     def close(self) -> None:
         self._live.stop()
 
-    def _record(self, snapshot: Snapshot) -> None:
+    def _record_history(self, snapshot: Snapshot) -> None:
         percents = {
             gpu.index: gpu.utilization.gpu_percent
             for gpu in snapshot.gpus
@@ -68,6 +68,6 @@ def _console() -> Console:
 
 
 def _print(console: Console, view: RenderableType) -> None:
-    with writing(), console.capture() as capture:
+    with handle_write_errors(), console.capture() as capture:
         console.print(view)
     print_line("\n".join(line.rstrip() for line in capture.get().splitlines()))

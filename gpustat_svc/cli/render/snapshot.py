@@ -18,12 +18,12 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Snapshot
 # Each GPU's recent utilization by index, oldest first.
 History = Mapping[int, Sequence[int | None]]
 
-GAP = 2
+COLUMN_GAP = 2
 # The least for the index, health and each figure, so that a live table does not jitter.
-STEADY_WIDTHS = (3, 9, 9, 4, 4, 8)
+MIN_COLUMN_WIDTHS = (3, 9, 9, 4, 4, 8)
 BAR_WIDTHS = (6, 20)
 HISTORY_WIDTHS = (7, 40)
-SHORTEST_NAME = 9
+MIN_NAME_WIDTH = 9
 
 
 class _Row(NamedTuple):
@@ -34,7 +34,7 @@ class _Row(NamedTuple):
     name: Text
     health: Text
     memory: Memory
-    figures: list[Text]
+    metrics: list[Text]
 
 
 @dataclass
@@ -49,11 +49,11 @@ class SnapshotView:
             yield cells.finding(snapshot.error)
         if not snapshot.gpus:
             if not snapshot.HasField("error"):
-                yield text(_why_empty(snapshot))
+                yield text(_empty_message(snapshot))
             return
         yield Text()
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
-        if notes := list(_notes(snapshot.gpus)):
+        if notes := list(_condition_lines(snapshot.gpus)):
             yield Text()
             yield from notes
         yield from sharing_views(snapshot)
@@ -63,57 +63,60 @@ class SnapshotView:
 
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
         rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu)]
-        name_width, bar_width, history_width = self._share_out(width, rows)
+        name_width, bar_width, history_width = self._flexible_widths(width, rows)
         table = cells.table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
         table.columns[1].max_width = name_width
         table.columns[1].overflow = "crop" if ascii_only else "ellipsis"
-        for number, least in zip((0, 2, 4, 5, 6, 7), STEADY_WIDTHS, strict=True):
-            table.columns[number].min_width = least
+        for number, minimum in zip((0, 2, 4, 5, 6, 7), MIN_COLUMN_WIDTHS, strict=True):
+            table.columns[number].min_width = minimum
         if history_width:
             table.add_column("History", no_wrap=True, width=history_width, justify="right")
         for row in rows:
             bar = cells.memory_bar(row.memory, bar_width, ascii_only=ascii_only)
-            line = [row.label, row.name, row.health, bar, *row.figures]
+            line = [row.label, row.name, row.health, bar, *row.metrics]
             if self.history and history_width and row.gpu_index is not None:
                 recent = list(self.history.get(row.gpu_index, ()))[-history_width:]
                 line.append(cells.sparkline(recent, ascii_only=ascii_only))
             table.add_row(*line)
         return table
 
-    def _share_out(self, width: int, rows: Sequence[_Row]) -> tuple[int, int, int]:
+    def _flexible_widths(self, width: int, rows: Sequence[_Row]) -> tuple[int, int, int]:
         """The widths of the name, the bar and the history, from what the figures leave."""
-        columns = zip_longest(*((r.label, r.health, *r.figures) for r in rows), fillvalue=Text())
-        room = (
+        columns = zip_longest(*((r.label, r.health, *r.metrics) for r in rows), fillvalue=Text())
+        remaining = (
             width
-            - GAP
+            - COLUMN_GAP
             - sum(
-                GAP + max(least, *(cell.cell_len for cell in column))
-                for least, column in zip(STEADY_WIDTHS, columns, strict=True)
+                COLUMN_GAP + max(minimum, *(cell.cell_len for cell in column))
+                for minimum, column in zip(MIN_COLUMN_WIDTHS, columns, strict=True)
             )
         )
         bar, history = BAR_WIDTHS[0], 0
-        if self.history is not None and room >= SHORTEST_NAME + bar + GAP + HISTORY_WIDTHS[0]:
+        if (
+            self.history is not None
+            and remaining >= MIN_NAME_WIDTH + bar + COLUMN_GAP + HISTORY_WIDTHS[0]
+        ):
             history = HISTORY_WIDTHS[0]
-            room -= GAP
-        name = min(max(row.name.cell_len for row in rows), room - bar - history)
+            remaining -= COLUMN_GAP
+        name = min(max(row.name.cell_len for row in rows), remaining - bar - history)
         name = max(name, len("Name"))
-        spare = max(0, room - name - bar - history)
+        spare = max(0, remaining - name - bar - history)
         bar = min(BAR_WIDTHS[1], bar + (spare // 3 if history else spare))
-        return name, bar, history and min(HISTORY_WIDTHS[1], room - name - bar)
+        return name, bar, history and min(HISTORY_WIDTHS[1], remaining - name - bar)
 
 
 def _rows(gpu: Gpu) -> Iterator[_Row]:
-    figures = [
-        cells.memory_figures(gpu.memory),
+    metrics = [
+        cells.memory_usage(gpu.memory),
         field(gpu.utilization, "gpu_percent", "{}%"),
         field(gpu.thermal, "gpu_celsius", "{}C"),
         _power(gpu),
     ]
     health = cells.health(gpu.health.state)
-    yield _Row(gpu.index, text(gpu.index), _name(gpu), health, gpu.memory, figures)
+    yield _Row(gpu.index, text(gpu.index), _name(gpu), health, gpu.memory, metrics)
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
-        yield _Row(None, Text(), name, Text(), device.memory, [cells.memory_figures(device.memory)])
+        yield _Row(None, Text(), name, Text(), device.memory, [cells.memory_usage(device.memory)])
 
 
 def _heading(snapshot: Snapshot) -> Text:
@@ -129,7 +132,7 @@ def _heading(snapshot: Snapshot) -> Text:
     return Text("  ").join(parts)
 
 
-def _why_empty(snapshot: Snapshot) -> str:
+def _empty_message(snapshot: Snapshot) -> str:
     if snapshot.filtering_active:
         return "No visible GPU matches. `gpustat-svc config` tells which are visible."
     return "No GPU matches."
@@ -147,7 +150,7 @@ def _power(gpu: Gpu) -> Text:
     return Text.assemble(draw, "/", limit, "W")
 
 
-def _notes(gpus: Sequence[Gpu]) -> Iterator[Text]:
+def _condition_lines(gpus: Sequence[Gpu]) -> Iterator[Text]:
     for gpu in gpus:
         style = cells.health(gpu.health.state).style
         for condition in gpu.health.conditions:
@@ -165,8 +168,8 @@ def _process_table(gpus: Sequence[Gpu]) -> Table:
         for process in gpu.processes:
             name = field(process, "name")
             if process.mig_uuid:
-                place = profiles.get(process.mig_uuid) or process.mig_uuid
-                name.append(text(f" (MIG {place})", "cyan"))
+                label = profiles.get(process.mig_uuid) or process.mig_uuid
+                name.append(text(f" (MIG {label})", "cyan"))
             if process.HasField("workload"):
                 name.append(text(f" ({workload_name(process.workload)})", "dim"))
             table.add_row(

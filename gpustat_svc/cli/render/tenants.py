@@ -14,7 +14,11 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Sharing, Snapshot, Tenant, Workload
 
 def sharing_views(snapshot: Snapshot) -> Iterator[RenderableType]:
     """Nothing for a node that nobody shares."""
-    shared = [(place, s) for place, s in _places(snapshot.gpus) if s.tenants or s.replica_count > 1]
+    shared = [
+        (label, s)
+        for label, s in _sharing_by_device(snapshot.gpus)
+        if s.tenants or s.replica_count > 1
+    ]
     if shared:
         yield Text()
         yield _tenant_table(shared)
@@ -31,7 +35,7 @@ def workload_name(workload: Workload) -> str:
     return f"job {workload.slurm_job_id}" if workload.slurm_job_id else ""
 
 
-def _places(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Sharing]]:
+def _sharing_by_device(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Sharing]]:
     for gpu in gpus:
         yield str(gpu.index), gpu.sharing
         for device in gpu.mig_devices:
@@ -40,7 +44,7 @@ def _places(gpus: Sequence[Gpu]) -> Iterator[tuple[str, Sharing]]:
 
 def _tenant_table(shared: Sequence[tuple[str, Sharing]]) -> Table:
     table = cells.table("GPU>", "Replicas>", "Leased>", "Used>", "Available>", "Tenant")
-    for place, sharing in shared:
+    for label, sharing in shared:
         held = sum(tenant.replica_count for tenant in sharing.tenants)
         replicas = text(f"{held} of {sharing.replica_count}") if sharing.replica_count else Text()
         if sharing.replica_count and not sharing.HasField("placement_time"):
@@ -48,7 +52,7 @@ def _tenant_table(shared: Sequence[tuple[str, Sharing]]) -> Table:
         unattributed = cells.mebibytes(sharing, "unattributed_bytes")
         available = cells.mebibytes(sharing, "available_bytes")
         table.add_row(
-            text(place), replicas, "", unattributed, available, text("unattributed", "dim")
+            text(label), replicas, "", unattributed, available, text("unattributed", "dim")
         )
         for tenant in sharing.tenants:
             used = cells.mebibytes(tenant, "used_bytes")

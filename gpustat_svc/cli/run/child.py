@@ -13,10 +13,19 @@ from gpustat_svc.text import quoted
 
 EXIT_CANNOT_RUN = 126
 EXIT_NOT_FOUND = 127
-EXIT_BY_SIGNAL = 128
+EXIT_SIGNAL_BASE = 128
 
-_FROM_KEYS = ("SIGINT", "SIGQUIT")
-_RELAYED = (*_FROM_KEYS, "SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
+_KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")
+_FORWARDED_SIGNALS = (
+    *_KEYBOARD_SIGNALS,
+    "SIGHUP",
+    "SIGTERM",
+    "SIGUSR1",
+    "SIGUSR2",
+    "SIGALRM",
+    "SIGXCPU",
+    "SIGPWR",
+)
 _SI_KERNEL = 0x80
 
 
@@ -32,31 +41,33 @@ class ChildProcess:
             raise CommandError(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
         self._command = command
         self._pid = 0
-        self._ended = self._interrupted = False
+        self._exited = self._interrupted = False
         self._lock = threading.Lock()
-        self._callers_mask: set[int | signal.Signals] = set()
+        self._original_mask: set[int | signal.Signals] = set()
 
-    def relay_signals(self) -> None:
+    def forward_signals(self) -> None:
         """Call it before any other thread starts: each must inherit the mask."""
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, no status is kept.
-        signals: list[int] = [signal.Signals[name] for name in _RELAYED if hasattr(signal, name)]
+        signals: list[int] = [
+            signal.Signals[name] for name in _FORWARDED_SIGNALS if hasattr(signal, name)
+        ]
         signals += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
         wanted = {s for s in signals if signal.getsignal(s) != signal.SIG_IGN}  # As under nohup.
-        self._callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
         if signal.SIGINT in wanted:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # For `pass_on_interrupt`.
-        threading.Thread(target=self._relay, args=[wanted], daemon=True).start()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # For `reraise_interrupt`.
+        threading.Thread(target=self._forward, args=[wanted], daemon=True).start()
 
     def run(self, variables: Mapping[str, str]) -> int:
         """With the caller's environment and these. Its exit status, as a shell would give it."""
-        environment = _callers_environment() | {**variables}
+        environment = _original_environment() | {**variables}
         try:
             with self._lock:  # Not by fork, which gRPC's threads do not survive.
                 self._pid = os.posix_spawnp(
                     self._command[0],
                     [*self._command],
                     environment,
-                    setsigmask=self._callers_mask,
+                    setsigmask=self._original_mask,
                     setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
                 )
         except OSError as error:
@@ -66,32 +77,32 @@ class ChildProcess:
             ) from None
         os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
         with self._lock:  # Once it is reaped, its PID may be another's.
-            self._ended = True
+            self._exited = True
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        return status if status >= 0 else EXIT_BY_SIGNAL - status
+        return status if status >= 0 else EXIT_SIGNAL_BASE - status
 
-    def pass_on_interrupt(self, status: int) -> None:
+    def reraise_interrupt(self, status: int) -> None:
         """A shell's loop stops on Ctrl-C only if the job died of it, and did not merely exit."""
-        if self._interrupted and status == EXIT_BY_SIGNAL + signal.SIGINT:
+        if self._interrupted and status == EXIT_SIGNAL_BASE + signal.SIGINT:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
 
-    def _relay(self, signals: set[int]) -> None:
-        keys = [signal.Signals[name] for name in _FROM_KEYS]
+    def _forward(self, signals: set[int]) -> None:
+        keys = [signal.Signals[name] for name in _KEYBOARD_SIGNALS]
         while True:
             info = signal.sigwaitinfo(signals)
             # The terminal has sent Ctrl-C to the child too, and a second often means "abort".
-            typed = info.si_code == _SI_KERNEL and info.si_signo in keys
+            from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in keys
             with self._lock, suppress(PermissionError):
-                self._interrupted |= typed and info.si_signo == signal.SIGINT
+                self._interrupted |= from_keyboard and info.si_signo == signal.SIGINT
                 if not self._pid:
-                    self.pass_on_interrupt(EXIT_BY_SIGNAL + info.si_signo)
-                    os._exit(EXIT_BY_SIGNAL + info.si_signo)
-                if not typed and not self._ended:
+                    self.reraise_interrupt(EXIT_SIGNAL_BASE + info.si_signo)
+                    os._exit(EXIT_SIGNAL_BASE + info.si_signo)
+                if not from_keyboard and not self._exited:
                     os.kill(self._pid, info.si_signo)
 
 
-def _callers_environment() -> dict[str, str]:
+def _original_environment() -> dict[str, str]:
     """Python and this program have each added to os.environ."""
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)

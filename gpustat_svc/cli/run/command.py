@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from gpustat_client import Client, GpuStatsError
-from gpustat_svc.cli.fit import fit_after_recovery
+from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import client_options, demand_options, filter_options
-from gpustat_svc.cli.output import CommandError, describe, say
+from gpustat_svc.cli.output import CommandError, format_error, print_notice
 from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.cli.run.child import ChildProcess
 from gpustat_svc.common import identity, proc
@@ -20,22 +20,22 @@ from gpustat_svc.errors import Code
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
-EXIT_OWN_FAILURE = 125
+EXIT_RUN_FAILED = 125
 
 
-class _Run(click.Command):
+class _RunCommand(click.Command):
     """Every other status is the command's, so all failures of our own take one that it won't."""
 
     def make_context(self, *arguments: Any, **details: Any) -> click.Context:
-        with _as_own_failure():
+        with _errors_as_run_failure():
             return super().make_context(*arguments, **details)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _as_own_failure():
+        with _errors_as_run_failure():
             return super().invoke(ctx)
 
 
-@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+@click.command(cls=_RunCommand, context_settings={"allow_interspersed_args": False})
 @client_options
 @filter_options
 @demand_options
@@ -57,7 +57,7 @@ def run(
         raise click.UsageError("`run` works on the server's own host, which is Linux.")
     child = ChildProcess(command)
     local = allowed_devices.read_locally(os.environ)
-    child.relay_signals()
+    child.forward_signals()
     config = client.config()
     if not config.server.boot_id or config.server.boot_id != proc.boot_id():
         raise click.UsageError(
@@ -65,49 +65,49 @@ def run(
             "Its GPUs may not be those that the command would get: ask a server that runs here."
         )
     if config.server.simulated:
-        say("The server is simulated, so the GPUs that it grants do not exist.")
+        print_notice("The server is simulated, so the GPUs that it grants do not exist.")
     selection["devices"] = allowed_devices.narrowed(selection["devices"], local, client, config)
     if no_wait:
-        fit_after_recovery(client, **selection, **demand)
-    logging.getLogger("gpustat_client").addHandler(_Sayer())
+        find_fit_after_grace(client, **selection, **demand)
+    logging.getLogger("gpustat_client").addHandler(_NoticeHandler())
     holder = identity.holder_name(command[0])
     with client.lease(
-        **selection, **demand, holder=holder, wait=not no_wait, on_wait=_Progress().show
+        **selection, **demand, holder=holder, wait=not no_wait, on_wait=_QueueProgress().show
     ) as lease:
         status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
-    child.pass_on_interrupt(status)
+    child.reraise_interrupt(status)
     raise click.exceptions.Exit(status)
 
 
-class _Progress:
+class _QueueProgress:
     """Says why it waits, and again only when the place or the kind of reason changes."""
 
     def __init__(self) -> None:
-        self._shown: object = None
+        self._last_state: object = None
 
     def show(self, waiting: Waiting) -> None:
-        gist = (waiting.position, [verdict.code for verdict in waiting.verdicts])
-        if gist != self._shown:
-            self._shown = gist
+        state = (waiting.position, [verdict.code for verdict in waiting.verdicts])
+        if state != self._last_state:
+            self._last_state = state
             refusals = [verdict for verdict in waiting.verdicts if not verdict.fits]
             reasons = short_list(verdict.message.rstrip(".") for verdict in refusals)
-            say(f"waiting, number {waiting.position} in the queue. {reasons}.")
+            print_notice(f"waiting, number {waiting.position} in the queue. {reasons}.")
 
 
-class _Sayer(logging.Handler):
+class _NoticeHandler(logging.Handler):
     """The client logs a lease's gaps, faults and loss. The command runs on regardless."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        print_notice(record.getMessage())
 
 
 @contextmanager
-def _as_own_failure() -> Iterator[None]:
+def _errors_as_run_failure() -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:
-        raise CommandError(error.format_message(), EXIT_OWN_FAILURE) from error
+        raise CommandError(error.format_message(), EXIT_RUN_FAILED) from error
     except GpuStatsError as error:
         limited = error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ
         hint = " Only those in CUDA_VISIBLE_DEVICES were considered." * limited
-        raise CommandError(describe(error) + hint, EXIT_OWN_FAILURE) from error
+        raise CommandError(format_error(error) + hint, EXIT_RUN_FAILED) from error
