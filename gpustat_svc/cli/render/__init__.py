@@ -1,4 +1,5 @@
-"""Messages as tables for people.
+"""Renders the API's messages as tables, with the rich library.
 
-A server's text reaches rich only through `cells.text`, so it can be neither markup nor escape code.
+Text from a server must go through `cells.text`, so that it is never taken for markup or for
+terminal escape codes.
 """

@@ -1,4 +1,4 @@
-"""Single values as text. An unknown one is a dash, never a zero."""
+"""Formats single values as table cells. An unknown value is shown as a dash, never as zero."""
 
 import math
 from collections.abc import Iterable
@@ -8,74 +8,76 @@ from rich.table import Table
 from rich.text import Text
 
 from gpustat_svc.text import printable
+from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
-from gpustat_svc.v1.snapshot_pb2 import (
-    HEALTH_STATE_DEGRADED,
-    HEALTH_STATE_HEALTHY,
-    HEALTH_STATE_UNHEALTHY,
-    HealthState,
-    Memory,
-)
 
 UNKNOWN = "-"
 MIB, GIB = 1 << 20, 1 << 30
 
+# These map an enum value to its label and style.
 _HEALTH = {
-    HEALTH_STATE_HEALTHY: ("healthy", "green"),
-    HEALTH_STATE_DEGRADED: ("degraded", "yellow"),
-    HEALTH_STATE_UNHEALTHY: ("unhealthy", "bold red"),
+    pb.HEALTH_STATE_HEALTHY: ("healthy", "green"),
+    pb.HEALTH_STATE_DEGRADED: ("degraded", "yellow"),
+    pb.HEALTH_STATE_UNHEALTHY: ("unhealthy", "bold red"),
 }
 _SEVERITIES = {SEVERITY_ERROR: ("error", "bold red"), SEVERITY_WARNING: ("warning", "yellow")}
 
 
 def text(value: object, style: str = "") -> Text:
+    """Return a value as styled text, with control characters escaped."""
     return Text(printable(str(value)), style)
 
 
-def field(message: Any, name: str, template: str = "{}") -> Text:
+def field(message: Any, name: str, template: str = "{}", *, unit: int | None = None) -> Text:
+    """Return an optional field of a message, divided by `unit` if given, or a dash if unset."""
     if not message.HasField(name):
         return text(UNKNOWN, "dim")
-    return text(template.format(getattr(message, name)))
+    value = getattr(message, name)
+    return text(template.format(value / unit if unit else value))
 
 
-def health(state: HealthState.ValueType) -> Text:
+def health(state: pb.HealthState.ValueType) -> Text:
+    """Return a health state as a colored word."""
     return text(*_HEALTH.get(state, ("unknown", "magenta")))
 
 
 def finding_label(item: Finding) -> Text:
+    """Return a finding's severity and code, such as "warning ENTRY_INVALID"."""
     label, style = _SEVERITIES.get(item.severity, ("note", "cyan"))
     return text(f"{label} {item.code}", style)
 
 
 def finding(item: Finding) -> Text:
+    """Return a finding's label, message and fix as one line."""
     return Text.assemble(finding_label(item), ": ", text(f"{item.message} {item.fix}".strip()))
 
 
 def mebibytes(message: Any, name: str) -> Text:
-    if not message.HasField(name):
-        return text(UNKNOWN, "dim")
-    return text(f"{getattr(message, name) / MIB:,.0f} MiB")
+    """Return an optional field that holds bytes as MiB, or a dash if it is unset."""
+    return field(message, name, "{:,.0f} MiB", unit=MIB)
 
 
-def memory_usage(memory: Memory) -> Text:
+def memory_usage(memory: pb.Memory) -> Text:
+    """Return the used and total memory in GiB, such as "60.0/80.0"."""
     if not memory.total_bytes:
         return text(UNKNOWN, "dim")
     return text(f"{memory.used_bytes / GIB:.1f}/{memory.total_bytes / GIB:.1f}")
 
 
-def memory_bar(memory: Memory, width: int, *, ascii_only: bool) -> Text:
+def memory_bar(memory: pb.Memory, width: int, *, ascii_only: bool) -> Text:
+    """Return a bar that shows the share of memory in use, or nothing if memory is unknown."""
     if not memory.total_bytes:
         return Text()
     share = min(1, memory.used_bytes / max(1, memory.used_bytes + memory.free_bytes))
-    # Rounded up, so that a GPU in use never looks empty. A few MiB are the driver's own.
+    # Round up so that a GPU in use never looks empty, but ignore the few MiB that the driver uses.
     filled = math.ceil(share * width - 0.05)
     full, empty = "#." if ascii_only else "█░"
-    return Text.assemble(
-        (full * filled, _load_style(100 * share)), (empty * (width - filled), "dim")
-    )
+    style = _load_style(100 * share)
+    return Text.assemble((full * filled, style), (empty * (width - filled), "dim"))
 
 
 def sparkline(percents: Iterable[int | None], *, ascii_only: bool) -> Text:
+    """Return a chart with one character for each percentage, and a gap for each unknown one."""
     levels = "_.-=+*%#" if ascii_only else "▁▂▃▄▅▆▇█"
     line = Text()
     for percent in percents:
@@ -91,9 +93,19 @@ def _load_style(percent: float) -> str:
 
 
 def table(*headers: str) -> Table:
-    """A header that ends in `>` is of a column that is set to the right."""
-    columns = Table(box=None, pad_edge=False, header_style="bold")
+    """Return an empty, borderless table. A header that ends in ">" right-aligns its column."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         right = header.endswith(">")
-        columns.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
-    return columns
+        result.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
+    return result
+
+
+def key_value_table(rows: Iterable[tuple[str, str]]) -> Table:
+    """Return a two-column table of bold labels and their values."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in rows:
+        grid.add_row(label, text(value))
+    return grid

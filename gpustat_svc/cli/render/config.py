@@ -1,38 +1,32 @@
-"""The server's settings, filtering, CDI and time-slicing state, then what it has found wrong."""
+"""Renders the output of `config`. The `doctor` report reuses its rows."""
 
 from collections.abc import Iterable, Iterator
 
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
 from gpustat_svc.cli.render import cells
-from gpustat_svc.cli.render.cells import text
 from gpustat_svc.findings import all_findings
 from gpustat_svc.sharing.replicas.report import SOURCE_NAMES, STRATEGY_NAMES
 from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server, TimeSlicing
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
+# Each row is a label and its value.
 Rows = Iterator[tuple[str, str]]
 
 
 def config_view(config: GetConfigResponse) -> Group:
+    """Return the server's settings, visibility, CDI and time-slicing state, then its findings."""
     rows = [*_server_rows(config.server), *filtering_rows(config.gpu_filtering)]
-    table = key_value_table([*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)])
+    table = cells.key_value_table(
+        [*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)]
+    )
     findings = [cells.finding(finding) for finding in all_findings(config)]
     return Group(table, Text(), *findings) if findings else Group(table)
 
 
-def key_value_table(rows: Iterable[tuple[str, str]]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
-    table.add_column(overflow="fold")
-    for label, value in rows:
-        table.add_row(label, text(value))
-    return table
-
-
 def filtering_rows(filtering: GpuFiltering) -> Rows:
+    """Yield the visibility variables, and the GPUs that they leave visible."""
     is_set = filtering.HasField("cuda_visible_devices")
     yield "CUDA_VISIBLE_DEVICES", repr(filtering.cuda_visible_devices) if is_set else "not set"
     if filtering.HasField("total_system_gpus"):
@@ -47,23 +41,25 @@ def filtering_rows(filtering: GpuFiltering) -> Rows:
 
 
 def cdi_rows(cdi: Cdi) -> Rows:
+    """Yield the CDI spec directories, and each spec with its device names."""
     yield "CDI directories", ", ".join(cdi.spec_dirs)
     for spec in cdi.specs:
         yield "CDI spec", f"{spec.path} ({'not loaded' if spec.error else spec.kind})"
         names = [d.name.partition("=")[2] for d in cdi.devices if d.spec_path == spec.path]
-        # Each GPU is usually there a second time, under its UUID.
+        # A spec usually lists each GPU twice, by index and by UUID. The UUIDs are only counted.
         short = [name for name in names if not name.startswith(("GPU-", "MIG-"))] or names
         if names:
-            more = f", and {len(names) - len(short)} by UUID" * (short != names)
+            more = f", and {len(names) - len(short)} by UUID" if short != names else ""
             yield "  its devices", ", ".join(short) + more
 
 
 def sharing_rows(state: TimeSlicing) -> Rows:
+    """Yield the sharing strategy and its source, the device counts, and each resource."""
     if not state.source:
         yield "Sharing", cells.UNKNOWN
         return
-    how = STRATEGY_NAMES.get(state.strategy, "yes" if state.active else "none")
-    yield "Sharing", f"{how}, according to {SOURCE_NAMES.get(state.source, 'the server')}"
+    strategy = STRATEGY_NAMES.get(state.strategy, "yes" if state.active else "none")
+    yield "Sharing", f"{strategy}, according to {SOURCE_NAMES.get(state.source, 'the server')}"
     if state.HasField("advertised_device_count"):
         counts = f"{state.advertised_device_count}, on {state.physical_gpu_count} physical"
         yield "Advertised devices", counts

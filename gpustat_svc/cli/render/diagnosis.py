@@ -1,4 +1,4 @@
-"""The reports of `doctor` and `inject`: facts by subject, with a fix under each finding."""
+"""Renders the reports of `doctor` and `inject`."""
 
 import shlex
 from collections import Counter
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, key_value_table, sharing_rows
+from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, sharing_rows
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
@@ -19,23 +19,21 @@ from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionResp
 
 
 def doctor_view(config: GetConfigResponse, driver_version: str) -> Group:
-    server, filtering, cdi = config.server, config.gpu_filtering, config.cdi
-    sharing = config.time_slicing
-    state = "cannot be read" if server.findings else f"works, driver {driver_version}"
-    return Group(
-        *_section("Driver", key_value_table([("NVML", state)]), *_findings(server.findings)),
-        *_section(
-            "Visibility", key_value_table(filtering_rows(filtering)), *_findings(filtering.findings)
-        ),
-        *_section("CDI", key_value_table(cdi_rows(cdi)), *_findings(cdi.findings)),
-        *_section(
-            "Time-slicing", key_value_table(sharing_rows(sharing)), *_findings(sharing.findings)
-        ),
-        _summary(all_findings(config)),
-    )
+    """Return a section for each subject, with its state and its findings, and then a summary."""
+    state = "cannot be read" if config.server.findings else f"works, driver {driver_version}"
+    parts = []
+    for title, rows, findings in (
+        ("Driver", [("NVML", state)], config.server.findings),
+        ("Visibility", filtering_rows(config.gpu_filtering), config.gpu_filtering.findings),
+        ("CDI", cdi_rows(config.cdi), config.cdi.findings),
+        ("Time-slicing", sharing_rows(config.time_slicing), config.time_slicing.findings),
+    ):
+        parts += _section(title, cells.key_value_table(rows), *_findings(findings))
+    return Group(*parts, _summary(all_findings(config)))
 
 
 def injection_view(response: PreviewInjectionResponse) -> Group:
+    """Return what the CDI devices add to a container, then the findings and a summary."""
     added = response.injection
     lists = {
         "Device nodes": map(_format_path, added.device_nodes),
@@ -45,15 +43,18 @@ def injection_view(response: PreviewInjectionResponse) -> Group:
         "Runtime flags": response.runtime_flags,
     }
     parts = [part for title, lines in lists.items() for part in _section(title, *map(text, lines))]
+    # The first finding follows the title directly, without its blank line.
     findings = _section("Findings", *list(_findings(response.findings))[1:])
     return Group(*parts, *findings, _summary(response.findings))
 
 
 def _section(title: str, *parts: RenderableType) -> list[RenderableType]:
+    """Return a title with the parts indented under it, or nothing if there are no parts."""
     return [text(title, "bold"), Padding.indent(Group(*parts), 2), Text()] if parts else []
 
 
 def _findings(findings: Iterable[Finding]) -> Iterator[RenderableType]:
+    """Yield a blank line, the label, and the indented message and fix of each finding."""
     for finding in findings:
         yield Text()
         yield cells.finding_label(finding)
@@ -67,9 +68,11 @@ def _format_path(path: InjectedPath) -> str:
 
 
 def _summary(findings: Sequence[Finding]) -> Text:
+    """Return the report's last line, such as "1 error, 2 warnings."."""
     counts = Counter(finding.severity for finding in findings)
-    named = (("error", counts[SEVERITY_ERROR]), ("warning", counts[SEVERITY_WARNING]))
-    found = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in named if count)
-    unchecked = any(finding.code == Code.NOT_CHECKED for finding in findings)
-    line = (found or "No errors or warnings") + (", but not all was checked." if unchecked else ".")
-    return text(line, "bold red" if counts[SEVERITY_ERROR] else "yellow" if found else "green")
+    nouns = (("error", counts[SEVERITY_ERROR]), ("warning", counts[SEVERITY_WARNING]))
+    found = ", ".join(f"{count} {noun}{'s' if count > 1 else ''}" for noun, count in nouns if count)
+    skipped = any(finding.code == Code.NOT_CHECKED for finding in findings)
+    ending = ", but some checks were skipped." if skipped else "."
+    style = "bold red" if counts[SEVERITY_ERROR] else "yellow" if found else "green"
+    return text((found or "No errors or warnings") + ending, style)

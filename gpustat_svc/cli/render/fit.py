@@ -1,4 +1,4 @@
-"""Where a demand fits, and a verdict for each device."""
+"""Renders the output of `fit`."""
 
 from rich.console import Group
 from rich.text import Text
@@ -9,23 +9,21 @@ from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 
 def fit_view(response: FindFitResponse, device_count: int) -> Group:
+    """Return whether a demand for this many devices fits, and a table of each device's verdict."""
     if not response.verdicts:
         return Group(text("Does not fit: no GPU is visible.", "bold red"))
     table = cells.table("Device", "Available>", "Verdict", "")
     table.columns[-1].no_wrap = False
     for verdict in response.verdicts:
-        chosen = verdict.uuid in response.uuids
-        word = text(verdict.code, "yellow") if verdict.code else text("fits", "green")
+        label = text(verdict.code, "yellow") if verdict.code else text("fits", "green")
         table.add_row(
             text(verdict.uuid[:12] or cells.UNKNOWN),
             cells.mebibytes(verdict, "available_bytes"),
-            text("chosen", "bold green") if chosen else word,
+            text("chosen", "bold green") if verdict.uuid in response.uuids else label,
             text(verdict.message),
         )
     if response.fits:
-        heading = text(f"Fits: {','.join(response.uuids)}", "bold green")
-    else:
-        fitting = sum(verdict.fits for verdict in response.verdicts)
-        why = f": it needs {device_count} distinct devices, and {fitting} would do" * bool(fitting)
-        heading = text(f"Does not fit{why}.", "bold red")
-    return Group(heading, Text(), table)
+        return Group(text(f"Fits: {','.join(response.uuids)}", "bold green"), Text(), table)
+    count = sum(verdict.fits for verdict in response.verdicts)
+    why = f": it needs {device_count} distinct devices, but fits on only {count}" if count else ""
+    return Group(text(f"Does not fit{why}.", "bold red"), Text(), table)

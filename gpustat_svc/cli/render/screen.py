@@ -1,35 +1,37 @@
-"""Puts views on the terminal, or into a pipe as plain text."""
+"""Prints views: in color on a terminal, and as plain text into a pipe."""
 
 import io
 import sys
-from collections import defaultdict, deque
+from collections import deque
 
 from rich.console import Console, RenderableType
 from rich.live import Live
 
 from gpustat_svc.cli.output import handle_write_errors, print_line
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.snapshot import HISTORY_WIDTHS, SnapshotView
+from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, SnapshotView
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
-# A pipe has no width: nothing is cut or wrapped, so that grep finds it.
+# Output into a pipe is this wide, so that no line is cut or wrapped before grep sees it.
 PIPE_WIDTH = 1000
 
 
 def print_view(view: RenderableType) -> None:
+    """Print a view on stdout."""
     _print(_console(), view)
 
 
 class WatchScreen:
-    """Redraws a terminal in place, with history. Anything else gets one table after another."""
+    """The display of `watch`.
+
+    A terminal is redrawn in place, with a utilization history. A pipe gets a table per snapshot.
+    """
 
     def __init__(self) -> None:
         self._console = _console()
         self.is_live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._live = Live(console=self._console, auto_refresh=False, screen=True)
-        self._history: dict[int, deque[int | None]] = defaultdict(
-            lambda: deque(maxlen=HISTORY_WIDTHS[1])
-        )
+        self._history: dict[int, deque[int | None]] = {}
 
     def show(self, snapshot: Snapshot) -> None:
         if not self.is_live:
@@ -41,7 +43,7 @@ class WatchScreen:
         self._live.update(SnapshotView(snapshot, self._history), refresh=True)
 
     def show_disconnected(self, reason: str) -> None:
-        """Take the figures off the screen: they are no longer true."""
+        """Replace the table with the reason for the disconnection, because its values are stale."""
         self._record_history(Snapshot())
         self._live.update(text(f"Reconnecting. {reason}", "yellow"), refresh=True)
 
@@ -49,17 +51,17 @@ class WatchScreen:
         self._live.stop()
 
     def _record_history(self, snapshot: Snapshot) -> None:
-        percents = {
-            gpu.index: gpu.utilization.gpu_percent
-            for gpu in snapshot.gpus
-            if gpu.utilization.HasField("gpu_percent")
-        }
+        """Append each GPU's utilization to its history, or None if the snapshot lacks it."""
+        measured = (gpu for gpu in snapshot.gpus if gpu.utilization.HasField("gpu_percent"))
+        percents = {gpu.index: gpu.utilization.gpu_percent for gpu in measured}
         for index in self._history.keys() | percents.keys():
-            self._history[index].append(percents.get(index))
+            history = self._history.setdefault(index, deque(maxlen=MAX_HISTORY_WIDTH))
+            history.append(percents.get(index))
 
 
 def _console() -> Console:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A GPU or process name may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -68,6 +70,7 @@ def _console() -> Console:
 
 
 def _print(console: Console, view: RenderableType) -> None:
+    """Print a view without the trailing spaces with which rich pads its lines."""
     with handle_write_errors(), console.capture() as capture:
         console.print(view)
     print_line("\n".join(line.rstrip() for line in capture.get().splitlines()))

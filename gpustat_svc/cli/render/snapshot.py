@@ -1,4 +1,4 @@
-"""A snapshot: a heading, the GPUs, what ails them, their tenants and their processes."""
+"""Renders a snapshot, for `show` and `watch`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,28 +6,31 @@ from datetime import datetime
 from itertools import zip_longest
 from typing import NamedTuple
 
-from rich.console import Console, ConsoleOptions, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
-from gpustat_svc.cli.render.tenants import sharing_views, workload_name
+from gpustat_svc.cli.render.tenants import tenant_table, waiter_table, workload_name
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
 History = Mapping[int, Sequence[int | None]]
 
 COLUMN_GAP = 2
-# The least for the index, health and each figure, so that a live table does not jitter.
-MIN_COLUMN_WIDTHS = (3, 9, 9, 4, 4, 8)
-BAR_WIDTHS = (6, 20)
-HISTORY_WIDTHS = (7, 40)
+# These minimums keep the columns of a live table from shifting as their values change.
+MIN_COLUMN_WIDTHS = {"GPU": 3, "Health": 9, "GiB": 9, "Util": 4, "Temp": 4, "Power": 8}
+MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 20
+MIN_HISTORY_WIDTH, MAX_HISTORY_WIDTH = 7, 40
 MIN_NAME_WIDTH = 9
+
+NO_MATCH = "No GPU matches."
+NO_VISIBLE_MATCH = "No visible GPU matches. `gpustat-svc config` lists the visible ones."
 
 
 class _Row(NamedTuple):
-    """A GPU, or a MIG device, which has no index."""
+    """The cells of one line of the GPU table. `gpu_index` is None for a MIG device."""
 
     gpu_index: int | None
     label: Text
@@ -39,6 +42,8 @@ class _Row(NamedTuple):
 
 @dataclass
 class SnapshotView:
+    """A rich renderable with a heading, the GPUs, their conditions, tenants and processes."""
+
     snapshot: Snapshot
     history: History | None = None
 
@@ -47,28 +52,27 @@ class SnapshotView:
         yield _heading(snapshot)
         if snapshot.HasField("error"):
             yield cells.finding(snapshot.error)
+        elif not snapshot.gpus:
+            yield text(NO_VISIBLE_MATCH if snapshot.filtering_active else NO_MATCH)
         if not snapshot.gpus:
-            if not snapshot.HasField("error"):
-                yield text(_empty_message(snapshot))
             return
         yield Text()
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
-        if notes := list(_condition_lines(snapshot.gpus)):
-            yield Text()
-            yield from notes
-        yield from sharing_views(snapshot)
-        if any(gpu.processes for gpu in snapshot.gpus):
-            yield Text()
-            yield _process_table(snapshot.gpus)
+        if conditions := list(_condition_lines(snapshot.gpus)):
+            yield Group(Text(), *conditions)
+        for table in (tenant_table(snapshot), waiter_table(snapshot), _process_table(snapshot)):
+            if table.row_count:
+                yield Group(Text(), table)
 
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
         rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu)]
-        name_width, bar_width, history_width = self._flexible_widths(width, rows)
+        with_history = self.history is not None
+        name_width, bar_width, history_width = _flexible_widths(width, rows, with_history)
         table = cells.table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
         table.columns[1].max_width = name_width
         table.columns[1].overflow = "crop" if ascii_only else "ellipsis"
-        for number, minimum in zip((0, 2, 4, 5, 6, 7), MIN_COLUMN_WIDTHS, strict=True):
-            table.columns[number].min_width = minimum
+        for column in table.columns:
+            column.min_width = MIN_COLUMN_WIDTHS.get(str(column.header))
         if history_width:
             table.add_column("History", no_wrap=True, width=history_width, justify="right")
         for row in rows:
@@ -80,40 +84,37 @@ class SnapshotView:
             table.add_row(*line)
         return table
 
-    def _flexible_widths(self, width: int, rows: Sequence[_Row]) -> tuple[int, int, int]:
-        """The widths of the name, the bar and the history, from what the figures leave."""
-        columns = zip_longest(*((r.label, r.health, *r.metrics) for r in rows), fillvalue=Text())
-        remaining = (
-            width
-            - COLUMN_GAP
-            - sum(
-                COLUMN_GAP + max(minimum, *(cell.cell_len for cell in column))
-                for minimum, column in zip(MIN_COLUMN_WIDTHS, columns, strict=True)
-            )
-        )
-        bar, history = BAR_WIDTHS[0], 0
-        if (
-            self.history is not None
-            and remaining >= MIN_NAME_WIDTH + bar + COLUMN_GAP + HISTORY_WIDTHS[0]
-        ):
-            history = HISTORY_WIDTHS[0]
-            remaining -= COLUMN_GAP
-        name = min(max(row.name.cell_len for row in rows), remaining - bar - history)
-        name = max(name, len("Name"))
-        spare = max(0, remaining - name - bar - history)
-        bar = min(BAR_WIDTHS[1], bar + (spare // 3 if history else spare))
-        return name, bar, history and min(HISTORY_WIDTHS[1], remaining - name - bar)
+
+def _flexible_widths(width: int, rows: Sequence[_Row], with_history: bool) -> tuple[int, int, int]:
+    """Return the widths of the name, memory bar and history columns.
+
+    These share the width that the other columns leave, so a narrow terminal shortens the names and
+    drops the history (width 0) before it cuts any number.
+    """
+    remaining = width - COLUMN_GAP
+    columns = zip_longest(*((r.label, r.health, *r.metrics) for r in rows), fillvalue=Text())
+    for minimum, column in zip(MIN_COLUMN_WIDTHS.values(), columns, strict=True):
+        remaining -= COLUMN_GAP + max(minimum, *(cell.cell_len for cell in column))
+    bar, history = MIN_BAR_WIDTH, 0
+    if with_history and remaining >= MIN_NAME_WIDTH + bar + COLUMN_GAP + MIN_HISTORY_WIDTH:
+        history = MIN_HISTORY_WIDTH
+        remaining -= COLUMN_GAP
+    longest_name = max(row.name.cell_len for row in rows)
+    name = max(len("Name"), min(longest_name, remaining - bar - history))
+    # The bar gets a third of any spare width, and the history gets the rest.
+    spare = max(0, remaining - name - bar - history)
+    bar = min(MAX_BAR_WIDTH, bar + (spare // 3 if history else spare))
+    return name, bar, min(MAX_HISTORY_WIDTH, remaining - name - bar) if history else 0
 
 
 def _rows(gpu: Gpu) -> Iterator[_Row]:
-    metrics = [
-        cells.memory_usage(gpu.memory),
-        field(gpu.utilization, "gpu_percent", "{}%"),
-        field(gpu.thermal, "gpu_celsius", "{}C"),
-        _power(gpu),
-    ]
+    """Yield the GPU's row, and then one for each of its MIG devices."""
+    name = text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
+    utilization = field(gpu.utilization, "gpu_percent", "{}%")
+    temperature = field(gpu.thermal, "gpu_celsius", "{}C")
+    metrics = [cells.memory_usage(gpu.memory), utilization, temperature, _power(gpu)]
     health = cells.health(gpu.health.state)
-    yield _Row(gpu.index, text(gpu.index), _name(gpu), health, gpu.memory, metrics)
+    yield _Row(gpu.index, text(gpu.index), name, health, gpu.memory, metrics)
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
         yield _Row(None, Text(), name, Text(), device.memory, [cells.memory_usage(device.memory)])
@@ -125,24 +126,15 @@ def _heading(snapshot: Snapshot) -> Text:
         parts.append(text("SIMULATED", "bold magenta"))
     parts.append(text(f"driver {snapshot.driver_version or cells.UNKNOWN}"))
     parts.append(text(f"CUDA {snapshot.cuda_version or cells.UNKNOWN}"))
-    taken = datetime.fromtimestamp(snapshot.sample_time.seconds)
-    parts.append(text(f"{taken:%Y-%m-%d %H:%M:%S}"))
+    sample_time = datetime.fromtimestamp(snapshot.sample_time.seconds)
+    parts.append(text(f"{sample_time:%Y-%m-%d %H:%M:%S}"))
     if snapshot.filtering_active:
         parts.append(text("filtered by CUDA_VISIBLE_DEVICES", "dim"))
     return Text("  ").join(parts)
 
 
-def _empty_message(snapshot: Snapshot) -> str:
-    if snapshot.filtering_active:
-        return "No visible GPU matches. `gpustat-svc config` tells which are visible."
-    return "No GPU matches."
-
-
-def _name(gpu: Gpu) -> Text:
-    return text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
-
-
 def _power(gpu: Gpu) -> Text:
+    """Return the power draw and limit, such as "250/700W", or one dash if both are unknown."""
     draw = field(gpu.power, "draw_watts", "{:.0f}")
     limit = field(gpu.power, "limit_watts", "{:.0f}")
     if draw.plain == limit.plain == cells.UNKNOWN:
@@ -151,33 +143,29 @@ def _power(gpu: Gpu) -> Text:
 
 
 def _condition_lines(gpus: Sequence[Gpu]) -> Iterator[Text]:
+    """Yield a line for each health condition, and for each GPU whose processes are unknown."""
     for gpu in gpus:
         style = cells.health(gpu.health.state).style
         for condition in gpu.health.conditions:
             label = text(f"GPU {gpu.index} {condition.code}:", str(style))
             yield Text.assemble(label, " ", text(condition.message))
-        # An empty list would otherwise pass for an idle GPU.
+        # Without this line, a GPU whose processes are unknown would look idle.
         if gpu.HasField("memory") and any(m.field == "processes" for m in gpu.missing):
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
 
 
-def _process_table(gpus: Sequence[Gpu]) -> Table:
+def _process_table(snapshot: Snapshot) -> Table:
     table = cells.table("GPU>", "PID>", "User", "Memory>", "SM>", "Process")
-    for gpu in gpus:
+    for gpu in snapshot.gpus:
         profiles = {device.uuid: device.profile for device in gpu.mig_devices}
         for process in gpu.processes:
             name = field(process, "name")
             if process.mig_uuid:
-                label = profiles.get(process.mig_uuid) or process.mig_uuid
-                name.append(text(f" (MIG {label})", "cyan"))
+                profile = profiles.get(process.mig_uuid) or process.mig_uuid
+                name.append(text(f" (MIG {profile})", "cyan"))
             if process.HasField("workload"):
                 name.append(text(f" ({workload_name(process.workload)})", "dim"))
-            table.add_row(
-                text(gpu.index),
-                text(process.pid),
-                field(process, "user"),
-                cells.mebibytes(process, "used_bytes"),
-                field(process, "sm_percent", "{}%"),
-                name,
-            )
+            memory = cells.mebibytes(process, "used_bytes")
+            user, sm_percent = field(process, "user"), field(process, "sm_percent", "{}%")
+            table.add_row(text(gpu.index), text(process.pid), user, memory, sm_percent, name)
     return table
