@@ -1,5 +1,6 @@
-"""The `fit` command."""
+"""The `fit` command, which asks a server where a demand would fit."""
 
+import itertools
 import sys
 import time
 from typing import Any
@@ -13,7 +14,8 @@ from gpustat_svc.errors import VerdictCode
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 GRACE_POLL_INTERVAL_SECONDS = 0.2
-ATTEMPTS_BEFORE_NOTICE = 20  # More than the usual grace period takes.
+# These attempts outlast the default grace period, so a normal restart prints no notice.
+ATTEMPTS_BEFORE_NOTICE = 20
 
 
 @click.command()
@@ -21,9 +23,9 @@ ATTEMPTS_BEFORE_NOTICE = 20  # More than the usual grace period takes.
 @filter_options
 @demand_options
 @json_option
-def fit(client: Client, selection: dict[str, Any], demand: dict[str, Any], as_json: bool) -> None:
-    """Say which GPUs have room now, and why the others have not. It reserves nothing."""
-    response = find_fit_after_grace(client, **selection, **demand)
+def fit(client: Client, as_json: bool, **demand: Any) -> None:
+    """Print which GPUs fit a demand now, and why the others do not. Nothing is reserved."""
+    response = find_fit_after_grace(client, **demand)
     if as_json:
         print_json(response)
     else:
@@ -36,12 +38,15 @@ def fit(client: Client, selection: dict[str, Any], demand: dict[str, Any], as_js
 
 
 def find_fit_after_grace(client: Client, **demand: Any) -> FindFitResponse:
-    """A server that has just started keeps its GPUs for earlier holders, for a few seconds."""
-    tries = 0
-    while True:
+    """Return the answer of FindFit once the server's lease grace period is over.
+
+    For a few seconds after it starts, a server reserves its GPUs for the previous lease holders.
+    """
+    for attempt in itertools.count(1):
         response = client.find_fit(**demand)
         if all(verdict.code != VerdictCode.RECOVERING for verdict in response.verdicts):
-            return response
-        if (tries := tries + 1) == ATTEMPTS_BEFORE_NOTICE:
-            print_notice("waiting for the end of the server's --lease-grace.")
+            break
+        if attempt == ATTEMPTS_BEFORE_NOTICE:
+            print_notice("waiting for the server's --lease-grace period to end.")
         time.sleep(GRACE_POLL_INTERVAL_SECONDS)
+    return response

@@ -1,4 +1,4 @@
-"""The server's log: one line a record on stderr, whatever text a record holds."""
+"""Configures logging for `serve` and `extender`: one line for each record, on stderr."""
 
 import json
 import logging
@@ -8,15 +8,20 @@ from gpustat_svc.text import printable
 
 
 class _TextFormatter(logging.Formatter):
+    """Formats a record as its time, level and message, with control characters escaped."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = f"{_timestamp(record)} {record.levelname:<7} {printable(record.getMessage())}"
-        if record.exc_info:  # Indented, so that no line of it can pose as a record.
+        if record.exc_info:
+            # The traceback is indented so that none of its lines can be mistaken for a record.
             trace = self.formatException(record.exc_info).split("\n")
-            line += "".join(f"\n    {printable(step)}" for step in trace)
+            line += "".join(f"\n    {printable(part)}" for part in trace)
         return line
 
 
 class _JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": _timestamp(record),
@@ -32,6 +37,7 @@ FORMATS = {"text": _TextFormatter, "json": _JsonFormatter}
 
 
 def set_up(log_format: str) -> None:
+    """Log this project's records from INFO up, and those of libraries from WARNING up."""
     handler = logging.StreamHandler()
     handler.setFormatter(FORMATS[log_format]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
@@ -42,12 +48,18 @@ def set_up(log_format: str) -> None:
 
 
 def _is_server_error(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for each caller that sends it nonsense, or hangs up."""
+    """Return False for an aiohttp record about a malformed request or a dropped connection.
+
+    aiohttp logs a traceback for these, so any client could fill the log:
+    https://github.com/aio-libs/aiohttp/issues/8442
+    """
     error = record.exc_info[1] if record.exc_info else None
+    # The module is compared by name so that a server without --http never imports aiohttp.
     is_bad_request = type(error).__module__ == "aiohttp.http_exceptions"
     return not (is_bad_request or isinstance(error, ConnectionError))
 
 
 def _timestamp(record: logging.LogRecord) -> str:
+    """Return the record's time in RFC 3339 format, in UTC."""
     time = datetime.fromtimestamp(record.created, timezone.utc)
     return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,4 +1,4 @@
-"""The entry point. Whatever goes wrong ends here as one line and an exit status."""
+"""The entry point, which turns each expected error into one line and an exit status."""
 
 import sys
 from typing import NoReturn
@@ -8,21 +8,13 @@ from grpc import StatusCode
 
 import gpustat_svc
 from gpustat_client import GpuStatsError
+from gpustat_svc.cli import output
 from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
-from gpustat_svc.cli.output import (
-    EXIT_BAD_INPUT,
-    EXIT_UNAVAILABLE,
-    CommandError,
-    format_error,
-    print_notice,
-)
 from gpustat_svc.cli.query import config, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
-
-EXIT_INTERRUPTED = 130
 
 
 @click.group(
@@ -31,30 +23,32 @@ EXIT_INTERRUPTED = 130
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
 def cli() -> None:
-    """Serve this node's GPU readings over gRPC, ask a server for them, or examine the node.
+    """Serve this node's GPU readings over gRPC, query a server, or diagnose the node.
 
-    Exit status: 0 yes, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
+    Exit status: 0 success, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
     unavailable.
     """
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     try:
         sys.exit(cli.main(prog_name="gpustat-svc", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(EXIT_BAD_INPUT)
+        sys.exit(output.EXIT_BAD_INPUT)
     except click.ClickException as error:
-        _fail(error.format_message(), EXIT_BAD_INPUT)
+        _fail(error.format_message(), output.EXIT_BAD_INPUT)
     except GpuStatsError as error:
         bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
-        _fail(format_error(error), EXIT_BAD_INPUT if bad_input else EXIT_UNAVAILABLE)
-    except CommandError as failure:
-        _fail(str(failure), failure.status)
+        status = output.EXIT_BAD_INPUT if bad_input else output.EXIT_UNAVAILABLE
+        _fail(output.format_error(error), status)
+    except output.CommandError as error:
+        _fail(str(error), error.status)
     except click.Abort:
-        sys.exit(EXIT_INTERRUPTED)
+        sys.exit(output.EXIT_INTERRUPTED)
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print_notice(message)
+    output.print_notice(message)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Groups of options that several commands share, as decorators."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import click
 from gpustat_client import Client, Tls
 from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import logs, values
-from gpustat_svc.common.address import DEFAULT_ADDRESS, parse_address
+from gpustat_svc.common.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.telemetry.visibility import Rule
@@ -22,27 +22,123 @@ Decorator = Callable[[Command], Command]
 
 
 def setting(flag: str, **details: Any) -> Decorator:
-    """An option that is also GPUSTAT_<OPTION> in the environment."""
+    """Return an option that can also be set by the environment variable GPUSTAT_<OPTION>."""
     variable = "GPUSTAT_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, **details)
 
 
 def file_setting(flag: str, help: str) -> Decorator:
+    """Return a `setting` whose value is the path of a file."""
     return setting(flag, type=values.path, metavar="FILE", help=help)
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one line of JSON each.")
+def address_setting(flag: str, help: str, **details: Any) -> Decorator:
+    """Return a `setting` whose value is an `Address`."""
+    return setting(flag, type=parse_address, metavar="ADDR", help=help, **details)
+
+
+def _combine(*options: Decorator) -> Decorator:
+    """Return one decorator that adds all the options, in this order in --help."""
+    return lambda command: functools.reduce(lambda inner, add: add(inner), options[::-1], command)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print each response as JSON.")
 log_option = setting(
-    "--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="For stderr."
+    "--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="The log's format."
+)
+
+# These options reach the command under the names of the client's keyword arguments, so the command
+# can collect them with ** and pass them on.
+filter_options = _combine(
+    click.option(
+        "--devices",
+        type=values.devices,
+        multiple=True,
+        callback=lambda _context, _option, lists: [name for names in lists for name in names],
+        metavar="LIST",
+        help="Only these indices, UUIDs, PCI bus IDs, CDI names or replica IDs, such as 0,2.",
+    ),
+    click.option(
+        "--min-free",
+        "min_free_bytes",
+        type=values.size,
+        metavar="SIZE",
+        help="Only GPUs with at least this much free memory, such as 8GiB.",
+    ),
+    click.option(
+        "--max-utilization",
+        "max_utilization_percent",
+        type=click.IntRange(0, 100),
+        metavar="PERCENT",
+        help="Only GPUs with at most this utilization.",
+    ),
+    click.option("--healthy", "healthy_only", is_flag=True, help="Only healthy GPUs."),
+)
+demand_options = _combine(
+    click.option(
+        "--memory",
+        "memory_bytes",
+        type=values.memory,
+        metavar="SIZE",
+        help="The memory needed on each device, such as 8GiB.  [default: whole, idle devices]",
+    ),
+    click.option(
+        "--gpus",
+        "gpu_count",
+        type=click.IntRange(1, MAX_SELECTORS),
+        default=1,
+        metavar="N",
+        help="The number of distinct devices needed.",
+    ),
+    click.option("--spread", is_flag=True, help="Prefer the emptiest devices, not the fullest."),
+    click.option("--allow-mig", is_flag=True, help="Accept a MIG device, when --gpus is 1."),
+)
+
+# These options reach the command under the names of NodeSettings' fields.
+node_options = _combine(
+    setting(
+        "--visibility-rule",
+        type=click.Choice(get_args(Rule)),
+        default=NodeSettings.visibility_rule,
+        help="Skip bad entries of CUDA_VISIBLE_DEVICES, or stop at the first as CUDA does.",
+    ),
+    setting(
+        "--host-root",
+        type=values.directory,
+        metavar="DIR",
+        help="Where the host's / is mounted. In a container, set it even if it is /.",
+    ),
+    setting(
+        "--cdi-spec-dir",
+        type=click.Path(path_type=Path, readable=False),
+        multiple=True,
+        metavar="DIR",
+        help="A CDI spec directory. Repeatable; later ones win.  [default: /etc/cdi, /var/run/cdi]",
+    ),
+    setting(
+        "--kubelet-socket",
+        type=values.socket_path,
+        metavar="PATH",
+        help="The socket of the kubelet's PodResources API.  [default: the host's, if it exists]",
+    ),
+    file_setting(
+        "--device-plugin-config",
+        "The device plugin's config file, its ConfigMap (a manifest or a mount), or Helm values.",
+    ),
+    setting("--device-plugin-config-key", metavar="KEY", help="Which named plugin config to use."),
+    file_setting(
+        "--node-labels",
+        "key=value lines or a Node manifest.  [default: GPU Feature Discovery's, if it exists]",
+    ),
 )
 
 
 def tls_options(command: Command) -> Command:
-    """Give the command a `tls` with which to call servers, or None."""
+    """Add a client's TLS options, and pass the command `tls`, which is None if none is set."""
 
-    @file_setting("--tls-ca", "The authority that signed the server's certificate.")
+    @file_setting("--tls-ca", "The CA certificate that signed the server's certificate.")
     @file_setting("--tls-cert", "This client's certificate, for mutual TLS.")
-    @file_setting("--tls-key", "Its key.")
+    @file_setting("--tls-key", "The private key of --tls-cert.")
     @setting("--tls-server-name", metavar="NAME", help="The name in the server's certificate.")
     @functools.wraps(command)
     def with_tls(**options: Any) -> None:
@@ -53,20 +149,14 @@ def tls_options(command: Command) -> Command:
 
 
 def client_options(command: Command) -> Command:
-    """Give the command a `client`."""
+    """Add --server and the TLS options, and pass the command an open `client`."""
 
-    @setting(
-        "--server",
-        type=lambda text: str(parse_address(text)),
-        default=DEFAULT_ADDRESS,
-        metavar="ADDR",
-        help="host:port or unix:PATH.",
-    )
+    @address_setting("--server", "The server, as host:port or unix:PATH.", default=DEFAULT_ADDRESS)
     @tls_options
     @functools.wraps(command)
-    def with_client(server: str, tls: Tls | None, **options: Any) -> None:
+    def with_client(server: Address, tls: Tls | None, **options: Any) -> None:
         try:
-            client = Client(server, tls=tls)
+            client = Client(str(server), tls=tls)
         except ValueError as error:
             raise click.UsageError(str(error)) from error
         with client:
@@ -75,145 +165,28 @@ def client_options(command: Command) -> Command:
     return with_client
 
 
-def filter_options(command: Command) -> Command:
-    """Give the command a `selection`: keyword arguments for the client's methods."""
-
-    @click.option(
-        "--devices",
-        type=values.devices,
-        multiple=True,
-        metavar="LIST",
-        help="Only these indices, UUIDs, PCI bus IDs, CDI names or replica IDs, such as 0,2.",
-    )
-    @click.option(
-        "--min-free",
-        type=values.size,
-        metavar="SIZE",
-        help="Only with this much free, such as 8GiB.",
-    )
-    @click.option(
-        "--max-utilization",
-        type=click.IntRange(0, 100),
-        metavar="PERCENT",
-        help="Only if at most this busy.",
-    )
-    @click.option("--healthy", is_flag=True, help="Only healthy GPUs.")
-    @functools.wraps(command)
-    def with_selection(**options: Any) -> None:
-        selection = {
-            "devices": [entry for entries in options.pop("devices") for entry in entries],
-            "min_free_bytes": options.pop("min_free"),
-            "max_utilization_percent": options.pop("max_utilization"),
-            "healthy_only": options.pop("healthy"),
-        }
-        command(selection=selection, **options)
-
-    return with_selection
-
-
-def demand_options(command: Command) -> Command:
-    """Give the command a `demand`: keyword arguments for the client's methods."""
-
-    @click.option(
-        "--memory",
-        type=values.memory,
-        metavar="SIZE",
-        help="Needed on each device, such as 8GiB.  [default: whole, idle devices]",
-    )
-    @click.option(
-        "--gpus",
-        type=click.IntRange(1, MAX_SELECTORS),
-        default=1,
-        metavar="N",
-        help="How many distinct devices.",
-    )
-    @click.option("--spread", is_flag=True, help="Prefer the emptiest devices, not the fullest.")
-    @click.option("--allow-mig", is_flag=True, help="A MIG device will do, if one is all it needs.")
-    @functools.wraps(command)
-    def with_demand(
-        memory: int | None, gpus: int, spread: bool, allow_mig: bool, **options: Any
-    ) -> None:
-        demand = {
-            "memory_bytes": memory,
-            "gpu_count": gpus,
-            "spread": spread,
-            "allow_mig": allow_mig,
-        }
-        command(demand=demand, **options)
-
-    return with_demand
-
-
-def node_options(command: Command) -> Command:
-    """Give the command the fields of NodeSettings that say what this node looks like."""
-    options = [
-        setting(
-            "--visibility-rule",
-            type=click.Choice(get_args(Rule)),
-            default=NodeSettings.visibility_rule,
-            help="Skip bad entries of CUDA_VISIBLE_DEVICES, or do as CUDA does.",
-        ),
-        setting(
-            "--host-root",
-            type=values.directory,
-            metavar="DIR",
-            help="Where the host's / is. In a container, say so even if it is /.",
-        ),
-        setting(
-            "--cdi-spec-dir",
-            type=click.Path(path_type=Path, readable=False),
-            multiple=True,
-            metavar="DIR",
-            help="Repeat it for more; later ones win.  [default: /etc/cdi, /var/run/cdi]",
-        ),
-        setting(
-            "--kubelet-socket",
-            type=values.socket_path,
-            metavar="PATH",
-            help="Of its PodResources API.  [default: the host's, if there is one]",
-        ),
-        file_setting("--device-plugin-config", "Bare, a ConfigMap or its mount, or Helm values."),
-        setting("--device-plugin-config-key", metavar="KEY", help="Which of its configs to use."),
-        setting(
-            "--node-labels",
-            type=values.path,
-            metavar="FILE",
-            help="key=value lines, or a Node.  [default: GPU Feature Discovery's, if there]",
-        ),
-    ]
-    return functools.reduce(lambda inner, option: option(inner), reversed(options), command)
-
-
 def runtime_options(command: Command) -> Command:
-    """Give the command a `runtime`."""
+    """Add the options that describe a container runtime, and pass the command a `runtime`."""
 
     @click.option(
         "--runtime", type=click.Choice(RUNTIMES), help="The container runtime.  [default: runc]"
     )
-    @click.option("--runtime-release", metavar="RELEASE", help="Of runsc, such as 20260520.0.")
+    @click.option("--runtime-release", metavar="RELEASE", help="runsc's release, e.g. 20260520.0")
     @click.option(
         "--supported-drivers",
         type=values.text_file,
         metavar="FILE",
         help="The output of `runsc nvproxy list-supported-drivers`, or - for stdin.",
     )
-    @click.option(
-        "--rootfs-type", metavar="TYPE", help="Such as erofs, on which runsc skips hooks."
-    )
+    @click.option("--rootfs-type", metavar="TYPE", help="Rootfs type; runsc skips hooks on erofs.")
     @functools.wraps(command)
     def with_runtime(runtime: str | None, **options: Any) -> None:
-        release, drivers, rootfs_type = (
-            valid_unicode(options.pop(name) or "")
-            for name in ("runtime_release", "supported_drivers", "rootfs_type")
-        )
+        names = ("runtime_release", "supported_drivers", "rootfs_type")
+        release, drivers, rootfs_type = (valid_unicode(options.pop(name) or "") for name in names)
         if not runtime and (release or drivers or rootfs_type):
             raise click.UsageError("The other runtime options describe runsc: add --runtime runsc.")
-        message = Runtime(
-            name=runtime or "",
-            release=release,
-            supported_drivers=drivers.split(),
-            rootfs_type=rootfs_type,
-        )
+        message = Runtime(name=runtime or "", release=release, rootfs_type=rootfs_type)
+        message.supported_drivers.extend(drivers.split())
         command(runtime=message, **options)
 
     return with_runtime

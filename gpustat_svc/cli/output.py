@@ -1,4 +1,4 @@
-"""What commands print, to what may be a pipe that closes or a disk that fills."""
+"""The exit statuses, and printing that copes with a closed pipe or a full disk."""
 
 import json
 import os
@@ -13,13 +13,14 @@ from google.protobuf.message import Message
 from gpustat_client import GpuStatsError
 from gpustat_svc.text import printable
 
-EXIT_NO = 1
+EXIT_NO = 1  # The demand does not fit, or a check found errors.
 EXIT_BAD_INPUT = 2
 EXIT_UNAVAILABLE = 3
+EXIT_INTERRUPTED = 130
 
 
 class CommandError(Exception):
-    """Ends the command with one line and this exit status."""
+    """An error that ends the command with a one-line message and the given exit status."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -27,31 +28,37 @@ class CommandError(Exception):
 
 
 def print_notice(message: str) -> None:
-    """One line on stderr."""
+    """Print one line on stderr, with the program's name first. A failed write is ignored."""
     with suppress(OSError):
         click.echo(f"gpustat-svc: {printable(message)}", err=True)
 
 
 def format_error(error: GpuStatsError) -> str:
+    """Return a failed call's message, preceded by its code if it has one."""
     return f"{error.code}: {error}" if error.code else str(error)
 
 
 @contextmanager
 def handle_write_errors() -> Iterator[None]:
+    """End the command if writing to stdout fails: silently for a closed pipe, else as an error."""
     try:
         yield
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
-        if isinstance(error, BrokenPipeError):  # The reader has had enough, as `head` does.
+        # Python flushes stdout again at exit, and would report the same error a second time:
+        # https://docs.python.org/3/library/signal.html#note-on-sigpipe
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # A reader such as `head` has exited.
             sys.exit(0)
         raise click.ClickException(f"Cannot write the output: {error.strerror}.") from error
 
 
 def print_line(text: str) -> None:
+    """Print a line on stdout and flush it, so that a pipe receives it at once."""
     with handle_write_errors():
         print(text, flush=True)
 
 
 def print_json(message: Message) -> None:
+    """Print a message as one line of JSON, with the field names of the .proto file."""
     fields = MessageToDict(message, preserving_proto_field_name=True)
     print_line(json.dumps(fields, separators=(",", ":")))

@@ -1,4 +1,4 @@
-"""The commands that ask a server: `show`, `watch` and `config`."""
+"""The commands that query a server: `show`, `watch` and `config`."""
 
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -11,14 +11,14 @@ from gpustat_svc.cli.options import client_options, filter_options, json_option
 from gpustat_svc.cli.output import print_json, print_notice
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
 
-# The `render` package is imported only where it is used: `serve` and --json do without rich.
+# The `render` package is imported inside the commands, so that `serve` and --json never load rich.
 
 
 @click.command()
 @client_options
 @filter_options
 @json_option
-def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
+def show(client: Client, as_json: bool, **selection: Any) -> None:
     """Print the GPUs, their tenants and their processes."""
     snapshot = client.snapshot(**selection)
     if as_json:
@@ -40,20 +40,21 @@ def show(client: Client, selection: dict[str, Any], as_json: bool) -> None:
     help="Time between snapshots, such as 250ms.  [default: the server's]",
 )
 @json_option
-def watch(client: Client, selection: dict[str, Any], interval: float | None, as_json: bool) -> None:
-    """Follow the GPUs live, through driver outages and server restarts."""
+def watch(client: Client, interval: float | None, as_json: bool, **selection: Any) -> None:
+    """Show the GPUs live. It continues through driver outages and server restarts."""
     screen = None
     connected = False
 
     def on_disconnect(error: GpuStatsError) -> None:
         if not connected:
-            raise error  # Most likely a wrong address, which a person wants to hear of at once.
+            # A failure before the first snapshot usually means a wrong address, so do not retry.
+            raise error
         if screen and screen.is_live:
             screen.show_disconnected(str(error))
         else:
             print_notice(f"reconnecting. {error}")
 
-    with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is how a watch ends.
+    with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to stop.
         snapshots = client.watch(**selection, interval=interval, on_disconnect=on_disconnect)
         stack.enter_context(closing(snapshots))
         if not as_json:
@@ -72,7 +73,7 @@ def watch(client: Client, selection: dict[str, Any], interval: float | None, as_
 @client_options
 @json_option
 def config(client: Client, as_json: bool) -> None:
-    """Print the server's settings, which GPUs it shows, and its CDI and time-slicing state."""
+    """Print the server's settings, its visible GPUs, and its CDI and time-slicing state."""
     response = client.config()
     if as_json:
         print_json(response)

@@ -1,4 +1,4 @@
-"""Reads the values of options. Each function raises ValueError, saying what would be right."""
+"""Parsers for option values. Each raises ValueError with a message for the user."""
 
 import re
 from decimal import Decimal
@@ -18,14 +18,8 @@ MAX_GRACE_SECONDS = 600.0
 MAX_SIZE_BYTES = (1 << 63) - 1
 
 _QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
-_SECONDS_PER_UNIT: dict[str, Decimal | int] = {
-    "": 1,
-    "ms": Decimal("0.001"),
-    "s": 1,
-    "m": 60,
-    "h": 3600,
-}
-# A bare G is left out: Kubernetes reads it as 10^9, and Slurm and Docker as 2^30.
+_MILLISECONDS_PER_UNIT = {"": 1000, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+# A bare G is not accepted, because Kubernetes reads it as 10^9 but Slurm and Docker as 2^30.
 _BYTES_PER_UNIT = {"b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -34,24 +28,27 @@ _BYTES_PER_UNIT = {"b": 1} | {
 
 
 def interval(text: str) -> float:
+    """Return the seconds in a poll or stream interval, such as 250ms."""
     return _duration(text, MIN_INTERVAL, MAX_INTERVAL)
 
 
 def grace(text: str) -> float:
+    """Return the seconds in a lease grace period, which may be zero."""
     return _duration(text, 0, MAX_GRACE_SECONDS)
 
 
 def _duration(text: str, minimum: float, maximum: float) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in _SECONDS_PER_UNIT:
+    if not match or match[2] not in _MILLISECONDS_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a duration such as 250ms or 2s.")
-    seconds = float(Decimal(match[1]) * _SECONDS_PER_UNIT[match[2]])
+    seconds = float(Decimal(match[1]) * _MILLISECONDS_PER_UNIT[match[2]] / 1000)
     if not minimum <= seconds <= maximum:
-        raise ValueError(f"{quoted(text)} is not from {minimum:g}s to {maximum:g}s.")
+        raise ValueError(f"{quoted(text)} is not between {minimum:g}s and {maximum:g}s.")
     return seconds
 
 
 def size(text: str) -> int:
+    """Return the bytes in a size, such as 8GiB. The unit is required."""
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _BYTES_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a size with a unit, such as 8GiB, 8GB or 8000MiB.")
@@ -62,19 +59,24 @@ def size(text: str) -> int:
 
 
 def memory(text: str) -> int:
+    """Return the bytes in a size that must not be zero."""
     if not (count := size(text)):
-        raise ValueError(f"{quoted(text)} is no memory at all.")
+        raise ValueError(f"{quoted(text)} must be more than zero bytes.")
     return count
 
 
 def devices(text: str) -> list[str]:
-    # An unset shell variable must not come to mean "every GPU".
+    """Return the device selectors in a list that is separated by commas or spaces.
+
+    An empty list is an error. Otherwise an unset shell variable would select every GPU.
+    """
     if not (entries := valid_unicode(text).replace(",", " ").split()):
         raise ValueError(f"{quoted(text)} names no device.")
     return entries
 
 
 def xids(text: str) -> tuple[int, ...]:
+    """Return the XIDs in a comma-separated list, or no XIDs for "none"."""
     if text == "none":
         return ()
     if not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", text):
@@ -83,23 +85,26 @@ def xids(text: str) -> tuple[int, ...]:
 
 
 def path(text: str) -> Path:
-    if not text:  # To Path, that is the working directory.
+    """Return a path, rejecting the empty string, which Path would take for "."."""
+    if not text:
         raise ValueError("The path is empty.")
     return Path(text)
 
 
 def tcp_address(text: str) -> TcpAddress:
+    """Return a host:port address, rejecting a Unix socket."""
     if not isinstance(address := parse_address(text), TcpAddress):
         raise ValueError(f"{quoted(text)} is not host:port.")
     return address
 
 
 def socket_path(text: str) -> Path:
-    """Kubernetes' own tools want it as a URI."""
+    """Return a socket's path, which may be written as a unix: URI as Kubernetes' tools expect."""
     return path(text.removeprefix("unix://").removeprefix("unix:"))
 
 
 def directory(text: str) -> Path:
+    """Return the absolute path of a directory that exists."""
     if not path(text).is_dir():
         raise ValueError(f"{text!r} is not a directory.")
     return Path(text).resolve()
@@ -133,4 +138,4 @@ def oci_config_file(name: str) -> PreviewInjectionRequest:
     try:
         return PreviewInjectionRequest(oci_config_json=data)
     except ValueError:
-        raise ValueError(f"{name} is not UTF-8 text. Save it as that, without a BOM.") from None
+        raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8 without a BOM.") from None

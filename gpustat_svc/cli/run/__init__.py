@@ -1,1 +1,1 @@
-"""The `run` command: which devices its caller may use, the lease, and the child that it is for."""
+"""The `run` command, which holds a GPU lease for as long as a child process runs."""

@@ -1,4 +1,4 @@
-"""The command that `run` runs, and the signals that are meant for it."""
+"""Starts the user's command as a child process, and forwards signals to it."""
 
 import os
 import shutil
@@ -11,88 +11,94 @@ from pathlib import Path
 from gpustat_svc.cli.output import CommandError
 from gpustat_svc.text import quoted
 
+# These are the exit statuses that shells use.
 EXIT_CANNOT_RUN = 126
 EXIT_NOT_FOUND = 127
 EXIT_SIGNAL_BASE = 128
 
+# Signals are listed by name because this module is also imported where some do not exist.
 _KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")
-_FORWARDED_SIGNALS = (
-    *_KEYBOARD_SIGNALS,
-    "SIGHUP",
-    "SIGTERM",
-    "SIGUSR1",
-    "SIGUSR2",
-    "SIGALRM",
-    "SIGXCPU",
-    "SIGPWR",
-)
+_OTHER_SIGNALS = ("SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
+# The si_code of a signal that the kernel sent, as it does for a terminal's Ctrl-C.
 _SI_KERNEL = 0x80
 
 
 class ChildProcess:
+    """The command that `run` executes, and the thread that forwards signals to it."""
+
     def __init__(self, command: Sequence[str]) -> None:
-        """Fails now, and not after an hour in the queue, if there is no such program."""
-        name = command[0]
-        if not shutil.which(name):
-            if Path(name).exists() if "/" in name else shutil.which(name, os.F_OK):
-                raise CommandError(
-                    f"Cannot run {quoted(name)}: it is not executable.", EXIT_CANNOT_RUN
-                )
-            raise CommandError(f"Cannot run {quoted(name)}: it was not found.", EXIT_NOT_FOUND)
+        """Check that the program exists, so that a typo fails before any wait in the queue."""
         self._command = command
         self._pid = 0
         self._exited = self._interrupted = False
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # Guards the three fields above.
         self._original_mask: set[int | signal.Signals] = set()
+        name = command[0]
+        if not shutil.which(name):
+            if Path(name).exists() if "/" in name else shutil.which(name, os.F_OK):
+                raise self._error("it is not executable", EXIT_CANNOT_RUN)
+            raise self._error("it was not found", EXIT_NOT_FOUND)
 
     def forward_signals(self) -> None:
-        """Call it before any other thread starts: each must inherit the mask."""
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, no status is kept.
-        signals: list[int] = [
-            signal.Signals[name] for name in _FORWARDED_SIGNALS if hasattr(signal, name)
-        ]
+        """Block the forwarded signals, and start the thread that receives them.
+
+        Call this before any other thread starts, so that every thread inherits the signal mask.
+        """
+        # If SIGCHLD were inherited as ignored, the kernel would discard the child's exit status.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        names = (*_KEYBOARD_SIGNALS, *_OTHER_SIGNALS)
+        signals: list[int] = [signal.Signals[name] for name in names if hasattr(signal, name)]
         signals += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
-        wanted = {s for s in signals if signal.getsignal(s) != signal.SIG_IGN}  # As under nohup.
-        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
-        if signal.SIGINT in wanted:
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # For `reraise_interrupt`.
-        threading.Thread(target=self._forward, args=[wanted], daemon=True).start()
+        # A signal that the caller ignores, as nohup does SIGHUP, stays ignored.
+        forwarded = {number for number in signals if signal.getsignal(number) != signal.SIG_IGN}
+        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
+        if signal.SIGINT in forwarded:
+            # `reraise_interrupt` needs SIGINT to kill the process, not to raise KeyboardInterrupt.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        threading.Thread(target=self._forward, args=[forwarded], daemon=True).start()
 
     def run(self, variables: Mapping[str, str]) -> int:
-        """With the caller's environment and these. Its exit status, as a shell would give it."""
+        """Run the command with these variables added, and return its status as a shell would."""
         environment = _original_environment() | {**variables}
         try:
-            with self._lock:  # Not by fork, which gRPC's threads do not survive.
+            # This uses posix_spawn because forking while gRPC's threads run can deadlock:
+            # https://github.com/grpc/grpc/blob/master/doc/fork_support.md
+            with self._lock:
                 self._pid = os.posix_spawnp(
                     self._command[0],
                     [*self._command],
                     environment,
                     setsigmask=self._original_mask,
-                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these.
+                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two.
                 )
         except OSError as error:
             status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
-            raise CommandError(
-                f"Cannot run {quoted(self._command[0])}: {error.strerror}.", status
-            ) from None
+            raise self._error(error.strerror, status) from None
+        # Forwarding must stop before the child is reaped, because its PID can then be reused.
         os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
-        with self._lock:  # Once it is reaped, its PID may be another's.
+        with self._lock:
             self._exited = True
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return status if status >= 0 else EXIT_SIGNAL_BASE - status
 
     def reraise_interrupt(self, status: int) -> None:
-        """A shell's loop stops on Ctrl-C only if the job died of it, and did not merely exit."""
+        """Kill this process with SIGINT if the exit status is the result of Ctrl-C.
+
+        A shell abandons a loop only if its job was killed by SIGINT, and not if the job exited
+        with status 130: https://www.cons.org/cracauer/sigint.html
+        """
         if self._interrupted and status == EXIT_SIGNAL_BASE + signal.SIGINT:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
 
     def _forward(self, signals: set[int]) -> None:
-        keys = [signal.Signals[name] for name in _KEYBOARD_SIGNALS]
+        """Send each signal on to the child, or exit if the child has not started yet."""
+        keyboard_signals = [signal.Signals[name] for name in _KEYBOARD_SIGNALS]
         while True:
             info = signal.sigwaitinfo(signals)
-            # The terminal has sent Ctrl-C to the child too, and a second often means "abort".
-            from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in keys
+            # The terminal sends Ctrl-C to the child as well. It is not forwarded, because many
+            # programs treat a second SIGINT as a request to abort without cleaning up.
+            from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in keyboard_signals
             with self._lock, suppress(PermissionError):
                 self._interrupted |= from_keyboard and info.si_signo == signal.SIGINT
                 if not self._pid:
@@ -101,9 +107,15 @@ class ChildProcess:
                 if not from_keyboard and not self._exited:
                     os.kill(self._pid, info.si_signo)
 
+    def _error(self, reason: str | None, status: int) -> CommandError:
+        return CommandError(f"Cannot run {quoted(self._command[0])}: {reason}.", status)
+
 
 def _original_environment() -> dict[str, str]:
-    """Python and this program have each added to os.environ."""
+    """Return the environment that this process was started with.
+
+    os.environ differs from it: Python may add LC_CTYPE, and this package adds GRPC_VERBOSITY.
+    """
     entries = Path("/proc/self/environ").read_bytes().split(b"\0")
     pairs = (os.fsdecode(entry).partition("=") for entry in entries)
     return {name: value for name, equals, value in pairs if name and equals}

@@ -1,4 +1,4 @@
-"""Waits for a lease, and runs a command within it."""
+"""The `run` command, which waits for a lease and holds it while the user's command runs."""
 
 import logging
 import os
@@ -24,7 +24,10 @@ EXIT_RUN_FAILED = 125
 
 
 class _RunCommand(click.Command):
-    """Every other status is the command's, so all failures of our own take one that it won't."""
+    """A click command whose own failures, bad usage included, exit with status 125.
+
+    The usual statuses 1 to 3 could not be told apart from those of the user's command.
+    """
 
     def make_context(self, *arguments: Any, **details: Any) -> click.Context:
         with _errors_as_run_failure():
@@ -39,63 +42,57 @@ class _RunCommand(click.Command):
 @client_options
 @filter_options
 @demand_options
-@click.option("--no-wait", is_flag=True, help="Fail if there is no room now.")
+@click.option("--no-wait", is_flag=True, help="Fail instead of waiting if the demand does not fit.")
 @click.argument("command", nargs=-1, required=True)
-def run(
-    client: Client,
-    selection: dict[str, Any],
-    demand: dict[str, Any],
-    no_wait: bool,
-    command: tuple[str, ...],
-) -> None:
-    """Wait for room, lease it, and run COMMAND with CUDA_VISIBLE_DEVICES set to the GPUs granted.
+def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) -> None:
+    """Wait for a lease, and run COMMAND with CUDA_VISIBLE_DEVICES set to the leased GPUs.
 
     The exit status is the command's, or 125 if `run` fails, 126 if the command cannot be run and
     127 if it is not found.
     """
     if sys.platform != "linux":
-        raise click.UsageError("`run` works on the server's own host, which is Linux.")
+        raise click.UsageError("`run` works only on Linux, on the same host as the server.")
     child = ChildProcess(command)
-    local = allowed_devices.read_locally(os.environ)
+    local_uuids = allowed_devices.read_locally(os.environ)
     child.forward_signals()
     config = client.config()
     if not config.server.boot_id or config.server.boot_id != proc.boot_id():
         raise click.UsageError(
-            "The server is on another host, or this is a sandbox with a kernel of its own. "
-            "Its GPUs may not be those that the command would get: ask a server that runs here."
+            "The server is on another host, or this is a sandbox with its own kernel, so the "
+            "command might not get the GPUs that were leased. Use a server that runs here."
         )
     if config.server.simulated:
         print_notice("The server is simulated, so the GPUs that it grants do not exist.")
-    selection["devices"] = allowed_devices.narrowed(selection["devices"], local, client, config)
+    demand["devices"] = allowed_devices.narrowed(demand["devices"], local_uuids, client, config)
     if no_wait:
-        find_fit_after_grace(client, **selection, **demand)
+        # A server that has just started would refuse the lease even if its GPUs are free.
+        find_fit_after_grace(client, **demand)
     logging.getLogger("gpustat_client").addHandler(_NoticeHandler())
-    holder = identity.holder_name(command[0])
-    with client.lease(
-        **selection, **demand, holder=holder, wait=not no_wait, on_wait=_QueueProgress().show
-    ) as lease:
+    holder, progress = identity.holder_name(command[0]), _QueueProgress()
+    with client.lease(**demand, holder=holder, wait=not no_wait, on_wait=progress.show) as lease:
         status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
     child.reraise_interrupt(status)
     raise click.exceptions.Exit(status)
 
 
 class _QueueProgress:
-    """Says why it waits, and again only when the place or the kind of reason changes."""
+    """Prints why `run` is waiting, whenever its queue position or a verdict's code changes."""
 
-    def __init__(self) -> None:
-        self._last_state: object = None
+    _last_state: object = None
 
     def show(self, waiting: Waiting) -> None:
         state = (waiting.position, [verdict.code for verdict in waiting.verdicts])
         if state != self._last_state:
             self._last_state = state
-            refusals = [verdict for verdict in waiting.verdicts if not verdict.fits]
-            reasons = short_list(verdict.message.rstrip(".") for verdict in refusals)
+            reasons = short_list(v.message.rstrip(".") for v in waiting.verdicts if not v.fits)
             print_notice(f"waiting, number {waiting.position} in the queue. {reasons}.")
 
 
 class _NoticeHandler(logging.Handler):
-    """The client logs a lease's gaps, faults and loss. The command runs on regardless."""
+    """Prints what the client logs about the lease: disconnections, GPU faults and its loss.
+
+    None of these events stops the user's command.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         print_notice(record.getMessage())
@@ -103,11 +100,13 @@ class _NoticeHandler(logging.Handler):
 
 @contextmanager
 def _errors_as_run_failure() -> Iterator[None]:
+    """Turn usage errors and failed calls into a CommandError with status 125."""
     try:
         yield
     except click.ClickException as error:
         raise CommandError(error.format_message(), EXIT_RUN_FAILED) from error
     except GpuStatsError as error:
-        limited = error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ
-        hint = " Only those in CUDA_VISIBLE_DEVICES were considered." * limited
-        raise CommandError(format_error(error) + hint, EXIT_RUN_FAILED) from error
+        message = format_error(error)
+        if error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ:
+            message += " Only the GPUs in CUDA_VISIBLE_DEVICES were considered."
+        raise CommandError(message, EXIT_RUN_FAILED) from error
