@@ -73,6 +73,6 @@ def _summary(findings: Sequence[Finding]) -> Text:
     nouns = (("error", counts[SEVERITY_ERROR]), ("warning", counts[SEVERITY_WARNING]))
     found = ", ".join(f"{count} {noun}{'s' if count > 1 else ''}" for noun, count in nouns if count)
     skipped = any(finding.code == Code.NOT_CHECKED for finding in findings)
-    ending = ", but some checks were skipped." if skipped else "."
+    ending = ", but not all was checked." if skipped else "."
     style = "bold red" if counts[SEVERITY_ERROR] else "yellow" if found else "green"
     return text((found or "No errors or warnings") + ending, style)

@@ -25,5 +25,5 @@ def fit_view(response: FindFitResponse, device_count: int) -> Group:
     if response.fits:
         return Group(text(f"Fits: {','.join(response.uuids)}", "bold green"), Text(), table)
     count = sum(verdict.fits for verdict in response.verdicts)
-    why = f": it needs {device_count} distinct devices, but fits on only {count}" if count else ""
+    why = f": it needs {device_count} distinct devices, and {count} would do" if count else ""
     return Group(text(f"Does not fit{why}.", "bold red"), Text(), table)

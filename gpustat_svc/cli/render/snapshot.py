@@ -26,7 +26,7 @@ MIN_HISTORY_WIDTH, MAX_HISTORY_WIDTH = 7, 40
 MIN_NAME_WIDTH = 9
 
 NO_MATCH = "No GPU matches."
-NO_VISIBLE_MATCH = "No visible GPU matches. `gpustat-svc config` lists the visible ones."
+NO_VISIBLE_MATCH = "No visible GPU matches. `gpustat-svc config` tells which are visible."
 
 
 class _Row(NamedTuple):
