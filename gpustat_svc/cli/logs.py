@@ -51,7 +51,7 @@ def _is_server_error(record: logging.LogRecord) -> bool:
     """Return False for an aiohttp record about a malformed request or a dropped connection.
 
     aiohttp logs a traceback for these, so any client could fill the log:
-    https://github.com/aio-libs/aiohttp/issues/8442
+    https://github.com/aio-libs/aiohttp/issues/7817
     """
     error = record.exc_info[1] if record.exc_info else None
     # The module is compared by name so that a server without --http never imports aiohttp.
