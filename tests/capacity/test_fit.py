@@ -156,5 +156,5 @@ def test_the_command_waits_out_the_grace_period_and_says_yes_or_no(machine, serv
     assert result.returncode == 1
     assert "it needs 4 distinct devices, and 3 would do" in result.stdout
     assert "GPU 0 has only 512 MiB available." in result.stdout
-    assert "no memory at all" in refused(*at, "--memory", "0GiB")
+    assert "must be more than zero bytes" in refused(*at, "--memory", "0GiB")
     assert "names no visible GPU" in refused(*at, "--devices", 7)

@@ -1,6 +1,7 @@
-"""The command line, run as a user runs it."""
+"""Tests the options, output and exit statuses of the commands that query a server."""
 
 import json
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -9,16 +10,40 @@ import pytest
 
 import gpustat_svc
 from gpustat_svc.cli import values
+from gpustat_svc.cli.main import main
 from tests.harness import TIMEOUT_SECONDS, environment, refused, run
 from tests.launcher import COMMAND
 
 
+@pytest.fixture
+def usage_error(monkeypatch, capsys):
+    """Return a function like `refused` that calls the entry point in this process."""
+    for name in os.environ.keys() - environment().keys():
+        monkeypatch.delenv(name)
+    # If bad usage is ever accepted, the command must not use the default port.
+    for name in ("GPUSTAT_SERVER", "GPUSTAT_LISTEN"):
+        monkeypatch.setenv(name, "127.0.0.1:0")
+
+    def call(*arguments):
+        monkeypatch.setattr("sys.argv", ["gpustat-svc", *arguments])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        stdout, stderr = capsys.readouterr()
+        assert (raised.value.code, stdout) == (2, ""), stderr
+        (line,) = stderr.splitlines()
+        assert line.startswith("gpustat-svc: ")
+        return line
+
+    return call
+
+
 def start(*arguments):
+    """Start the installed command with pipes for its output."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([COMMAND, *arguments], env=environment(), text=True, **pipes)
 
 
-def test_version():
+def test_version_option_prints_the_version():
     assert run("--version").stdout == f"gpustat-svc {gpustat_svc.__version__}\n"
 
 
@@ -31,19 +56,19 @@ def test_version():
         (["--devices", "5,6", "--healthy"], [5]),
     ],
 )
-def test_filters(simulated, options, indices):
+def test_filter_options_select_gpus(simulated, options, indices):
     shown = run("show", "--json", *options, GPUSTAT_SERVER=simulated.address).stdout
     assert [gpu["index"] for gpu in json.loads(shown)["snapshot"]["gpus"]] == indices
     assert shown.count("\n") == 1
 
 
-def test_matching_nothing_is_an_answer(simulated):
+def test_a_filter_that_matches_nothing_exits_with_status_0(simulated):
     shown = run("show", "--server", simulated.address, "--min-free", "1TB")
     assert (shown.returncode, shown.stdout.splitlines()[-1]) == (0, "No GPU matches.")
     assert "SIMULATED" in shown.stdout
 
 
-def test_server_options_come_from_the_environment_too(serve, socket_path):
+def test_serve_reads_options_from_the_environment(serve, socket_path):
     server = serve(
         GPUSTAT_LISTEN=f"127.0.0.1:0 unix:{socket_path}",
         GPUSTAT_INTERVAL="250ms",
@@ -54,7 +79,7 @@ def test_server_options_come_from_the_environment_too(serve, socket_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("arguments", "message"),
     [
         (["shwo"], "No such command 'shwo'"),
         (["show", "--bogus"], "--bogus"),
@@ -65,21 +90,21 @@ def test_server_options_come_from_the_environment_too(serve, socket_path):
         (["show", "--tls-cert", "absent.pem"], "go together"),
         (["show", "--tls-ca", "absent\n.pem"], r"Cannot read absent\n.pem"),
         (["watch", "--interval", "soon"], "'soon' is not a duration"),
-        (["serve", "--interval", "10ms"], "not from 0.1s to 3600s"),
+        (["serve", "--interval", "10ms"], "not between 0.1s and 3600s"),
         (["serve", "--listen", "50051"], "Write host:port"),
         (["serve", "--listen", "unix:" + "x" * 108], "too long"),
         (["serve", "--visibility-rule", "strict"], "'lenient', 'cuda'"),
         (["serve", "--host-root", "absent"], "'absent' is not a directory"),
         (["serve", "--fatal-xids", "79;48"], "--fatal-xids"),
         (["serve", "--pause-file", ""], "The path is empty"),
-        (["serve", "--simulate", "--pause-file", "p"], "--simulate uses none"),
+        (["serve", "--simulate", "--pause-file", "p"], "has no effect with --simulate"),
     ],
 )
-def test_bad_usage_gets_one_line(arguments, words):
-    assert words in refused(*arguments)
+def test_bad_usage_prints_one_line_and_exits_with_status_2(usage_error, arguments, message):
+    assert message in usage_error(*arguments)
 
 
-def test_a_bad_variable_is_named():
+def test_the_error_for_a_bad_environment_variable_names_it():
     assert "GPUSTAT_INTERVAL" in refused("serve", GPUSTAT_INTERVAL="fast")
 
 
@@ -89,12 +114,12 @@ def test_an_unknown_device_is_bad_input(simulated, command):
 
 
 @pytest.mark.parametrize("command", ["show", "watch", "config"])
-def test_an_unreachable_server_is_status_3(socket_path, command):
+def test_an_unreachable_server_exits_with_status_3(socket_path, command):
     line = refused(command, "--server", f"unix:{socket_path}", status=3)
     assert line.startswith(f"Cannot reach unix:{socket_path}: ")
 
 
-def test_watch_prints_a_json_line_a_snapshot_through_a_restart(serve, socket_path):
+def test_watch_json_continues_after_a_server_restart(serve, socket_path):
     server = serve("--listen", f"unix:{socket_path}")
     with start("watch", "--json", "--interval", "1h", "--server", server.address) as watch:
         try:
@@ -110,14 +135,14 @@ def test_watch_prints_a_json_line_a_snapshot_through_a_restart(serve, socket_pat
 
 
 @pytest.mark.parametrize("options", [["--json"], []], ids=["json", "tables"])
-def test_watch_ends_quietly_when_its_reader_does(simulated, options):
+def test_watch_exits_silently_when_its_pipe_closes(simulated, options):
     with start("watch", *options, "--interval", "0.1", "--server", simulated.address) as watch:
         assert "\x1b" not in watch.stdout.readline()
         watch.stdout.close()
         assert (watch.wait(TIMEOUT_SECONDS), watch.stderr.read()) == (0, "")
 
 
-def test_a_full_disk_gets_one_line(simulated):
+def test_a_full_disk_is_reported_in_one_line(simulated):
     with Path("/dev/full").open("w") as full:
         command = [COMMAND, "show", "--server", simulated.address]
         result = subprocess.run(
@@ -137,14 +162,14 @@ def test_a_full_disk_gets_one_line(simulated):
         (".5Ti", 1 << 39),
     ],
 )
-def test_sizes(text, count):
+def test_sizes_are_parsed(text, count):
     assert values.size(text) == count
 
 
 @pytest.mark.parametrize(
     "text", ["", "8", "8G", "-1GiB", "1e3MiB", "nanGiB", "\u0668GiB", "9999999TiB"]
 )
-def test_what_is_no_size(text):
+def test_invalid_sizes_are_rejected(text):
     with pytest.raises(ValueError, match=r"not a size|too large"):
         values.size(text)
 
@@ -152,5 +177,5 @@ def test_what_is_no_size(text):
 @pytest.mark.parametrize(
     ("text", "seconds"), [("100ms", 0.1), ("2s", 2), ("1.5", 1.5), ("2m", 120)]
 )
-def test_durations(text, seconds):
+def test_durations_are_parsed(text, seconds):
     assert values.interval(text) == seconds
