@@ -1,4 +1,4 @@
-"""`gpustat-svc run`, as a shell would use it."""
+"""Tests `gpustat-svc run`: its lease, its choice of devices, signals and exit statuses."""
 
 import os
 import pty
@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from tests.double.machine import GIB, Machine, Mig, uuid_of
-from tests.harness import TIMEOUT_SECONDS, environment, eventually, refused, run
+from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, refused, run
 from tests.launcher import COMMAND
 
-SHOW = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES")
-# Prints each signal that it gets, and ends on SIGTERM.
-LISTENER = """
+PRINT_DEVICES = "echo $CUDA_VISIBLE_DEVICES"
+# This program prints each signal that it receives, and exits with status 7 on SIGTERM.
+PRINT_SIGNALS = """
 import signal, sys
 signals = {signal.SIGINT, signal.SIGUSR1, signal.SIGTERM}
 assert not signal.pthread_sigmask(signal.SIG_BLOCK, signals)
@@ -25,52 +25,59 @@ sys.exit(7)
 """
 
 
-@pytest.fixture
-def server(serve):
-    return serve(GPUSTAT_HOST_ROOT="/")
+@pytest.fixture(scope="module")
+def idle_machine(tmp_path_factory):
+    """Four idle GPUs, which no test changes."""
+    machine = Machine(tmp_path_factory.mktemp("run") / "machine")
+    machine.save()
+    return machine
+
+
+@pytest.fixture(scope="module")
+def server(idle_machine):
+    """A server on `idle_machine`. Its host root is the real one, so that the boot IDs match."""
+    options = ("--host-root", "/", "--lease-grace", "0")
+    server = Server(idle_machine.directory.with_name("log"), *options, **idle_machine.environment)
+    yield server
+    assert server.stop() == 0
+    assert "Traceback" not in server.log
 
 
 @pytest.fixture
-def launch(machine, server):
+def launch(idle_machine, server):
+    """Return a function that starts the installed `run`, under the command `prefix` if given."""
     processes = []
 
-    def launch(*arguments, **how):
-        variables = environment(GPUSTAT_SERVER=server.address, **machine.environment)
-        how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | how
-        command = [*how.pop("prefix", ()), COMMAND, "run", *arguments]
-        processes.append(subprocess.Popen(command, env=variables, text=True, **how))
+    def launch(*arguments, prefix=(), stdin=None):
+        variables = environment(GPUSTAT_SERVER=server.address, **idle_machine.environment)
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [*prefix, COMMAND, "run", *arguments]
+        processes.append(subprocess.Popen(command, env=variables, text=True, **pipes))
         return processes[-1]
 
     yield launch
     for process in processes:
         process.terminate()
         process.communicate(timeout=TIMEOUT_SECONDS)
+    eventually(lambda: all(gpu.sharing.idle for gpu in server.fresh().gpus))
 
 
 def granted(server, *options, **variables):
-    result = run(
-        "run", "--server", server.address, *options, "--", *SHOW, command=[COMMAND], **variables
-    )
+    """Return the devices that `run` puts in its command's CUDA_VISIBLE_DEVICES."""
+    arguments = ("run", "--server", server.address, *options, "--", "sh", "-c", PRINT_DEVICES)
+    result = run(*arguments, **variables)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.strip().split(",")
 
 
-def test_it_waits_saying_why_then_runs_and_frees(server, launch):
+def test_run_prints_why_it_waits_then_runs_the_command_and_releases_the_lease(server, launch):
     with server.client.lease(gpu_count=4):
-        process = launch(
-            "--memory",
-            "8GiB",
-            "--gpus",
-            "2",
-            "sh",
-            "-c",
-            f"{SHOW[2]}; read x; exit 42",
-            stdin=subprocess.PIPE,
-        )
+        command = ("sh", "-c", f"{PRINT_DEVICES}; read x; exit 42")
+        process = launch("--memory", "8GiB", "--gpus", "2", *command, stdin=subprocess.PIPE)
         assert "number 1 in the queue. GPU 0 is leased whole" in process.stderr.readline()
         assert ": sh (" in server.fresh().waiters[0].holder
-        at = ("run", "--server", server.address)
-        assert "NO_ROOM" in refused(*at, "--no-wait", "true", status=125)
+        no_wait = ("run", "--server", server.address, "--no-wait", "true")
+        assert "NO_ROOM" in refused(*no_wait, status=125)
     assert process.stdout.readline() == f"{uuid_of(0)},{uuid_of(1)}\n"
     assert server.fresh().gpus[1].sharing.tenants[0].leased_bytes == 8 * GIB
     process.stdin.write("\n")
@@ -79,20 +86,22 @@ def test_it_waits_saying_why_then_runs_and_frees(server, launch):
     eventually(lambda: all(gpu.sharing.idle for gpu in server.fresh().gpus))
 
 
-def test_it_keeps_within_the_callers_devices(machine, server, tmp_path):
-    here = machine.environment
-    assert granted(server, CUDA_VISIBLE_DEVICES="2,3", **here) == [uuid_of(2)]
+def test_run_leases_only_devices_that_the_caller_may_use(idle_machine, server, tmp_path):
+    here = idle_machine.environment
+    # `run` copies /proc/self/environ, so only a new process shows that the variable is replaced.
+    assert granted(server, command=[COMMAND], CUDA_VISIBLE_DEVICES="2,3", **here) == [uuid_of(2)]
     assert granted(server, "--devices", "0,3", CUDA_VISIBLE_DEVICES="2,3", **here) == [uuid_of(3)]
     for value in ("", "0 1", "-1,1"):
         arguments = ("run", "--server", server.address, "--devices", "1", "true")
         assert "allows here" in refused(*arguments, status=125, CUDA_VISIBLE_DEVICES=value, **here)
 
-    confined = Machine(tmp_path / "job")  # As under Slurm, where GPU 0 is the job's first.
+    # Under Slurm a job sees only its own GPUs, and numbers them from 0.
+    confined = Machine(tmp_path / "job")
     del confined.gpus[:2]
     confined.save()
     assert granted(server, **confined.environment) == [uuid_of(2)]
     assert granted(server, CUDA_VISIBLE_DEVICES="1", **confined.environment) == [uuid_of(3)]
-    confined.uninstall()  # Then only the server's numbers are left.
+    confined.uninstall()  # Without a driver, `run` falls back on the server's indices.
     assert granted(server, CUDA_VISIBLE_DEVICES="1", **confined.environment) == [uuid_of(1)]
 
 
@@ -104,7 +113,7 @@ def test_no_wait_waits_out_the_grace_period_and_may_get_a_mig_device(machine, se
 
 
 def test_signals_reach_the_command(launch):
-    process = launch("--", sys.executable, "-c", LISTENER)
+    process = launch("--", sys.executable, "-c", PRINT_SIGNALS)
     assert process.stdout.readline() == "ready\n"
     for number in (signal.SIGINT, signal.SIGUSR1):
         process.send_signal(number)
@@ -114,9 +123,11 @@ def test_signals_reach_the_command(launch):
     assert launch("sh", "-c", "kill -PIPE $$").wait(TIMEOUT_SECONDS) == 128 + signal.SIGPIPE
 
 
-def test_ctrl_c_reaches_it_once(launch):
+def test_ctrl_c_reaches_the_command_once(launch):
     keyboard, terminal = pty.openpty()
-    process = launch(sys.executable, "-c", LISTENER, stdin=terminal, prefix=["setsid", "--ctty"])
+    process = launch(
+        sys.executable, "-c", PRINT_SIGNALS, stdin=terminal, prefix=["setsid", "--ctty"]
+    )
     assert process.stdout.readline() == "ready\n"
     for _ in range(5):
         os.write(keyboard, b"\x03")
@@ -144,7 +155,7 @@ def test_the_command_gets_the_callers_environment_and_its_status_is_kept(launch)
     assert launch("sh", "-c", script, "-", "a=\udcff", prefix=caller).wait(TIMEOUT_SECONDS) == 7
 
 
-def test_a_signal_ends_the_wait(server, launch):
+def test_a_signal_ends_the_wait_for_a_lease(server, launch):
     with server.client.lease(gpu_count=4):
         process = launch("echo", "ran")
         process.stderr.readline()
@@ -153,9 +164,9 @@ def test_a_signal_ends_the_wait(server, launch):
         eventually(lambda: not server.fresh().waiters)
 
 
-def test_its_own_failures_are_told_from_the_commands(machine, server, socket_path, tmp_path):
+def test_failures_of_run_exit_with_125_to_127(idle_machine, server, socket_path, tmp_path):
     def fails(status, *arguments):
-        variables = {"GPUSTAT_SERVER": server.address, **machine.environment}
+        variables = {"GPUSTAT_SERVER": server.address, **idle_machine.environment}
         return refused("run", *arguments, status=status, **variables)
 
     (script := tmp_path / "script").write_text("no shebang")
@@ -169,7 +180,7 @@ def test_its_own_failures_are_told_from_the_commands(machine, server, socket_pat
     assert "Cannot reach" in fails(125, "--server", f"unix:{socket_path}", "true")
 
 
-def test_it_refuses_a_server_on_another_host(machine, serve):
+def test_run_refuses_a_server_on_another_host(machine, serve):
     (directory := machine.directory / "proc/sys/kernel/random").mkdir(parents=True)
     (directory / "boot_id").write_text("of-another-host\n")
     assert "another host" in refused("run", "--server", serve().address, "true", status=125)
