@@ -1,5 +1,6 @@
-"""What a person sees, on a real pseudo-terminal."""
+"""Tests the output of `show`, `watch` and `config` on a terminal."""
 
+import io
 import os
 import pty
 import re
@@ -9,91 +10,118 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
+from rich.console import Console
 
-from tests.double.machine import GIB, memory
-from tests.harness import TIMEOUT_SECONDS, environment, eventually, run
+from gpustat_svc.cli.render.snapshot import SnapshotView
+from tests.double.machine import GIB, Machine, memory
+from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, run
 from tests.launcher import COMMAND
 
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-HOSTILE = "\x1b]0;x\x07[red]a:smile:\u202e\r"
+UNSAFE_NAME = "\x1b]0;x\x07[red]a:smile:\u202e\r"
+WIDE_ROW = r"0  RTX.* healthy +█+░+ +150.0/180.0  100%   50C  1200/1200W"
+GREEN = "\x1b[32m"
 
 
-@contextmanager
-def terminal(*arguments, **variables):
-    """Yields a function that returns all the output so far, once that matches a pattern."""
-    ours, theirs = pty.openpty()
-    variables = {"TERM": "xterm", "COLUMNS": "80", "LINES": "50", "PYTHONUTF8": "1"} | variables
-    command = [COMMAND, *arguments]
-    process = subprocess.Popen(command, env=environment(**variables), stdout=theirs, stderr=theirs)
-    os.close(theirs)
-    output = bytearray()
-
-    def so_far():
-        with suppress(OSError):  # It has exited.
-            while select.select([ours], [], [], 0.05)[0]:
-                output.extend(os.read(ours, 1 << 16))
-        return output.decode(errors="replace")
-
-    def until(pattern):
-        eventually(lambda: re.search(pattern, ESCAPES.sub("", so_far())))
-        return so_far()
-
-    try:
-        yield until
-    finally:
-        process.send_signal(signal.SIGINT)
-        so_far()
-        process.wait(TIMEOUT_SECONDS)
-        os.close(ours)
-
-
-@pytest.mark.parametrize("command", ["show", "watch"])
-@pytest.mark.parametrize("columns", [72, 80, 200])
-def test_names_give_way_before_any_figure_does(machine, serve, command, columns):
+@pytest.fixture(scope="module")
+def wide_server(tmp_path_factory):
+    """A server whose first GPU has a very long name and the widest likely values."""
+    directory = tmp_path_factory.mktemp("wide")
+    machine = Machine(directory / "machine")
     gpu = machine.gpus[0]
     gpu.name = "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
     gpu.memory, gpu.utilization = memory(180 * GIB, 0, 150 * GIB), (100, 0)
     gpu.milliwatts = gpu.limit_milliwatts = 1_200_000
-    with terminal(command, "--server", serve().address, COLUMNS=str(columns)) as until:
-        output = until(r"0  RTX.* healthy +█+░+ +150.0/180.0  100%   50C  1200/1200W")
-    assert "\x1b[32m" in output
+    machine.save()
+    server = Server(directory / "log", "--host-root", machine.directory, **machine.environment)
+    yield server
+    assert server.stop() == 0
+    assert "Traceback" not in server.log
 
 
-def test_watch_draws_history_and_takes_stale_figures_away(machine, serve):
+@contextmanager
+def terminal(*arguments, **variables):
+    """Run the command on a pseudo-terminal.
+
+    Yields a function that waits until the output matches a pattern, and returns all of it.
+    """
+    master, slave = pty.openpty()
+    variables = {"TERM": "xterm", "COLUMNS": "80", "LINES": "50", "PYTHONUTF8": "1"} | variables
+    command = [COMMAND, *arguments]
+    process = subprocess.Popen(command, env=environment(**variables), stdout=slave, stderr=slave)
+    os.close(slave)
+    output = bytearray()
+
+    def read_output():
+        with suppress(OSError):  # Reading fails once the command has exited.
+            while select.select([master], [], [], 0.05)[0]:
+                output.extend(os.read(master, 1 << 16))
+        return output.decode(errors="replace")
+
+    def wait_for(pattern):
+        eventually(lambda: re.search(pattern, ESCAPES.sub("", read_output())))
+        return read_output()
+
+    try:
+        yield wait_for
+    finally:
+        process.send_signal(signal.SIGINT)
+        read_output()
+        process.wait(TIMEOUT_SECONDS)
+        os.close(master)
+
+
+@pytest.mark.parametrize("history", [None, {0: [100]}], ids=["show", "watch"])
+@pytest.mark.parametrize("columns", [72, 80, 200])
+def test_names_are_shortened_before_any_number_is(wide_server, history, columns):
+    style = {"force_terminal": True, "color_system": "standard", "no_color": False}
+    console = Console(file=io.StringIO(), width=columns, height=50, **style)
+    console.print(SnapshotView(wide_server.client.snapshot(), history))
+    output = console.file.getvalue()
+    assert re.search(WIDE_ROW, ESCAPES.sub("", output))
+    assert GREEN in output
+
+
+@pytest.mark.parametrize("command", ["show", "watch"])
+def test_the_table_fits_a_narrow_terminal_and_is_colored(wide_server, command):
+    with terminal(command, "--server", wide_server.address, COLUMNS="72") as wait_for:
+        assert GREEN in wait_for(WIDE_ROW)
+
+
+def test_watch_draws_history_and_clears_stale_values_on_disconnect(machine, serve):
     machine.gpus[0].utilization = (0, 0)
     server = serve()
-    with terminal("watch", "--interval", "0.2", "--server", server.address) as until:
-        until("▁▁")
+    with terminal("watch", "--interval", "0.2", "--server", server.address) as wait_for:
+        wait_for("▁▁")
         machine.gpus[0].utilization = (100, 0)
         machine.save()
-        until("▁▁█")
+        wait_for("▁▁█")
         server.stop()
-        last_frame = until("Reconnecting").rpartition("\x1b[H")[2]
+        last_frame = wait_for("Reconnecting").rpartition("\x1b[H")[2]
     assert "Reconnecting" in last_frame
     assert "H100" not in last_frame
 
 
-def test_names_stay_plain_text(machine, serve):
-    machine.gpus[0].name = HOSTILE
-    machine.add_process(machine.gpus[0], HOSTILE)
-    server = serve(NVIDIA_VISIBLE_DEVICES=HOSTILE)
+def test_escape_codes_and_markup_in_names_are_not_interpreted(machine, serve):
+    machine.gpus[0].name = UNSAFE_NAME
+    machine.add_process(machine.gpus[0], UNSAFE_NAME)
+    server = serve(NVIDIA_VISIBLE_DEVICES=UNSAFE_NAME)
     eventually(lambda: server.fresh().gpus[0].processes[0].name)
-    spelled = r"\x1b]0;x\x07[red]a:smile:\u202e\r"
+    escaped = r"\x1b]0;x\x07[red]a:smile:\u202e\r"
     for command, count in (("show", 2), ("config", 1)):
-        with terminal(command, "--server", server.address, COLUMNS="200") as until:
-            output = until(f"(?s)({re.escape(spelled)}.*){{{count}}}")
+        with terminal(command, "--server", server.address, COLUMNS="200") as wait_for:
+            output = wait_for(f"(?s)({re.escape(escaped)}.*){{{count}}}")
         assert not {"\x07", "\u202e"} & set(output)
-        assert run(command, "--server", server.address).stdout.count(spelled) == count
+        assert run(command, "--server", server.address).stdout.count(escaped) == count
 
 
 def test_a_terminal_without_unicode_gets_ascii(machine, serve):
     machine.gpus[0].name = "Gráfica"
     address = serve().address
     with terminal(
-        "watch", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii", COLUMNS="100"
-    ) as until:
-        assert until(r"Gr\S+fica.*\.{6}").isascii()
-    assert (
-        r"Gr\xe1fica"
-        in run("show", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii").stdout
-    )
+        "watch", "--server", address, PYTHONIOENCODING="ascii", COLUMNS="100"
+    ) as wait_for:
+        assert wait_for(r"Gr\S+fica.*\.{6}").isascii()
+    # Python reads PYTHONIOENCODING only at startup, so a forked process would ignore it.
+    piped = run("show", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii")
+    assert r"Gr\xe1fica" in piped.stdout
