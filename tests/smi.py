@@ -1,11 +1,11 @@
-"""The output of `nvidia-smi -q -x` as plain figures, and a served GPU in the same terms.
+"""Converts the output of `nvidia-smi -q -x` and a `Gpu` message to dicts that can be compared.
 
-Figures are keyed by their path within Gpu. Sizes are in MiB, and N/A is None.
+The keys are field paths within `Gpu`. Sizes are in MiB, and a value of N/A is None.
 """
 
 from tests.double.machine import MIB
 
-# Where nvidia-smi has put each figure over the years.
+# The XML tags of each field. They differ between driver versions, and the first one found is used.
 _TAGS = {
     "minor_number": ["minor_number"],
     "utilization.gpu_percent": ["utilization/gpu_util"],
@@ -29,6 +29,7 @@ _TAGS = {
     "clocks.sm_mhz": ["clocks/sm_clock"],
     "clocks.memory_mhz": ["clocks/mem_clock"],
 }
+# An ECC count is the sum of all its tags that are present.
 _ECC_TAGS = {
     "errors.ecc_corrected_count": ["sram_correctable", "dram_correctable", "single_bit/total"],
     "errors.ecc_uncorrected_count": [
@@ -39,17 +40,17 @@ _ECC_TAGS = {
         "double_bit/total",
     ],
 }
-_PARTS = ("total", "reserved", "used", "free")
+_MEMORY_FIELDS = ("total", "reserved", "used", "free")
 
 
 def reported(gpu):
-    """The figures of one <gpu> element."""
-    figures = {path: next(iter(_numbers(gpu, tags)), None) for path, tags in _TAGS.items()}
+    """Return the values in one <gpu> element of nvidia-smi's output."""
+    values = {path: next(iter(_numbers(gpu, tags)), None) for path, tags in _TAGS.items()}
     for path, tags in _ECC_TAGS.items():
         counts = _numbers(gpu.find("ecc_errors/volatile"), tags)
-        figures[path] = sum(counts) if counts else None
+        values[path] = sum(counts) if counts else None
     reasons = [*gpu.iterfind("clocks_event_reasons/*"), *gpu.iterfind("clocks_throttle_reasons/*")]
-    return figures | {
+    return values | {
         "uuid": gpu.findtext("uuid"),
         "name": gpu.findtext("product_name"),
         "pci_bus_id": gpu.findtext("pci/pci_bus_id"),
@@ -74,13 +75,13 @@ def reported(gpu):
 
 
 def served(gpu):
-    """The same figures of a Gpu message."""
-    figures = {}
+    """Return the same values from a `Gpu` message."""
+    values = {}
     for path in (*_TAGS, *_ECC_TAGS, "name", "pci_bus_id", "mig_enabled"):
         parent, _, name = path.rpartition(".")
-        figures[path] = _get(getattr(gpu, parent) if parent else gpu, name)
+        values[path] = _get(getattr(gpu, parent) if parent else gpu, name)
     no_reasons = any(entry.field == "clocks.throttle_reasons" for entry in gpu.missing)
-    return figures | {
+    return values | {
         "uuid": gpu.uuid,
         "memory": _served_memory(gpu.memory),
         "clocks.throttle_reasons": None if no_reasons else set(gpu.clocks.throttle_reasons),
@@ -93,6 +94,7 @@ def served(gpu):
 
 
 def _number(element, tag):
+    """Return the number in a tag's text, such as "70.5 W", or None if it has none."""
     word = (element.findtext(tag) or "").partition(" ")[0]
     if word.isdecimal():
         return int(word)
@@ -109,7 +111,7 @@ def _instance(device):
 
 
 def _reported_memory(element):
-    return tuple(_number(element, f"fb_memory_usage/{part}") for part in _PARTS)
+    return tuple(_number(element, f"fb_memory_usage/{part}") for part in _MEMORY_FIELDS)
 
 
 def _get(message, name):
@@ -121,4 +123,4 @@ def _mebibytes(message, name):
 
 
 def _served_memory(memory):
-    return tuple(_mebibytes(memory, f"{part}_bytes") for part in _PARTS)
+    return tuple(_mebibytes(memory, f"{part}_bytes") for part in _MEMORY_FIELDS)

@@ -1,4 +1,7 @@
-"""One varied machine through the whole product. GPUSTAT_TEST_UPDATE=1 writes the files anew."""
+"""Compares the output of `show` and `config` on one varied machine with the files in golden/.
+
+Run it with GPUSTAT_TEST_UPDATE=1 to regenerate those files.
+"""
 
 import json
 import os
@@ -9,6 +12,7 @@ from tests.double.machine import GIB, Error, Mig, memory, uuid_of
 from tests.harness import eventually, run
 
 GOLDEN = Path(__file__).parent / "golden"
+# These patterns match what differs between runs, and each has its placeholder.
 VOLATILE = [
     (r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?", "TIME"),
     (r'"sequence": "\d+"', '"sequence": "N"'),
@@ -18,15 +22,15 @@ VOLATILE = [
 ]
 
 
-def test_what_the_commands_print(machine, serve):
-    busy, _hidden, split, lost = machine.gpus
+def test_show_and_config_match_the_golden_files(machine, serve):
+    busy, _hidden, mig_gpu, lost = machine.gpus
     busy.memory, busy.utilization, busy.throttle_mask = memory(used=60 * GIB), (97, 55), 0x24
     busy.encoder, busy.decoder, busy.fan, busy.ecc_corrected = (3, 0), (4, 0), 66, 7
     busy.compute_mode = 3
     machine.add_process(busy, "train", used=60 * GIB, sm_percent=96)
-    split.enable_mig({2: Mig(uuid_of(2, "MIG"), (9, 0), memory=memory(10 * GIB, 0, 4 * GIB))})
-    split.memory = Error.NO_PERMISSION
-    machine.add_process(split.mig_slots[2], "infer", used=4 * GIB)
+    mig_gpu.enable_mig({2: Mig(uuid_of(2, "MIG"), (9, 0), memory=memory(10 * GIB, 0, 4 * GIB))})
+    mig_gpu.memory = Error.NO_PERMISSION
+    machine.add_process(mig_gpu.mig_slots[2], "infer", used=4 * GIB)
     server = serve(CUDA_VISIBLE_DEVICES="3,0,x,2", NVIDIA_VISIBLE_DEVICES="all")
     server.fresh()
     machine.break_calls(Error.GPU_IS_LOST, lost)

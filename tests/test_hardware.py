@@ -1,4 +1,7 @@
-"""On a real GPU: the service against nvidia-smi, and the `cuda` rule against CUDA. Only reads."""
+"""Compares snapshots with nvidia-smi, and the `cuda` visibility rule with CUDA, on a real GPU.
+
+These tests change nothing on the GPU. It should be idle or under a steady load.
+"""
 
 import json
 import shutil
@@ -14,10 +17,11 @@ from tests.harness import TIMEOUT_SECONDS, Server, environment
 
 pytestmark = pytest.mark.gpu
 
-# How far a figure may be outside what nvidia-smi gave just before and after. Others must be equal.
-# Run it on a GPU that is idle or under a steady load.
-LEEWAY = {"memory": 8, "utilization": 15, "power.draw": 30, "thermal": 3, "clocks": 200}
-CUDA_DEVICES = """
+# How far a value may be outside the range that nvidia-smi reported just before and after it, by the
+# prefix of its path. All other values must be equal.
+TOLERANCES = {"memory": 8, "utilization": 15, "power.draw": 30, "thermal": 3, "clocks": 200}
+# This program prints the UUIDs of the GPUs that CUDA finds.
+PRINT_CUDA_DEVICES = """
 import ctypes, json, uuid
 cuda, count, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), []
 if cuda.cuInit(0) == 0:
@@ -25,14 +29,14 @@ if cuda.cuInit(0) == 0:
 for ordinal in range(count.value):
     device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
     assert cuda.cuDeviceGet(ctypes.byref(device), ordinal) == 0
-    assert cuda.cuDeviceGetUuid(raw, device) == 0  # Of a MIG device, this version gives the GPU's.
+    assert cuda.cuDeviceGetUuid(raw, device) == 0  # For a MIG device, this is its GPU's UUID.
     found.append(f"GPU-{uuid.UUID(bytes=raw.raw)}")
 print(json.dumps(list(dict.fromkeys(found))))
 """
 
 
 @pytest.fixture(autouse=True)
-def hardware():
+def require_gpu():
     if not shutil.which("nvidia-smi"):
         pytest.exit(
             "These tests need an NVIDIA GPU, and nvidia-smi is not installed.", returncode=1
@@ -49,10 +53,12 @@ def real_server(tmp_path, *arguments, **variables):
 
 
 def capture():
+    """Return the parsed output of `nvidia-smi -q -x`."""
     return ElementTree.fromstring(subprocess.check_output(["nvidia-smi", "-q", "-x"]))
 
 
 def agrees(path, served, before, after):
+    """Return whether a served value matches what nvidia-smi reported before and after it."""
     if None in (served, before, after):
         return served in (before, after)
     if isinstance(served, tuple):
@@ -63,10 +69,10 @@ def agrees(path, served, before, after):
         )
     if path in ("processes", "clocks.throttle_reasons"):
         return set(before) & set(after) <= set(served) <= set(before) | set(after)
-    leeway = next((size for prefix, size in LEEWAY.items() if path.startswith(prefix)), None)
-    if leeway is None:
+    tolerance = next((size for prefix, size in TOLERANCES.items() if path.startswith(prefix)), None)
+    if tolerance is None:
         return served in (before, after)
-    return min(before, after) - leeway <= served <= max(before, after) + leeway
+    return min(before, after) - tolerance <= served <= max(before, after) + tolerance
 
 
 def test_a_snapshot_agrees_with_nvidia_smi(tmp_path):
@@ -89,17 +95,8 @@ def test_a_snapshot_agrees_with_nvidia_smi(tmp_path):
     "template",
     [
         *("0", "", "-1", "abc", "0,abc", "abc,0", "0,0", "0,99", "99,0", "0 1", "1,0", " 0", "0,"),
-        *(
-            ",0",
-            "0gpu",
-            "+0",
-            "-0",
-            "{uuid}",
-            "{uuid:.12}",
-            "{uuid},0",
-            "0,{uuid}",
-            "{uuid},{uuid}",
-        ),
+        *(",0", "0gpu", "+0", "-0"),
+        *("{uuid}", "{uuid:.12}", "{uuid},0", "0,{uuid}", "{uuid},{uuid}"),
         *("{upper}", "gpu-{bare}", " {uuid}"),
     ],
 )
@@ -107,7 +104,7 @@ def test_the_cuda_rule_agrees_with_cuda(tmp_path, template):
     uuids = [element.findtext("uuid") for element in capture().iterfind("gpu")]
     value = template.format(uuid=uuids[0], upper=uuids[0].upper(), bare=uuids[0][4:])
     variables = {"CUDA_VISIBLE_DEVICES": value, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    command = [sys.executable, "-c", CUDA_DEVICES]
+    command = [sys.executable, "-c", PRINT_CUDA_DEVICES]
     seen = subprocess.check_output(command, env=environment(**variables), timeout=TIMEOUT_SECONDS)
     with real_server(tmp_path, "--visibility-rule", "cuda", **variables) as server:
         ids = server.client.config().gpu_filtering.visible_gpu_ids

@@ -1,4 +1,4 @@
-"""What a newcomer does, with the last commit and the real package index."""
+"""Installs the last commit from scratch, and follows the README. It needs the package index."""
 
 import os
 import re
@@ -19,8 +19,8 @@ ROOT = Path(__file__).parents[1]
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
-def floors():
-    """Each dependency at the oldest version that the project claims to work with."""
+def oldest_dependencies():
+    """Return each dependency, pinned to the oldest version that pyproject.toml allows."""
     block = re.search(
         r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S
     )
@@ -28,15 +28,15 @@ def floors():
 
 
 @pytest.mark.parametrize("source", ["wheel beside the oldest dependencies", "git URL"])
-def test_it_installs_into_a_clean_environment_and_serves(machine, tmp_path, source):
+def test_the_package_installs_into_a_clean_environment_and_serves(machine, tmp_path, source):
     python = tmp_path / "env/bin/python"
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     if source == "git URL":
-        wanted = [f"git+file://{ROOT}"]
+        requirements = [f"git+file://{ROOT}"]
     else:
         subprocess.run([python, *PIP, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
-        wanted = [*tmp_path.glob("*.whl"), *floors()]
-    subprocess.run([python, *PIP, "install", *wanted], check=True)
+        requirements = [*tmp_path.glob("*.whl"), *oldest_dependencies()]
+    subprocess.run([python, *PIP, "install", *requirements], check=True)
 
     machine.save()
     command = python.with_name("gpustat-svc")
@@ -51,7 +51,7 @@ def test_it_installs_into_a_clean_environment_and_serves(machine, tmp_path, sour
     assert len(list(tmp_path.glob("env/lib/*/site-packages/gpustat_*/py.typed"))) == 2
 
 
-def test_the_readmes_first_screen_works_as_typed(grpcurl, tmp_path):
+def test_the_readmes_quick_start_works_as_written(grpcurl, tmp_path):
     try:
         socket.create_server(("127.0.0.1", 50051)).close()
     except OSError:
