@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t gpustat-svc .
+# Build from the repository's root: docker build -f deploy/Dockerfile -t gpustat-svc .
 FROM python:3.13-slim AS build
 COPY pyproject.toml README.md deploy/constraints.txt /source/
 COPY gpustat_svc /source/gpustat_svc
@@ -8,8 +8,8 @@ RUN python -m venv /opt/gpustat-svc \
 
 FROM python:3.13-slim
 COPY --from=build /opt/gpustat-svc /opt/gpustat-svc
-# The image has no driver: NVIDIA's runtime mounts the host's libnvidia-ml.so.1. Which GPUs it gets
-# is for whoever runs it to say, so NVIDIA_VISIBLE_DEVICES is not set here.
+# The image has no driver. The `utility` capability makes NVIDIA's runtime mount the host's
+# libnvidia-ml.so.1. NVIDIA_VISIBLE_DEVICES is left unset, so whoever runs the image picks the GPUs.
 ENV PATH=/opt/gpustat-svc/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=utility
 USER 65534:65534
 ENTRYPOINT ["gpustat-svc"]

@@ -1,6 +1,6 @@
-"""`make run`: serve this machine's GPUs, or the simulated node where there is no driver.
+"""Implements `make run`: serves this machine's GPUs, or simulated ones if it has no driver.
 
-The server itself never makes that choice: a scheduler must not be handed made-up GPUs.
+The server itself never falls back to simulation, because a scheduler would take the GPUs for real.
 """
 
 import os
@@ -13,7 +13,7 @@ from gpustat_svc.common.address import DEFAULT_ADDRESS
 
 BIN = Path(sys.executable).parent
 PROBE_TIMEOUT_SECONDS = 10.0
-# A driver that is there but broken is served, so that its fault is shown.
+# Only a missing driver leads to simulation. With a broken one, the server should report the fault.
 PROBE = """
 import pynvml
 try:
@@ -24,6 +24,7 @@ except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
 
 
 def has_driver() -> bool:
+    """Return whether an NVIDIA driver is present. NVML can hang, so a subprocess checks."""
     command = [sys.executable, "-c", PROBE]
     try:
         probe = subprocess.run(command, capture_output=True, timeout=PROBE_TIMEOUT_SECONDS)
@@ -33,16 +34,17 @@ def has_driver() -> bool:
 
 
 def main(address: str) -> None:
+    """Print some commands to try, and replace this process with the server."""
     command = [str(BIN / "gpustat-svc"), "serve", "--listen", address]
     if not has_driver():
         print("This machine has no NVIDIA driver, so this is a SIMULATED node.\n")
         command.append("--simulate")
-    ours = os.path.relpath(command[0])
+    program = os.path.relpath(command[0])
     server = "" if address == DEFAULT_ADDRESS else f" --server {shlex.quote(address)}"
     print(
         "In another terminal, try:\n\n"
-        f"    {ours} show{server}\n"
-        f"    {ours} watch{server}\n"
+        f"    {program} show{server}\n"
+        f"    {program} watch{server}\n"
         f"    grpcurl -plaintext {shlex.quote(address)} gpustat_svc.v1.GpuStats/WatchSnapshots\n",
         flush=True,
     )

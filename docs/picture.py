@@ -1,4 +1,4 @@
-"""Draws watch.svg: the screen of `gpustat-svc watch`, after ten seconds of the simulated node."""
+"""Draws watch.svg, which shows `gpustat-svc watch` after ten seconds on the simulated node."""
 
 import io
 import subprocess
@@ -30,16 +30,18 @@ def main() -> None:
     console = Console(file=io.StringIO(), record=True, force_terminal=True, width=110)
     console.print(view)
     svg = console.export_svg(title="gpustat-svc watch", theme=MONOKAI)
-    # The picture must load nothing from elsewhere.
+    # Remove rich's web fonts, so that the picture loads nothing from another site.
     svg = svg[: svg.index("@font-face")] + svg[svg.index(".terminal-") :]
-    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)  # Or some viewers drop the padding.
+    # Without this attribute, some viewers collapse the spaces that align the columns.
+    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
     Path(__file__).with_name("watch.svg").write_text(svg)
 
 
 def _watch(client: Client) -> SnapshotView:
+    """Return a view of the last of 20 snapshots, which are taken while a lease is held."""
     history: defaultdict[int, list[int | None]] = defaultdict(list)
     with client:
-        next(client.watch(on_disconnect=lambda _error: None))
+        next(client.watch(on_disconnect=lambda _error: None))  # Wait for the server to start.
         with client.lease(24 << 30, devices=3, holder="batch: finetune.py (60412)"):
             for snapshot in islice(client.watch(devices=DEVICES, interval=0.5), 20):
                 for gpu in snapshot.gpus:
