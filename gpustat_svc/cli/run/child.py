@@ -1,4 +1,7 @@
-"""Starts the user's command as a child process, and forwards signals to it."""
+"""Starts the user's command as a child process, and forwards signals to it.
+
+This module can be imported only on Linux, because other systems lack some of these signals.
+"""
 
 import os
 import shutil
@@ -16,9 +19,9 @@ EXIT_CANNOT_RUN = 126
 EXIT_NOT_FOUND = 127
 EXIT_SIGNAL_BASE = 128
 
-# Signals are listed by name because this module is also imported where some do not exist.
-_KEYBOARD_SIGNALS = ("SIGINT", "SIGQUIT")
-_OTHER_SIGNALS = ("SIGHUP", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR")
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM, signal.SIGXCPU, signal.SIGPWR)
+_USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 # The si_code of a signal that the kernel sent, as it does for a terminal's Ctrl-C.
 _SI_KERNEL = 0x80
 
@@ -46,9 +49,7 @@ class ChildProcess:
         """
         # If SIGCHLD were inherited as ignored, the kernel would discard the child's exit status.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        names = (*_KEYBOARD_SIGNALS, *_OTHER_SIGNALS)
-        signals: list[int] = [signal.Signals[name] for name in names if hasattr(signal, name)]
-        signals += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+        signals = (*_KEYBOARD_SIGNALS, *_STOP_SIGNALS, *_USER_SIGNALS)
         # A signal that the caller ignores, as nohup does SIGHUP, stays ignored.
         forwarded = {number for number in signals if signal.getsignal(number) != signal.SIG_IGN}
         self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
@@ -93,12 +94,11 @@ class ChildProcess:
 
     def _forward(self, signals: set[int]) -> None:
         """Send each signal on to the child, or exit if the child has not started yet."""
-        keyboard_signals = [signal.Signals[name] for name in _KEYBOARD_SIGNALS]
         while True:
             info = signal.sigwaitinfo(signals)
             # The terminal sends Ctrl-C to the child as well. It is not forwarded, because many
             # programs treat a second SIGINT as a request to abort without cleaning up.
-            from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in keyboard_signals
+            from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in _KEYBOARD_SIGNALS
             with self._lock, suppress(PermissionError):
                 self._interrupted |= from_keyboard and info.si_signo == signal.SIGINT
                 if not self._pid:

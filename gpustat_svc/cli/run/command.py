@@ -14,7 +14,6 @@ from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import client_options, demand_options, filter_options
 from gpustat_svc.cli.output import CommandError, format_error, print_notice
 from gpustat_svc.cli.run import allowed_devices
-from gpustat_svc.cli.run.child import ChildProcess
 from gpustat_svc.common import identity, proc
 from gpustat_svc.errors import Code
 from gpustat_svc.text import short_list
@@ -52,6 +51,8 @@ def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) 
     """
     if sys.platform != "linux":
         raise click.UsageError("`run` works only on Linux, on the same host as the server.")
+    from gpustat_svc.cli.run.child import ChildProcess  # This import works only on Linux.
+
     child = ChildProcess(command)
     local_uuids = allowed_devices.read_locally(os.environ)
     child.forward_signals()
