@@ -15,6 +15,7 @@ from gpustat_svc.cli.fit import fit
 from gpustat_svc.cli.query import config, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
+from gpustat_svc.errors import StartError
 
 
 @click.group(
@@ -39,6 +40,8 @@ def main() -> None:
         sys.exit(output.EXIT_BAD_INPUT)
     except click.ClickException as error:
         _fail(error.format_message(), output.EXIT_BAD_INPUT)
+    except StartError as error:
+        _fail(str(error), output.EXIT_BAD_INPUT)
     except GpuStatsError as error:
         bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
         status = output.EXIT_BAD_INPUT if bad_input else output.EXIT_UNAVAILABLE

@@ -10,7 +10,6 @@ import click
 from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import address_setting, file_setting, log_option, node_options, setting
 from gpustat_svc.common.address import DEFAULT_ADDRESS, Address
-from gpustat_svc.errors import StartError
 from gpustat_svc.node.settings import NodeSettings
 
 
@@ -79,9 +78,6 @@ def serve(
     logs.set_up(log_format)
     allow_many_connections()
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.
-    try:
-        security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure)
-        node = Node(NodeSettings(**node_settings), os.environ)
-        uvloop.run(server.serve(node, listen, http, security))
-    except StartError as error:
-        raise click.UsageError(str(error)) from error
+    security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure)
+    node = Node(NodeSettings(**node_settings), os.environ)
+    uvloop.run(server.serve(node, listen, http, security))
