@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from gpustat_svc.text import printable
@@ -79,16 +79,16 @@ def memory_bar(memory: pb.Memory, width: int, *, ascii_only: bool) -> Text:
 def sparkline(percents: Iterable[int | None], *, ascii_only: bool) -> Text:
     """Return a chart with one character for each percentage, and a gap for each unknown one."""
     levels = "_.-=+*%#" if ascii_only else "▁▂▃▄▅▆▇█"
-    line = Text()
-    for percent in percents:
-        if percent is None:
-            line.append(" ")
-        else:
-            line.append(levels[min(7, max(0, percent) * 8 // 100)], _load_style(percent))
-    return line
+    return Text.assemble(*(" " if p is None else _chart_bar(p, levels) for p in percents))
+
+
+def _chart_bar(percent: int, levels: str) -> Text:
+    """Return the character, of the eight in `levels`, whose height shows this percentage."""
+    return text(levels[min(7, max(0, percent) * 8 // 100)], _load_style(percent))
 
 
 def _load_style(percent: float) -> str:
+    """Return the color for a percentage of memory use or utilization."""
     return "red" if percent >= 90 else "yellow" if percent >= 60 else "green"
 
 
@@ -103,9 +103,7 @@ def table(*headers: str) -> Table:
 
 def key_value_table(rows: Iterable[tuple[str, str]]) -> Table:
     """Return a two-column table of bold labels and their values."""
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(overflow="fold")
+    grid = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for label, value in rows:
         grid.add_row(label, text(value))
     return grid

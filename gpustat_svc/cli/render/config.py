@@ -18,9 +18,8 @@ Rows = Iterator[tuple[str, str]]
 def config_view(config: GetConfigResponse) -> Group:
     """Return the server's settings, visibility, CDI and time-slicing state, then its findings."""
     rows = [*_server_rows(config.server), *filtering_rows(config.gpu_filtering)]
-    table = cells.key_value_table(
-        [*rows, *cdi_rows(config.cdi), *sharing_rows(config.time_slicing)]
-    )
+    rows += [*cdi_rows(config.cdi), *sharing_rows(config.time_slicing)]
+    table = cells.key_value_table(rows)
     findings = [cells.finding(finding) for finding in all_findings(config)]
     return Group(table, Text(), *findings) if findings else Group(table)
 

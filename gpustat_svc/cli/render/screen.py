@@ -17,8 +17,11 @@ PIPE_WIDTH = 1000
 
 
 def print_view(view: RenderableType) -> None:
-    """Print a view on stdout."""
-    _print(_console(), view)
+    """Print a view on stdout, without the trailing spaces with which rich pads its lines."""
+    console = _console()
+    with handle_write_errors(), console.capture() as capture:
+        console.print(view)
+    print_line("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 class WatchScreen:
@@ -28,14 +31,15 @@ class WatchScreen:
     """
 
     def __init__(self) -> None:
-        self._console = _console()
-        self.is_live = self._console.is_terminal and not self._console.is_dumb_terminal
-        self._live = Live(console=self._console, auto_refresh=False, screen=True)
+        console = _console()
+        self.is_live = console.is_terminal and not console.is_dumb_terminal
+        self._live = Live(console=console, auto_refresh=False, screen=True)
         self._history: dict[int, deque[int | None]] = {}
 
     def show(self, snapshot: Snapshot) -> None:
+        """Redraw the terminal with this snapshot, or else print it after the previous one."""
         if not self.is_live:
-            _print(self._console, SnapshotView(snapshot))
+            print_view(SnapshotView(snapshot))
             print_line("")
             return
         self._record_history(snapshot)
@@ -60,6 +64,7 @@ class WatchScreen:
 
 
 def _console() -> Console:
+    """Return a console for stdout that interprets no markup."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A GPU or process name may have characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -67,10 +72,3 @@ def _console() -> Console:
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     return console
-
-
-def _print(console: Console, view: RenderableType) -> None:
-    """Print a view without the trailing spaces with which rich pads its lines."""
-    with handle_write_errors(), console.capture() as capture:
-        console.print(view)
-    print_line("\n".join(line.rstrip() for line in capture.get().splitlines()))

@@ -30,14 +30,14 @@ NO_VISIBLE_MATCH = "No visible GPU matches. `gpustat-svc config` tells which are
 
 
 class _Row(NamedTuple):
-    """The cells of one line of the GPU table. `gpu_index` is None for a MIG device."""
+    """The cells of one line of the GPU table. A MIG device has no label, health or history."""
 
-    gpu_index: int | None
     label: Text
     name: Text
     health: Text
     memory: Memory
     metrics: list[Text]
+    history: Sequence[int | None] = ()
 
 
 @dataclass
@@ -65,7 +65,7 @@ class SnapshotView:
                 yield Group(Text(), table)
 
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
-        rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu)]
+        rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu, self.history or {})]
         with_history = self.history is not None
         name_width, bar_width, history_width = _flexible_widths(width, rows, with_history)
         table = cells.table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
@@ -78,9 +78,8 @@ class SnapshotView:
         for row in rows:
             bar = cells.memory_bar(row.memory, bar_width, ascii_only=ascii_only)
             line = [row.label, row.name, row.health, bar, *row.metrics]
-            if self.history and history_width and row.gpu_index is not None:
-                recent = list(self.history.get(row.gpu_index, ()))[-history_width:]
-                line.append(cells.sparkline(recent, ascii_only=ascii_only))
+            if history_width and row.history:
+                line.append(cells.sparkline(row.history[-history_width:], ascii_only=ascii_only))
             table.add_row(*line)
         return table
 
@@ -107,20 +106,21 @@ def _flexible_widths(width: int, rows: Sequence[_Row], with_history: bool) -> tu
     return name, bar, min(MAX_HISTORY_WIDTH, remaining - name - bar) if history else 0
 
 
-def _rows(gpu: Gpu) -> Iterator[_Row]:
+def _rows(gpu: Gpu, history: History) -> Iterator[_Row]:
     """Yield the GPU's row, and then one for each of its MIG devices."""
     name = text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
     utilization = field(gpu.utilization, "gpu_percent", "{}%")
     temperature = field(gpu.thermal, "gpu_celsius", "{}C")
     metrics = [cells.memory_usage(gpu.memory), utilization, temperature, _power(gpu)]
     health = cells.health(gpu.health.state)
-    yield _Row(gpu.index, text(gpu.index), name, health, gpu.memory, metrics)
+    yield _Row(text(gpu.index), name, health, gpu.memory, metrics, list(history.get(gpu.index, ())))
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
-        yield _Row(None, Text(), name, Text(), device.memory, [cells.memory_usage(device.memory)])
+        yield _Row(Text(), name, Text(), device.memory, [cells.memory_usage(device.memory)])
 
 
 def _heading(snapshot: Snapshot) -> Text:
+    """Return the first line, with the host, the driver and CUDA versions, and the sample time."""
     parts = [text(snapshot.hostname, "bold")]
     if snapshot.simulated:
         parts.append(text("SIMULATED", "bold magenta"))
