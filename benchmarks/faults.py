@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
-from benchmarks import crowd
+from benchmarks import callers
 from benchmarks.figures import ROUNDS, Figure
 from benchmarks.rig import Rig
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
@@ -85,9 +85,9 @@ def xid(rig: Rig) -> Iterator[Figure]:
 
     async def worst() -> float:
         times = []
-        async with crowd.streams(server.address, [HOURLY]) as calls:
+        async with callers.streams(server.address, [HOURLY]) as calls:
             for gpu in machine.gpus[:ROUNDS]:
-                reading = asyncio.ensure_future(crowd.read_each(calls))
+                reading = asyncio.ensure_future(callers.read_each(calls))
                 await asyncio.sleep(0.5)
                 began = time.monotonic()
                 machine.raise_xid(gpu, 79)
@@ -97,7 +97,7 @@ def xid(rig: Rig) -> Iterator[Figure]:
         return max(times)
 
     name = "A fatal XID reaches 1,000 hourly streams during a hang"
-    yield Figure(name, 1000 * crowd.run(worst()), " ms", 250)
+    yield Figure(name, 1000 * callers.run(worst()), " ms", 250)
 
 
 def stop(rig: Rig) -> Iterator[Figure]:
@@ -109,14 +109,14 @@ def stop(rig: Rig) -> Iterator[Figure]:
         with ExitStack() as stack:
             for _ in range(10):
                 stack.enter_context(stalled_reader(server.address))
-            async with crowd.streams(server.address, [HOURLY]):
+            async with callers.streams(server.address, [HOURLY]):
                 began = time.monotonic()
                 assert await asyncio.to_thread(server.stop) == 0
                 assert not any(map(is_alive, workers))
                 return time.monotonic() - began
 
     name = "SIGTERM with 1,000 streams, 10 stalled readers and a hung GPU"
-    yield Figure(name, max(crowd.run(seconds_to_stop()) for _ in range(3)), " s", 2)
+    yield Figure(name, max(callers.run(seconds_to_stop()) for _ in range(3)), " s", 2)
 
     server = rig.serve(rig.machine(), "--max-streams", 1)
     command = [sys.executable, "-c", WATCHER, server.address]

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from benchmarks import crowd
+from benchmarks import callers
 from benchmarks.figures import ROUNDS, Figure, compare
 from benchmarks.rig import MIB, Rig, cpu_seconds
 from gpustat_svc.v1.capacity_pb2 import Demand
@@ -67,7 +67,7 @@ def many_waiters(rig: Rig) -> Iterator[Figure]:
     moves: dict[int, list[float]] = {count: [] for count in WAITER_COUNTS}
 
     def cost(count: int) -> float:
-        moving, waiting = crowd.run(_queue_and_serve(server, count))
+        moving, waiting = callers.run(_queue_and_serve(server, count))
         moves[count].append(moving)
         return moving + waiting
 
@@ -138,7 +138,7 @@ async def _calls(address: str, requests: list[HoldLeaseRequest]) -> AsyncIterato
                 HOLD
             )
             batch = [hold(r.SerializeToString()) for r in requests[start:][:CALLS_PER_CONNECTION]]
-            await crowd.read_each(batch)
+            await callers.read_each(batch)
             calls += batch
         yield calls
 

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 from google.protobuf.duration_pb2 import Duration
 
-from benchmarks import crowd
+from benchmarks import callers
 from benchmarks.figures import Figure, compare
 from benchmarks.rig import Rig, cpu_seconds, memory_mib
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
@@ -77,13 +77,13 @@ def churn(rig: Rig) -> Iterator[Figure]:
 
 
 def _run(function: Any, *arguments: object) -> Any:
-    return crowd.run(function(*arguments))
+    return callers.run(function(*arguments))
 
 
 def _ours_and_floor(rig: Rig) -> tuple[tuple[int, str], tuple[int, str]]:
     server = rig.serve(rig.machine())
     size = pb.GetSnapshotResponse(snapshot=server.fresh()).ByteSize()
-    pid, port = rig.serve_module("benchmarks.floor", str(size), str(STREAM_PERIOD))
+    pid, port = rig.serve_module("benchmarks.baseline", str(size), str(STREAM_PERIOD))
     return (server.process.pid, server.address), (pid, f"127.0.0.1:{port}")
 
 
@@ -102,7 +102,7 @@ async def _cpu_per_call(pid: int, address: str, requests: Sequence[bytes]) -> fl
             await get(requests[caller % len(requests)])
 
     async with channel_to(address, grpc.aio) as channel:
-        get = channel.unary_unary(crowd.GET)
+        get = channel.unary_unary(callers.GET)
         await get(b"")
         before = cpu_seconds(pid)
         await asyncio.gather(*map(keep_asking, range(CALLER_COUNT)))
@@ -117,7 +117,7 @@ async def _cpu_per_message(pid: int, address: str, requests: Sequence[bytes]) ->
         while await call.read():
             received += 1
 
-    async with crowd.streams(address, requests) as calls:
+    async with callers.streams(address, requests) as calls:
         readers = [asyncio.create_task(drain(call)) for call in calls]
         await asyncio.sleep(4 * STREAM_PERIOD)  # What queued up while the rest were opened.
         before, received = cpu_seconds(pid), 0
@@ -137,7 +137,7 @@ async def _burst(address: str, request: bytes, count: int) -> list[tuple[int, in
         return asked, answer.snapshot.sample_time.ToNanoseconds()
 
     async with channel_to(address, grpc.aio) as channel:
-        get = channel.unary_unary(crowd.GET)
+        get = channel.unary_unary(callers.GET)
         outcomes = await asyncio.gather(*(ask() for _ in range(count)), return_exceptions=True)
     return [outcome for outcome in outcomes if isinstance(outcome, tuple)]
 
@@ -145,7 +145,9 @@ async def _burst(address: str, request: bytes, count: int) -> list[tuple[int, in
 async def _open_and_cancel(address: str, count: int) -> None:
     async with channel_to(address, grpc.aio) as channel:
         for _ in range(count // 100):
-            calls = [channel.unary_stream(crowd.WATCH)(b"") for _ in range(100)]
-            await crowd.read_each(calls[:50])  # The rest are cancelled at whatever stage they are.
+            calls = [channel.unary_stream(callers.WATCH)(b"") for _ in range(100)]
+            await callers.read_each(
+                calls[:50]
+            )  # The rest are cancelled at whatever stage they are.
             for call in calls:
                 call.cancel()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-MAX_SOCKET_PATH = 107  # Linux's sun_path, less its NUL.
+MAX_SOCKET_PATH_BYTES = 107  # Linux's sun_path, less its NUL.
 
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
 
@@ -48,9 +48,9 @@ def parse_address(text: str) -> Address:
         path = text.removeprefix("unix:").removeprefix("//")
         if not path or "\0" in path:
             raise ValueError(f"{text!r} names no path. Write it like unix:/run/gpustat.sock.")
-        if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
             raise ValueError(
-                f"{text!r} is too long: a socket's path holds {MAX_SOCKET_PATH} bytes."
+                f"{text!r} is too long: a socket's path holds {MAX_SOCKET_PATH_BYTES} bytes."
             )
         return UnixAddress(os.path.normpath(path) if path.startswith("//") else path)
     match = _HOST_AND_PORT.fullmatch(text)

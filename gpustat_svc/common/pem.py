@@ -33,22 +33,22 @@ class PemFiles:
             raise ValueError("A TLS certificate and its key go together: give both or neither.")
         self._files = (ca, cert, key)
         self._lock = threading.Lock()
-        self._complaint = ""
+        self._last_error = ""
         self.current = self._checked(self._read())
 
     def refresh(self) -> bool:
         """Read the files again, and tell whether `current` has changed."""
         with self._lock:
-            before, complaint = self.current, ""
+            before, message = self.current, ""
             try:
                 if (pems := self._read()) != before:
                     self.current = self._checked(pems)
                     log.info("Loaded new TLS files.")
             except ValueError as error:  # Perhaps only half of a pair has been replaced so far.
-                complaint = str(error)
-                if complaint != self._complaint:
-                    log.warning("%s The TLS files loaded before stay in use.", complaint)
-            self._complaint = complaint
+                message = str(error)
+                if message != self._last_error:
+                    log.warning("%s The TLS files loaded before stay in use.", message)
+            self._last_error = message
             return self.current is not before
 
     def _read(self) -> Pems:

@@ -44,15 +44,15 @@ def listening(
     with ExitStack() as cleanup:
         bound: list[Address] = []
         for address in addresses:
-            with _explained(address):
+            with _as_start_error(address):
                 if isinstance(address, UnixAddress):
-                    cleanup.enter_context(_unix_socket(address, partial(_give_to_grpc, server)))
+                    cleanup.enter_context(_unix_socket(address, partial(_bind_grpc_unix, server)))
                     bound.append(address)
                 else:
                     port = _bind_tcp(server, resolved[address], security)
                     bound.append(address._replace(port=port))
         listener = None
-        with _explained(http):
+        with _as_start_error(http):
             if isinstance(http, UnixAddress):
                 listener = HttpListener(
                     http, [cleanup.enter_context(socket.socket(socket.AF_UNIX))]
@@ -66,7 +66,7 @@ def listening(
 
 
 @contextmanager
-def _explained(address: Address | None) -> Iterator[None]:
+def _as_start_error(address: Address | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -94,7 +94,7 @@ def _bind_tcp(
     return port
 
 
-def _give_to_grpc(server: grpc.aio.Server, address: UnixAddress) -> None:
+def _bind_grpc_unix(server: grpc.aio.Server, address: UnixAddress) -> None:
     with socket.socket(socket.AF_UNIX) as probe:  # For the reason, should it fail.
         probe.bind(address.path)
     Path(address.path).unlink()
@@ -110,7 +110,7 @@ def _listen(listener: socket.socket, address: UnixAddress) -> None:
 def _unix_socket(address: UnixAddress, take: Callable[[UnixAddress], None]) -> Iterator[None]:
     path = Path(address.path)
     with _locked(path.parent):
-        _clear_the_way(path)
+        _remove_stale_socket(path)
         umask = os.umask(SOCKET_UMASK)
         try:
             take(address)
@@ -126,7 +126,7 @@ def _unix_socket(address: UnixAddress, take: Callable[[UnixAddress], None]) -> I
                 path.unlink()
 
 
-def _clear_the_way(path: Path) -> None:
+def _remove_stale_socket(path: Path) -> None:
     """Remove a dead server's socket. gRPC would remove a live one's just as readily."""
     if not os.path.lexists(path):
         return

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, cast
 import grpc
 
 from gpustat_client import _errors
-from gpustat_client._endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
+from gpustat_client._endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, SharedChannel
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
-from gpustat_client._lease_calls import keep
+from gpustat_client._lease_calls import run_lease
 from gpustat_client._requests import (
     Devices,
     Fields,
@@ -26,7 +26,7 @@ from gpustat_client._requests import (
     preview_request,
     runtime_of,
 )
-from gpustat_client._retry import OnDisconnect, Retry
+from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_client._tls import Tls
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -44,7 +44,7 @@ class AsyncClient:
         self,
         address: str | None = None,
         *,
-        timeout: Seconds = DEFAULT_TIMEOUT,
+        timeout: Seconds = DEFAULT_TIMEOUT_SECONDS,
         tls: Tls | None = None,
     ) -> None:
         self._endpoint = Endpoint(address, tls)
@@ -93,20 +93,22 @@ class AsyncClient:
             changes_only=changes_only,
         )
         self._check_open()
-        retry = Retry(self._timeout, on_disconnect)
+        policy = ReconnectPolicy(self._timeout, on_disconnect)
         while not self._closed:
             async with self._endpoint.open(grpc.aio) as channel:
                 call = GpuStatsStub(channel).WatchSnapshots(request)
                 self._streams.add(call)
                 try:
-                    while isinstance(outcome := await self._read(call, retry.patience), Snapshot):
-                        retry.succeeded()
+                    while isinstance(
+                        outcome := await self._read(call, policy.remaining_seconds), Snapshot
+                    ):
+                        policy.succeeded()
                         yield outcome
                 finally:
                     call.cancel()
                     self._streams.discard(call)
             if not self._closed:
-                await asyncio.sleep(retry.delay_after(outcome))
+                await asyncio.sleep(policy.delay_after(outcome))
 
     async def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
         """The server's settings, filtering and CDI state. It answers without a driver too."""
@@ -168,20 +170,24 @@ class AsyncClient:
         selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
         waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
-        news: asyncio.Queue[LeaseEvent] = asyncio.Queue()
-        session = LeaseSession(lease_request(wanted, holder, owner, wait), news.put_nowait, on_lost)
+        events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
+        session = LeaseSession(
+            lease_request(wanted, holder, owner, wait), events.put_nowait, on_lost
+        )
         self._check_open()
-        keeper = asyncio.create_task(keep(self._endpoint, session))
-        keeper.add_done_callback(lambda _task: session.end())
-        self._streams.add(keeper)
+        runner = asyncio.create_task(run_lease(self._endpoint, session))
+        runner.add_done_callback(lambda _task: session.end())
+        self._streams.add(runner)
         try:
-            while not (lease := waiter.outcome(await _news_of(news, waiter.patience))):
+            while not (
+                lease := waiter.outcome(await _next_event(events, waiter.remaining_seconds))
+            ):
                 pass
             yield lease
         finally:
-            self._streams.discard(keeper)
-            keeper.cancel()
-            await asyncio.wait([keeper])
+            self._streams.discard(runner)
+            runner.cancel()
+            await asyncio.wait([runner])
 
     async def close(self) -> None:
         """End every watch and lease, let other calls finish, and hang up."""
@@ -204,13 +210,15 @@ class AsyncClient:
             await channel.close(self._timeout)
         return cast("GpuStatsAsyncStub", self._shared.stub)
 
-    async def _read(self, call: Any, patience: float | None) -> Snapshot | _errors.GpuStatsError:
+    async def _read(
+        self, call: Any, remaining_seconds: float | None
+    ) -> Snapshot | _errors.GpuStatsError:
         """The call's next snapshot, or why there is none."""
         address = self._endpoint.address
         # In a task: a call that `close` cancels raises CancelledError, as if the caller had been.
         reading = asyncio.ensure_future(_next_of(call, address))
         try:
-            await asyncio.wait([reading], timeout=patience)
+            await asyncio.wait([reading], timeout=remaining_seconds)
         finally:
             late = reading.cancel()
         return _errors.no_answer(address) if late or reading.cancelled() else reading.result()
@@ -230,8 +238,14 @@ async def _next_of(call: Any, address: str) -> Snapshot | _errors.GpuStatsError:
     return _errors.stream_ended(address)
 
 
-async def _news_of(news: asyncio.Queue[LeaseEvent], patience: float | None) -> LeaseEvent | None:
+async def _next_event(
+    events: asyncio.Queue[LeaseEvent], remaining_seconds: float | None
+) -> LeaseEvent | None:
     try:
-        return await asyncio.wait_for(news.get(), patience) if news.empty() else news.get_nowait()
+        return (
+            await asyncio.wait_for(events.get(), remaining_seconds)
+            if events.empty()
+            else events.get_nowait()
+        )
     except asyncio.TimeoutError:
         return None

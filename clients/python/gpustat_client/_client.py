@@ -10,7 +10,7 @@ from typing import Any, cast
 import grpc
 
 from gpustat_client import _errors
-from gpustat_client._endpoint import DEFAULT_TIMEOUT, Endpoint, SharedChannel
+from gpustat_client._endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, SharedChannel
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import LeaseThread
 from gpustat_client._requests import (
@@ -28,7 +28,7 @@ from gpustat_client._requests import (
     preview_request,
     runtime_of,
 )
-from gpustat_client._retry import OnDisconnect, Retry
+from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_client._tls import Tls
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -47,7 +47,7 @@ class Client:
         self,
         address: str | None = None,
         *,
-        timeout: Seconds = DEFAULT_TIMEOUT,
+        timeout: Seconds = DEFAULT_TIMEOUT_SECONDS,
         tls: Tls | None = None,
     ) -> None:
         self._endpoint = Endpoint(address, tls)
@@ -100,10 +100,10 @@ class Client:
             changes_only=changes_only,
         )
         self._check_open()
-        retry = Retry(self._timeout, on_disconnect)
+        policy = ReconnectPolicy(self._timeout, on_disconnect)
         while True:
-            error = yield from self._watch_once(request, retry)
-            if self._closed.is_set() or self._closed.wait(retry.delay_after(error)):
+            error = yield from self._watch_once(request, policy)
+            if self._closed.is_set() or self._closed.wait(policy.delay_after(error)):
                 return
 
     def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
@@ -170,20 +170,20 @@ class Client:
         selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
         waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
-        news: SimpleQueue[LeaseEvent] = SimpleQueue()
-        session = LeaseSession(lease_request(wanted, holder, owner, wait), news.put, on_lost)
-        keeper = LeaseThread(self._endpoint, session)
+        events: SimpleQueue[LeaseEvent] = SimpleQueue()
+        session = LeaseSession(lease_request(wanted, holder, owner, wait), events.put, on_lost)
+        runner = LeaseThread(self._endpoint, session)
         with self._lock:
             self._check_open()
-            self._streams.add(keeper)
-            keeper.start()
+            self._streams.add(runner)
+            runner.start()
         try:
-            while not (lease := waiter.outcome(_next_of(news, waiter.patience))):
+            while not (lease := waiter.outcome(_next_of(events, waiter.remaining_seconds))):
                 pass
             yield lease
         finally:
-            self._streams.discard(keeper)
-            keeper.finish()
+            self._streams.discard(runner)
+            runner.finish()
 
     def close(self) -> None:
         """Hang up, and end every watch and lease."""
@@ -208,7 +208,7 @@ class Client:
             return cast("GpuStatsStub", self._shared.stub)
 
     def _watch_once(
-        self, request: pb.WatchSnapshotsRequest, retry: Retry
+        self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy
     ) -> Generator[Snapshot, None, _errors.GpuStatsError]:
         """Yield one call's snapshots, and return why it ended."""
         address = self._endpoint.address
@@ -217,13 +217,13 @@ class Client:
         call: Any = GpuStatsStub(channel).WatchSnapshots(request)
         self._streams.add(call)
         # A gRPC deadline would cover the whole stream, not just its first snapshot.
-        timer = threading.Timer(retry.patience or 0, call.cancel)
+        timer = threading.Timer(policy.remaining_seconds or 0, call.cancel)
         try:
-            if retry.patience is not None:
+            if policy.remaining_seconds is not None:
                 timer.start()
             while not self._closed.is_set() and (response := next(call, None)):
                 timer.cancel()
-                retry.succeeded()
+                policy.succeeded()
                 yield response.snapshot
         except grpc.RpcError as error:
             if call.cancelled():
@@ -241,8 +241,8 @@ class Client:
             raise ValueError("The client is closed.")
 
 
-def _next_of(news: SimpleQueue[LeaseEvent], patience: float | None) -> LeaseEvent | None:
+def _next_of(events: SimpleQueue[LeaseEvent], remaining_seconds: float | None) -> LeaseEvent | None:
     try:
-        return news.get(timeout=patience)
+        return events.get(timeout=remaining_seconds)
     except Empty:
         return None

@@ -10,7 +10,7 @@ from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_addre
 from gpustat_svc.common.pem import PemFiles
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
-DEFAULT_TIMEOUT = 10.0
+DEFAULT_TIMEOUT_SECONDS = 10.0
 
 _OPTIONS = {
     # Finds a dead server within 20 s. The server allows a ping every 5 s.

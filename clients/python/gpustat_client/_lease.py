@@ -12,7 +12,7 @@ from grpc import StatusCode
 from gpustat_client import _errors
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._requests import Seconds, deadline_seconds
-from gpustat_client._retry import Retry
+from gpustat_client._retry import ReconnectPolicy
 from gpustat_svc.errors import Code
 from gpustat_svc.v1.capacity_pb2 import Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
@@ -50,20 +50,20 @@ class LeaseSession:
     def __init__(
         self,
         request: HoldLeaseRequest,
-        hand_over: Callable[[LeaseEvent], object],
+        publish: Callable[[LeaseEvent], object],
         on_lost: OnLost | None,
     ) -> None:
         self.request = request  # For the next call.
-        self._hand_over = hand_over
+        self._publish = publish
         self._on_lost = on_lost or _log_loss
-        self._retry: Retry | None = None  # Until the server answers, a failure is final.
+        self._policy: ReconnectPolicy | None = None  # Until the server answers, a failure is final.
         self._lease: HeldLease | None = None
 
-    def hear(self, response: HoldLeaseResponse) -> None:
-        self._retry = self._retry or Retry(0, _log_gap)
-        self._retry.succeeded()
+    def handle_response(self, response: HoldLeaseResponse) -> None:
+        self._policy = self._policy or ReconnectPolicy(0, _log_gap)
+        self._policy.succeeded()
         if response.HasField("waiting"):
-            self._hand_over(response.waiting)
+            self._publish(response.waiting)
         if not response.HasField("granted"):
             return
         granted, is_first = response.granted, self._lease is None
@@ -75,20 +75,20 @@ class LeaseSession:
                 log.warning("A leased GPU has a fault, %s: %s", fault.code, fault.message)
         lease.attributed, lease.faults, lease.held = granted.attributed, (*granted.faults,), True
         if is_first:
-            self._hand_over(lease)
+            self._publish(lease)
 
     def delay_after(self, error: GpuStatsError) -> float | None:
         """How long to wait before the next call. None if there is to be none."""
         if self._lease:
             self._lease.held = False
-        if self._retry:
+        if self._policy:
             with suppress(GpuStatsError):
-                return self._retry.delay_after(error)
+                return self._policy.delay_after(error)
         if self._lease:
             self._lease.lost = error
             self._on_lost(error)
         else:
-            self._hand_over(error)
+            self._publish(error)
         return None
 
     def end(self) -> None:
@@ -96,7 +96,7 @@ class LeaseSession:
         if self._lease:
             self._lease.held = False
         else:
-            self._hand_over(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
+            self._publish(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
 
 
 class GrantWaiter:
@@ -113,21 +113,21 @@ class GrantWaiter:
         self._waiting: Waiting | None = None
 
     @property
-    def patience(self) -> float | None:
+    def remaining_seconds(self) -> float | None:
         deadline = self._grant_by if self._waiting else self._answer_by
         return None if deadline == math.inf else max(0, deadline - time.monotonic())
 
-    def outcome(self, news: LeaseEvent | None) -> HeldLease | None:
+    def outcome(self, events: LeaseEvent | None) -> HeldLease | None:
         """None means no news in time, or to wait on. Raises GpuStatsError."""
-        if isinstance(news, GpuStatsError):
-            raise news
-        if isinstance(news, Waiting):
-            self._waiting = news
+        if isinstance(events, GpuStatsError):
+            raise events
+        if isinstance(events, Waiting):
+            self._waiting = events
             if self._on_wait:
-                self._on_wait(news)
+                self._on_wait(events)
             return None
-        if news:
-            return news
+        if events:
+            return events
         if not self._waiting:
             raise _errors.no_answer(self._address)
         reasons = " ".join(filter(None, (verdict.message for verdict in self._waiting.verdicts)))

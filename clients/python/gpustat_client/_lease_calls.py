@@ -17,18 +17,18 @@ class LeaseThread(threading.Thread):
     def __init__(self, endpoint: Endpoint, session: LeaseSession) -> None:
         super().__init__(name="gpustat-lease", daemon=True)
         self._endpoint = endpoint
-        self._tenure = session
+        self._session = session
         self._cancelled = threading.Event()
         self._call: Any = None
 
     def run(self) -> None:
         try:
             while (error := self._call_once()) and not self._cancelled.is_set():
-                delay = self._tenure.delay_after(error)
+                delay = self._session.delay_after(error)
                 if delay is None or self._cancelled.wait(delay):
                     return
         finally:
-            self._tenure.end()
+            self._session.end()
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -43,18 +43,18 @@ class LeaseThread(threading.Thread):
 
     def _call_once(self) -> _errors.GpuStatsError | None:
         with self._endpoint.open(grpc) as channel:
-            self._call = GpuStatsStub(channel).HoldLease(self._tenure.request)
+            self._call = GpuStatsStub(channel).HoldLease(self._session.request)
             try:
                 if self._cancelled.is_set():  # Just before there was a call to cancel.
                     return None
                 for response in self._call:
-                    self._tenure.hear(response)
+                    self._session.handle_response(response)
             except grpc.RpcError as error:
                 return _errors.from_rpc_error(error, self._endpoint.address)
         return _errors.stream_ended(self._endpoint.address)
 
 
-async def keep(endpoint: Endpoint, session: LeaseSession) -> None:
+async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
     """Until it is cancelled, or the lease is lost."""
     while True:
         if (delay := session.delay_after(await _call_once(endpoint, session))) is None:
@@ -67,7 +67,7 @@ async def _call_once(endpoint: Endpoint, session: LeaseSession) -> _errors.GpuSt
         call: Any = GpuStatsStub(channel).HoldLease(session.request)
         try:
             async for response in call:
-                session.hear(response)
+                session.handle_response(response)
         except grpc.RpcError as error:
             return _errors.from_rpc_error(error, endpoint.address)
     return _errors.stream_ended(endpoint.address)

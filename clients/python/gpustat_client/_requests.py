@@ -14,7 +14,7 @@ from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, PreviewInjectionRequest
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter, Workload
 
-MAX_TIMEOUT = 366 * 86400
+MAX_TIMEOUT_SECONDS = 366 * 86400
 
 Devices = Iterable[int | str] | int | str
 Fields = Iterable[str] | str
@@ -46,7 +46,7 @@ def entries(value: Devices) -> list[str]:
 
 def deadline_seconds(timeout: Seconds, name: str = "timeout") -> float:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT:
+    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT_SECONDS:
         raise ValueError(f"{name} is {timeout!r}; give seconds above 0, and at most a year.")
     return seconds
 

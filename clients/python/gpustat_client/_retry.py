@@ -9,8 +9,8 @@ from grpc import StatusCode
 from gpustat_client._errors import GpuStatsError
 from gpustat_svc.common.backoff import Backoff
 
-FIRST_DELAY = 0.1
-LONGEST_DELAY = 1.0
+FIRST_DELAY_SECONDS = 0.1
+MAX_DELAY_SECONDS = 1.0
 
 OnDisconnect = Callable[[GpuStatsError], object]
 
@@ -27,17 +27,17 @@ _FINAL = {
 log = logging.getLogger(__name__)
 
 
-class Retry:
+class ReconnectPolicy:
     """Until the first snapshot, tries for `timeout`: the address may be wrong. Then for ever."""
 
     def __init__(self, timeout: float, on_disconnect: OnDisconnect | None) -> None:
         self._deadline: float | None = time.monotonic() + timeout
         self._on_disconnect = on_disconnect or _log_disconnect
-        self._backoff = Backoff(FIRST_DELAY, LONGEST_DELAY)
+        self._backoff = Backoff(FIRST_DELAY_SECONDS, MAX_DELAY_SECONDS)
         self._reported = False
 
     @property
-    def patience(self) -> float | None:
+    def remaining_seconds(self) -> float | None:
         """How much longer to wait for the first snapshot. None once it has come."""
         return None if self._deadline is None else max(0, self._deadline - time.monotonic())
 
@@ -51,8 +51,9 @@ class Retry:
         delay = self._backoff.next_with_jitter()
         if error.status in _FINAL:
             raise error
-        if (patience := self.patience) is not None and (
-            patience < delay + FIRST_DELAY or error.status == StatusCode.RESOURCE_EXHAUSTED
+        if (remaining_seconds := self.remaining_seconds) is not None and (
+            remaining_seconds < delay + FIRST_DELAY_SECONDS
+            or error.status == StatusCode.RESOURCE_EXHAUSTED
         ):
             raise error
         if not self._reported:
