@@ -1,4 +1,4 @@
-"""TCP addresses to listen on, for the server and the extender alike."""
+"""Resolves and binds TCP listen addresses, for the server and the extender."""
 
 import errno
 import resource
@@ -11,7 +11,10 @@ from gpustat_svc.errors import StartError
 
 
 def resolve(address: TcpAddress) -> list[TcpAddress]:
-    """Bind these, and not the name, so that what is bound is what was checked."""
+    """Return the IP addresses of a listen address. Raises StartError if the host is unknown.
+
+    Callers check and then bind these addresses, because the name could resolve differently later.
+    """
     try:
         found = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -21,7 +24,10 @@ def resolve(address: TcpAddress) -> list[TcpAddress]:
 
 
 def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.socket]:
-    """A listening socket for each that this host has, all on one port. Raises OSError."""
+    """Return a listening socket for each endpoint, all on one port, for `cleanup` to close.
+
+    An address that this host lacks is skipped, provided that another can be bound. Raises OSError.
+    """
     sockets: list[socket.socket] = []
     port = endpoints[0].port
     for number, (host, _port) in enumerate(endpoints, start=1):
@@ -31,7 +37,7 @@ def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.soc
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
         except OSError as error:
-            # `localhost` is often ::1 too, where IPv6 is off.
+            # `localhost` often resolves to ::1 as well, even on a host that has IPv6 turned off.
             absent = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
             if absent and (sockets or number < len(endpoints)):
                 continue
@@ -43,7 +49,10 @@ def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.soc
 
 
 def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 open files is soon reached by callers, or by agents."""
+    """Raise the soft limit on open files to the hard limit.
+
+    Each connection takes a file descriptor, and the usual soft limit is only 1,024.
+    """
     _soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

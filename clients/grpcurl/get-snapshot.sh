@@ -1,5 +1,5 @@
 #!/bin/sh
-# A new reading of the healthy GPUs that have 8 GiB free: their names and free memory.
+# Takes a new reading, and prints the name and free memory of each healthy GPU with 8 GiB free.
 exec grpcurl -plaintext -d '{
   "filter": {"healthy_only": true, "min_free_bytes": 8589934592},
   "fields": ["name", "memory.free_bytes"],

@@ -1,5 +1,5 @@
 #!/bin/sh
-# What a CDI device would add to a container under gVisor, and what would go wrong.
+# Prints what a CDI device would add to a container under gVisor, and what would go wrong.
 exec grpcurl -plaintext -d '{
   "devices": ["nvidia.com/gpu=0"],
   "runtime": {"name": "runsc", "release": "20260413.0"}

@@ -1,4 +1,4 @@
-"""Addresses as people write them, `host:port` or `unix:PATH`, for clients and the server alike."""
+"""Parses the addresses that the client and the server accept: `host:port` and `unix:PATH`."""
 
 import ipaddress
 import os
@@ -7,12 +7,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-MAX_SOCKET_PATH_BYTES = 107  # Linux's sun_path, less its NUL.
+MAX_SOCKET_PATH_BYTES = 107  # The size of Linux's sun_path, without the terminating NUL.
 
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
 
 
 class TcpAddress(NamedTuple):
+    """A host name or IP address, and a port. An IPv6 host is stored without brackets."""
+
     host: str
     port: int
 
@@ -21,6 +23,7 @@ class TcpAddress(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
+        """Whether the host is a loopback IP address or "localhost". No name is resolved."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -28,6 +31,8 @@ class TcpAddress(NamedTuple):
 
 
 class UnixAddress(NamedTuple):
+    """The path of a Unix socket."""
+
     path: str
 
     def __str__(self) -> str:
@@ -35,7 +40,10 @@ class UnixAddress(NamedTuple):
 
     @property
     def uri(self) -> str:
-        """As gRPC wants it: there, `%`, `?` and `#` are not themselves."""
+        """The address as a gRPC target, which is a URI and so needs `%`, `?` and `#` escaped.
+
+        See https://github.com/grpc/grpc/blob/master/doc/naming.md
+        """
         return f"unix:{quote(os.fsencode(self.path))}"
 
 
@@ -43,15 +51,13 @@ Address = TcpAddress | UnixAddress
 
 
 def parse_address(text: str) -> Address:
-    """Raises ValueError, saying what an address looks like."""
+    """Return the address that a user wrote. Raises ValueError, with the expected format."""
     if text.startswith("unix:"):
         path = text.removeprefix("unix:").removeprefix("//")
         if not path or "\0" in path:
-            raise ValueError(f"{text!r} names no path. Write it like unix:/run/gpustat.sock.")
+            raise ValueError(f"{text!r} has no path. Write it like unix:/run/gpustat.sock.")
         if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
-            raise ValueError(
-                f"{text!r} is too long: a socket's path holds {MAX_SOCKET_PATH_BYTES} bytes."
-            )
+            raise ValueError(f"{text!r} is too long: the limit is {MAX_SOCKET_PATH_BYTES} bytes.")
         return UnixAddress(os.path.normpath(path) if path.startswith("//") else path)
     match = _HOST_AND_PORT.fullmatch(text)
     if not match or int(match[3]) > 65535:
