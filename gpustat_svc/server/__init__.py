@@ -1,1 +1,1 @@
-"""Listeners and gRPC handlers. They translate, and leave every decision to the node."""
+"""The agent's gRPC and HTTP endpoints. They decode requests, and leave all decisions to `Node`."""

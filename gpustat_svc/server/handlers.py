@@ -1,96 +1,120 @@
-"""The GpuStats service. Handlers take and return bytes, so that nothing is encoded per caller."""
+"""The gRPC handlers of the GpuStats service.
+
+Handlers take and return serialized messages, so that many callers can share one encoded snapshot.
+"""
 
 import logging
-from collections.abc import Sequence
-from typing import NoReturn, TypeAlias
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import NoReturn, Protocol, TypeAlias
 
 import grpc
-from grpc import StatusCode
 
 from gpustat_svc.capacity.demand import parse_demand
 from gpustat_svc.capacity.lease_request import parse_lease_request
 from gpustat_svc.errors import CODE_TRAILER, Code, ServiceError
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import requests
-from gpustat_svc.v1 import gpu_stats_pb2
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
 
-SERVICE = gpu_stats_pb2.DESCRIPTOR.services_by_name["GpuStats"].full_name
+SERVICE = pb.DESCRIPTOR.services_by_name["GpuStats"].full_name
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-
+MethodHandler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
 
 log = logging.getLogger(__name__)
 
 
+class _Responses(Protocol):
+    """The endless sequence of serialized responses of one streaming call."""
+
+    def next(self) -> Awaitable[bytes]: ...
+
+
+@dataclass
 class GpuStats:
-    def __init__(self, node: Node, listen_addresses: Sequence[str]) -> None:
-        self._node = node
-        self._listen_addresses = listen_addresses
+    """The GpuStats service of one node. Each method decodes a request and passes it to the node."""
+
+    node: Node
+    listen_addresses: Sequence[str]
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "GetSnapshot": grpc.unary_unary_rpc_method_handler(self.get_snapshot),
-            "WatchSnapshots": grpc.unary_stream_rpc_method_handler(self.watch_snapshots),
-            "GetConfig": grpc.unary_unary_rpc_method_handler(self.get_config),
-            "PreviewInjection": grpc.unary_unary_rpc_method_handler(self.preview_injection),
-            "FindFit": grpc.unary_unary_rpc_method_handler(self.find_fit),
-            "HoldLease": grpc.unary_stream_rpc_method_handler(self.hold_lease),
+        """Register the service's methods with a server."""
+        methods = {
+            "GetSnapshot": _unary(self._get_snapshot),
+            "WatchSnapshots": _streaming(self._watch_snapshots),
+            "GetConfig": _unary(self._get_config),
+            "PreviewInjection": _unary(self._preview_injection),
+            "FindFit": _unary(self._find_fit),
+            "HoldLease": _streaming(self._hold_lease),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
-    async def get_snapshot(self, raw: bytes, context: Context) -> bytes:
+    def _get_snapshot(self, raw: bytes) -> Awaitable[bytes]:
+        return self.node.snapshot(*requests.parse_get_snapshot(raw))
+
+    def _watch_snapshots(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
+        return self.node.watch(*requests.parse_watch_snapshots(raw))
+
+    async def _get_config(self, raw: bytes) -> bytes:
+        runtime = requests.decode(pb.GetConfigRequest, raw).runtime
+        return (await self.node.config(self.listen_addresses, runtime)).SerializeToString()
+
+    async def _preview_injection(self, raw: bytes) -> bytes:
+        request = requests.decode(pb.PreviewInjectionRequest, raw)
+        return (await self.node.preview(request)).SerializeToString()
+
+    async def _find_fit(self, raw: bytes) -> bytes:
+        demand = parse_demand(requests.decode(pb.FindFitRequest, raw).demand)
+        return (await self.node.find_fit(demand)).SerializeToString()
+
+    def _hold_lease(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
+        request = requests.decode(pb.HoldLeaseRequest, raw)
+        owner = request.process if request.HasField("process") else None
+        return self.node.hold_lease(parse_lease_request(request), owner)
+
+
+def _unary(respond: Callable[[bytes], Awaitable[bytes]]) -> MethodHandler:
+    """Return the handler of a unary method, which turns exceptions into gRPC statuses."""
+
+    async def handle(raw: bytes, context: Context) -> bytes:
         try:
-            return await self._node.snapshot(*requests.get_snapshot(raw))
+            return await respond(raw)
         except Exception as error:
             await _abort(context, error)
 
-    async def watch_snapshots(self, raw: bytes, context: Context) -> None:
-        # Not a generator: gRPC would finalise a cancelled one late, and in another task.
-        try:
-            async with self._node.watch(*requests.watch_snapshots(raw)) as stream:
-                while True:
-                    await context.write(await stream.next())
-        except grpc.aio.InternalError:
-            pass  # The client left in the middle of a write.
-        except Exception as error:
-            await _abort(context, error)
+    return grpc.unary_unary_rpc_method_handler(handle)
 
-    async def get_config(self, raw: bytes, context: Context) -> bytes:
-        try:
-            runtime = requests.decode(gpu_stats_pb2.GetConfigRequest, raw).runtime
-            return (await self._node.config(self._listen_addresses, runtime)).SerializeToString()
-        except Exception as error:
-            await _abort(context, error)
 
-    async def preview_injection(self, raw: bytes, context: Context) -> bytes:
-        try:
-            request = requests.decode(gpu_stats_pb2.PreviewInjectionRequest, raw)
-            return (await self._node.preview(request)).SerializeToString()
-        except Exception as error:
-            await _abort(context, error)
+def _streaming(start: Callable[[bytes], AbstractAsyncContextManager[_Responses]]) -> MethodHandler:
+    """Return the handler of a streaming method, which writes responses until the call ends.
 
-    async def find_fit(self, raw: bytes, context: Context) -> bytes:
-        try:
-            demand = parse_demand(requests.decode(gpu_stats_pb2.FindFitRequest, raw).demand)
-            return (await self._node.find_fit(demand)).SerializeToString()
-        except Exception as error:
-            await _abort(context, error)
+    The handler is not an async generator, because gRPC never closes one. After a cancellation, its
+    cleanup would run late and in another task:
+    https://github.com/grpc/grpc/blob/master/src/python/grpcio/grpc/_cython/_cygrpc/aio/server.pyx.pxi
+    """
 
-    async def hold_lease(self, raw: bytes, context: Context) -> None:
+    async def handle(raw: bytes, context: Context) -> None:
         try:
-            request = requests.decode(gpu_stats_pb2.HoldLeaseRequest, raw)
-            owner = request.process if request.HasField("process") else None
-            async with self._node.hold_lease(parse_lease_request(request), owner) as responses:
+            async with start(raw) as responses:
                 while True:
                     await context.write(await responses.next())
         except grpc.aio.InternalError:
-            pass  # As above.
+            pass  # gRPC raises this instead of CancelledError if the client leaves during a write.
         except Exception as error:
             await _abort(context, error)
 
+    return grpc.unary_stream_rpc_method_handler(handle)
+
 
 async def _abort(context: Context, error: Exception) -> NoReturn:
-    if not isinstance(error, ServiceError):  # Left to itself, gRPC would send the client its text.
+    """End a call with the status, message and code of an error.
+
+    An unexpected exception is logged and replaced, because gRPC would send its text to the client.
+    """
+    if not isinstance(error, ServiceError):
         log.error("A call failed.", exc_info=error)
         error = ServiceError(Code.INTERNAL, "The server failed. Its log has the cause.")
-    await context.abort(StatusCode[error.status], str(error), ((CODE_TRAILER, error.code.value),))
+    trailers = ((CODE_TRAILER, error.code.value),)
+    await context.abort(grpc.StatusCode[error.status], str(error), trailers)

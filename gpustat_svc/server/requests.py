@@ -1,13 +1,12 @@
-"""From a request's bytes to checked arguments.
+"""Decodes and validates serialized requests.
 
-Callers ask the same thing again and again, so each small request is parsed only once.
+Callers tend to repeat the same snapshot request, so the result for each small request is cached.
 """
 
 import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import DecodeError, Message
 
 from gpustat_svc.errors import bad_request
@@ -15,45 +14,43 @@ from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
 from gpustat_svc.telemetry.query import Query, parse_query
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest, WatchSnapshotsRequest
 
-# Together these bound what the caches hold.
-CACHED_REQUEST_COUNT = 256
-CACHED_REQUEST_BYTES = 1024
+# Together, these limits bound the memory of each cache.
+MAX_CACHED_REQUESTS = 256
+MAX_CACHED_REQUEST_BYTES = 1024
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 
-def _cached(parse: Callable[[bytes], T]) -> Callable[[bytes], T]:
-    remembering = functools.lru_cache(CACHED_REQUEST_COUNT)(parse)
-    return lambda raw: remembering(raw) if len(raw) <= CACHED_REQUEST_BYTES else parse(raw)
+def _cache_small_requests(parse: Callable[[bytes], T]) -> Callable[[bytes], T]:
+    cached = functools.lru_cache(MAX_CACHED_REQUESTS)(parse)
+    return lambda raw: cached(raw) if len(raw) <= MAX_CACHED_REQUEST_BYTES else parse(raw)
 
 
-@_cached
-def get_snapshot(raw: bytes) -> tuple[Query, float | None]:
+@_cache_small_requests
+def parse_get_snapshot(raw: bytes) -> tuple[Query, float | None]:
+    """Return the query of a GetSnapshotRequest, and its `max_age` in seconds."""
     request = decode(GetSnapshotRequest, raw)
-    max_age = _seconds(request.max_age) if request.HasField("max_age") else None
+    max_age = request.max_age.ToNanoseconds() / 1e9 if request.HasField("max_age") else None
     if max_age is not None and max_age < 0:
         raise bad_request(f"max_age is {max_age:g}s; it cannot be negative.")
     return parse_query(request.filter, request.fields), max_age
 
 
-@_cached
-def watch_snapshots(raw: bytes) -> tuple[Query, float | None, bool]:
+@_cache_small_requests
+def parse_watch_snapshots(raw: bytes) -> tuple[Query, float | None, bool]:
+    """Return the query of a WatchSnapshotsRequest, its interval in seconds and `changes_only`."""
     request = decode(WatchSnapshotsRequest, raw)
-    interval = _seconds(request.interval) if request.HasField("interval") else None
+    interval = request.interval.ToNanoseconds() / 1e9 if request.HasField("interval") else None
     if interval is not None and not MIN_INTERVAL <= interval <= MAX_INTERVAL:
-        raise bad_request(
-            f"interval is {interval:.10g}s; it must be from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s."
-        )
+        allowed = f"from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s"
+        raise bad_request(f"interval is {interval:.10g}s; it must be {allowed}.")
     return parse_query(request.filter, request.fields), interval, request.changes_only
 
 
-def decode(kind: type[M], raw: bytes) -> M:
+def decode(message_type: type[M], raw: bytes) -> M:
+    """Return a request as a message. Raises ServiceError if the bytes are not one of this type."""
     try:
-        return kind.FromString(raw)
+        return message_type.FromString(raw)
     except DecodeError:
-        raise bad_request(f"The request is not a valid {kind.__name__}.") from None
-
-
-def _seconds(duration: Duration) -> float:
-    return duration.ToNanoseconds() / 1e9
+        raise bad_request(f"The request is not a valid {message_type.__name__}.") from None
