@@ -1,1 +1,1 @@
-"""What `--http` serves: Prometheus metrics, and the GPU Statistics Server's JSON routes."""
+"""The routes of `--http`: Prometheus metrics, and the GPU Statistics Server's JSON routes."""
