@@ -1,4 +1,4 @@
-"""PEM files that may be replaced at any time, for clients and the server alike."""
+"""Loads and validates TLS files in PEM format, for the client and the server."""
 
 import logging
 import ssl
@@ -17,15 +17,18 @@ log = logging.getLogger("gpustat_client.tls")
 
 
 class Pems(NamedTuple):
+    """The contents of the TLS files. A file that was not given is None."""
+
     ca: bytes | None
     cert: bytes | None
     key: bytes | None
 
 
 class PemFiles:
-    """Holds the last contents that made sense together. Raises ValueError if the first do not.
+    """A set of TLS files that may be replaced at any time. `current` is their last valid contents.
 
-    They are checked here because gRPC takes any bytes, then fails each handshake without a word.
+    The constructor raises ValueError if the files are invalid. They are validated here because gRPC
+    accepts any bytes, and then fails every handshake without giving the cause.
     """
 
     def __init__(self, ca: File | None, cert: File | None, key: File | None) -> None:
@@ -34,52 +37,59 @@ class PemFiles:
         self._files = (ca, cert, key)
         self._lock = threading.Lock()
         self._last_error = ""
-        self.current = self._checked(self._read())
+        self.current = self._validated(self._read())
 
-    def refresh(self) -> bool:
-        """Read the files again, and tell whether `current` has changed."""
+    def reload(self) -> Pems:
+        """Read the files again, and return `current`. It is the same object unless they changed."""
         with self._lock:
-            before, message = self.current, ""
             try:
-                if (pems := self._read()) != before:
-                    self.current = self._checked(pems)
+                if (pems := self._read()) != self.current:
+                    self.current = self._validated(pems)
                     log.info("Loaded new TLS files.")
-            except ValueError as error:  # Perhaps only half of a pair has been replaced so far.
-                message = str(error)
-                if message != self._last_error:
-                    log.warning("%s The TLS files loaded before stay in use.", message)
-            self._last_error = message
-            return self.current is not before
+                self._last_error = ""
+            except ValueError as error:
+                # A renewal in progress may have replaced the certificate but not yet its key.
+                if str(error) != self._last_error:
+                    log.warning("%s The previous TLS files stay in use.", str(error))
+                self._last_error = str(error)
+            return self.current
 
     def _read(self) -> Pems:
         return Pems(*(_read_pem(Path(file)) if file else None for file in self._files))
 
-    def _checked(self, pems: Pems) -> Pems:
+    def _validated(self, pems: Pems) -> Pems:
+        """Return `pems` if they are usable together, and raise ValueError otherwise."""
         ca, cert, key = self._files
         for file, pem in ((ca, pems.ca), (cert, pems.cert)):
             if pem is not None:
                 _check_certificates(file, pem)
         if cert and key:
             _check_pair(cert, key)
-            if self._read() != pems:  # `ssl` takes keys only by path.
+            # The pair was checked on disk, so it may differ from `pems`. `ssl` can load a key only
+            # from a path: https://github.com/python/cpython/issues/60691
+            if self._read() != pems:
                 raise ValueError(f"{cert} or its key changed while it was read.")
         return pems
 
 
 def _read_pem(path: Path) -> bytes:
-    """Return a PEM file as ASCII, which is all that `ssl` accepts. Only comments can change."""
+    """Return the contents of a PEM file as ASCII, which is all that `ssl` accepts.
+
+    Other characters are replaced. In a valid file they can occur only in comments.
+    """
     try:
         check_size(data := read_file(path))
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
     except InputError as error:
         raise ValueError(f"Cannot read {path}: {error}.") from error
-    if b"\0" in data:  # gRPC would stop reading there.
+    if b"\0" in data:  # gRPC would ignore everything after a NUL byte.
         raise ValueError(f"{path} is not PEM text. Convert DER or UTF-16 to PEM in ASCII.")
     return decode(data).encode("ascii", errors="replace")
 
 
 def _check_certificates(file: File | None, pem: bytes) -> None:
+    """Raise ValueError unless a file's contents are one or more certificates."""
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=decode(pem) or "\n")
     except ssl.SSLError as error:
@@ -87,6 +97,8 @@ def _check_certificates(file: File | None, pem: bytes) -> None:
 
 
 def _check_pair(cert: File, key: File) -> None:
+    """Raise ValueError unless `key` is a usable private key that matches `cert`."""
+
     def refuse_password() -> NoReturn:
         raise ValueError(f"{key} is encrypted. Give a key without a passphrase.")
 

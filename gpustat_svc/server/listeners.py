@@ -87,7 +87,7 @@ def _bind_tcp(
     port = endpoints[0].port
     for host in hosts:
         target = str(TcpAddress(host, port))
-        if credentials := security.credentials():
+        if credentials := security.grpc_credentials():
             port = server.add_secure_port(target, credentials)
         else:
             port = server.add_insecure_port(target)

@@ -1,4 +1,7 @@
-"""Who may connect over TCP, and the certificates for it. Unix sockets rely on file permissions."""
+"""TLS for the TCP listeners, and the rule for which addresses are safe to listen on.
+
+Unix sockets never use TLS. File permissions protect them.
+"""
 
 import functools
 import logging
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class ListenerSecurity:
+    """The server's TLS options. Raises StartError if they conflict or a file is invalid."""
+
     def __init__(
         self,
         cert: Path | None = None,
@@ -42,59 +47,65 @@ class ListenerSecurity:
         return "mutual TLS" if self._mutual else "TLS" if self._files else "no TLS"
 
     def check(self, endpoints: Sequence[TcpAddress]) -> None:
-        """Raise StartError unless it is safe, or asked for, to listen on these IP addresses."""
+        """Raise StartError unless the options allow listening on these IP addresses.
+
+        An address other than loopback needs mutual TLS or --insecure.
+        """
         if self._files and not endpoints:
-            raise StartError("TLS applies to TCP addresses, and only Unix sockets are named.")
+            raise StartError("TLS applies to TCP addresses, but only Unix sockets are given.")
         exposed = next((endpoint for endpoint in endpoints if not endpoint.is_loopback), None)
         if not exposed or self._mutual:
             return
         if not self._insecure:
             raise StartError(
                 f"{exposed} is not a loopback address. Use mutual TLS (--tls-cert, --tls-key and "
-                "--tls-client-ca), or --insecure to answer anyone who can connect."
+                "--tls-client-ca), or --insecure to serve anyone who can connect."
             )
         log.warning("Anyone who can connect to %s can list this node's GPU processes.", exposed)
 
-    def credentials(self) -> grpc.ServerCredentials | None:
-        """For one listener. Each new connection gets the files as they are then."""
+    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+        """Return the credentials for one gRPC listener, or None if TLS is off.
+
+        The TLS files are reloaded for each new connection.
+        """
         if not (files := self._files):
             return None
         in_use = files.current
 
         def fetch() -> Any:
-            """None keeps the certificate in use."""
+            """Return the new certificate configuration, or None for gRPC to keep the old one."""
             nonlocal in_use
-            files.refresh()
-            if files.current is in_use:
-                return None
-            in_use = files.current
-            return _configuration(in_use)
+            previous, in_use = in_use, files.reload()
+            return None if in_use is previous else _grpc_config(in_use)
 
-        return grpc.dynamic_ssl_server_credentials(_configuration(in_use), fetch, self._mutual)
+        return grpc.dynamic_ssl_server_credentials(_grpc_config(in_use), fetch, self._mutual)
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        """The same, for HTTP."""
+        """Return the context for the HTTP listener, or None if TLS is off.
+
+        The TLS files are reloaded for each new connection.
+        """
         if not (files := self._files):
             return None
 
         def on_hello(connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _: Any) -> None:
-            files.refresh()
-            connection.context = _context(files.current)
+            connection.context = _cached_ssl_context(files.reload())
 
-        first = _context.__wrapped__(files.current)
-        first.sni_callback = on_hello  # Called whether or not the client sends a name.
-        return first
+        # The SNI callback runs in every handshake, even if the client sends no server name.
+        context = _new_ssl_context(files.current)
+        context.sni_callback = on_hello
+        return context
 
 
-@functools.lru_cache(maxsize=1)
-def _context(pems: Pems) -> ssl.SSLContext:
+def _new_ssl_context(pems: Pems) -> ssl.SSLContext:
     assert pems.key
     assert pems.cert
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    # A resumed session would skip the check of a client whose authority has since been removed.
+    # Session tickets are off, because a resumed session would admit a client whose CA was removed.
     context.options |= ssl.OP_NO_TICKET
     context.num_tickets = 0
-    # `ssl` takes a key only by path, and the files may no longer be what was checked.
+    # The files on disk may have changed since they were validated, so a copy is loaded. `ssl` can
+    # load a key only from a path: https://github.com/python/cpython/issues/60691
     with _file_in_memory() as file:
         file.write(pems.cert + b"\n" + pems.key)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
@@ -104,9 +115,14 @@ def _context(pems: Pems) -> ssl.SSLContext:
     return context
 
 
+_cached_ssl_context = functools.lru_cache(maxsize=1)(_new_ssl_context)
+
+
 def _file_in_memory() -> IO[bytes]:
-    """It has no name, so the key is gone with it."""
-    if hasattr(os, "memfd_create"):  # conda's Pythons are built without it.
+    """Return an unnamed file in RAM, so that a key written to it disappears when it is closed."""
+    # Pythons built against an old glibc, such as conda's and uv's, lack memfd_create:
+    # https://github.com/astral-sh/uv/issues/15081
+    if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("tls"), "wb", buffering=0)
     try:
         return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
@@ -115,7 +131,7 @@ def _file_in_memory() -> IO[bytes]:
         raise StartError(problem) from error
 
 
-def _configuration(pems: Pems) -> grpc.ServerCertificateConfiguration:
+def _grpc_config(pems: Pems) -> grpc.ServerCertificateConfiguration:
     assert pems.key
     assert pems.cert
     return grpc.ssl_server_certificate_configuration([(pems.key, pems.cert)], pems.ca)

@@ -1,8 +1,10 @@
-"""Clients of gpustat-svc. The names below are the API; the modules are internal.
+"""Python clients for gpustat-svc, the per-node gRPC service for NVIDIA GPUs.
 
-with Client() as client:
-    for gpu in client.snapshot().gpus:
-        print(gpu.index, gpu.memory.free_bytes)
+    with Client() as client:
+        for gpu in client.snapshot().gpus:
+            print(gpu.index, gpu.memory.free_bytes)
+
+The names in `__all__` are the public API. Results are the protobuf messages in `gpustat_svc.v1`.
 """
 
 from gpustat_client._async_client import AsyncClient

@@ -3,31 +3,17 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import grpc
 
-from gpustat_client import _errors
-from gpustat_client._endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, SharedChannel
+from gpustat_client import _errors, _requests
+from gpustat_client._base_client import BaseClient
+from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import run_lease
-from gpustat_client._requests import (
-    Devices,
-    Fields,
-    OciConfig,
-    Owner,
-    Seconds,
-    deadline_seconds,
-    demand,
-    duration,
-    entries,
-    gpu_filter,
-    lease_request,
-    preview_request,
-    runtime_of,
-)
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
-from gpustat_client._tls import Tls
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
@@ -37,21 +23,17 @@ if TYPE_CHECKING:
     from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsAsyncStub
 
 
-class AsyncClient:
-    """`Client` for asyncio, with the same arguments. Use it from one event loop."""
+class AsyncClient(BaseClient):
+    """An asyncio client for one gpustat-svc server. Use it from a single event loop.
 
-    def __init__(
-        self,
-        address: str | None = None,
-        *,
-        timeout: Seconds = DEFAULT_TIMEOUT_SECONDS,
-        tls: Tls | None = None,
-    ) -> None:
-        self._endpoint = Endpoint(address, tls)
-        self._timeout = deadline_seconds(timeout)
-        self._closed = False
-        self._shared = SharedChannel(self._endpoint, grpc.aio)
-        self._streams: set[Any] = set()
+        async with AsyncClient("127.0.0.1:50051") as client:
+            print((await client.snapshot()).summary.healthy_count)
+
+    Its methods have the same arguments, results and errors as those of `Client`. Callbacks are
+    plain functions, not coroutines, and run on the event loop.
+    """
+
+    _grpc_api: ClassVar[Any] = grpc.aio
 
     async def snapshot(
         self,
@@ -63,14 +45,11 @@ class AsyncClient:
         fields: Fields = (),
         max_age: Seconds | None = None,
     ) -> Snapshot:
-        """The latest snapshot, or with `max_age` one that recent. Zero asks for a new reading."""
-        request = pb.GetSnapshotRequest(
-            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
-            fields=entries(fields),
-            max_age=duration(max_age),
-        )
+        """Return a snapshot of the node's GPUs. See `Client.snapshot` for the arguments."""
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        request = _requests.snapshot(gpus, fields, max_age)
         stub = await self._stub()
-        with _errors.translated(self._endpoint.address):
+        with _errors.map_rpc_errors(self._address):
             return (await stub.GetSnapshot(request, timeout=self._timeout)).snapshot
 
     async def watch(
@@ -85,35 +64,37 @@ class AsyncClient:
         changes_only: bool = False,
         on_disconnect: OnDisconnect | None = None,
     ) -> AsyncGenerator[Snapshot, None]:
-        """As `Client.watch`. `on_disconnect` is a plain function here too."""
-        request = pb.WatchSnapshotsRequest(
-            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
-            fields=entries(fields),
-            interval=duration(interval),
-            changes_only=changes_only,
-        )
+        """Yield the latest snapshot and then newer ones, until the client is closed.
+
+        See `Client.watch` for the arguments and for how it reconnects.
+        """
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        request = _requests.watch(gpus, fields, interval, changes_only)
         self._check_open()
         policy = ReconnectPolicy(self._timeout, on_disconnect)
-        while not self._closed:
-            async with self._endpoint.open(grpc.aio) as channel:
+        while not self._closed.is_set():
+            async with self._endpoint.open_channel(grpc.aio) as channel:
                 call = GpuStatsStub(channel).WatchSnapshots(request)
                 self._streams.add(call)
                 try:
-                    while isinstance(
-                        outcome := await self._read(call, policy.remaining_seconds), Snapshot
-                    ):
-                        policy.succeeded()
-                        yield outcome
+                    while isinstance(result := await self._next_snapshot(call, policy), Snapshot):
+                        policy.record_success()
+                        yield result
                 finally:
+                    # gRPC may never cancel a call that is merely dropped:
+                    # https://github.com/grpc/grpc/issues/43462
                     call.cancel()
                     self._streams.discard(call)
-            if not self._closed:
-                await asyncio.sleep(policy.delay_after(outcome))
+            if not self._closed.is_set():
+                await asyncio.sleep(policy.delay_after(result))
 
     async def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
-        """The server's settings, filtering and CDI state. It answers without a driver too."""
-        request = pb.GetConfigRequest(runtime=runtime_of(runtime))
-        with _errors.translated(self._endpoint.address):
+        """Return the server's settings, and its visibility, CDI and time-slicing state.
+
+        See `Client.config` for the argument.
+        """
+        request = _requests.config(runtime)
+        with _errors.map_rpc_errors(self._address):
             return await (await self._stub()).GetConfig(request, timeout=self._timeout)
 
     async def preview_injection(
@@ -124,9 +105,12 @@ class AsyncClient:
         runtime: Runtime | str | None = None,
         check_only: bool = False,
     ) -> pb.PreviewInjectionResponse:
-        """Apply CDI devices to an OCI config, given as JSON or parsed, and say what would fail."""
-        request = preview_request(devices, oci_config, runtime, check_only)
-        with _errors.translated(self._endpoint.address):
+        """Return an OCI config with CDI devices applied, and findings about what would fail.
+
+        See `Client.preview_injection` for the arguments.
+        """
+        request = _requests.preview_injection(devices, oci_config, runtime, check_only)
+        with _errors.map_rpc_errors(self._address):
             return await (await self._stub()).PreviewInjection(request, timeout=self._timeout)
 
     async def find_fit(
@@ -141,12 +125,15 @@ class AsyncClient:
         spread: bool = False,
         allow_mig: bool = False,
     ) -> pb.FindFitResponse:
-        """Whether this much memory fits now, and where. Without a size, whole devices."""
-        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
-        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
+        """Return whether a job fits now, on which devices, and a verdict for each candidate.
+
+        See `Client.find_fit` for the arguments.
+        """
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         stub = await self._stub()
-        with _errors.translated(self._endpoint.address):
-            return await stub.FindFit(pb.FindFitRequest(demand=wanted), timeout=self._timeout)
+        with _errors.map_rpc_errors(self._address):
+            return await stub.FindFit(pb.FindFitRequest(demand=demand), timeout=self._timeout)
 
     @asynccontextmanager
     async def lease(
@@ -166,36 +153,36 @@ class AsyncClient:
         on_wait: OnWait | None = None,
         on_lost: OnLost | None = None,
     ) -> AsyncIterator[HeldLease]:
-        """As `Client.lease`. A task keeps it, so a blocked event loop cannot reclaim it."""
-        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
-        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
-        waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
+        """Reserve GPU memory or whole devices for the duration of an `async with` block.
+
+        See `Client.lease` for the arguments. A background task keeps the lease, so it cannot be
+        reclaimed after a server restart while the event loop is blocked.
+        """
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
+        request = _requests.lease(demand, holder, owner, wait)
         events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
-        session = LeaseSession(
-            lease_request(wanted, holder, owner, wait), events.put_nowait, on_lost
-        )
+        session = LeaseSession(request, events.put_nowait, on_lost)
         self._check_open()
-        runner = asyncio.create_task(run_lease(self._endpoint, session))
-        runner.add_done_callback(lambda _task: session.end())
-        self._streams.add(runner)
+        task = asyncio.create_task(run_lease(self._endpoint, session))
+        task.add_done_callback(lambda _task: session.close())
+        self._streams.add(task)
         try:
-            while not (
-                lease := waiter.outcome(await _next_event(events, waiter.remaining_seconds))
-            ):
+            while not (lease := waiter.handle(await _next_event(events, waiter))):
                 pass
             yield lease
         finally:
-            self._streams.discard(runner)
-            runner.cancel()
-            await asyncio.wait([runner])
+            self._streams.discard(task)
+            task.cancel()
+            await asyncio.wait([task])
 
     async def close(self) -> None:
-        """End every watch and lease, let other calls finish, and hang up."""
-        self._closed = True
-        for call in self._streams:
-            call.cancel()
-        for channel in self._shared.release():
-            # Without the grace, gRPC would raise CancelledError in tasks that nobody cancelled.
+        """End every watch and lease, wait for other calls to finish, and close the connection."""
+        self._mark_closed()
+        for channel in self._channel.release():
+            # Without a grace period, gRPC raises CancelledError in the tasks that have calls in
+            # flight: https://github.com/grpc/grpc/blob/master/src/python/grpcio/grpc/aio/_call.py
             await channel.close(self._timeout)
 
     async def __aenter__(self) -> "AsyncClient":
@@ -206,46 +193,38 @@ class AsyncClient:
 
     async def _stub(self) -> "GpuStatsAsyncStub":
         self._check_open()
-        for channel in self._shared.refresh():
+        for channel in self._channel.refresh():
             await channel.close(self._timeout)
-        return cast("GpuStatsAsyncStub", self._shared.stub)
+        return cast("GpuStatsAsyncStub", self._channel.stub)
 
-    async def _read(
-        self, call: Any, remaining_seconds: float | None
-    ) -> Snapshot | _errors.GpuStatsError:
-        """The call's next snapshot, or why there is none."""
-        address = self._endpoint.address
-        # In a task: a call that `close` cancels raises CancelledError, as if the caller had been.
-        reading = asyncio.ensure_future(_next_of(call, address))
+    async def _next_snapshot(self, call: Any, policy: ReconnectPolicy) -> Snapshot | GpuStatsError:
+        """Return a call's next snapshot within the policy's deadline, or the error that ends it."""
+        # Reading from a call that `close` has cancelled raises CancelledError. Reading in a
+        # separate task keeps that from looking like a cancellation of the caller.
+        task = asyncio.ensure_future(_read_snapshot(call, self._address))
         try:
-            await asyncio.wait([reading], timeout=remaining_seconds)
+            await asyncio.wait([task], timeout=policy.remaining_seconds)
         finally:
-            late = reading.cancel()
-        return _errors.no_answer(address) if late or reading.cancelled() else reading.result()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("The client is closed.")
+            was_pending = task.cancel()
+        if was_pending or task.cancelled():
+            return _errors.timed_out(self._address)
+        return task.result()
 
 
-async def _next_of(call: Any, address: str) -> Snapshot | _errors.GpuStatsError:
+async def _read_snapshot(call: Any, address: str) -> Snapshot | GpuStatsError:
     try:
         response = await call.read()
     except grpc.RpcError as error:
         return _errors.from_rpc_error(error, address)
-    if isinstance(response, pb.WatchSnapshotsResponse):
-        return response.snapshot
-    return _errors.stream_ended(address)
+    is_message = isinstance(response, pb.WatchSnapshotsResponse)  # Otherwise it is grpc.aio.EOF.
+    return response.snapshot if is_message else _errors.stream_ended(address)
 
 
-async def _next_event(
-    events: asyncio.Queue[LeaseEvent], remaining_seconds: float | None
-) -> LeaseEvent | None:
+async def _next_event(events: asyncio.Queue[LeaseEvent], waiter: GrantWaiter) -> LeaseEvent:
+    """Return the next event of a lease, or the waiter's error if its deadline passes first."""
+    if not events.empty():  # With no time left, `wait_for` would miss an event that is queued.
+        return events.get_nowait()
     try:
-        return (
-            await asyncio.wait_for(events.get(), remaining_seconds)
-            if events.empty()
-            else events.get_nowait()
-        )
+        return await asyncio.wait_for(events.get(), waiter.remaining_seconds)
     except asyncio.TimeoutError:
-        return None
+        return waiter.timeout_error()

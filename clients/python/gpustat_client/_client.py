@@ -5,57 +5,34 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import grpc
 
-from gpustat_client import _errors
-from gpustat_client._endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, SharedChannel
+from gpustat_client import _errors, _requests
+from gpustat_client._base_client import BaseClient
+from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import LeaseThread
-from gpustat_client._requests import (
-    Devices,
-    Fields,
-    OciConfig,
-    Owner,
-    Seconds,
-    deadline_seconds,
-    demand,
-    duration,
-    entries,
-    gpu_filter,
-    lease_request,
-    preview_request,
-    runtime_of,
-)
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
-from gpustat_client._tls import Tls
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 
-class Client:
-    """A connection to one server, made at the first call. Threads may share it.
+class Client(BaseClient):
+    """A blocking client for one gpustat-svc server. Threads may share it.
 
-    `address` is `host:port` or `unix:PATH`; without it, $GPUSTAT_SERVER or 127.0.0.1:50051.
-    `timeout` is each call's deadline in seconds. A failed call raises GpuStatsError.
+        with Client("127.0.0.1:50051") as client:
+            print(client.snapshot().summary.healthy_count)
+
+    A call raises `GpuStatsError` if it fails, and ValueError if the client is closed. Every
+    duration is a number of seconds or a timedelta.
     """
 
-    def __init__(
-        self,
-        address: str | None = None,
-        *,
-        timeout: Seconds = DEFAULT_TIMEOUT_SECONDS,
-        tls: Tls | None = None,
-    ) -> None:
-        self._endpoint = Endpoint(address, tls)
-        self._timeout = deadline_seconds(timeout)
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        self._shared = SharedChannel(self._endpoint, grpc)
-        self._streams: set[Any] = set()
+    _grpc_api: ClassVar[Any] = grpc
 
     def snapshot(
         self,
@@ -67,13 +44,29 @@ class Client:
         fields: Fields = (),
         max_age: Seconds | None = None,
     ) -> Snapshot:
-        """The latest snapshot, or with `max_age` one that recent. Zero asks for a new reading."""
-        request = pb.GetSnapshotRequest(
-            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
-            fields=entries(fields),
-            max_age=duration(max_age),
-        )
-        with _errors.translated(self._endpoint.address):
+        """Return a snapshot of the node's GPUs.
+
+        The first four arguments are a filter. A GPU must meet all of its conditions, and an unknown
+        reading meets none.
+
+        Args:
+            devices: The devices to include, each by index, UUID, UUID prefix, PCI bus ID, CDI name
+                or replica ID. A single string is a comma-separated list. Empty means all.
+            min_free_bytes: Include only GPUs and MIG devices with this much free memory.
+            max_utilization_percent: Include only GPUs that are at most this busy. MIG GPUs report
+                no utilization, so they never match.
+            healthy_only: Include only GPUs whose state is HEALTHY.
+            fields: The paths within `Gpu` to return, such as "memory.free_bytes". Empty means all.
+                `index` and `uuid` are always returned.
+            max_age: The greatest age that the readings may have. Zero forces a new reading, and
+                None accepts the cached snapshot.
+
+        Raises:
+            GpuStatsError: The server or its driver is unavailable, or the request is invalid.
+        """
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        request = _requests.snapshot(gpus, fields, max_age)
+        with _errors.map_rpc_errors(self._address):
             return self._stub().GetSnapshot(request, timeout=self._timeout).snapshot
 
     def watch(
@@ -88,17 +81,25 @@ class Client:
         changes_only: bool = False,
         on_disconnect: OnDisconnect | None = None,
     ) -> Generator[Snapshot, None, None]:
-        """Snapshots until the client is closed. While the driver is down, each has an `error`.
+        """Yield the latest snapshot and then newer ones, until the client is closed.
 
-        It waits `timeout` for the first, and after that reconnects for as long as it takes.
-        `on_disconnect` is called once for each gap, and may raise to end the watch.
+        After the first snapshot, the watch reconnects for as long as it takes. A driver outage does
+        not end it either: the snapshots then have `error` set.
+
+        Args:
+            devices, min_free_bytes, max_utilization_percent, healthy_only, fields: See `snapshot`.
+            interval: The time between snapshots, from 0.1 s to an hour. The default is the
+                server's poll interval. A change of health is sent at once.
+            changes_only: Yield only when the selected fields change, and at least every 30 s.
+            on_disconnect: Called with the error, once for each time that the connection is lost.
+                It may raise to end the watch. The default logs a warning to `gpustat_client.retry`.
+
+        Raises:
+            GpuStatsError: The first snapshot did not arrive within the client's timeout, or the
+                server rejected the request.
         """
-        request = pb.WatchSnapshotsRequest(
-            filter=gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only),
-            fields=entries(fields),
-            interval=duration(interval),
-            changes_only=changes_only,
-        )
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        request = _requests.watch(gpus, fields, interval, changes_only)
         self._check_open()
         policy = ReconnectPolicy(self._timeout, on_disconnect)
         while True:
@@ -107,10 +108,16 @@ class Client:
                 return
 
     def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
-        """The server's settings, filtering and CDI state. It answers without a driver too."""
-        request = pb.GetConfigRequest(runtime=runtime_of(runtime))
-        with _errors.translated(self._endpoint.address):
-            return self._stub().GetConfig(request, timeout=self._timeout)
+        """Return the server's settings, and its visibility, CDI and time-slicing state.
+
+        This call succeeds during a driver outage too.
+
+        Args:
+            runtime: The container runtime to check the CDI specs for: a name such as "runsc", or a
+                `Runtime` message.
+        """
+        with _errors.map_rpc_errors(self._address):
+            return self._stub().GetConfig(_requests.config(runtime), timeout=self._timeout)
 
     def preview_injection(
         self,
@@ -120,9 +127,17 @@ class Client:
         runtime: Runtime | str | None = None,
         check_only: bool = False,
     ) -> pb.PreviewInjectionResponse:
-        """Apply CDI devices to an OCI config, given as JSON or parsed, and say what would fail."""
-        request = preview_request(devices, oci_config, runtime, check_only)
-        with _errors.translated(self._endpoint.address):
+        """Return an OCI config with CDI devices applied, and findings about what would fail.
+
+        Args:
+            devices: Qualified CDI names, such as "nvidia.com/gpu=0". The config's `cdi.k8s.io/`
+                annotations add to them.
+            oci_config: A container's config.json, as text or parsed. The default is a blank one.
+            runtime: See `config`.
+            check_only: Check a config that already has its devices, and leave it unchanged.
+        """
+        request = _requests.preview_injection(devices, oci_config, runtime, check_only)
+        with _errors.map_rpc_errors(self._address):
             return self._stub().PreviewInjection(request, timeout=self._timeout)
 
     def find_fit(
@@ -137,11 +152,22 @@ class Client:
         spread: bool = False,
         allow_mig: bool = False,
     ) -> pb.FindFitResponse:
-        """Whether this much memory fits now, and where. Without a size, whole devices."""
-        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
-        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
-        with _errors.translated(self._endpoint.address):
-            return self._stub().FindFit(pb.FindFitRequest(demand=wanted), timeout=self._timeout)
+        """Return whether a job fits now, on which devices, and a verdict for each candidate.
+
+        This call reserves nothing. Use `lease` for that.
+
+        Args:
+            memory_bytes: The memory needed on each device. None asks for whole, idle devices.
+            gpu_count: The number of distinct devices needed.
+            devices, min_free_bytes, max_utilization_percent, healthy_only: The filter that selects
+                the candidates. See `snapshot`.
+            spread: Prefer the emptiest devices. The default prefers the fullest that fit.
+            allow_mig: Accept a MIG device, if only one device is needed.
+        """
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        with _errors.map_rpc_errors(self._address):
+            return self._stub().FindFit(pb.FindFitRequest(demand=demand), timeout=self._timeout)
 
     @contextmanager
     def lease(
@@ -161,37 +187,56 @@ class Client:
         on_wait: OnWait | None = None,
         on_lost: OnLost | None = None,
     ) -> Iterator[HeldLease]:
-        """Reserve what `find_fit` would find, for as long as the `with` block lasts.
+        """Reserve GPU memory or whole devices for the duration of a `with` block.
 
-        `wait` is whether to queue, or for how long; `on_wait` hears of the place in the queue. The
-        use of `owner`, a PID or a workload, counts within the lease: by default, this process's.
-        It is reclaimed after a server restart. If that fails, another thread calls `on_lost`.
+            with client.lease(8 << 30, wait=600) as lease:
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.uuids)
+
+        A lease is an agreement among the server's clients, which the driver does not enforce. A
+        background thread keeps it, and reclaims it if the server restarts.
+
+        Args:
+            memory_bytes, gpu_count, spread, allow_mig: See `find_fit`.
+            devices, min_free_bytes, max_utilization_percent, healthy_only: See `snapshot`.
+            holder: The name that other users see. The default is the user, program and PID.
+            owner: The PID or `Workload` whose memory use counts within the lease. A PID includes
+                its descendants. The default is this process.
+            wait: True to queue without a limit, a duration to queue for at most that long, or
+                False to fail at once if the lease does not fit.
+            on_wait: Called with each `Waiting` message, which has the position in the queue.
+            on_lost: Called with the error, on the background thread, if the lease cannot be
+                reclaimed. The block keeps running. The default logs to `gpustat_client.lease`.
+
+        Yields:
+            The granted `HeldLease`.
+
+        Raises:
+            GpuStatsError: The lease was not granted. The code is NO_ROOM if it did not fit within
+                `wait`, and NEVER_FITS if it would not fit even on an empty node.
         """
-        selection = gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
-        wanted = demand(memory_bytes, gpu_count, selection, spread, allow_mig)
-        waiter = GrantWaiter(self._endpoint.address, self._timeout, wait, on_wait)
+        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
         events: SimpleQueue[LeaseEvent] = SimpleQueue()
-        session = LeaseSession(lease_request(wanted, holder, owner, wait), events.put, on_lost)
-        runner = LeaseThread(self._endpoint, session)
+        session = LeaseSession(_requests.lease(demand, holder, owner, wait), events.put, on_lost)
+        thread = LeaseThread(self._endpoint, session)
         with self._lock:
             self._check_open()
-            self._streams.add(runner)
-            runner.start()
+            self._streams.add(thread)
+            thread.start()
         try:
-            while not (lease := waiter.outcome(_next_of(events, waiter.remaining_seconds))):
+            while not (lease := waiter.handle(_next_event(events, waiter))):
                 pass
             yield lease
         finally:
-            self._streams.discard(runner)
-            runner.finish()
+            self._streams.discard(thread)
+            thread.stop()
 
     def close(self) -> None:
-        """Hang up, and end every watch and lease."""
+        """End every watch and lease, and close the connection. Any thread may call this."""
         with self._lock:
-            self._closed.set()
-            for call in list(self._streams):
-                call.cancel()
-            for channel in self._shared.release():
+            self._mark_closed()
+            for channel in self._channel.release():
                 channel.close()
 
     def __enter__(self) -> "Client":
@@ -203,46 +248,43 @@ class Client:
     def _stub(self) -> GpuStatsStub:
         with self._lock:
             self._check_open()
-            for channel in self._shared.refresh():
+            for channel in self._channel.refresh():
                 channel.close()
-            return cast("GpuStatsStub", self._shared.stub)
+            return cast("GpuStatsStub", self._channel.stub)
 
     def _watch_once(
         self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy
-    ) -> Generator[Snapshot, None, _errors.GpuStatsError]:
-        """Yield one call's snapshots, and return why it ended."""
-        address = self._endpoint.address
-        # Its own channel dials at once, with the TLS files as they are now.
-        channel = self._endpoint.open(grpc)
+    ) -> Generator[Snapshot, None, GpuStatsError]:
+        """Yield the snapshots of one call, and return the error that ended it."""
+        # A new channel connects without back-off, and uses the current TLS files.
+        channel = self._endpoint.open_channel(grpc)
         call: Any = GpuStatsStub(channel).WatchSnapshots(request)
         self._streams.add(call)
-        # A gRPC deadline would cover the whole stream, not just its first snapshot.
+        # A timer limits the wait for the first snapshot. A gRPC deadline would limit the stream.
         timer = threading.Timer(policy.remaining_seconds or 0, call.cancel)
         try:
             if policy.remaining_seconds is not None:
                 timer.start()
             while not self._closed.is_set() and (response := next(call, None)):
                 timer.cancel()
-                policy.succeeded()
+                policy.record_success()
                 yield response.snapshot
         except grpc.RpcError as error:
             if call.cancelled():
-                return _errors.no_answer(address)
-            return _errors.from_rpc_error(error, address)
+                return _errors.timed_out(self._address)
+            return _errors.from_rpc_error(error, self._address)
         finally:
             timer.cancel()
             self._streams.discard(call)
-            if not sys.is_finalizing():  # Closing waits for a thread, which by then runs no more.
+            # Closing waits for a daemon thread, and those no longer run once the interpreter exits.
+            if not sys.is_finalizing():
                 channel.close()
-        return _errors.stream_ended(address)
-
-    def _check_open(self) -> None:
-        if self._closed.is_set():
-            raise ValueError("The client is closed.")
+        return _errors.stream_ended(self._address)
 
 
-def _next_of(events: SimpleQueue[LeaseEvent], remaining_seconds: float | None) -> LeaseEvent | None:
+def _next_event(events: SimpleQueue[LeaseEvent], waiter: GrantWaiter) -> LeaseEvent:
+    """Return the next event of a lease, or the waiter's error if its deadline passes first."""
     try:
-        return events.get(timeout=remaining_seconds)
+        return events.get(timeout=waiter.remaining_seconds)
     except Empty:
-        return None
+        return waiter.timeout_error()

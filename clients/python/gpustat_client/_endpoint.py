@@ -1,4 +1,4 @@
-"""Where the server is, and how to open a channel to it."""
+"""Opens gRPC channels to a server."""
 
 import os
 from typing import Any
@@ -7,87 +7,100 @@ import grpc
 
 from gpustat_client._tls import Tls
 from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_address
-from gpustat_svc.common.pem import PemFiles
+from gpustat_svc.common.pem import PemFiles, Pems
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
-DEFAULT_TIMEOUT_SECONDS = 10.0
-
-_OPTIONS = {
-    # Finds a dead server within 20 s. The server allows a ping every 5 s.
+# Unless another source is given, the options in this module are defined in
+# https://github.com/grpc/grpc/blob/master/include/grpc/impl/channel_arg_names.h
+_CHANNEL_OPTIONS = {
+    # Keepalive pings detect a dead server within 20 s. The server allows one every 5 s.
+    # https://github.com/grpc/grpc/blob/master/doc/keepalive.md
     "grpc.keepalive_time_ms": 10_000,
     "grpc.keepalive_timeout_ms": 10_000,
-    "grpc.http2.ping_timeout_ms": 10_000,
     "grpc.http2.max_pings_without_data": 0,
+    # Pings have a second timer, which defaults to a minute:
+    # https://github.com/grpc/grpc/blob/master/src/core/ext/transport/chttp2/transport/chttp2_transport.cc
+    "grpc.http2.ping_timeout_ms": 10_000,
+    # A short back-off lets unary calls succeed within about a second of a server's restart.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    # Keeps the receive window small, or a reader that pauses finds thousands of old snapshots.
-    "grpc.http2.bdp_probe": 0,
-    "grpc.max_receive_message_length": 64 << 20,  # A previewed config can pass the usual 4 MiB.
-    # A new channel must not inherit another's back-off.
+    # Channels share connections by default, so a new one would inherit another's back-off.
     "grpc.use_local_subchannel_pool": 1,
+    # Bandwidth probing grows the receive window, until a reader that pauses has thousands of old
+    # snapshots buffered.
+    "grpc.http2.bdp_probe": 0,
+    # The OCI config in a PreviewInjection response can exceed the default limit of 4 MiB.
+    "grpc.max_receive_message_length": 64 << 20,
 }
 
 
 class Endpoint:
+    """A server's address, with the options and TLS files for connecting to it.
+
+    Raises ValueError if the address or a TLS file is invalid.
+    """
+
     def __init__(self, address: str | None, tls: Tls | None) -> None:
         parsed = parse_address(address or os.environ.get("GPUSTAT_SERVER") or DEFAULT_ADDRESS)
         self.address = str(parsed)
-        self._options: dict[str, int | str] = {**_OPTIONS}
-        self._pems: PemFiles | None = None
+        self._options: dict[str, int | str] = {**_CHANNEL_OPTIONS}
+        self._pem_files: PemFiles | None = None
         if isinstance(parsed, UnixAddress):
             self._target = parsed.uri
-            # gRPC would send the path, which not every HTTP/2 server takes for a host.
+            # gRPC would send the socket's path as the authority, which some HTTP/2 servers reject:
+            # https://github.com/grpc/grpc/issues/38142
             self._options["grpc.default_authority"] = "localhost"
-            return  # The server never speaks TLS here: the file's permissions guard it.
+            return  # The server never uses TLS on a Unix socket, which file permissions protect.
         self._target = f"dns:///{parsed}"
-        if parsed.is_loopback:  # gRPC sends even these through $http_proxy.
+        if parsed.is_loopback:
+            # gRPC would send even loopback connections through $http_proxy:
+            # https://github.com/grpc/grpc/blob/master/src/core/handshaker/http_connect/http_proxy_mapper.cc
             self._options["grpc.enable_http_proxy"] = 0
         if tls:
-            self._pems = PemFiles(tls.ca, tls.cert, tls.key)
+            self._pem_files = PemFiles(tls.ca, tls.cert, tls.key)
             if tls.server_name:
                 self._options["grpc.ssl_target_name_override"] = tls.server_name
 
-    def credentials(self) -> object:
-        """A value that changes when channels need opening anew, because the TLS files have."""
-        if self._pems:
-            self._pems.refresh()
-        return self._pems and self._pems.current
+    def load_pems(self) -> Pems | None:
+        """Return the latest valid contents of the TLS files, or None if TLS is off."""
+        return self._pem_files.reload() if self._pem_files else None
 
-    def open(self, api: Any) -> Any:
-        """A channel of `grpc` or of `grpc.aio`, whichever is given."""
+    def open_channel(self, api: Any) -> Any:
+        """Return a new channel of `api`, which is the module `grpc` or `grpc.aio`."""
         options = list(self._options.items())
-        if not self._pems:
+        if not (pems := self.load_pems()):
             return api.insecure_channel(self._target, options)
-        self._pems.refresh()
-        ca, cert, key = self._pems.current
-        return api.secure_channel(
-            self._target, grpc.ssl_channel_credentials(ca, key, cert), options
-        )
+        credentials = grpc.ssl_channel_credentials(pems.ca, pems.key, pems.cert)
+        return api.secure_channel(self._target, credentials, options)
 
 
-class SharedChannel:
-    """The channel for unary calls, opened anew when the TLS files change.
+class UnaryChannel:
+    """The channel that a client's unary calls share. It is replaced when the TLS files change.
 
-    It hands back the channels to close, because one API closes with `await` and one without.
+    The methods return channels for the caller to close, because only `grpc.aio` needs `await`.
     """
 
     def __init__(self, endpoint: Endpoint, api: Any) -> None:
         self._endpoint = endpoint
         self._api = api
-        self._credentials: object = None
-        self._channels: list[Any] = []  # The one in use comes last.
+        self._pems: Pems | None = None
+        self._channels: list[Any] = []  # Oldest first. `stub` uses the last.
         self.stub: Any = None
 
     def refresh(self) -> list[Any]:
-        """Bring `stub` up to date. The channel before stays open: it may have calls in flight."""
-        credentials = self._endpoint.credentials()
-        if not self.stub or credentials != self._credentials:
-            self._credentials = credentials
-            self._channels.append(self._endpoint.open(self._api))
+        """Update `stub` for the current TLS files, and return the channels to close.
+
+        The previous channel stays open, because it may have calls in flight.
+        """
+        pems = self._endpoint.load_pems()
+        if not self.stub or pems != self._pems:
+            self._pems = pems
+            self._channels.append(self._endpoint.open_channel(self._api))
             self.stub = GpuStatsStub(self._channels[-1])
         retired, self._channels = self._channels[:-2], self._channels[-2:]
         return retired
 
     def release(self) -> list[Any]:
+        """Forget every open channel, and return them to be closed."""
         channels, self._channels = self._channels, []
         return channels

@@ -1,4 +1,4 @@
-"""Keep a lease's call open, on a thread or in a task, and make it again whenever it breaks."""
+"""Keeps a HoldLease call open, in a thread or an asyncio task, and reconnects when it breaks."""
 
 import asyncio
 import sys
@@ -7,13 +7,15 @@ from typing import Any
 
 import grpc
 
-from gpustat_client import _errors
 from gpustat_client._endpoint import Endpoint
+from gpustat_client._errors import GpuStatsError, from_rpc_error, stream_ended
 from gpustat_client._lease import LeaseSession
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 
 class LeaseThread(threading.Thread):
+    """A daemon thread that makes a lease's calls until it is cancelled or an error is final."""
+
     def __init__(self, endpoint: Endpoint, session: LeaseSession) -> None:
         super().__init__(name="gpustat-lease", daemon=True)
         self._endpoint = endpoint
@@ -24,50 +26,54 @@ class LeaseThread(threading.Thread):
     def run(self) -> None:
         try:
             while (error := self._call_once()) and not self._cancelled.is_set():
-                delay = self._session.delay_after(error)
+                delay = self._session.handle_error(error)
                 if delay is None or self._cancelled.wait(delay):
                     return
         finally:
-            self._session.end()
+            self._session.close()
 
     def cancel(self) -> None:
+        """Cancel the current call, which releases the lease. Any thread may call this."""
         self._cancelled.set()
         if self._call:
             self._call.cancel()
 
-    def finish(self) -> None:
-        """Cancel, and wait until the server has been told."""
+    def stop(self) -> None:
+        """Cancel the call, and wait until the thread has closed its connection."""
         self.cancel()
+        # Daemon threads no longer run while the interpreter exits, so a join would never return.
         if self is not threading.current_thread() and not sys.is_finalizing():
             self.join()
 
-    def _call_once(self) -> _errors.GpuStatsError | None:
-        with self._endpoint.open(grpc) as channel:
+    def _call_once(self) -> GpuStatsError | None:
+        """Run one call, and return the error that ended it, or None if already cancelled."""
+        with self._endpoint.open_channel(grpc) as channel:
             self._call = GpuStatsStub(channel).HoldLease(self._session.request)
             try:
-                if self._cancelled.is_set():  # Just before there was a call to cancel.
+                if self._cancelled.is_set():  # `cancel` ran before there was a call to cancel.
                     return None
                 for response in self._call:
                     self._session.handle_response(response)
             except grpc.RpcError as error:
-                return _errors.from_rpc_error(error, self._endpoint.address)
-        return _errors.stream_ended(self._endpoint.address)
+                return from_rpc_error(error, self._endpoint.address)
+        return stream_ended(self._endpoint.address)
 
 
 async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
-    """Until it is cancelled, or the lease is lost."""
+    """Make a lease's calls until the task is cancelled or an error is final."""
     while True:
-        if (delay := session.delay_after(await _call_once(endpoint, session))) is None:
+        if (delay := session.handle_error(await _call_once(endpoint, session))) is None:
             return
         await asyncio.sleep(delay)
 
 
-async def _call_once(endpoint: Endpoint, session: LeaseSession) -> _errors.GpuStatsError:
-    async with endpoint.open(grpc.aio) as channel:
+async def _call_once(endpoint: Endpoint, session: LeaseSession) -> GpuStatsError:
+    """Run one call, and return the error that ended it."""
+    async with endpoint.open_channel(grpc.aio) as channel:
         call: Any = GpuStatsStub(channel).HoldLease(session.request)
         try:
             async for response in call:
                 session.handle_response(response)
         except grpc.RpcError as error:
-            return _errors.from_rpc_error(error, endpoint.address)
-    return _errors.stream_ended(endpoint.address)
+            return from_rpc_error(error, endpoint.address)
+    return stream_ended(endpoint.address)

@@ -1,4 +1,7 @@
-"""Builds requests from Python's own types. Judging the values is left to the server."""
+"""Builds request messages from the arguments of the clients' methods.
+
+The server validates the values, so that every client gets the same errors.
+"""
 
 import json
 import os
@@ -9,9 +12,9 @@ from typing import Any
 from google.protobuf.duration_pb2 import Duration
 
 from gpustat_svc.common import identity
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import PLACEMENT_PACK, PLACEMENT_SPREAD, Demand
 from gpustat_svc.v1.config_pb2 import Runtime
-from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, PreviewInjectionRequest
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter, Workload
 
 MAX_TIMEOUT_SECONDS = 366 * 86400
@@ -23,35 +26,90 @@ Owner = Workload | int
 Seconds = float | timedelta
 
 
+def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
+    """Return a timeout in seconds. Raises ValueError, naming the argument, if it is invalid."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT_SECONDS:
+        raise ValueError(f"{name} is {timeout!r}; it must be above 0 seconds and at most a year.")
+    return seconds
+
+
 def gpu_filter(
-    devices: Devices,
-    min_free_bytes: int | None,
-    max_utilization_percent: int | None,
-    healthy_only: bool,
+    devices: Devices, min_free_bytes: int | None, max_percent: int | None, healthy_only: bool
 ) -> GpuFilter:
     return GpuFilter(
-        devices=entries(devices),
+        devices=_as_list(devices),
         min_free_bytes=min_free_bytes,
-        max_utilization_percent=max_utilization_percent,
+        max_utilization_percent=max_percent,
         healthy_only=healthy_only,
     )
 
 
-def entries(value: Devices) -> list[str]:
-    """A bare string is a comma-separated list, never a list of its characters."""
+def demand(
+    memory_bytes: int | None, gpu_count: int, gpus: GpuFilter, spread: bool, allow_mig: bool
+) -> Demand:
+    """Return the demand for this much memory on each device, or for whole devices if it is None."""
+    placement = PLACEMENT_SPREAD if spread else PLACEMENT_PACK
+    message = Demand(gpu_count=gpu_count, filter=gpus, placement=placement, allow_mig=allow_mig)
+    if memory_bytes is None:
+        message.whole_device = True
+    else:
+        message.memory_bytes = memory_bytes
+    return message
+
+
+def snapshot(gpus: GpuFilter, fields: Fields, max_age: Seconds | None) -> pb.GetSnapshotRequest:
+    return pb.GetSnapshotRequest(filter=gpus, fields=_as_list(fields), max_age=_duration(max_age))
+
+
+def watch(
+    gpus: GpuFilter, fields: Fields, interval: Seconds | None, changes_only: bool
+) -> pb.WatchSnapshotsRequest:
+    return pb.WatchSnapshotsRequest(
+        filter=gpus,
+        fields=_as_list(fields),
+        interval=_duration(interval),
+        changes_only=changes_only,
+    )
+
+
+def config(runtime: Runtime | str | None) -> pb.GetConfigRequest:
+    return pb.GetConfigRequest(runtime=_runtime(runtime))
+
+
+def preview_injection(
+    devices: Fields, oci_config: OciConfig | None, runtime: Runtime | str | None, check_only: bool
+) -> pb.PreviewInjectionRequest:
+    text = json.dumps(dict(oci_config)) if isinstance(oci_config, Mapping) else oci_config
+    return pb.PreviewInjectionRequest(
+        devices=_as_list(devices),
+        oci_config_json=text or "",
+        runtime=_runtime(runtime),
+        check_only=check_only,
+    )
+
+
+def lease(
+    demand: Demand, holder: str | None, owner: Owner | None, wait: bool | Seconds
+) -> pb.HoldLeaseRequest:
+    """Return a lease request. The calling process is the default holder and owner."""
+    holder = holder or identity.holder_name()
+    request = pb.HoldLeaseRequest(demand=demand, holder=holder, wait=bool(wait))
+    if isinstance(owner, Workload):
+        request.workload.CopyFrom(owner)
+    else:
+        request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
+    return request
+
+
+def _as_list(value: Devices) -> list[str]:
+    """Return the entries of a list argument. A single string is split at its commas."""
     if isinstance(value, int | str):
         return [entry.strip() for entry in str(value).split(",")]
     return [str(entry) for entry in value]
 
 
-def deadline_seconds(timeout: Seconds, name: str = "timeout") -> float:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT_SECONDS:
-        raise ValueError(f"{name} is {timeout!r}; give seconds above 0, and at most a year.")
-    return seconds
-
-
-def duration(value: Seconds | None) -> Duration | None:
+def _duration(value: Seconds | None) -> Duration | None:
     if value is None:
         return None
     message = Duration()
@@ -59,47 +117,5 @@ def duration(value: Seconds | None) -> Duration | None:
     return message
 
 
-def runtime_of(value: Runtime | str | None) -> Runtime | None:
+def _runtime(value: Runtime | str | None) -> Runtime | None:
     return Runtime(name=value) if isinstance(value, str) else value
-
-
-def preview_request(
-    devices: Fields, oci_config: OciConfig | None, runtime: Runtime | str | None, check_only: bool
-) -> PreviewInjectionRequest:
-    return PreviewInjectionRequest(
-        devices=entries(devices),
-        oci_config_json=json.dumps(dict(oci_config))
-        if isinstance(oci_config, Mapping)
-        else oci_config or "",
-        runtime=runtime_of(runtime),
-        check_only=check_only,
-    )
-
-
-def demand(
-    memory_bytes: int | None, gpu_count: int, selection: GpuFilter, spread: bool, allow_mig: bool
-) -> Demand:
-    wanted = Demand(
-        gpu_count=gpu_count,
-        filter=selection,
-        placement=PLACEMENT_SPREAD if spread else PLACEMENT_PACK,
-        allow_mig=allow_mig,
-    )
-    if memory_bytes is None:
-        wanted.whole_device = True
-    else:
-        wanted.memory_bytes = memory_bytes
-    return wanted
-
-
-def lease_request(
-    wanted: Demand, holder: str | None, owner: Owner | None, wait: bool | Seconds
-) -> HoldLeaseRequest:
-    request = HoldLeaseRequest(
-        demand=wanted, holder=holder or identity.holder_name(), wait=bool(wait)
-    )
-    if isinstance(owner, Workload):
-        request.workload.CopyFrom(owner)
-    else:
-        request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
-    return request

@@ -7,12 +7,19 @@ from gpustat_svc.common.pem import File
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
-    """Turns TLS on. The files are PEM, and are read again when they change."""
+    """The settings that turn on TLS for a client's TCP connections.
+
+        Client("node7:50051", tls=Tls(ca="ca.pem", cert="client.pem", key="client.key"))
+
+    The files are in PEM format. They may be replaced at any time: each new connection uses their
+    latest valid contents.
+    """
 
     ca: File | None = None
-    """The authorities to trust. Without it, gRPC's public ones."""
+    """The path of the CA certificates to trust. The default is gRPC's bundle of public CAs."""
     cert: File | None = None
-    """With `key`, for mutual TLS."""
+    """The path of the client's certificate, for mutual TLS. It requires `key`."""
     key: File | None = None
+    """The path of the private key for `cert`. The key must not be encrypted."""
     server_name: str | None = None
-    """The name in the server's certificate, where that is not the host that is dialled."""
+    """The name to expect in the server's certificate. The default is the address's host."""
