@@ -1,15 +1,9 @@
-"""Opens the server's addresses, and refuses those that are taken or unsafe."""
+"""Binds the server's gRPC and HTTP addresses, and refuses those that are in use or unsafe."""
 
-import errno
-import fcntl
-import os
 import socket
 import ssl
-import stat
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +12,13 @@ import grpc
 from gpustat_svc.common.address import Address, TcpAddress, UnixAddress
 from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import ListenerSecurity
+from gpustat_svc.server.socket_file import creating_socket_file
 from gpustat_svc.sockets import bind, resolve
-
-SOCKET_UMASK = 0o117  # Owner and group only.
-LOCK_TIMEOUT_SECONDS = 1.0
 
 
 class HttpListener(NamedTuple):
+    """The listening sockets for the --http address, one for each IP address of its host."""
+
     address: Address
     sockets: Sequence[socket.socket]
     tls: ssl.SSLContext | None = None
@@ -37,7 +31,11 @@ def listening(
     http: Address | None,
     security: ListenerSecurity,
 ) -> Iterator[tuple[list[Address], HttpListener | None]]:
-    """Bind them all, and yield them with any port 0 replaced. No socket file outlasts this."""
+    """Bind every address, and yield the gRPC addresses and the HTTP listener.
+
+    Port 0 is replaced by the port that was assigned. Socket files are removed when the block ends.
+    Raises StartError if an address cannot or must not be bound.
+    """
     addresses = list(dict.fromkeys(addresses))
     resolved = {a: resolve(a) for a in (*addresses, http) if isinstance(a, TcpAddress)}
     security.check([endpoint for endpoints in resolved.values() for endpoint in endpoints])
@@ -46,18 +44,15 @@ def listening(
         for address in addresses:
             with _as_start_error(address):
                 if isinstance(address, UnixAddress):
-                    cleanup.enter_context(_unix_socket(address, partial(_bind_grpc_unix, server)))
+                    _bind_grpc_unix(server, address, cleanup)
                     bound.append(address)
                 else:
-                    port = _bind_tcp(server, resolved[address], security)
+                    port = _bind_grpc_tcp(server, resolved[address], security)
                     bound.append(address._replace(port=port))
         listener = None
         with _as_start_error(http):
             if isinstance(http, UnixAddress):
-                listener = HttpListener(
-                    http, [cleanup.enter_context(socket.socket(socket.AF_UNIX))]
-                )
-                cleanup.enter_context(_unix_socket(http, partial(_listen, listener.sockets[0])))
+                listener = _bind_http_unix(http, cleanup)
             elif http:
                 sockets = bind(resolved[http], cleanup)
                 http = http._replace(port=sockets[0].getsockname()[1])
@@ -67,23 +62,27 @@ def listening(
 
 @contextmanager
 def _as_start_error(address: Address | None) -> Iterator[None]:
+    """Raise a failure to bind as a StartError that names the address."""
     try:
         yield
     except OSError as error:
         raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
-    except RuntimeError as error:  # All that gRPC says is that it failed.
+    except RuntimeError as error:
+        # gRPC's exception gives no cause: https://github.com/grpc/grpc/pull/23632
         raise StartError(
             f"Cannot listen on {address}: gRPC refused it. With TLS, the key must be RSA "
             "or ECDSA. GRPC_VERBOSITY=ERROR shows the cause."
         ) from error
 
 
-def _bind_tcp(
+def _bind_grpc_tcp(
     server: grpc.aio.Server, endpoints: list[TcpAddress], security: ListenerSecurity
 ) -> int:
-    # A trial first: gRPC gives no reason for a failure, and is content with one of IPv4 and IPv6.
-    with ExitStack() as trial:
-        hosts = [probe.getsockname()[0] for probe in bind(endpoints, trial)]
+    """Bind every IP address of one host to the same port, and return the port."""
+    # Plain sockets are bound first to learn the cause of any failure. gRPC would also report
+    # success after binding only one of IPv4 and IPv6: https://github.com/grpc/grpc/issues/23315
+    with ExitStack() as probes:
+        hosts = [probe.getsockname()[0] for probe in bind(endpoints, probes)]
     port = endpoints[0].port
     for host in hosts:
         target = str(TcpAddress(host, port))
@@ -94,67 +93,18 @@ def _bind_tcp(
     return port
 
 
-def _bind_grpc_unix(server: grpc.aio.Server, address: UnixAddress) -> None:
-    with socket.socket(socket.AF_UNIX) as probe:  # For the reason, should it fail.
-        probe.bind(address.path)
-    Path(address.path).unlink()
-    server.add_insecure_port(address.uri)
+def _bind_grpc_unix(server: grpc.aio.Server, address: UnixAddress, cleanup: ExitStack) -> None:
+    with creating_socket_file(path := Path(address.path), cleanup):
+        # A plain socket is bound first to learn the cause of any failure.
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.bind(address.path)
+        path.unlink()
+        server.add_insecure_port(address.uri)
 
 
-def _listen(listener: socket.socket, address: UnixAddress) -> None:
-    listener.bind(address.path)
-    listener.listen()
-
-
-@contextmanager
-def _unix_socket(address: UnixAddress, take: Callable[[UnixAddress], None]) -> Iterator[None]:
-    path = Path(address.path)
-    with _locked(path.parent):
-        _remove_stale_socket(path)
-        umask = os.umask(SOCKET_UMASK)
-        try:
-            take(address)
-        finally:
-            os.umask(umask)
-        ours = path.stat()
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # gRPC removes it too, but only if the server was started.
-            now = path.stat()
-            if (now.st_ino, now.st_ctime_ns) == (ours.st_ino, ours.st_ctime_ns):
-                path.unlink()
-
-
-def _remove_stale_socket(path: Path) -> None:
-    """Remove a dead server's socket. gRPC would remove a live one's just as readily."""
-    if not os.path.lexists(path):
-        return
-    if not stat.S_ISSOCK(path.lstat().st_mode):
-        raise OSError(errno.EEXIST, "The path exists and is not a socket")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        status = probe.connect_ex(str(path))
-    if status != errno.ECONNREFUSED:
-        status = errno.EADDRINUSE if status in (0, errno.EAGAIN) else status
-        raise OSError(status, os.strerror(status))
-    path.unlink()
-
-
-@contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    """Keep two servers that start together from both finding the path free.
-
-    Best effort: the directory may be unreadable, and anyone who can read it can hold its lock.
-    """
-    with ExitStack() as cleanup:
-        with suppress(OSError):
-            fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-            cleanup.callback(os.close, fd)
-            deadline = time.monotonic() + LOCK_TIMEOUT_SECONDS
-            while time.monotonic() < deadline:
-                with suppress(BlockingIOError):
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.01)
-        yield
+def _bind_http_unix(address: UnixAddress, cleanup: ExitStack) -> HttpListener:
+    listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    with creating_socket_file(Path(address.path), cleanup):
+        listener.bind(address.path)
+        listener.listen()
+    return HttpListener(address, [listener])
