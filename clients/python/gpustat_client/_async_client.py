@@ -1,14 +1,14 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
 from gpustat_client import _errors, _requests
-from gpustat_client._base_client import BaseClient
+from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import run_lease
@@ -33,8 +33,6 @@ class AsyncClient(BaseClient):
     plain functions, not coroutines, and run on the event loop.
     """
 
-    _grpc_api: ClassVar[Any] = grpc.aio
-
     async def snapshot(
         self,
         *,
@@ -48,9 +46,7 @@ class AsyncClient(BaseClient):
         """Return a snapshot of the node's GPUs. See `Client.snapshot` for the arguments."""
         gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         request = _requests.snapshot(gpus, fields, max_age)
-        stub = await self._stub()
-        with _errors.map_rpc_errors(self._address):
-            return (await stub.GetSnapshot(request, timeout=self._timeout)).snapshot
+        return (await self._call((await self._stub()).GetSnapshot, request)).snapshot
 
     async def watch(
         self,
@@ -93,9 +89,7 @@ class AsyncClient(BaseClient):
 
         See `Client.config` for the argument.
         """
-        request = _requests.config(runtime)
-        with _errors.map_rpc_errors(self._address):
-            return await (await self._stub()).GetConfig(request, timeout=self._timeout)
+        return await self._call((await self._stub()).GetConfig, _requests.config(runtime))
 
     async def preview_injection(
         self,
@@ -110,8 +104,7 @@ class AsyncClient(BaseClient):
         See `Client.preview_injection` for the arguments.
         """
         request = _requests.preview_injection(devices, oci_config, runtime, check_only)
-        with _errors.map_rpc_errors(self._address):
-            return await (await self._stub()).PreviewInjection(request, timeout=self._timeout)
+        return await self._call((await self._stub()).PreviewInjection, request)
 
     async def find_fit(
         self,
@@ -131,9 +124,7 @@ class AsyncClient(BaseClient):
         """
         gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        stub = await self._stub()
-        with _errors.map_rpc_errors(self._address):
-            return await stub.FindFit(pb.FindFitRequest(demand=demand), timeout=self._timeout)
+        return await self._call((await self._stub()).FindFit, pb.FindFitRequest(demand=demand))
 
     @asynccontextmanager
     async def lease(
@@ -179,8 +170,7 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         """End every watch and lease, wait for other calls to finish, and close the connection."""
-        self._mark_closed()
-        for channel in self._channel.release():
+        for channel in self._shut_down():
             # Without a grace period, gRPC raises CancelledError in the tasks that have calls in
             # flight: https://github.com/grpc/grpc/blob/master/src/python/grpcio/grpc/aio/_call.py
             await channel.close(self._timeout)
@@ -192,10 +182,16 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _stub(self) -> "GpuStatsAsyncStub":
-        self._check_open()
-        for channel in self._channel.refresh():
+        for channel in self._refresh_stub(grpc.aio):
             await channel.close(self._timeout)
-        return cast("GpuStatsAsyncStub", self._channel.stub)
+        return cast("GpuStatsAsyncStub", self._unary_stub)
+
+    async def _call(self, method: Callable[..., Awaitable[Response]], request: object) -> Response:
+        """Make a unary call within the client's timeout. Raises GpuStatsError."""
+        try:
+            return await method(request, timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise _errors.from_rpc_error(error, self._address) from None
 
     async def _next_snapshot(self, call: Any, policy: ReconnectPolicy) -> Snapshot | GpuStatsError:
         """Return a call's next snapshot within the policy's deadline, or the error that ends it."""

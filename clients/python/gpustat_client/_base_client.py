@@ -1,19 +1,25 @@
 """The state and the constructor that the blocking and asyncio clients share."""
 
 import threading
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
-from gpustat_client._endpoint import Endpoint, UnaryChannel
+from gpustat_client._endpoint import Endpoint
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._tls import Tls
+from gpustat_svc.common.pem import Pems
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 DEFAULT_TIMEOUT_SECONDS = 10.0
 
+Response = TypeVar("Response")
+
 
 class BaseClient:
-    """The base class of `Client` and `AsyncClient`."""
+    """The base class of `Client` and `AsyncClient`.
 
-    _grpc_api: ClassVar[Any]  # The module `grpc` or `grpc.aio`.
+    Unary calls share one channel, and each watch or lease opens its own. The methods here return
+    channels for the subclass to close, because only those of `grpc.aio` need `await`.
+    """
 
     def __init__(
         self,
@@ -37,7 +43,9 @@ class BaseClient:
         self._endpoint = Endpoint(address, tls)
         self._address = self._endpoint.address
         self._timeout = timeout_seconds(timeout)
-        self._channel = UnaryChannel(self._endpoint, self._grpc_api)
+        self._channels: list[Any] = []  # Oldest first. Unary calls use the last.
+        self._pems: Pems | None = None  # The TLS files that the last channel was opened with.
+        self._unary_stub: Any = None
         self._streams: set[Any] = set()  # The open watches and leases. Each has `cancel()`.
         self._closed = threading.Event()
         self._lock = threading.Lock()  # Keeps `Client.close` from racing with a new call.
@@ -46,8 +54,23 @@ class BaseClient:
         if self._closed.is_set():
             raise ValueError("The client is closed.")
 
-    def _mark_closed(self) -> None:
-        """Refuse new calls, and cancel every watch and lease."""
+    def _refresh_stub(self, api: Any) -> list[Any]:
+        """Open a channel of `api` if the TLS files have changed, and return the channels to close.
+
+        The previous channel stays open, because it may have calls in flight.
+        """
+        self._check_open()
+        pems = self._endpoint.load_pems()
+        if not self._channels or pems != self._pems:
+            self._channels.append(self._endpoint.open_channel(api))
+            self._pems, self._unary_stub = pems, GpuStatsStub(self._channels[-1])
+        retired, self._channels = self._channels[:-2], self._channels[-2:]
+        return retired
+
+    def _shut_down(self) -> list[Any]:
+        """Refuse new calls, cancel every watch and lease, and return the channels to close."""
         self._closed.set()
         for stream in list(self._streams):
             stream.cancel()
+        channels, self._channels = self._channels, []
+        return channels

@@ -2,15 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import grpc
 
 from gpustat_client import _errors, _requests
-from gpustat_client._base_client import BaseClient
+from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import LeaseThread
@@ -31,8 +31,6 @@ class Client(BaseClient):
     A call raises `GpuStatsError` if it fails, and ValueError if the client is closed. Every
     duration is a number of seconds or a timedelta.
     """
-
-    _grpc_api: ClassVar[Any] = grpc
 
     def snapshot(
         self,
@@ -66,8 +64,7 @@ class Client(BaseClient):
         """
         gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         request = _requests.snapshot(gpus, fields, max_age)
-        with _errors.map_rpc_errors(self._address):
-            return self._stub().GetSnapshot(request, timeout=self._timeout).snapshot
+        return self._call(self._stub().GetSnapshot, request).snapshot
 
     def watch(
         self,
@@ -116,8 +113,7 @@ class Client(BaseClient):
             runtime: The container runtime to check the CDI specs for: a name such as "runsc", or a
                 `Runtime` message.
         """
-        with _errors.map_rpc_errors(self._address):
-            return self._stub().GetConfig(_requests.config(runtime), timeout=self._timeout)
+        return self._call(self._stub().GetConfig, _requests.config(runtime))
 
     def preview_injection(
         self,
@@ -137,8 +133,7 @@ class Client(BaseClient):
             check_only: Check a config that already has its devices, and leave it unchanged.
         """
         request = _requests.preview_injection(devices, oci_config, runtime, check_only)
-        with _errors.map_rpc_errors(self._address):
-            return self._stub().PreviewInjection(request, timeout=self._timeout)
+        return self._call(self._stub().PreviewInjection, request)
 
     def find_fit(
         self,
@@ -166,8 +161,7 @@ class Client(BaseClient):
         """
         gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        with _errors.map_rpc_errors(self._address):
-            return self._stub().FindFit(pb.FindFitRequest(demand=demand), timeout=self._timeout)
+        return self._call(self._stub().FindFit, pb.FindFitRequest(demand=demand))
 
     @contextmanager
     def lease(
@@ -235,8 +229,7 @@ class Client(BaseClient):
     def close(self) -> None:
         """End every watch and lease, and close the connection. Any thread may call this."""
         with self._lock:
-            self._mark_closed()
-            for channel in self._channel.release():
+            for channel in self._shut_down():
                 channel.close()
 
     def __enter__(self) -> "Client":
@@ -247,10 +240,16 @@ class Client(BaseClient):
 
     def _stub(self) -> GpuStatsStub:
         with self._lock:
-            self._check_open()
-            for channel in self._channel.refresh():
+            for channel in self._refresh_stub(grpc):
                 channel.close()
-            return cast("GpuStatsStub", self._channel.stub)
+            return cast("GpuStatsStub", self._unary_stub)
+
+    def _call(self, method: Callable[..., Response], request: object) -> Response:
+        """Make a unary call within the client's timeout. Raises GpuStatsError."""
+        try:
+            return method(request, timeout=self._timeout)
+        except grpc.RpcError as error:
+            raise _errors.from_rpc_error(error, self._address) from None
 
     def _watch_once(
         self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy

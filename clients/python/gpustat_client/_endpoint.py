@@ -8,7 +8,6 @@ import grpc
 from gpustat_client._tls import Tls
 from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_address
 from gpustat_svc.common.pem import PemFiles, Pems
-from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 # Unless another source is given, the options in this module are defined in
 # https://github.com/grpc/grpc/blob/master/include/grpc/impl/channel_arg_names.h
@@ -72,35 +71,3 @@ class Endpoint:
             return api.insecure_channel(self._target, options)
         credentials = grpc.ssl_channel_credentials(pems.ca, pems.key, pems.cert)
         return api.secure_channel(self._target, credentials, options)
-
-
-class UnaryChannel:
-    """The channel that a client's unary calls share. It is replaced when the TLS files change.
-
-    The methods return channels for the caller to close, because only `grpc.aio` needs `await`.
-    """
-
-    def __init__(self, endpoint: Endpoint, api: Any) -> None:
-        self._endpoint = endpoint
-        self._api = api
-        self._pems: Pems | None = None
-        self._channels: list[Any] = []  # Oldest first. `stub` uses the last.
-        self.stub: Any = None
-
-    def refresh(self) -> list[Any]:
-        """Update `stub` for the current TLS files, and return the channels to close.
-
-        The previous channel stays open, because it may have calls in flight.
-        """
-        pems = self._endpoint.load_pems()
-        if not self.stub or pems != self._pems:
-            self._pems = pems
-            self._channels.append(self._endpoint.open_channel(self._api))
-            self.stub = GpuStatsStub(self._channels[-1])
-        retired, self._channels = self._channels[:-2], self._channels[-2:]
-        return retired
-
-    def release(self) -> list[Any]:
-        """Forget every open channel, and return them to be closed."""
-        channels, self._channels = self._channels, []
-        return channels

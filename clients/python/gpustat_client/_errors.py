@@ -1,7 +1,5 @@
 """The client's exception, and its conversion from gRPC's errors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -29,15 +27,6 @@ class GpuStatsError(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
-
-
-@contextmanager
-def map_rpc_errors(address: str) -> Iterator[None]:
-    """Raise any gRPC error from the block as a GpuStatsError."""
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise from_rpc_error(error, address) from None
 
 
 def from_rpc_error(error: Any, address: str) -> GpuStatsError:

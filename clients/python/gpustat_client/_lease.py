@@ -118,6 +118,7 @@ class GrantWaiter:
         self._address = address
         self._on_wait = on_wait
         self._answer_deadline = time.monotonic() + timeout
+        # `wait=False` needs no deadline, because the server then answers with a grant or an error.
         limit = math.inf if isinstance(wait, bool) or not wait else timeout_seconds(wait, "wait")
         self._grant_deadline = time.monotonic() + limit
         self._waiting: Waiting | None = None
