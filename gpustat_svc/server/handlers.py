@@ -33,7 +33,7 @@ class _Responses(Protocol):
 
 
 @dataclass
-class GpuStats:
+class GpuStatsService:
     """The GpuStats service of one node. Each method decodes a request and passes it to the node."""
 
     node: Node

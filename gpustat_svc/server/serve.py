@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 import gpustat_svc
 from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
-from gpustat_svc.server.handlers import SERVICE, GpuStats
+from gpustat_svc.server.handlers import SERVICE, GpuStatsService
 from gpustat_svc.server.listeners import HttpListener, listening
 from gpustat_svc.server.security import ListenerSecurity
 from gpustat_svc.telemetry.publication import Publication
@@ -54,7 +54,7 @@ async def serve(
         anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
         listening(server, addresses, http, security) as (bound, http_listener),
     ):
-        GpuStats(node, [valid_unicode(str(address)) for address in bound]).add_to(server)
+        GpuStatsService(node, [valid_unicode(str(address)) for address in bound]).add_to(server)
         checks = await _add_standard_services(server)
         async with anyio.create_task_group() as tasks:
             node.pipeline.subscribe(_readiness_listener(checks, tasks))

@@ -31,13 +31,6 @@ _OVERRUN = MetricDesc("gpustat_lease_overrun_bytes", "Memory that holders use be
 _TENANT_REPLICAS = MetricDesc("gpustat_tenant_replicas", "Replicas that are allocated to a pod.")
 _TENANT_USED = MetricDesc("gpustat_tenant_used_bytes", "Memory that a pod or a Slurm job uses.")
 
-# The `state` label of each health state, except HEALTH_STATE_UNSPECIFIED.
-_STATE_LABELS = {
-    value: name.removeprefix("HEALTH_STATE_").lower()
-    for name, value in HealthState.items()
-    if value
-}
-
 
 def render(publication: Publication, previous: Publication | None) -> bytes:
     """Return all metrics but the sample age. `previous` is the reading before, for rates."""
@@ -74,8 +67,9 @@ def _add_node(out: Exposition, header: Snapshot) -> None:
 
 
 def _add_health(out: Exposition, gpu: Gpu, labels: Labels) -> None:
-    for state, name in _STATE_LABELS.items():
-        out.add(_HEALTH, {**labels, "state": name}, gpu.health.state == state)
+    for name, state in HealthState.items()[1:]:  # The first is HEALTH_STATE_UNSPECIFIED.
+        label = name.removeprefix("HEALTH_STATE_").lower()
+        out.add(_HEALTH, {**labels, "state": label}, gpu.health.state == state)
     for condition in gpu.health.conditions:
         out.add(_CONDITION, {**labels, "code": condition.code}, 1)
 
@@ -93,9 +87,8 @@ def _add_sharing(out: Exposition, sharing: Sharing, labels: Labels) -> None:
     resource_labels = {**labels, "resource": sharing.resource_name}
     out.add(_REPLICAS, resource_labels, field_value(sharing, "replica_count"))
     if sharing.HasField("placement_time"):
-        out.add(
-            _REPLICAS_HELD, resource_labels, sum(tenant.replica_count for tenant in sharing.tenants)
-        )
+        held = sum(tenant.replica_count for tenant in sharing.tenants)
+        out.add(_REPLICAS_HELD, resource_labels, held)
     # Leases are summed, because callers choose holder names and a label would have no bound.
     leases = [tenant for tenant in sharing.tenants if tenant.lease_holder]
     overruns = (t.used_bytes - t.leased_bytes for t in leases if t.leased_bytes)
