@@ -33,7 +33,7 @@ BENCHMARKS = {
 
 def main(names: list[str]) -> None:
     if unknown := [name for name in names if name not in BENCHMARKS]:
-        sys.exit(f"No benchmark is called {unknown[0]}. There are: {', '.join(BENCHMARKS)}.")
+        sys.exit(f"Unknown benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.")
     packages = ", ".join(f"{p} {version(p)}" for p in ("grpcio", "nvitop-exporter", "gpustat"))
     machine = f"{os.cpu_count()} {platform.machine()} cores"
     print(f"{machine}, Python {platform.python_version()}, {packages}")

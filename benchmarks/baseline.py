@@ -1,4 +1,7 @@
-"""The least that a grpc.aio server can do: answer with constant bytes. Takes PORT SIZE PERIOD."""
+"""A bare grpc.aio server that answers with constant bytes, to compare the real server with.
+
+Its arguments are a loopback port, the size of a response, and the seconds between stream messages.
+"""
 
 import asyncio
 import sys

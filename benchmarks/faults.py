@@ -1,4 +1,4 @@
-"""How soon faults are told and got over. Each figure is the worst of its tries."""
+"""Measures how soon faults are reported and recovered from. Each figure is the worst trial."""
 
 import asyncio
 import signal
@@ -19,7 +19,7 @@ from tests.double.machine import Error
 from tests.harness import WATCHER, codes, eventually, first, is_alive, stalled_reader
 
 HOURLY = pb.WatchSnapshotsRequest(interval=Duration(seconds=3600)).SerializeToString()
-# Long enough for the supervisor's back-off to reach its slowest.
+# The second outage is long enough for the delay between worker restarts to reach its maximum.
 OUTAGE_SECONDS = (0.0, 12.0)
 OUTAGES = {
     "a crash": ("crash", "PowerUsage"),
@@ -34,9 +34,9 @@ def hang(rig: Rig) -> Iterator[Figure]:
     stream = server.client.watch()
     times = []
     for _ in range(ROUNDS):
-        first(stream, _well)  # Just after a poll, which is the worst moment.
+        first(stream, _all_healthy)  # The hang begins just after a poll, the worst case.
         with machine.broken("hang", machine.gpus[0]):
-            times.append(_seconds(lambda: first(stream, lambda s: codes(s.gpus[0]))))
+            times.append(_elapsed(lambda: first(stream, lambda s: codes(s.gpus[0]))))
     yield Figure("From a hang to UNRESPONSIVE, polling at 1 Hz", max(times), " s", 3.5)
 
     stream.close()
@@ -63,7 +63,7 @@ def recovery(rig: Rig) -> Iterator[Figure]:
             with machine.broken(fault, function=function):
                 first(stream, lambda s: s.HasField("error"))
                 time.sleep(seconds)
-            times.append(_seconds(lambda: first(stream, _well)))
+            times.append(_elapsed(lambda: first(stream, _all_healthy)))
         yield Figure(f"Readings resume after {label}", max(times), " s", 10)
 
     times = []
@@ -71,21 +71,21 @@ def recovery(rig: Rig) -> Iterator[Figure]:
         if hung:
             machine.break_calls("wedge")
         pause.touch()
-        times.append(_seconds(lambda: first(stream, lambda s: s.error.code == "PAUSED")))
+        times.append(_elapsed(lambda: first(stream, lambda s: s.error.code == "PAUSED")))
         assert not server.workers
         machine.repair()
         pause.unlink()
-        first(stream, _well)
+        first(stream, _all_healthy)
     yield Figure("`--pause-file` frees the driver, hung or not", max(times), " s", 2)
 
 
 def xid(rig: Rig) -> Iterator[Figure]:
     machine = rig.machine()
-    server = _with_a_hung_gpu(rig, machine)
+    server = _serve_with_hung_gpu(rig, machine)
 
     async def worst() -> float:
         times = []
-        async with callers.streams(server.address, [HOURLY]) as calls:
+        async with callers.watches(server.address, [HOURLY]) as calls:
             for gpu in machine.gpus[:ROUNDS]:
                 reading = asyncio.ensure_future(callers.read_each(calls))
                 await asyncio.sleep(0.5)
@@ -103,13 +103,13 @@ def xid(rig: Rig) -> Iterator[Figure]:
 def stop(rig: Rig) -> Iterator[Figure]:
     async def seconds_to_stop() -> float:
         machine = rig.machine()
-        server = _with_a_hung_gpu(rig, machine)
+        server = _serve_with_hung_gpu(rig, machine)
         machine.break_calls("wedge", function="Shutdown")
         workers = server.workers
         with ExitStack() as stack:
             for _ in range(10):
                 stack.enter_context(stalled_reader(server.address))
-            async with callers.streams(server.address, [HOURLY]):
+            async with callers.watches(server.address, [HOURLY]):
                 began = time.monotonic()
                 assert await asyncio.to_thread(server.stop) == 0
                 assert not any(map(is_alive, workers))
@@ -125,24 +125,25 @@ def stop(rig: Rig) -> Iterator[Figure]:
             assert peer.stdout
             peer.stdout.readline()
             peer.send_signal(signal.SIGSTOP)
-            seconds = _seconds(lambda: eventually(lambda: next(server.client.watch()), 60))
+            seconds = _elapsed(lambda: eventually(lambda: next(server.client.watch()), 60))
         finally:
             peer.kill()
     yield Figure("Keepalive frees a silent peer's stream", seconds, " s", 30)
 
 
-def _with_a_hung_gpu(rig: Rig, machine: Any) -> Any:
+def _serve_with_hung_gpu(rig: Rig, machine: Any) -> Any:
     server = rig.serve(machine)
     machine.break_calls("wedge", machine.gpus[0])
     eventually(lambda: codes(server.fresh().gpus[0]))
     return server
 
 
-def _well(snapshot: Any) -> bool:
+def _all_healthy(snapshot: Any) -> bool:
     return bool(snapshot.summary.healthy_count == len(snapshot.gpus))
 
 
-def _seconds(action: Callable[[], object]) -> float:
+def _elapsed(action: Callable[[], object]) -> float:
+    """Return the seconds that an action takes."""
     began = time.monotonic()
     action()
     return time.monotonic() - began

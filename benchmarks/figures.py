@@ -1,15 +1,16 @@
-"""Results, and the interleaved rounds that ratios come from."""
+"""The results of benchmarks, and the comparison of two measurements over interleaved rounds."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 ROUNDS = 5
 
 
 @dataclass
 class Figure:
+    """One measured value and its target. `str` gives its row in the table of results."""
+
     name: str
     value: float
     unit: str
@@ -28,19 +29,21 @@ class Figure:
         return f"| {' | '.join(cells)} |"
 
 
-class Comparison(NamedTuple):
-    ratio: float
-    detail: str
-
-
 def compare(
-    top: Callable[[], float], bottom: Callable[[], float], unit: str, rounds: int = ROUNDS
-) -> Comparison:
-    """The median ratio of two times in seconds. Each takes its turn at going first."""
-    top(), bottom()  # Warm-up.
+    name: str,
+    top: Callable[[], float],
+    bottom: Callable[[], float],
+    *,
+    at_most: float | None = None,
+    at_least: float | None = None,
+    unit: str = "ms",
+    rounds: int = ROUNDS,
+) -> Figure:
+    """Return the median ratio of two measurements in seconds, which take turns at going first."""
+    top(), bottom()  # This round only warms up.
     pairs = [(top(), bottom()) if n % 2 else (bottom(), top())[::-1] for n in range(rounds)]
     ratios = [a / b for a, b in pairs]
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     a, b = (float(f"{statistics.median(side) * scale:.3g}") for side in zip(*pairs, strict=True))
-    spread = f"rounds {min(ratios):.3g} to {max(ratios):.3g}"
-    return Comparison(statistics.median(ratios), f"{a:g} against {b:g} {unit}; {spread}")
+    detail = f"{a:g} against {b:g} {unit}; rounds {min(ratios):.3g} to {max(ratios):.3g}"
+    return Figure(name, statistics.median(ratios), "×", at_most, at_least, detail)

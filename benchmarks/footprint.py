@@ -1,9 +1,9 @@
-"""What the server costs when nobody asks."""
+"""Measures the server's start-up time, and its CPU and memory use while it has no callers."""
 
-import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
 
 from benchmarks.figures import ROUNDS, Figure, compare
 from benchmarks.peers import start_exporter
@@ -16,14 +16,11 @@ def idle(rig: Rig) -> Iterator[Figure]:
     machine = rig.machine()
     ours = rig.serve(machine).process.pid
     theirs, _port = start_exporter(rig, machine)
-    ratio, detail = compare(partial(_idle_cpu, ours), partial(_idle_cpu, theirs), "ms")
-    yield Figure("Idle CPU at 1 Hz over nvitop-exporter's", ratio, "×", 1 / 3, detail=detail)
-    detail = (
-        f"RSS {memory_mib(ours, 'rss'):.0f} MiB; nvitop-exporter's PSS {memory_mib(theirs):.0f} MiB"
-    )
-    yield Figure(
-        "Idle memory (PSS), server and worker", memory_mib(ours), " MiB", 70, detail=detail
-    )
+    name = "Idle CPU at 1 Hz over nvitop-exporter's"
+    yield compare(name, partial(_idle_cpu, ours), partial(_idle_cpu, theirs), at_most=1 / 3)
+    pss, rss = memory_mib(ours), memory_mib(ours, "rss")
+    detail = f"RSS {rss:.0f} MiB; nvitop-exporter's PSS {memory_mib(theirs):.0f} MiB"
+    yield Figure("Idle memory (PSS), server and worker", pss, " MiB", 70, detail=detail)
 
 
 def start(rig: Rig) -> Iterator[Figure]:
@@ -35,20 +32,18 @@ def start(rig: Rig) -> Iterator[Figure]:
         times.append(time.monotonic() - began)
         server.stop()
     detail = f"slowest {max(times):.2f} s"
-    yield Figure(
-        "From start to the first snapshot", statistics.median(times), " s", 1, detail=detail
-    )
+    yield Figure("From start to the first snapshot", median(times), " s", 1, detail=detail)
 
 
 def scale(rig: Rig) -> Iterator[Figure]:
     small, large = (rig.serve(rig.machine(count)).process.pid for count in (8, 80))
-    ratio, detail = compare(partial(_idle_cpu, large), partial(_idle_cpu, small), "ms")
-    yield Figure("Idle CPU of 80 GPUs over that of 8", ratio, "×", 12, detail=detail)
+    name = "Idle CPU of 80 GPUs over that of 8"
+    yield compare(name, partial(_idle_cpu, large), partial(_idle_cpu, small), at_most=12)
     yield Figure("Memory (PSS) that they add", memory_mib(large) - memory_mib(small), " MiB", 15)
 
 
 def _idle_cpu(pid: int) -> float:
-    """CPU seconds for each second."""
+    """Return the CPU seconds that a process uses in each second."""
     before = cpu_seconds(pid)
     time.sleep(IDLE_SECONDS)
     return (cpu_seconds(pid) - before) / IDLE_SECONDS

@@ -1,4 +1,4 @@
-"""What callers cost the server."""
+"""Measures the CPU and memory that calls and streams cost the server."""
 
 import asyncio
 import itertools
@@ -16,35 +16,21 @@ from benchmarks.rig import Rig, cpu_seconds, memory_mib
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from tests.harness import TIMEOUT_SECONDS, channel_to
 
-# More than elsewhere: the margin is narrower than a shared machine's noise.
+# These ratios need more rounds than others, because their margin is within the machine's noise.
 ROUNDS = 15
 CALL_COUNT, CALLER_COUNT = 4000, 16
-STREAM_PERIOD, STREAM_SECONDS = 0.25, 2.0
+STREAM_INTERVAL_SECONDS, STREAM_SECONDS = 0.25, 2.0
 VIEW_COUNTS = {"one view": 1, "16 views": 16}
 
 
 def cached_calls(rig: Rig) -> Iterator[Figure]:
-    ours, floor = _ours_and_floor(rig)
-    for label, count in VIEW_COUNTS.items():
-        cost = partial(_cpu_per_call, requests=_views(pb.GetSnapshotRequest(), count))
-        ratio, detail = compare(
-            partial(_run, cost, *ours), partial(_run, cost, *floor), "µs", ROUNDS
-        )
-        yield Figure(
-            f"CPU per cached call over the floor, {label}", ratio, "×", 1.25, detail=detail
-        )
+    return _against_baseline(rig, "CPU per cached call", _cpu_per_call, pb.GetSnapshotRequest())
 
 
 def streamed_messages(rig: Rig) -> Iterator[Figure]:
-    ours, floor = _ours_and_floor(rig)
-    request = pb.WatchSnapshotsRequest(interval=Duration(nanos=round(STREAM_PERIOD * 1e9)))
-    for label, count in VIEW_COUNTS.items():
-        cost = partial(_cpu_per_message, requests=_views(request, count))
-        ratio, detail = compare(
-            partial(_run, cost, *ours), partial(_run, cost, *floor), "µs", ROUNDS
-        )
-        name = f"CPU per message to 1,000 streams over the floor, {label}"
-        yield Figure(name, ratio, "×", 1.25, detail=detail)
+    interval = Duration(nanos=round(STREAM_INTERVAL_SECONDS * 1e9))
+    request = pb.WatchSnapshotsRequest(interval=interval)
+    return _against_baseline(rig, "CPU per message to 1,000 streams", _cpu_per_message, request)
 
 
 def shared_reads(rig: Rig) -> Iterator[Figure]:
@@ -55,14 +41,12 @@ def shared_reads(rig: Rig) -> Iterator[Figure]:
     began = sorted({sampled for _asked, sampled in answers})
     gap = min(later - earlier for earlier, later in itertools.pairwise(began))
     detail = f"{len(began)} reads served five bursts"
-    yield Figure(
-        "Least gap between reads, 1,000 `max_age=0` calls", gap / 1e6, " ms", None, 50, detail
-    )
+    name = "Least gap between reads, 1,000 `max_age=0` calls"
+    yield Figure(name, gap / 1e6, " ms", at_least=50, detail=detail)
     stale = sum(sampled < asked for asked, sampled in answers)
     yield Figure("Of those, readings older than their request", stale, "", 0)
-    yield Figure(
-        "Failures of 3,000 simultaneous calls", 3000 - len(_run(_burst, address, b"", 3000)), "", 0
-    )
+    failures = 3000 - len(_run(_burst, address, b"", 3000))
+    yield Figure("Failures of 3,000 simultaneous calls", failures, "", 0)
 
 
 def churn(rig: Rig) -> Iterator[Figure]:
@@ -80,15 +64,21 @@ def _run(function: Any, *arguments: object) -> Any:
     return callers.run(function(*arguments))
 
 
-def _ours_and_floor(rig: Rig) -> tuple[tuple[int, str], tuple[int, str]]:
+def _against_baseline(rig: Rig, name: str, measure: Any, request: Any) -> Iterator[Figure]:
+    """Compare what `measure` returns for the real server and for the bare one in baseline.py."""
     server = rig.serve(rig.machine())
     size = pb.GetSnapshotResponse(snapshot=server.fresh()).ByteSize()
-    pid, port = rig.serve_module("benchmarks.baseline", str(size), str(STREAM_PERIOD))
-    return (server.process.pid, server.address), (pid, f"127.0.0.1:{port}")
+    pid, port = rig.serve_module("benchmarks.baseline", str(size), str(STREAM_INTERVAL_SECONDS))
+    for label, count in VIEW_COUNTS.items():
+        requests = _views(request, count)
+        ours = partial(_run, measure, server.process.pid, server.address, requests)
+        baseline = partial(_run, measure, pid, f"127.0.0.1:{port}", requests)
+        title = f"{name} over the baseline, {label}"
+        yield compare(title, ours, baseline, at_most=1.25, unit="µs", rounds=ROUNDS)
 
 
 def _views(request: Any, count: int) -> list[bytes]:
-    """Distinct filters that every GPU passes, so that each answer is of the floor's size."""
+    """Return requests with distinct filters that every GPU passes, so responses have one size."""
     requests = []
     for size in range(count):
         request.filter.min_free_bytes = size
@@ -97,7 +87,7 @@ def _views(request: Any, count: int) -> list[bytes]:
 
 
 async def _cpu_per_call(pid: int, address: str, requests: Sequence[bytes]) -> float:
-    async def keep_asking(caller: int) -> None:
+    async def call_repeatedly(caller: int) -> None:
         for _ in range(CALL_COUNT // CALLER_COUNT):
             await get(requests[caller % len(requests)])
 
@@ -105,7 +95,7 @@ async def _cpu_per_call(pid: int, address: str, requests: Sequence[bytes]) -> fl
         get = channel.unary_unary(callers.GET)
         await get(b"")
         before = cpu_seconds(pid)
-        await asyncio.gather(*map(keep_asking, range(CALLER_COUNT)))
+        await asyncio.gather(*map(call_repeatedly, range(CALLER_COUNT)))
         return (cpu_seconds(pid) - before) / CALL_COUNT
 
 
@@ -117,9 +107,10 @@ async def _cpu_per_message(pid: int, address: str, requests: Sequence[bytes]) ->
         while await call.read():
             received += 1
 
-    async with callers.streams(address, requests) as calls:
+    async with callers.watches(address, requests) as calls:
         readers = [asyncio.create_task(drain(call)) for call in calls]
-        await asyncio.sleep(4 * STREAM_PERIOD)  # What queued up while the rest were opened.
+        # The readers first drain the messages that queued up while the streams were being opened.
+        await asyncio.sleep(4 * STREAM_INTERVAL_SECONDS)
         before, received = cpu_seconds(pid), 0
         await asyncio.sleep(STREAM_SECONDS)
         cost = (cpu_seconds(pid) - before) / received
@@ -129,7 +120,7 @@ async def _cpu_per_message(pid: int, address: str, requests: Sequence[bytes]) ->
 
 
 async def _burst(address: str, request: bytes, count: int) -> list[tuple[int, int]]:
-    """For each call that succeeds: when it was made, and when its reading began."""
+    """Make calls at once, and return the request time and sample time of each that succeeds."""
 
     async def ask() -> tuple[int, int]:
         asked = time.time_ns()
@@ -146,8 +137,7 @@ async def _open_and_cancel(address: str, count: int) -> None:
     async with channel_to(address, grpc.aio) as channel:
         for _ in range(count // 100):
             calls = [channel.unary_stream(callers.WATCH)(b"") for _ in range(100)]
-            await callers.read_each(
-                calls[:50]
-            )  # The rest are cancelled at whatever stage they are.
+            # The other half are cancelled at whatever stage they have reached.
+            await callers.read_each(calls[:50])
             for call in calls:
                 call.cancel()

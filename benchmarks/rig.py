@@ -1,4 +1,4 @@
-"""Machines on the C double, the programs that read them, and meters for those."""
+"""Starts fake machines and the programs that read them, and measures their CPU and memory."""
 
 import itertools
 import subprocess
@@ -20,7 +20,7 @@ MIB = 1 << 20
 
 
 class Rig(ExitStack):
-    """Whatever it starts ends with it."""
+    """The files and processes of one benchmark. Leaving the `with` block removes them all."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Rig(ExitStack):
         return self._directory / str(next(self._numbers))
 
     def machine(self, gpu_count: int = 8) -> Any:
-        """Its processes are real, so that every reader has names to look up."""
+        """Return a fake machine whose GPU processes exist, so that their names can be looked up."""
         machine = Machine(self.new_path(), gpu_count)
         for gpu in machine.gpus:
             gpu.memory = memory(used=PROCESSES_PER_GPU * GIB)
@@ -41,6 +41,7 @@ class Rig(ExitStack):
         return machine
 
     def serve(self, machine: Any, *arguments: object) -> Any:
+        """Start the server on a machine, and return it once it has taken a reading."""
         server = Server(self.new_path(), *arguments, command=[COMMAND], **machine.environment)
         self.callback(server.stop)
         server.fresh()
@@ -56,7 +57,7 @@ class Rig(ExitStack):
         return process
 
     def serve_module(self, module: str, *arguments: str, **variables: str) -> tuple[int, int]:
-        """Run a server whose first argument is its loopback port. Returns its PID and port."""
+        """Run a module whose first argument is a loopback port, and return its PID and port."""
         port = free_port()
         process = self.spawn(sys.executable, "-m", module, str(port), *arguments, **variables)
         eventually(lambda: process.poll() is None and _listens(process.pid, port))
@@ -67,14 +68,16 @@ def _listens(pid: int, port: int) -> bool:
     return any(c.laddr.port == port for c in psutil.Process(pid).net_connections())
 
 
-def _family(pid: int) -> list[Any]:
+def _with_children(pid: int) -> list[Any]:
     return [psutil.Process(pid), *psutil.Process(pid).children()]
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and its children. Linux's clock for each is far finer than /proc's ticks."""
-    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in _family(pid))
+    """Return the CPU time of a process and its children."""
+    # This is the ID of a process's CPU clock in Linux, which is far finer than /proc's ticks.
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in _with_children(pid))
 
 
 def memory_mib(pid: int, kind: str = "pss") -> float:
-    return float(sum(getattr(p.memory_full_info(), kind) for p in _family(pid)) / MIB)
+    """Return the PSS or RSS of a process and its children."""
+    return float(sum(getattr(p.memory_full_info(), kind) for p in _with_children(pid)) / MIB)
