@@ -1,4 +1,4 @@
-"""A certificate authority for tests, with a server's and a client's files."""
+"""A certificate authority for tests, with certificates for a server and a client."""
 
 import trustme
 
@@ -6,7 +6,10 @@ from gpustat_client import Tls
 
 
 class Pki:
-    """One authority's files in a directory: ca, server.crt, server.key, client.crt, client.key."""
+    """A new CA and its files in a directory: ca, server.crt, server.key, client.crt and client.key.
+
+    `one_way` and `mutual` are the options for `serve`, and `client` is the settings for a client.
+    """
 
     def __init__(self, directory):
         self.directory = directory

@@ -1,3 +1,5 @@
+"""The unary calls and watches of the blocking and asyncio clients."""
+
 import asyncio
 import inspect
 import signal
@@ -16,16 +18,16 @@ from tests.harness import TIMEOUT_SECONDS, environment
 
 
 @pytest.fixture
-def nobody():
-    """An address that refuses connections, and stays ours."""
+def closed_port():
+    """An address that refuses connections. It is bound, so that no other test can take it."""
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{closed.getsockname()[1]}"
 
 
 @pytest.fixture
-def mute():
-    """An address that takes connections, and says nothing."""
+def silent_port():
+    """An address that accepts connections and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
@@ -41,12 +43,12 @@ def test_both_clients_take_the_same_arguments(method):
 @pytest.mark.parametrize(
     "devices", [[1, "3"], "1,3", "3, 1", range(1, 4, 2), iter([1, 3])], ids=type
 )
-def test_devices_may_be_written_in_any_natural_way(simulated, devices):
+def test_devices_may_be_a_string_or_any_iterable(simulated, devices):
     snapshot = simulated.client.snapshot(devices=devices, max_age=timedelta(hours=1))
     assert [gpu.index for gpu in snapshot.gpus] == [1, 3]
 
 
-async def test_the_async_client_makes_every_call(simulated):
+async def test_the_async_client_gets_config_snapshots_and_errors(simulated):
     selection = {"devices": [4, 6], "healthy_only": True, "min_free_bytes": 1, "fields": "name"}
     async with AsyncClient(simulated.address) as client:
         assert (await client.config()).server.simulated
@@ -64,11 +66,14 @@ async def test_the_async_client_makes_every_call(simulated):
 
 
 @pytest.mark.parametrize(
-    ("place", "status"),
-    [("nobody", grpc.StatusCode.UNAVAILABLE), ("mute", grpc.StatusCode.DEADLINE_EXCEEDED)],
+    ("fixture", "status"),
+    [
+        ("closed_port", grpc.StatusCode.UNAVAILABLE),
+        ("silent_port", grpc.StatusCode.DEADLINE_EXCEEDED),
+    ],
 )
-async def test_no_call_waits_for_ever(request, place, status):
-    address = request.getfixturevalue(place)
+async def test_every_call_fails_within_the_timeout_if_no_server_answers(request, fixture, status):
+    address = request.getfixturevalue(fixture)
     errors = []
     with Client(address, timeout=0.7) as client:
         for call in (client.snapshot, client.config, lambda: next(client.watch())):
@@ -83,27 +88,29 @@ async def test_no_call_waits_for_ever(request, place, status):
     assert {(error.status, error.code) for error in errors} == {(status, None)}
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
-async def test_a_watch_outlives_the_server(serve, socket_path, how):
+@pytest.mark.parametrize(
+    "stop_signal", [signal.SIGTERM, signal.SIGKILL], ids=lambda stop_signal: stop_signal.name
+)
+async def test_a_watch_reconnects_after_a_server_restart(serve, socket_path, stop_signal):
     server = serve("--listen", f"unix:{socket_path}")
-    gaps = []
+    disconnects = []
     with Client(server.address, timeout=TIMEOUT_SECONDS) as sync_client:
         async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as async_client:
-            sync = sync_client.watch(interval=3600, on_disconnect=gaps.append)
-            aio = async_client.watch(interval=3600, on_disconnect=gaps.append)
+            sync = sync_client.watch(interval=3600, on_disconnect=disconnects.append)
+            aio = async_client.watch(interval=3600, on_disconnect=disconnects.append)
             before = {
                 next(sync).server_start_time.nanos,
                 (await anext(aio)).server_start_time.nanos,
             }
-            server.stop(how)
+            server.stop(stop_signal)
             waiting = asyncio.gather(asyncio.to_thread(next, sync), anext(aio))
-            await asyncio.sleep(0.5)  # Long enough for several tries to fail.
+            await asyncio.sleep(0.5)  # Several attempts to reconnect fail in this time.
             serve("--listen", server.address)
             after = {snapshot.server_start_time.nanos for snapshot in await waiting}
             await aio.aclose()
     assert len(before) == len(after) == 1
     assert before != after
-    assert [gap.status for gap in gaps] == [grpc.StatusCode.UNAVAILABLE] * 2
+    assert [error.status for error in disconnects] == [grpc.StatusCode.UNAVAILABLE] * 2
 
 
 def test_a_watch_waits_for_a_server_that_is_still_starting(serve, socket_path):
@@ -123,7 +130,7 @@ def test_closing_ends_a_watch_in_another_thread(simulated):
         client.snapshot()
 
 
-async def test_closing_ends_an_async_watch_and_cancelling_still_cancels(simulated):
+async def test_closing_ends_an_async_watch_but_cancelling_raises(simulated):
     async with AsyncClient(simulated.address) as client:
         streams = [client.watch(interval=3600, on_disconnect=pytest.fail) for _ in range(2)]
         for stream in streams:
@@ -149,10 +156,10 @@ count = asyncio.run(main())
 
 
 @pytest.mark.parametrize("script", [SYNC_SCRIPT, ASYNC_SCRIPT], ids=["sync", "async"])
-def test_a_script_that_just_leaves_is_quiet_light_and_ignores_proxies(simulated, nobody, script):
+def test_a_script_exits_silently_imports_little_and_skips_proxies(simulated, closed_port, script):
     program = f"import asyncio, sys; from gpustat_client import *{script}"
     program += 'print(count, sorted({"anyio", "click", "pynvml", "rich"} & set(sys.modules)))'
-    variables = environment(GPUSTAT_SERVER=simulated.address, grpc_proxy=f"http://{nobody}")
+    variables = environment(GPUSTAT_SERVER=simulated.address, grpc_proxy=f"http://{closed_port}")
     variables |= {"no_proxy": "", "no_grpc_proxy": ""}
     result = subprocess.run(
         [sys.executable, "-c", program],
@@ -170,7 +177,7 @@ def test_a_malformed_address_is_refused_at_once(address):
         Client(address)
 
 
-def test_the_timeout_is_a_duration(simulated):
+def test_the_timeout_must_be_a_positive_finite_duration(simulated):
     with Client(simulated.address, timeout=timedelta(minutes=1)) as client:
         assert next(client.watch()).simulated
     for bad in (None, 0, -1, float("inf"), float("nan"), "5"):

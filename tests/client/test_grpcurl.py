@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "clients" / "grpcurl"
 
 @pytest.fixture
 def example(grpcurl, simulated):
+    """A function that runs an example script, and returns its first response."""
     variables = environment(GPUSTAT_SERVER=simulated.address)
     return lambda name: first_json([EXAMPLES / name], env=variables)
 
@@ -26,7 +27,7 @@ def test_get_snapshot(example):
 
 def test_watch_snapshots(example):
     gpus = example("watch-snapshots.sh")["snapshot"]["gpus"]
-    assert gpus[0]["index"] == 0  # Printed, although it is zero.
+    assert gpus[0]["index"] == 0  # The index is printed even though it is zero.
     assert gpus[6]["health"]["state"] == "HEALTH_STATE_DEGRADED"
 
 
@@ -46,16 +47,16 @@ def test_check_health(example):
     assert example("check-health.sh") == {"status": "SERVING"}
 
 
-def test_over_a_unix_socket_it_lists_services_and_shows_refusals(grpcurl, serve, socket_path):
+def test_listing_services_and_error_codes_on_a_unix_socket(grpcurl, serve, socket_path):
     serve("--listen", f"unix:{socket_path}")
 
-    def ask(*options, what):
-        command = [grpcurl, "-plaintext", *options, f"unix://{socket_path}", what]
+    def call(*options, method):
+        command = [grpcurl, "-plaintext", *options, f"unix://{socket_path}", method]
         return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
 
-    assert "gpustat_svc.v1.GpuStats\n" in ask(what="list").stdout
+    assert "gpustat_svc.v1.GpuStats\n" in call(method="list").stdout
     request = json.dumps({"filter": {"devices": ["7"]}})
-    refusal = ask("-v", "-d", request, what="gpustat_svc.v1.GpuStats/GetSnapshot")
+    refusal = call("-v", "-d", request, method="gpustat_svc.v1.GpuStats/GetSnapshot")
     assert "Code: NotFound" in refusal.stderr
     assert "gpustat-code: DEVICE_NOT_FOUND" in refusal.stdout
 
@@ -63,7 +64,7 @@ def test_over_a_unix_socket_it_lists_services_and_shows_refusals(grpcurl, serve,
 def test_find_fit(example):
     response = example("find-fit.sh")
     assert response["fits"] is True
-    assert response["verdicts"][0]["fits"] is False  # Printed, although it is false.
+    assert response["verdicts"][0]["fits"] is False  # The field is printed even though it is false.
 
 
 def test_hold_lease(example):

@@ -14,7 +14,7 @@ from tests.harness import TIMEOUT_SECONDS, eventually
 
 @pytest.fixture
 def start(machine, serve, socket_path):
-    """Each server is at the same address."""
+    """A function that starts a server with one GPU, always at the same address."""
     del machine.gpus[1:]
     return lambda *options: serve(
         "--listen", f"unix:{socket_path}", *options, GPUSTAT_HOST_ROOT="/"
@@ -25,15 +25,12 @@ def tenants(server):
     return server.fresh().gpus[0].sharing.tenants
 
 
-def test_a_lease_lasts_as_long_as_its_block_and_can_be_had_again_at_once(machine, start):
+def test_a_lease_is_released_as_soon_as_its_block_ends(machine, start):
     server = start()
     for _ in range(10):
         with server.client.lease(wait=False) as lease:
-            assert (lease.uuids, lease.held, lease.attributed) == (
-                (machine.gpus[0].uuid,),
-                True,
-                True,
-            )
+            assert lease.uuids == (machine.gpus[0].uuid,)
+            assert (lease.held, lease.attributed) == (True, True)
         assert not lease.held
         assert server.client.find_fit().fits
     with server.client.lease(GIB, owner=Workload(slurm_job_id="7"), holder="sbatch"):
@@ -41,19 +38,19 @@ def test_a_lease_lasts_as_long_as_its_block_and_can_be_had_again_at_once(machine
         assert (tenant.lease_holder, tenant.workload.slurm_job_id) == ("sbatch", "7")
 
 
-def test_a_wait_is_told_and_can_be_limited(start):
-    server, heard = start(), []
+def test_a_wait_reports_its_position_and_times_out(start):
+    server, updates = start(), []
     with server.client.lease():
         with (
             pytest.raises(GpuStatsError, match="GPU 0 is leased whole") as error,
-            server.client.lease(GIB, wait=0.3, on_wait=heard.append),
+            server.client.lease(GIB, wait=0.3, on_wait=updates.append),
         ):
             pass
-        assert (error.value.code, heard[0].position) == ("NO_ROOM", 1)
+        assert (error.value.code, updates[0].position) == ("NO_ROOM", 1)
         eventually(lambda: not server.fresh().waiters)
 
 
-def test_it_is_reclaimed_after_a_restart_and_its_user_is_told_if_it_is_not(machine, start):
+def test_a_lease_is_reclaimed_after_a_restart_or_reported_lost(machine, start):
     server, losses = start(), []
     with Client(server.address) as client, client.lease(60 * GIB, on_lost=losses.append) as lease:
         server.stop(signal.SIGKILL)
@@ -64,12 +61,12 @@ def test_it_is_reclaimed_after_a_restart_and_its_user_is_told_if_it_is_not(machi
         with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
             eventually(lambda: lease.faults)
         server.stop()
-        start()  # With no grace, and a stranger's use in the way.
+        start()  # This server has no grace period, and another process is using the memory.
         eventually(lambda: losses)
         assert (lease.held, lease.lost, losses[0].code) == (False, losses[0], "LEASE_LOST")
 
 
-def test_a_waiter_waits_on_through_a_restart(machine, start):
+def test_a_waiter_keeps_waiting_across_a_restart(machine, start):
     machine.gpus[0].memory = memory(used=79 * GIB)
     servers = [start()]
 
@@ -96,22 +93,22 @@ def test_closing_the_client_ends_a_wait_and_a_lease(start):
         eventually(lambda: not lease.held and not tenants(server))
 
 
-def test_no_server_is_an_error_at_once(socket_path):
+def test_a_lease_fails_at_once_without_a_server(socket_path):
     with pytest.raises(GpuStatsError, match="Cannot reach"), Client(f"unix:{socket_path}").lease():
         pass
 
 
-async def test_the_async_client_waits_reclaims_and_lets_go_when_cancelled(start):
+async def test_the_async_client_cancels_a_wait_and_reclaims_a_lease(start):
     server, losses = start(), []
     async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as client:
         waiting = asyncio.Event()
 
-        async def wait_in_vain():
+        async def wait_until_cancelled():
             async with client.lease(on_wait=lambda _waiting: waiting.set()):
                 raise AssertionError("Granted twice.")
 
         async with client.lease(GIB, on_lost=losses.append) as lease:
-            task = asyncio.create_task(wait_in_vain())
+            task = asyncio.create_task(wait_until_cancelled())
             await waiting.wait()
             task.cancel()
             await asyncio.to_thread(eventually, lambda: not server.fresh().waiters)

@@ -1,4 +1,4 @@
-"""Callers that crowd, stall or vanish."""
+"""Callers that arrive in bursts, stop reading or disappear."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, stal
 from tests.server import patches
 
 
-def can_watch(server):
+def first_snapshot(server):
     return next(server.client.watch())
 
 
@@ -26,18 +26,18 @@ def test_past_the_stream_limit_only_streams_are_refused(serve):
     for stream in streams:
         next(stream)
     with pytest.raises(GpuStatsError, match="limit of 2 streams") as caught:
-        can_watch(server)
+        first_snapshot(server)
     assert caught.value.status == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert len(server.fresh().gpus) == 4
     streams[0].close()
-    eventually(lambda: can_watch(server))
+    eventually(lambda: first_snapshot(server))
 
 
-async def test_cancelled_streams_give_their_place_back(serve):
+async def test_cancelled_streams_stop_counting_toward_the_limit(serve):
     server = serve("--max-streams", 50)
     request = pb.WatchSnapshotsRequest(interval={"nanos": 100_000_000})
     async with channel_to(server.address, grpc.aio) as channel:
-        for pause in (0, 0.001, 0.01, 0.15):  # Before, during and after the first write.
+        for pause in (0, 0.001, 0.01, 0.15):  # Cancel before, during and after the first write.
             calls = [GpuStatsStub(channel).WatchSnapshots(request) for _ in range(50)]
             await asyncio.sleep(pause)
             for call in calls:
@@ -54,32 +54,32 @@ async def test_cancelled_streams_give_their_place_back(serve):
     assert "ERROR" not in server.log
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
-def test_a_dead_peers_stream_is_freed(serve, how):
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
+def test_a_dead_peers_stream_is_freed(serve, stop_signal):
     server = serve("--max-streams", 1)
     command = [sys.executable, "-c", WATCHER, server.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
         try:
             assert peer.stdout.readline()
             with pytest.raises(GpuStatsError, match="limit of 1"):
-                can_watch(server)
-            peer.send_signal(how)
-            eventually(lambda: can_watch(server), timeout=2 * TIMEOUT_SECONDS)
+                first_snapshot(server)
+            peer.send_signal(stop_signal)
+            eventually(lambda: first_snapshot(server), timeout=2 * TIMEOUT_SECONDS)
         finally:
             peer.kill()
 
 
-def test_a_stalled_reader_holds_nobody_up_and_then_skips_ahead(serve):
+def test_a_stalled_reader_delays_no_other_and_then_skips_ahead(serve):
     server = serve("--simulate")
     with stalled_reader(server.address) as stalled:
-        lively = [s.sequence for s in itertools.islice(server.client.watch(interval=0.1), 20)]
-        late = []
-        while not late or late[-1] < lively[-1]:
-            late.append(next(stalled).snapshot.sequence)
-    assert len(late) < 10
+        current = [s.sequence for s in itertools.islice(server.client.watch(interval=0.1), 20)]
+        delayed = []
+        while not delayed or delayed[-1] < current[-1]:
+            delayed.append(next(stalled).snapshot.sequence)
+    assert len(delayed) < 10
 
 
-async def test_callers_that_leave_a_shared_read_do_not_spoil_it(machine, serve):
+async def test_a_shared_read_survives_callers_that_cancel(machine, serve):
     server = serve("--interval", "1h")
     server.fresh()
     machine.break_calls("sleep 10")
@@ -97,7 +97,7 @@ async def test_a_burst_of_calls_all_succeed(serve):
     assert {len(snapshot.gpus) for snapshot in snapshots} == {4}
 
 
-def test_a_bugs_text_goes_to_the_log_and_not_to_the_caller(serve):
+def test_an_unexpected_exception_is_logged_and_hidden_from_the_caller(serve):
     server = serve(patch=patches.raise_in_summary)
     server.may_log_traceback = True
     with channel_to(server.address) as channel:

@@ -14,7 +14,7 @@ from tests.harness import HTTP, fetch, refused
 from tests.pki import Pki
 from tests.server import patches
 
-READINGS = ("/gpu/stats", "/gpu/count", "/gpu/summary")
+GPU_ROUTES = ("/gpu/stats", "/gpu/count", "/gpu/summary")
 
 
 def get(server, path, status=200):
@@ -26,14 +26,14 @@ def get(server, path, status=200):
     return body
 
 
-def test_the_shapes_of_the_gpu_statistics_server(machine, serve):
+def test_json_routes_match_the_gpu_statistics_server(machine, serve):
     gpu = machine.gpus[2]
     gpu.memory, gpu.celsius, gpu.milliwatts = memory(24 * GIB, 0, 8 * GIB), Error.UNKNOWN, 250_500
     server = serve(*HTTP, "--interval", "2s", CUDA_VISIBLE_DEVICES="2")
     identity = {"gpu_id": 2, "name": gpu.name, "utilization_percent": 40}
     sizes = {"total_mb": 24576, "used_mb": 8192, "free_mb": 16384, "usage_percent": 33.33}
-    figures = {"memory": sizes, "temperature_c": None, "power": {"draw_w": 250.5, "limit_w": 700}}
-    assert get(server, "/gpu/stats") == {"gpu_count": 1, "gpus": [identity | figures]}
+    readings = {"memory": sizes, "temperature_c": None, "power": {"draw_w": 250.5, "limit_w": 700}}
+    assert get(server, "/gpu/stats") == {"gpu_count": 1, "gpus": [identity | readings]}
     assert get(server, "/gpu/count") == {"gpu_count": 1}
     assert get(server, "/gpu/summary") == {
         "gpu_count": 1,
@@ -59,29 +59,29 @@ def test_the_shapes_of_the_gpu_statistics_server(machine, serve):
 
 
 def test_a_broken_gpu_never_looks_idle(machine, serve):
-    lost, faulty, unified, mute = machine.gpus
+    lost, faulty, unified, no_utilization = machine.gpus
     machine.break_calls(Error.GPU_IS_LOST, lost)
     faulty.remapped_rows = (0, 0, 0, 1)
-    unified.memory = mute.utilization = Error.NOT_SUPPORTED
+    unified.memory = no_utilization.utilization = Error.NOT_SUPPORTED
     rows = get(serve(*HTTP), "/gpu/summary")["gpus_summary"]
     loads = [(row["memory_usage_percent"], row["utilization_percent"]) for row in rows]
     assert loads == [(100, 100), (100, 100), (100, 40), (0, 100)]
     assert all(row["name"] for row in rows)
 
 
-def test_without_a_driver_it_is_503_with_the_cause(machine, serve):
+def test_json_routes_answer_503_with_the_cause_without_a_driver(machine, serve):
     machine.uninstall()
     server = serve(*HTTP)
-    for path in (*READINGS, "/health"):
+    for path in (*GPU_ROUTES, "/health"):
         assert get(server, path, 503)["error"].startswith("NVML_NOT_FOUND: ")
     assert get(server, "/health", 503)["nvidia_smi_available"] is False
     assert get(server, "/config")["gpu_filtering"]["visible_gpu_ids"] is None
 
 
-def test_made_up_figures_say_so_and_no_call_causes_a_reading(serve):
+def test_simulated_data_is_marked_and_no_request_causes_a_reading(serve):
     server = serve(*HTTP, "--simulate", "--interval", "1h")
     sequence = server.fresh().sequence
-    assert all(get(server, path)["simulated"] for path in READINGS)
+    assert all(get(server, path)["simulated"] for path in GPU_ROUTES)
     assert 'simulated="true"' in fetch(f"http://{server.http_address}/metrics")[1]
     assert server.client.snapshot().sequence == sequence
 
@@ -98,10 +98,10 @@ def test_mutual_tls_and_renewed_files(serve, tmp_path, patch):
     files = ("--tls-cert", live / "server.crt", "--tls-key", live / "server.key")
     server = serve(*HTTP, *files, "--tls-client-ca", live / "ca", patch=patch)
 
-    def answers(trusting, showing=None, scheme="https"):
-        tls = ssl.create_default_context(cafile=trusting.ca)
-        if showing:
-            tls.load_cert_chain(showing.client.cert, showing.client.key)
+    def answers(trusted, presented=None, scheme="https"):
+        tls = ssl.create_default_context(cafile=trusted.ca)
+        if presented:
+            tls.load_cert_chain(presented.client.cert, presented.client.key)
         try:
             return fetch(f"{scheme}://{server.http_address}/health", tls=tls)[0] == 200
         except (OSError, http.client.HTTPException):
@@ -114,7 +114,7 @@ def test_mutual_tls_and_renewed_files(serve, tmp_path, patch):
     assert not any([answers(new), answers(new, old), answers(old, old)])
 
 
-def test_a_unix_socket_and_an_idle_peer_do_not_outlast_the_server(serve, socket_path):
+def test_the_server_stops_despite_an_idle_peer_and_removes_its_socket(serve, socket_path):
     server = serve("--http", f"unix:{socket_path}")
     assert socket_path.stat().st_mode & 0o777 == 0o660
     with socket.socket(socket.AF_UNIX) as peer:
@@ -125,7 +125,7 @@ def test_a_unix_socket_and_an_idle_peer_do_not_outlast_the_server(serve, socket_
     assert not socket_path.exists()
 
 
-def test_bytes_that_are_no_request_do_not_fill_the_log(serve):
+def test_malformed_requests_log_no_errors(serve):
     server = serve(*HTTP)
     host, _, port = server.http_address.partition(":")
     for junk in (

@@ -1,4 +1,4 @@
-"""Starting, listening and stopping."""
+"""How the server starts, listens and stops."""
 
 import json
 import signal
@@ -42,13 +42,13 @@ def test_a_second_server_is_refused_and_harms_nothing(serve, socket_path, kind):
     assert not server.fresh().simulated
 
 
-def test_a_port_that_another_program_shares_out_is_refused_too():
+def test_a_port_bound_with_so_reuseport_is_refused():
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
         address = f"127.0.0.1:{other.getsockname()[1]}"
         assert "already in use" in refused("serve", "--simulate", "--listen", address)
 
 
-def test_a_socket_path_that_cannot_be_had_is_explained(socket_path):
+def test_an_unusable_socket_path_is_refused_with_the_cause(socket_path):
     socket_path.write_text("precious")
     assert "is not a socket" in refused("serve", "--listen", f"unix:{socket_path}")
     assert socket_path.read_text() == "precious"
@@ -59,15 +59,17 @@ def test_sigkill_leaves_no_worker_and_the_stale_socket_is_taken_over(machine, se
     server = serve("--listen", f"unix:{socket_path}")
     server.fresh()
     (worker,) = server.workers
-    worker.suspend()  # So that it cannot notice, and leave by itself.
+    worker.suspend()  # A suspended worker cannot notice the loss and exit by itself.
     server.stop(signal.SIGKILL)
     eventually(lambda: not is_alive(worker))
     assert socket_path.exists()
     assert len(serve("--listen", f"unix:{socket_path}").fresh().gpus) == 4
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT], ids=lambda how: how.name)
-def test_it_stops_cleanly_amid_streams_stalls_and_a_hang(machine, serve, socket_path, how):
+@pytest.mark.parametrize(
+    "stop_signal", [signal.SIGTERM, signal.SIGINT], ids=lambda stop_signal: stop_signal.name
+)
+def test_it_stops_cleanly_with_streams_and_a_hung_gpu(machine, serve, socket_path, stop_signal):
     server = serve("--listen", f"unix:{socket_path}")
     with channel_to(server.address) as channel, stalled_reader(server.address):
         request = pb.WatchSnapshotsRequest(interval={"seconds": 60})
@@ -85,7 +87,7 @@ def test_it_stops_cleanly_amid_streams_stalls_and_a_hang(machine, serve, socket_
         first(server.client.watch(), lambda s: s.gpus[0].health.conditions)
         workers = server.workers
 
-        assert server.stop(how) == 0
+        assert server.stop(stop_signal) == 0
         assert next(checks).status == health_pb2.HealthCheckResponse.NOT_SERVING
         for stream in streams:
             with pytest.raises(grpc.RpcError):
@@ -93,7 +95,7 @@ def test_it_stops_cleanly_amid_streams_stalls_and_a_hang(machine, serve, socket_
             assert ("gpustat-code", "SHUTTING_DOWN") in stream.trailing_metadata()
     assert not any(map(is_alive, workers))
     assert list(socket_path.parent.iterdir()) == []
-    assert server.log.endswith(f"Stopping on {how.name}.\n")
+    assert server.log.endswith(f"Stopping on {stop_signal.name}.\n")
 
 
 def test_it_stops_cleanly_while_a_call_waits_for_the_first_reading(machine, serve):
@@ -108,7 +110,7 @@ def test_it_stops_cleanly_while_a_call_waits_for_the_first_reading(machine, serv
     assert not any(map(is_alive, workers))
 
 
-def test_the_log_can_be_json_and_tells_each_change_once(machine, serve):
+def test_the_json_log_records_each_change_once(machine, serve):
     server = serve("--log-format", "json", CUDA_VISIBLE_DEVICES='0,"\x1b')
     for mask in (0, 0x20, 0x20, 0x20, 0, 0):
         machine.gpus[0].throttle_mask = mask

@@ -32,7 +32,8 @@ def scrape(server):
 
 
 def samples(text, name):
-    """The value and labels of each. All is read as gauges, whose names the parser leaves alone."""
+    """Return the value and labels of each sample of a metric."""
+    # The parser would add _total to the name of a counter, so everything is read as a gauge.
     families = text_string_to_metric_families(text.replace(" counter\n", " gauge\n"))
     return [(s.value, s.labels) for family in families for s in family.samples if s.name == name]
 
@@ -41,7 +42,7 @@ def values(text, name, **labels):
     return [value for value, own in samples(text, name) if labels.items() <= own.items()]
 
 
-def test_the_twenty_have_dcgm_exporters_names_units_and_labels(machine, serve):
+def test_dcgm_metrics_have_dcgm_exporters_names_units_and_labels(machine, serve):
     gpu = machine.gpus[1]
     gpu.memory, gpu.encoder, gpu.decoder = memory(used=3 * GIB + 5), (3, 0), (4, 0)
     gpu.pcie_replays, gpu.remapped_rows, gpu.licences = 7, (5, 6, 0, 0), (0, 1)
@@ -97,7 +98,7 @@ def test_the_twenty_have_dcgm_exporters_names_units_and_labels(machine, serve):
     assert values(scrape(server), f"{DEV}VGPU_LICENSE_STATUS") == [0]
 
 
-def test_unknown_values_are_left_out_and_an_outage_is_told(machine, serve):
+def test_unknown_values_are_omitted_and_an_outage_is_reported(machine, serve):
     machine.gpus[0].celsius = machine.gpus[0].nvlink_kib = Error.NOT_SUPPORTED
     machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
     server = serve(*HTTP)
@@ -116,9 +117,9 @@ def test_unknown_values_are_left_out_and_an_outage_is_told(machine, serve):
 
 
 @pytest.fixture
-def busy(machine, serve, kubelet):
-    """Starts a server with replicas, tenants, a lease that is overrun, and MIG devices."""
-    gpu, divided = machine.gpus[:2]
+def serve_shared(machine, serve, kubelet):
+    """A function that starts a server with replicas, tenants, MIG devices and faulty GPUs."""
+    gpu, mig_gpu = machine.gpus[:2]
     gpu.memory = memory(used=79 * GIB)
     run_pod(machine, gpu, "train", UID, 70 * GIB)
     machine.add_process(gpu, cgroup="0::/system.slice/slurmstepd.scope/job_9", used=8 * GIB)
@@ -126,25 +127,20 @@ def busy(machine, serve, kubelet):
     for name, id_ in zip(("train", "idle"), replicas(gpu, 2), strict=True):
         kubelet.place(f"ml/{name}", id_)
     siblings = [Mig(uuid_of(n, "MIG"), (1, n), "H100 MIG 1c.3g.40gb") for n in range(2)]
-    divided.enable_mig(dict(enumerate(siblings)))
+    mig_gpu.enable_mig(dict(enumerate(siblings)))
     machine.gpus[2].throttle_mask = 0x20
     machine.gpus[3].remapped_rows = (0, 0, 0, 1)
     return lambda *options: serve(*HTTP, "--kubelet-socket", kubelet.path, *options)
 
 
-def test_our_own_series(busy, promtool):
-    server = busy()
+def test_gpustat_metrics_for_replicas_tenants_and_leases(serve_shared, promtool):
+    server = serve_shared()
     eventually(lambda: server.fresh().gpus[0].processes[0].HasField("workload"))
     with server.client.lease(GIB, devices=0, owner=Workload(slurm_job_id="9"), holder="secret"):
         text = scrape(server)
     names = ("replicas", "replicas_held", "leases", "leased_bytes", "lease_overrun_bytes")
-    assert [values(text, f"gpustat_{n}", gpu="0") for n in names] == [
-        [4],
-        [2],
-        [1],
-        [GIB],
-        [7 * GIB],
-    ]
+    found = [values(text, f"gpustat_{name}", gpu="0") for name in names]
+    assert found == [[4], [2], [1], [GIB], [7 * GIB]]
     assert values(text, "gpustat_available_bytes", gpu="0") == [512 * MIB]
     assert values(text, "gpustat_unattributed_bytes", gpu="0") == [GIB]
     siblings = [values(text, f"gpustat_{n}", GPU_I_ID="1") for n in ("leases", "available_bytes")]
@@ -159,14 +155,16 @@ def test_our_own_series(busy, promtool):
     check = subprocess.run(
         [promtool, "check", "metrics"], input=text, capture_output=True, text=True
     )
-    # Its only complaints are of the style of dcgm-exporter's names.
+    # promtool may object only to the style of dcgm-exporter's names.
     style = rf"{DEV}\w+ (label names should be|counter metrics should have|metric name should not)"
     assert [line for line in check.stderr.splitlines() if not re.match(style, line)] == []
 
 
-def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(busy, prometheus, tmp_path):
+def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(
+    serve_shared, prometheus, tmp_path
+):
     pki, port = Pki(tmp_path / "pki"), free_port()
-    server = busy(*pki.mutual)
+    server = serve_shared(*pki.mutual)
     tls = {"ca_file": pki.ca, "cert_file": pki.client.cert, "key_file": pki.client.key}
     job = {"job_name": "gpu", "scheme": "https", "tls_config": {k: str(v) for k, v in tls.items()}}
     config = {
@@ -200,7 +198,7 @@ def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(busy, prometheu
             process.kill()
 
 
-def test_the_other_alerts(promtool, tmp_path):
+def test_alerts_for_an_outage_stale_readings_and_a_lease_overrun(promtool, tmp_path):
     series = {
         "GpuDriverUnreadable": ('gpustat_driver_error{code="NVML_NOT_FOUND"}', 1),
         "GpuReadingsStale": ("gpustat_sample_age_seconds", 500),

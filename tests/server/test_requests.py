@@ -19,6 +19,7 @@ def channel(simulated):
 
 
 def failure(call):
+    """Return the status, code and message with which a call fails."""
     with pytest.raises(grpc.RpcError) as caught:
         call()
     error = caught.value
@@ -38,23 +39,23 @@ def test_every_way_to_name_a_device(simulated):
 
 
 def test_all_conditions_must_hold_and_the_summary_covers_what_is_listed(simulated):
-    ask = simulated.client.snapshot
-    assert indices(ask(healthy_only=True)) == [0, 1, 2, 3, 4, 5, 7]
-    assert indices(ask(min_free_bytes=70 * GIB)) == [4, 5]
-    snapshot = ask(devices=[0, 4, 6, 7], max_utilization_percent=50, fields="name")
+    get = simulated.client.snapshot
+    assert indices(get(healthy_only=True)) == [0, 1, 2, 3, 4, 5, 7]
+    assert indices(get(min_free_bytes=70 * GIB)) == [4, 5]
+    snapshot = get(devices=[0, 4, 6, 7], max_utilization_percent=50, fields="name")
     assert indices(snapshot) == [4]
     assert (snapshot.summary.gpu_count, snapshot.summary.memory.used_bytes) == (1, 0)
     assert snapshot.summary.memory.free_bytes > 70 * GIB
 
 
-def test_a_mig_gpu_has_room_only_within_a_device(simulated):
+def test_min_free_bytes_applies_to_each_mig_device(simulated):
     (gpu,) = simulated.client.snapshot(devices=7, min_free_bytes=12 * GIB).gpus
     assert [device.profile for device in gpu.mig_devices] == ["3g.40gb", "2g.20gb"]
     assert gpu.memory.free_bytes > 30 * GIB
     assert not simulated.client.snapshot(devices=7, min_free_bytes=30 * GIB).gpus
 
 
-def test_fields_reach_into_lists_and_create_nothing(simulated):
+def test_fields_select_within_lists_and_leave_unset_fields_unset(simulated):
     fields = ["processes.pid", "utilization.gpu_percent", "mig_devices.memory.total_bytes"]
     (whole,) = simulated.client.snapshot(devices=7).gpus
     (part,) = simulated.client.snapshot(devices=7, fields=fields).gpus
@@ -66,7 +67,7 @@ def test_fields_reach_into_lists_and_create_nothing(simulated):
     )
 
 
-def test_the_simulated_node_is_lively_consistent_and_says_what_it_is(simulated):
+def test_the_simulated_node_is_marked_changing_and_consistent(simulated):
     before, after = simulated.fresh(), simulated.fresh()
     assert before.simulated
     assert simulated.client.config().server.simulated
@@ -78,7 +79,7 @@ def test_the_simulated_node_is_lively_consistent_and_says_what_it_is(simulated):
 
 
 @pytest.mark.parametrize(
-    ("fields", "status", "code", "words"),
+    ("fields", "status", "code", "message"),
     [
         ({"filter": {"devices": ["8"]}}, NOT_FOUND, "DEVICE_NOT_FOUND", "filter.devices: '8'"),
         ({"filter": {"devices": ["0", "-1"]}}, NOT_FOUND, "DEVICE_NOT_FOUND", "Give an index"),
@@ -93,7 +94,7 @@ def test_the_simulated_node_is_lively_consistent_and_says_what_it_is(simulated):
         ({"fields": [""]}, INVALID, "BAD_REQUEST", "fields: ''"),
     ],
 )
-def test_both_calls_name_what_is_wrong(channel, fields, status, code, words):
+def test_get_and_watch_name_the_invalid_field(channel, fields, status, code, message):
     stub = GpuStatsStub(channel)
     unary = failure(lambda: stub.GetSnapshot(pb.GetSnapshotRequest(**fields), TIMEOUT_SECONDS))
     stream = failure(
@@ -101,7 +102,7 @@ def test_both_calls_name_what_is_wrong(channel, fields, status, code, words):
     )
     assert unary == stream
     assert unary[:2] == (status, code)
-    assert words in unary[2]
+    assert message in unary[2]
 
 
 def test_an_ambiguous_prefix_is_refused(serve):
@@ -127,16 +128,16 @@ def test_an_interval_out_of_range_is_refused(channel, interval, shown):
 
 
 def test_max_age_may_be_huge_but_not_negative(channel):
-    def ask(seconds):
+    def get(seconds):
         request = pb.GetSnapshotRequest(max_age={"seconds": seconds})
         return GpuStatsStub(channel).GetSnapshot(request, TIMEOUT_SECONDS)
 
-    assert len(ask(2**63 - 1).snapshot.gpus) == 8
-    assert failure(lambda: ask(-1))[2] == "max_age is -1s; it cannot be negative."
+    assert len(get(2**63 - 1).snapshot.gpus) == 8
+    assert failure(lambda: get(-1))[2] == "max_age is -1s; it cannot be negative."
 
 
 @pytest.mark.parametrize("method", ["GetSnapshot", "WatchSnapshots", "GetConfig"])
-def test_bytes_that_are_no_request_are_refused(channel, method):
+def test_a_request_that_cannot_be_decoded_is_refused(channel, method):
     call = channel.unary_stream(f"/gpustat_svc.v1.GpuStats/{method}")
     assert failure(lambda: next(call(b"\xff\xff", TIMEOUT_SECONDS))) == (
         INVALID,

@@ -1,3 +1,5 @@
+"""TLS for gRPC: verification, renewed files, invalid files and unsafe addresses."""
+
 import logging
 import os
 import ssl
@@ -27,7 +29,7 @@ def answers(address, tls):
             return False
 
 
-def test_tls_checks_the_servers_authority_and_name(serve, pki, tmp_path):
+def test_the_client_verifies_the_servers_ca_and_name(serve, pki, tmp_path):
     address = serve(*pki.one_way).address
     assert answers(address, Tls(ca=pki.ca))
     assert answers(address, Tls(ca=pki.ca, server_name="node.test"))
@@ -36,11 +38,11 @@ def test_tls_checks_the_servers_authority_and_name(serve, pki, tmp_path):
     assert not answers(address, None)
 
 
-async def test_mutual_tls_admits_only_the_authoritys_clients(serve, pki, tmp_path, socket_path):
+async def test_mutual_tls_admits_only_clients_of_the_ca(serve, pki, tmp_path, socket_path):
     server = serve(*pki.mutual, "--listen", "127.0.0.1:0", "--listen", f"unix:{socket_path}")
-    stranger = Pki(tmp_path / "other").client
+    untrusted = Pki(tmp_path / "other").client
     assert not answers(server.address, Tls(ca=pki.ca))
-    assert not answers(server.address, Tls(ca=pki.ca, cert=stranger.cert, key=stranger.key))
+    assert not answers(server.address, Tls(ca=pki.ca, cert=untrusted.cert, key=untrusted.key))
     assert answers(server.address, pki.client)
     assert answers(server.addresses[1], None)
     assert answers(server.addresses[1], pki.client)
@@ -52,7 +54,7 @@ async def test_mutual_tls_admits_only_the_authoritys_clients(serve, pki, tmp_pat
     assert refused("show", "--server", server.address, *options[:2], status=3).startswith("Cannot")
 
 
-def test_both_ends_take_up_new_files_and_open_streams_go_on(serve, pki, tmp_path):
+def test_both_ends_reload_new_files_and_open_streams_continue(serve, pki, tmp_path):
     server = serve(*pki.mutual)
     old = Tls(**{name: tmp_path / name for name in ("ca", "cert", "key")})
     for name in ("ca", "cert", "key"):
@@ -74,7 +76,7 @@ def test_both_ends_take_up_new_files_and_open_streams_go_on(serve, pki, tmp_path
         assert eventually(client.config).server.listen_addresses == [server.address]
 
 
-async def test_the_async_client_takes_up_new_files(serve, pki):
+async def test_the_async_client_reloads_new_files(serve, pki):
     server = serve(*pki.mutual)
     async with AsyncClient(server.address, tls=pki.client) as client:
         for _ in range(3):
@@ -109,7 +111,7 @@ def encrypted(pem):
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "words"),
+    ("name", "corrupt", "message"),
     [
         ("cert", Path.unlink, "No such file"),
         ("cert", lambda p: p.write_bytes(b""), "holds no PEM certificate"),
@@ -122,10 +124,10 @@ def encrypted(pem):
         ("key", lambda p: (p.unlink(), os.mkfifo(p)), "not a regular file"),
     ],
 )
-def test_a_bad_file_is_named(pki, name, spoil, words):
-    spoil(getattr(pki, name))
+def test_an_invalid_file_is_refused_with_its_path(pki, name, corrupt, message):
+    corrupt(getattr(pki, name))
     line = refused("serve", "--simulate", "--listen", "127.0.0.1:0", *pki.mutual)
-    assert words in line
+    assert message in line
     assert str(getattr(pki, name)) in line
 
 
@@ -138,7 +140,7 @@ def test_tls_options_that_would_do_nothing_are_refused(pki, socket_path):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
 def test_other_addresses_need_mutual_tls_or_insecure(pki, caplog, host):
-    # The rule itself, because no test may listen there.
+    # This test calls the rule directly, because no test may listen on these addresses.
     endpoints = [TcpAddress("127.0.0.1", 1), TcpAddress(host, 1)]
     for unsafe in (ListenerSecurity(), ListenerSecurity(pki.cert, pki.key)):
         unsafe.check(endpoints[:1])
