@@ -14,7 +14,7 @@ import grpc
 import pytest
 
 from gpustat_client import AsyncClient, Client, GpuStatsError
-from tests.harness import TIMEOUT_SECONDS, environment
+from tests.harness import TIMEOUT_SECONDS, environment, eventually
 
 
 @pytest.fixture
@@ -33,7 +33,8 @@ def silent_port():
 
 
 @pytest.mark.parametrize(
-    "method", ["__init__", "snapshot", "watch", "config", "preview_injection", "close"]
+    "method",
+    ["__init__", "snapshot", "watch", "config", "preview_injection", "find_fit", "lease", "close"],
 )
 def test_both_clients_take_the_same_arguments(method):
     sync, aio = (inspect.signature(getattr(kind, method)) for kind in (Client, AsyncClient))
@@ -74,17 +75,14 @@ async def test_the_async_client_gets_config_snapshots_and_errors(simulated):
 )
 async def test_every_call_fails_within_the_timeout_if_no_server_answers(request, fixture, status):
     address = request.getfixturevalue(fixture)
-    errors = []
-    with Client(address, timeout=0.7) as client:
-        for call in (client.snapshot, client.config, lambda: next(client.watch())):
-            with pytest.raises(GpuStatsError, match=address) as caught:
-                call()
-            errors.append(caught.value)
-    async with AsyncClient(address, timeout=0.7) as client:
-        for call in (client.snapshot, client.config, lambda: anext(client.watch())):
-            with pytest.raises(GpuStatsError, match=address) as caught:
-                await call()
-            errors.append(caught.value)
+    with Client(address, timeout=0.7) as sync:
+        async with AsyncClient(address, timeout=0.7) as aio:
+            blocking = (sync.snapshot, sync.config, lambda: next(sync.watch()))
+            calls = (*map(asyncio.to_thread, blocking), aio.snapshot(), aio.config())
+            errors = await asyncio.gather(*calls, anext(aio.watch()), return_exceptions=True)
+    for error in errors:
+        assert isinstance(error, GpuStatsError)
+        assert address in str(error)
     assert {(error.status, error.code) for error in errors} == {(status, None)}
 
 
@@ -111,6 +109,16 @@ async def test_a_watch_reconnects_after_a_server_restart(serve, socket_path, sto
     assert len(before) == len(after) == 1
     assert before != after
     assert [error.status for error in disconnects] == [grpc.StatusCode.UNAVAILABLE] * 2
+
+
+def test_a_watch_logs_a_disconnection_to_the_retry_logger(serve, caplog):
+    server = serve()
+    with Client(server.address, timeout=TIMEOUT_SECONDS) as client:
+        stream = client.watch(interval=3600)
+        next(stream)
+        server.stop()
+        threading.Thread(target=list, args=[stream]).start()
+        assert eventually(lambda: caplog.records)[0].name == "gpustat_client.retry"
 
 
 def test_a_watch_waits_for_a_server_that_is_still_starting(serve, socket_path):

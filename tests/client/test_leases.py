@@ -50,7 +50,7 @@ def test_a_wait_reports_its_position_and_times_out(start):
         eventually(lambda: not server.fresh().waiters)
 
 
-def test_a_lease_is_reclaimed_after_a_restart_or_reported_lost(machine, start):
+def test_a_lease_is_reclaimed_after_a_restart_or_reported_lost(machine, start, caplog):
     server, losses = start(), []
     with Client(server.address) as client, client.lease(60 * GIB, on_lost=losses.append) as lease:
         server.stop(signal.SIGKILL)
@@ -64,6 +64,7 @@ def test_a_lease_is_reclaimed_after_a_restart_or_reported_lost(machine, start):
         start()  # This server has no grace period, and another process is using the memory.
         eventually(lambda: losses)
         assert (lease.held, lease.lost, losses[0].code) == (False, losses[0], "LEASE_LOST")
+    assert {record.name for record in caplog.records} == {"gpustat_client.lease"}
 
 
 def test_a_waiter_keeps_waiting_across_a_restart(machine, start):

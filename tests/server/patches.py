@@ -1,12 +1,25 @@
 """Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
 
 import os
+import sys
 
+from gpustat_svc.server import listeners, serve
 from gpustat_svc.telemetry import publication
 
 
 def raise_in_summary():
     publication.summarize = lambda gpus: {}["private"]
+
+
+def shorten_keepalive():
+    """Make the server detect a silent peer in 2 s instead of 20 s."""
+    for timer in ("keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms"):
+        serve.GRPC_OPTIONS[f"grpc.{timer}"] //= 10
+
+
+def forbid_tcp_bind():
+    """Make the server exit instead of binding, even if it fails to refuse an unsafe address."""
+    listeners.bind = lambda endpoints, _cleanup: sys.exit(f"Tried to bind {endpoints}.")
 
 
 def remove_memfd_create():

@@ -10,6 +10,7 @@ import grpc
 import pytest
 
 from gpustat_client import AsyncClient, GpuStatsError
+from gpustat_svc.server.serve import GRPC_OPTIONS
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, stalled_reader
@@ -44,19 +45,19 @@ async def test_cancelled_streams_stop_counting_toward_the_limit(serve):
                 call.cancel()
     streams = []
 
-    def open_another():
-        stream = server.client.watch()
-        next(stream)
-        streams.append(stream)
-        return len(streams) == 50
+    def fill_every_slot():
+        while len(streams) < 50:
+            next(stream := server.client.watch())
+            streams.append(stream)
+        return True
 
-    eventually(open_another)
+    eventually(fill_every_slot)
     assert "ERROR" not in server.log
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
 def test_a_dead_peers_stream_is_freed(serve, stop_signal):
-    server = serve("--max-streams", 1)
+    server = serve("--max-streams", 1, patch=patches.shorten_keepalive)
     command = [sys.executable, "-c", WATCHER, server.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as peer:
         try:
@@ -64,9 +65,14 @@ def test_a_dead_peers_stream_is_freed(serve, stop_signal):
             with pytest.raises(GpuStatsError, match="limit of 1"):
                 first_snapshot(server)
             peer.send_signal(stop_signal)
-            eventually(lambda: first_snapshot(server), timeout=2 * TIMEOUT_SECONDS)
+            eventually(lambda: first_snapshot(server))
         finally:
             peer.kill()
+
+
+def test_keepalive_detects_a_silent_peer_within_20_seconds():
+    timeouts = (GRPC_OPTIONS[f"grpc.{name}_timeout_ms"] for name in ("keepalive", "http2.ping"))
+    assert GRPC_OPTIONS["grpc.keepalive_time_ms"] + max(timeouts) <= 20_000
 
 
 def test_a_stalled_reader_delays_no_other_and_then_skips_ahead(serve):
@@ -91,10 +97,10 @@ async def test_a_shared_read_survives_callers_that_cancel(machine, serve):
         assert (await calls[-1]).summary.healthy_count == 4
 
 
-async def test_a_burst_of_calls_all_succeed(serve):
-    async with AsyncClient(serve().address, timeout=TIMEOUT_SECONDS) as client:
+async def test_a_burst_of_calls_all_succeed(simulated):
+    async with AsyncClient(simulated.address, timeout=TIMEOUT_SECONDS) as client:
         snapshots = await asyncio.gather(*(client.snapshot(fields="index") for _ in range(3000)))
-    assert {len(snapshot.gpus) for snapshot in snapshots} == {4}
+    assert {len(snapshot.gpus) for snapshot in snapshots} == {8}
 
 
 def test_an_unexpected_exception_is_logged_and_hidden_from_the_caller(serve):

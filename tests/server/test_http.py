@@ -139,7 +139,6 @@ def test_malformed_requests_log_no_errors(serve):
     assert "ERROR" not in server.log
 
 
-@pytest.mark.parametrize(("address", "cause"), [("0.0.0.0:0", "not a loopback"), (None, "in use")])
-def test_an_unsafe_or_taken_address_is_refused(simulated, address, cause):
-    options = ("--simulate", "--listen", "127.0.0.1:0", "--http", address or simulated.address)
-    assert cause in refused("serve", *options)
+def test_an_address_in_use_is_refused(simulated):
+    options = ("--simulate", "--listen", "127.0.0.1:0", "--http", simulated.address)
+    assert "in use" in refused("serve", *options)

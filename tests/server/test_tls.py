@@ -12,8 +12,10 @@ from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import ListenerSecurity
-from tests.harness import eventually, first, refused, run
+from tests.harness import TIMEOUT_SECONDS, environment, eventually, first, refused, run
+from tests.launcher import launch
 from tests.pki import Pki
+from tests.server import patches
 
 
 @pytest.fixture
@@ -126,9 +128,16 @@ def encrypted(pem):
 )
 def test_an_invalid_file_is_refused_with_its_path(pki, name, corrupt, message):
     corrupt(getattr(pki, name))
+    with pytest.raises(StartError) as caught:
+        ListenerSecurity(pki.cert, pki.key, pki.ca)
+    assert message in str(caught.value)
+    assert str(getattr(pki, name)) in str(caught.value)
+
+
+def test_the_command_reports_an_invalid_file_in_one_line(pki):
+    pki.key.write_text("hello")
     line = refused("serve", "--simulate", "--listen", "127.0.0.1:0", *pki.mutual)
-    assert message in line
-    assert str(getattr(pki, name)) in line
+    assert line == f"{pki.key} holds no PEM private key, or a damaged one."
 
 
 def test_tls_options_that_would_do_nothing_are_refused(pki, socket_path):
@@ -152,6 +161,17 @@ def test_other_addresses_need_mutual_tls_or_insecure(pki, caplog, host):
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
-def test_the_command_applies_that_rule():
-    # An address reserved for documentation: should the rule fail, so would the bind.
-    assert "--insecure" in refused("serve", "--simulate", "--listen", "192.0.2.1:0")
+@pytest.mark.parametrize(
+    "options",
+    [("--listen", "192.0.2.1:0"), ("--listen", "127.0.0.1:0", "--http", "0.0.0.0:0")],
+    ids=["gRPC", "HTTP"],
+)
+def test_the_command_refuses_an_unsafe_address_before_binding(tmp_path, options):
+    out, err = tmp_path / "out", tmp_path / "err"
+    arguments = ["serve", "--simulate", *options]
+    patch = patches.forbid_tcp_bind
+    process = launch(arguments, env=environment(), stdout=out, stderr=err, patch=patch)
+    assert (process.wait(TIMEOUT_SECONDS), out.read_text()) == (2, ""), err.read_text()
+    (line,) = err.read_text().splitlines()
+    assert line.startswith(f"gpustat-svc: {options[-1]} is not a loopback address.")
+    assert "--insecure" in line
