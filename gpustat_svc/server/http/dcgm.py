@@ -79,7 +79,7 @@ def add_metrics(out: Exposition, publication: Publication, previous: Publication
                 out.add(metric, {**labels, **mig_labels}, size and size // (1 << 20))
         _add_xid(out, gpu, labels)
         if previous and gpu.uuid in previous_gpus:
-            seconds = publication.began - previous.began
+            seconds = publication.started_at - previous.started_at
             out.add(_NVLINK, labels, _nvlink_rate(gpu, previous_gpus[gpu.uuid], seconds))
 
 
