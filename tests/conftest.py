@@ -53,7 +53,7 @@ def serve(machine, tmp_path):
 
 @pytest.fixture(scope="session")
 def simulated(tmp_path_factory):
-    """One simulated node, for the tests that only ask."""
+    """One simulated node, shared by the tests that change nothing on it."""
     server = Server(
         tmp_path_factory.mktemp("simulated") / "server.log", "--simulate", "--lease-grace", 0
     )
@@ -64,14 +64,14 @@ def simulated(tmp_path_factory):
 
 @pytest.fixture
 def socket_path():
-    """Short, as a socket's must be, unlike pytest's own paths."""
+    """A path for a Unix socket. pytest's own temporary paths are too long for one."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory) / "gpustat.sock"
 
 
 @pytest.fixture
 def kubelet(socket_path):
-    """Running, and advertising nothing. Its socket is for `--kubelet-socket`."""
+    """A stand-in kubelet that advertises nothing yet. Pass its path to `--kubelet-socket`."""
     with closing(Kubelet(socket_path.with_name("kubelet.sock"))) as stand_in:
         yield stand_in
 

@@ -36,10 +36,10 @@ _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def environment(**changes):
-    """This process's own, less whatever would steer the product."""
-    steering = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
-    steering += ("NODE_NAME", "KUBE", "HELM_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(steering)}
+    """Return this process's environment, without the variables that affect the product."""
+    prefixes = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
+    prefixes += ("NODE_NAME", "KUBE", "HELM_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     return kept | changes
 
 
@@ -58,7 +58,7 @@ def run(*arguments, command=None, **variables):
 
 
 def refused(*arguments, status=2, **variables):
-    """The one line with which the command fails."""
+    """Run a command that must fail, and return its one line of error output."""
     result = run(*arguments, **variables)
     assert (result.returncode, result.stdout) == (status, ""), result.stderr
     (line,) = result.stderr.splitlines()
@@ -67,7 +67,7 @@ def refused(*arguments, status=2, **variables):
 
 
 def first_json(command, **how):
-    """The first JSON value that a command prints, which may go on for ever."""
+    """Return the first JSON value that a command prints, and then kill the command."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, **how | {"text": True}) as process:
         try:
             output = ""
@@ -86,7 +86,7 @@ def free_port():
 
 
 def fetch(url, body=None, *, method=None, headers=None, tls=None):
-    """The status and text of an HTTP call. `body` is sent as JSON."""
+    """Return the status and text of an HTTP call. `body` is sent as JSON."""
     data = None if body is None else json.dumps(body).encode()
     headers = {"Content-Type": "application/json"} | (headers or {})
     handlers = (
@@ -103,7 +103,7 @@ def fetch(url, body=None, *, method=None, headers=None, tls=None):
 
 
 def channel_to(address, api=grpc, **options):
-    """A channel with gRPC's defaults, on a connection of its own."""
+    """Return a channel with gRPC's defaults, on a connection of its own."""
     options |= {"grpc.enable_http_proxy": 0, "grpc.use_local_subchannel_pool": 1}
     return api.insecure_channel(address, list(options.items()))
 
@@ -120,7 +120,7 @@ def stalled_reader(address):
 
 
 def eventually(check, timeout=TIMEOUT_SECONDS):
-    """What `check` returns, once that is true. A failed call counts as not yet."""
+    """Call `check` until its result is true, and return that. A failed RPC counts as false."""
     deadline = time.monotonic() + timeout
     while True:
         try:
@@ -133,7 +133,7 @@ def eventually(check, timeout=TIMEOUT_SECONDS):
 
 
 def first(snapshots, wanted):
-    """The first of a stream's snapshots that is wanted."""
+    """Return the first of a stream's snapshots for which `wanted` is true."""
     deadline = time.monotonic() + TIMEOUT_SECONDS
     for snapshot in snapshots:
         if wanted(snapshot):
@@ -147,7 +147,7 @@ def codes(gpu):
 
 
 def missing(gpu):
-    """Each missing field with its reason, such as {"memory": "DENIED"}."""
+    """Return each missing field with its reason, such as {"memory": "DENIED"}."""
     names = {0: "", 1: "UNSUPPORTED", 2: "DENIED", 3: "FAILED", 4: "TIMED_OUT"}
     return {entry.field: names[entry.reason] for entry in gpu.missing}
 
@@ -172,11 +172,11 @@ class Server:
             patch=patch,
         )
         try:
-            places = eventually(self._places)
+            addresses = eventually(self._listen_addresses)
         except BaseException:
             self.process.kill()
             raise
-        self.addresses = [re.sub(r" \(.*TLS\)$", "", place) for place in places.split(", ")]
+        self.addresses = [re.sub(r" \(.*TLS\)$", "", address) for address in addresses.split(", ")]
         self.address = self.addresses[0]
         self.client = Client(self.address, timeout=TIMEOUT_SECONDS)
 
@@ -190,7 +190,7 @@ class Server:
 
     @property
     def workers(self):
-        """Its children that have not exited."""
+        """The server's child processes that have not exited."""
         return [child for child in psutil.Process(self.process.pid).children() if is_alive(child)]
 
     def fresh(self, **selection):
@@ -204,7 +204,7 @@ class Server:
         finally:
             self.process.kill()
 
-    def _places(self):
+    def _listen_addresses(self):
         assert self.process.poll() is None, self.log
         found = re.search(r'is listening on (.*)\.("}|$)', self.log, re.MULTILINE)
         return found and found[1]

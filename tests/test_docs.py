@@ -1,4 +1,4 @@
-"""Checks the relative links in the README and in docs/."""
+"""Checks the relative links in every Markdown page."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 def test_every_relative_link_and_anchor_exists(page):
     for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", page.read_text()):

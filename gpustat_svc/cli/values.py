@@ -10,7 +10,7 @@ import click
 from gpustat_svc.common.address import TcpAddress, parse_address
 from gpustat_svc.common.files import MAX_FILE_BYTES, decode, decode_document
 from gpustat_svc.errors import InputError
-from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
+from gpustat_svc.node.settings import MAX_INTERVAL_SECONDS, MIN_INTERVAL_SECONDS
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
@@ -29,7 +29,7 @@ _BYTES_PER_UNIT = {"b": 1} | {
 
 def interval(text: str) -> float:
     """Return the seconds in a poll or stream interval, such as 250ms."""
-    return _duration(text, MIN_INTERVAL, MAX_INTERVAL)
+    return _duration(text, MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS)
 
 
 def grace(text: str) -> float:

@@ -7,8 +7,8 @@ from gpustat_svc.telemetry.health import FATAL_XIDS
 from gpustat_svc.telemetry.visibility import Rule
 
 # These bounds apply to --interval and to the interval of a stream.
-MIN_INTERVAL = 0.1
-MAX_INTERVAL = 3600.0
+MIN_INTERVAL_SECONDS = 0.1
+MAX_INTERVAL_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from gpustat_svc.errors import bad_request
-from gpustat_svc.node.settings import MAX_INTERVAL, MIN_INTERVAL
+from gpustat_svc.node.settings import MAX_INTERVAL_SECONDS, MIN_INTERVAL_SECONDS
 from gpustat_svc.telemetry.query import Query, parse_query
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest, WatchSnapshotsRequest
 
@@ -42,8 +42,8 @@ def parse_watch_snapshots(raw: bytes) -> tuple[Query, float | None, bool]:
     """Return the query of a WatchSnapshotsRequest, its interval in seconds and `changes_only`."""
     request = decode(WatchSnapshotsRequest, raw)
     interval = request.interval.ToNanoseconds() / 1e9 if request.HasField("interval") else None
-    if interval is not None and not MIN_INTERVAL <= interval <= MAX_INTERVAL:
-        allowed = f"from {MIN_INTERVAL:g}s to {MAX_INTERVAL:g}s"
+    if interval is not None and not MIN_INTERVAL_SECONDS <= interval <= MAX_INTERVAL_SECONDS:
+        allowed = f"from {MIN_INTERVAL_SECONDS:g}s to {MAX_INTERVAL_SECONDS:g}s"
         raise bad_request(f"interval is {interval:.10g}s; it must be {allowed}.")
     return parse_query(request.filter, request.fields), interval, request.changes_only
 

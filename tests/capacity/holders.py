@@ -48,7 +48,7 @@ class Holders(ExitStack):
             process=process,
         )
         call = self._stub.HoldLease(request, timeout=2 * TIMEOUT_SECONDS)
-        self.callback(call.cancel)  # And keeps it from being collected, which would cancel it.
+        self.callback(call.cancel)  # This also keeps the call from being garbage-collected.
         return call
 
     def granted(self, *size, **request):
@@ -79,7 +79,7 @@ def grant_of(call):
 
 
 def ending_of(call):
-    """Its status and code, which must be the next thing that it says."""
+    """Return the status and code of a call, which must end without another response."""
     try:
         response = next(call)
     except grpc.RpcError as error:

@@ -26,12 +26,12 @@ def chosen(response):
 
 def test_each_refusal_has_its_reason(machine, serve):
     machine.gpus = [numbered_gpu(number) for number in range(10)]
-    small, full, lost, faulty, banned, taken, unified, divided, hot, _well = machine.gpus
+    small, full, lost, faulty, prohibited, taken, unified, mig_parent, hot, _healthy = machine.gpus
     small.memory, full.memory = memory(4 * GIB), memory(used=75 * GIB)
-    faulty.remapped_rows, banned.compute_mode = (0, 0, 0, 1), PROHIBITED
+    faulty.remapped_rows, prohibited.compute_mode = (0, 0, 0, 1), PROHIBITED
     taken.compute_mode, unified.memory = EXCLUSIVE, Error.NOT_SUPPORTED
     machine.add_process(taken)
-    divided.enable_mig({0: Mig(uuid_of(20, "MIG"))})
+    mig_parent.enable_mig({0: Mig(uuid_of(20, "MIG"))})
     hot.throttle_mask, hot.memory = OVERHEATED, memory(used=GIB)
     machine.break_calls(Error.GPU_IS_LOST, lost)
     server = serve()
@@ -55,7 +55,7 @@ def test_each_refusal_has_its_reason(machine, serve):
     ]
 
 
-def test_it_packs_or_spreads_by_a_fresh_reading(machine, serve):
+def test_pack_and_spread_use_a_fresh_reading(machine, serve):
     client = serve("--interval", "1h").client
     client.snapshot()
     for gpu, used in zip(machine.gpus, (20, 60, 78, 0), strict=True):
@@ -65,7 +65,7 @@ def test_it_packs_or_spreads_by_a_fresh_reading(machine, serve):
     assert chosen(client.find_fit(8 * GIB, gpu_count=2, spread=True)) == [3, 0]
 
 
-def test_the_drivers_reserve_is_not_for_lease(machine, serve):
+def test_the_drivers_reserved_memory_cannot_be_leased(machine, serve):
     machine.gpus[0].memory = memory(15_360 * MIB, 450 * MIB)
     client = serve(CUDA_VISIBLE_DEVICES="0").client
     assert verdicts(client.find_fit(15_000 * MIB)) == ["TOO_SMALL"]
@@ -83,10 +83,10 @@ def test_two_replicas_are_not_two_gpus(machine, serve, kubelet):
 
 def test_a_whole_device_must_be_idle(machine, serve, kubelet):
     machine.gpus = [numbered_gpu(number) for number in range(6)]
-    computing, held, haunted, unlisted, desktop, old = machine.gpus
+    computing, held, foreign, unlisted, desktop, old = machine.gpus
     machine.add_process(computing, used=MIB, lists=("Compute", "Graphics"))
     kubelet.place("ml/train", held.uuid)
-    haunted.memory = memory(used=2 * GIB)  # By a process of another container.
+    foreign.memory = memory(used=2 * GIB)  # By a process of another container.
     machine.break_calls(Error.NO_PERMISSION, unlisted, "ComputeProcesses")
     desktop.memory = memory(used=GIB)
     machine.add_process(desktop, "Xorg", used=GIB, lists=("Graphics",))
@@ -110,7 +110,7 @@ def test_mig_devices_are_offered_on_request_and_siblings_share_an_account(machin
         assert verdicts(client.find_fit(allow_mig=True, devices=slots[1].uuid)) == ["BUSY"]
 
 
-def test_an_xid_takes_the_room_away_without_a_reading(machine, serve):
+def test_an_xid_zeroes_available_memory_before_the_next_reading(machine, serve):
     client = serve("--interval", "1h").client
     before = client.snapshot()
     machine.raise_xid(machine.gpus[0], 79)
@@ -129,13 +129,13 @@ def test_an_xid_takes_the_room_away_without_a_reading(machine, serve):
         ({"memory_bytes": 1, "filter": {"min_free_bytes": -1}}, "min_free_bytes is -1"),
     ],
 )
-def test_a_bad_demand(simulated, demand, cause):
+def test_an_invalid_demand_is_refused_with_its_cause(simulated, demand, cause):
     with channel_to(simulated.address) as channel, pytest.raises(Exception, match=cause) as error:
         GpuStatsStub(channel).FindFit(FindFitRequest(demand=demand))
     assert error.value.code() == StatusCode.INVALID_ARGUMENT
 
 
-def test_without_a_driver_there_is_no_verdict(machine, serve):
+def test_fit_and_leases_fail_without_a_driver(machine, serve):
     machine.uninstall()
     client = serve().client
     with pytest.raises(GpuStatsError) as error:
@@ -146,7 +146,7 @@ def test_without_a_driver_there_is_no_verdict(machine, serve):
     assert error.value.code == "NVML_NOT_FOUND"
 
 
-def test_the_command_waits_out_the_grace_period_and_says_yes_or_no(machine, serve):
+def test_the_fit_command_waits_for_the_grace_period_to_end(machine, serve):
     machine.gpus[0].memory = memory(used=79 * GIB)
     server = serve("--lease-grace", "2s")
     at = ("fit", "--server", server.address)

@@ -24,15 +24,15 @@ from gpustat_svc.v1.snapshot_pb2 import (
 USABLE = {"GPU-a": 12, "GPU-b": 8}
 GRACE = 3
 # 1 is the parent of 2 and 3, and 2 of 4. 3 and 5 are of one job, and nothing is known of 6.
-LINEAGES = {1: [1], 2: [2, 1], 3: [3, 1, "job"], 4: [4, 2, 1], 5: [5, "job"], 6: []}
+OWNERS = {1: [1], 2: [2, 1], 3: [3, 1, "job"], 4: [4, 2, 1], 5: [5, "job"], 6: []}
 
 
 def attribution_of(pid):
-    workload = Workload(slurm_job_id="1") if "job" in LINEAGES[pid] else None
-    return Attribution(tuple((owner,) for owner in LINEAGES[pid]), workload)
+    workload = Workload(slurm_job_id="1") if "job" in OWNERS[pid] else None
+    return Attribution(tuple((owner,) for owner in OWNERS[pid]), workload)
 
 
-ATTRIBUTIONS = {pid: attribution_of(pid) for pid in LINEAGES}
+ATTRIBUTIONS = {pid: attribution_of(pid) for pid in OWNERS}
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ class History:
         self.leases.start_grace_period()
         self.grace_ends = self.now + GRACE
 
-    def dial(self, caller, **details):
+    def call_server(self, caller, **details):
         demand = {"memory_bytes": caller.size, "gpu_count": caller.count}
         caller.request = parse_lease_request(HoldLeaseRequest(demand=demand, **details))
         caller.request.reservation.owner = caller.owner and (caller.owner,)
@@ -69,26 +69,24 @@ class History:
         caller.call.enter_context(self.leases.hold(caller.request))
 
     def step(self):
-        weights = {self.ask: 8, self.hang_up: 7, self.change_use: 8, self.wait_and_read: 12}
+        weights = {self.ask: 8, self.end_a_call: 7, self.change_use: 8, self.wait_and_read: 12}
         weights |= {self.lose_or_regain: 1, self.restart: 1}
         self.random.choices(list(weights), list(weights.values()))[0]()
 
     def ask(self):
         while len(self.callers) > 7:
-            self.hang_up()
+            self.end_a_call()
         choice = self.random.choice
         owner = choice([None, 1, 1, 2, 4, "job"])
         self.callers.append(Caller(choice([1, 2, 2, 3, 4, 7]), choice([1, 1, 1, 2]), owner))
-        self.dial(self.callers[-1], wait=choice([True, False]))
+        self.call_server(self.callers[-1], wait=choice([True, False]))
 
-    def hang_up(self):
+    def end_a_call(self):
         if self.callers:
             self.callers.pop(self.random.randrange(len(self.callers))).call.close()
 
     def change_use(self):
-        uuid, pid, size = (
-            self.random.choice([*of]) for of in (USABLE, LINEAGES, [0, 0, 0, 1, 2, 5])
-        )
+        uuid, pid, size = (self.random.choice([*of]) for of in (USABLE, OWNERS, [0, 0, 0, 1, 2, 5]))
         others = sum(self.use[uuid].values()) - self.use[uuid].get(pid, 0)
         self.use[uuid][pid] = min(size, USABLE[uuid] - others)
 
@@ -102,10 +100,12 @@ class History:
         self.known.clear()
         for caller in self.callers:
             id_, uuids = caller.request.id, caller.request.uuids
-            self.dial(caller, wait=True, reclaim={"id": id_, "uuids": uuids} if uuids else None)
-        if self.random.random() < 0.3:  # One who slept through an earlier restart.
+            self.call_server(
+                caller, wait=True, reclaim={"id": id_, "uuids": uuids} if uuids else None
+            )
+        if self.random.random() < 0.3:  # This holder missed an earlier restart.
             self.callers.append(Caller(7, 1, None))
-            self.dial(
+            self.call_server(
                 self.callers[-1], reclaim={"id": str(self.random.random()), "uuids": ["GPU-b"]}
             )
 
@@ -115,14 +115,14 @@ class History:
         held = [caller for caller in self.callers if caller in self.known]
         new = [caller for caller in self.callers if caller.request.uuids and caller not in held]
         # In the order of their grants: reclaims in the grace period, waiters, and then the rest.
-        for caller in sorted(new, key=lambda caller: not self.is_privileged(caller)):
+        for caller in sorted(new, key=lambda caller: not self.is_reclaim_in_grace(caller)):
             held.append(caller)
             self.check_grant(caller, held)
         self.known = set(held)
         for gpu in gpus:
             self.check_account(gpu, [caller for caller in held if gpu.uuid in caller.request.uuids])
 
-    def read(self, began=None):
+    def read(self, started_at=None):
         snapshot = Snapshot()
         for index, (uuid, usable) in enumerate(USABLE.items()):
             gpu = snapshot.gpus.add(index=index, uuid=uuid)
@@ -132,20 +132,18 @@ class History:
             for pid, size in self.use[uuid].items():
                 gpu.processes.add(pid=pid, used_bytes=size)
         ledger = Ledger(list(snapshot.gpus), ATTRIBUTIONS, Placements())
-        self.leases.apply(ledger, snapshot, began or self.now)
+        self.leases.apply(ledger, snapshot, started_at or self.now)
         ledger.write_sharing()
         return snapshot.gpus
 
-    def is_privileged(self, caller):
+    def is_reclaim_in_grace(self, caller):
         return bool(caller.request.reclaims) and caller.request.arrived_at < self.grace_ends
 
     def charge(self, uuid, holders):
-        """Summed by owner: each costs the greater of its leases and its use."""
+        """Return a GPU's committed memory: for each owner, the greater of its leases and use."""
         holders = [caller for caller in holders if uuid in caller.request.uuids]
         owners = {caller.owner for caller in holders}
-        payers = {
-            pid: next((o for o in lineage if o in owners), "") for pid, lineage in LINEAGES.items()
-        }
+        payers = {pid: next((o for o in chain if o in owners), "") for pid, chain in OWNERS.items()}
         return sum(
             max(
                 sum(caller.size for caller in holders if caller.owner == payer),
@@ -156,11 +154,11 @@ class History:
 
     def check_grant(self, caller, held):
         uuids = caller.request.uuids
-        self.grants[bool(caller.request.reclaims), self.is_privileged(caller)] += 1
+        self.grants[bool(caller.request.reclaims), self.is_reclaim_in_grace(caller)] += 1
         assert len(set(uuids)) == caller.count
         for uuid in uuids:
             assert sum(c.size for c in held if uuid in c.request.uuids) <= USABLE[uuid]
-            if not self.is_privileged(caller):
+            if not self.is_reclaim_in_grace(caller):
                 assert self.now >= self.grace_ends
                 assert uuid not in self.lost
                 assert self.charge(uuid, held) <= USABLE[uuid]
@@ -184,18 +182,18 @@ def test_no_grant_exceeds_what_is_available_and_no_byte_is_credited_twice(seed):
     assert min(history.grants.values()) > 10
 
 
-def test_a_reading_settles_only_what_happened_before_it_began():
+def test_a_reading_applies_only_requests_and_releases_from_before_its_start():
     history, holder, newcomer = History(0), Caller(12, 1, None), Caller(12, 1, None)
     history.now += 1
-    history.dial(holder)
-    history.read(began=history.now - 0.001)
+    history.call_server(holder)
+    history.read(started_at=history.now - 0.001)
     assert not holder.request.uuids
     history.read()
-    history.dial(newcomer, wait=True)
-    began = history.now = history.now + 1
+    history.call_server(newcomer, wait=True)
+    started_at = history.now = history.now + 1
     history.now += 1
     holder.call.close()  # It may have taken the memory just now, and kept it.
-    history.read(began)
+    history.read(started_at)
     assert not newcomer.request.uuids
     history.read()
     assert newcomer.request.uuids == holder.request.uuids == ("GPU-a",)

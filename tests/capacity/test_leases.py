@@ -23,7 +23,7 @@ ON_0, ON_1 = ({"devices": [index]} for index in "01")
 
 @pytest.fixture
 def start(machine, serve):
-    """A server on that many GPUs with 32 GiB to lease on each, and a way to call it."""
+    """Starts a server whose GPUs have 32 GiB each, and returns it with its `Holders`."""
     with ExitStack() as stack:
 
         def start(gpu_count=1, *arguments, **variables):
@@ -37,7 +37,7 @@ def start(machine, serve):
 
 
 def leases(server, index=0):
-    """Each one's GiB leased and used, then the GiB available."""
+    """Return the leased and used GiB of each lease on a GPU, and the GiB that are available."""
     sharing = server.fresh().gpus[index].sharing
     held = [(t.leased_bytes / GIB, t.used_bytes / GIB) for t in sharing.tenants if t.lease_holder]
     return held, sharing.available_bytes / GIB
@@ -48,7 +48,7 @@ def reasons(waiting):
 
 
 @pytest.mark.parametrize(("gpu_count", "replica_count"), [(1, 100), (2, 100), (1, 0)])
-def test_four_fit_on_each_gpu_and_the_next_waits_for_a_death(
+def test_four_leases_fit_on_each_gpu_and_the_next_waits_until_a_holder_dies(
     machine, start, kubelet, gpu_count, replica_count
 ):
     for gpu in machine.gpus:
@@ -57,11 +57,11 @@ def test_four_fit_on_each_gpu_and_the_next_waits_for_a_death(
     server, holders = start(gpu_count, "--kubelet-socket", kubelet.path)
     assert server.fresh().gpus[0].sharing.replica_count == replica_count
     processes = [holders.spawn(8000 * MIB) for _ in range(4 * gpu_count + 1)]
-    news = [process.stdout.readline().strip() for process in processes]
-    assert sorted(news) == ["1", *["granted"] * 4 * gpu_count]
+    lines = [process.stdout.readline().strip() for process in processes]
+    assert sorted(lines) == ["1", *["granted"] * 4 * gpu_count]
     assert [len(gpu.sharing.tenants) for gpu in server.fresh().gpus] == [4] * gpu_count
-    processes[news.index("granted")].kill()
-    assert "granted\n" in processes[news.index("1")].stdout
+    processes[lines.index("granted")].kill()
+    assert "granted\n" in processes[lines.index("1")].stdout
 
 
 def test_23_of_24_simultaneous_demands_fit(machine, start):
@@ -105,7 +105,7 @@ def test_a_waiter_holds_back_only_what_it_could_use(machine, start):
     assert holders.granted(GIB).lease.uuids == [uuid_of(2)]
 
 
-def test_what_could_never_fit_fails_at_once(machine, start):
+def test_a_demand_that_can_never_fit_fails_at_once(machine, start):
     server, holders = start(2)
     server.fresh()
     machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
@@ -113,13 +113,13 @@ def test_what_could_never_fit_fails_at_once(machine, start):
     assert holders.refused(GIB, gpu_count=3) == holders.refused(gpu_count=3) == NEVER
     assert holders.refused(GIB, filter={"min_free_bytes": 33 * GIB}) == NEVER
     assert holders.refused(GIB, filter={"devices": ["5"]}) == ("NOT_FOUND", "DEVICE_NOT_FOUND")
-    both = holders.waiting(GIB, gpu_count=2)  # It waits for a repair, and is in nobody's way.
+    both = holders.waiting(GIB, gpu_count=2)  # It needs a repair, so it holds nothing back.
     assert holders.granted(GIB, wait=False).lease.uuids == [uuid_of(0)]
     machine.repair()
     assert len(grant_of(both).uuids) == 2
 
 
-def test_what_a_gpu_will_never_tell_is_not_waited_for(machine, start):
+def test_a_demand_that_needs_an_unsupported_reading_fails_at_once(machine, start):
     gpu = machine.gpus[0]
     gpu.memory, gpu.memory_v2 = memory(15_360 * MIB, 450 * MIB), Error.NOT_SUPPORTED
     server, holders = start()
@@ -131,7 +131,7 @@ def test_what_a_gpu_will_never_tell_is_not_waited_for(machine, start):
     assert server.client.find_fit(GIB).fits
 
 
-def test_a_failed_memory_read_is_waited_out_and_an_idle_gpu_is_not_held_back(machine, start):
+def test_a_waiter_survives_a_failed_memory_read_and_holds_no_idle_gpu_back(machine, start):
     gpu = machine.gpus[0]
     gpu.memory = Error.UNKNOWN
     server, holders = start()
@@ -144,7 +144,7 @@ def test_a_failed_memory_read_is_waited_out_and_an_idle_gpu_is_not_held_back(mac
     assert grant_of(waiter)
 
 
-def test_a_holder_that_grows_during_a_reading_hides_nobodys_memory(machine, start):
+def test_memory_allocated_during_a_reading_does_not_hide_an_unlisted_process(machine, start):
     server, holders = start(1, "--interval", "1h", GPUSTAT_HOST_ROOT="/")
     gpu = machine.gpus[0]
     holders.granted(12 * GIB, process=identity.process_ref(os.getpid()))
@@ -153,7 +153,7 @@ def test_a_holder_that_grows_during_a_reading_hides_nobodys_memory(machine, star
     machine.save()
     eventually(lambda: leases(server) == ([(12, 12)], 4))
 
-    # The stranger is now unlisted, so only a second look at the memory can tell.
+    # From here on the other process is unlisted, so only a second read of the memory shows it.
     def take(gib):
         gpu.processes = [Process(os.getpid(), gib * GIB)]
         gpu.memory = memory(32 * GIB, 0, (16 + gib) * GIB)
@@ -169,7 +169,7 @@ def test_a_holder_that_grows_during_a_reading_hides_nobodys_memory(machine, star
             assert reading.result().gpus[0].sharing.available_bytes <= 4 * GIB
 
 
-def test_a_pod_may_take_whole_the_gpu_that_it_holds(machine, start, kubelet):
+def test_a_pod_can_lease_the_whole_gpu_that_the_kubelet_gave_it(machine, start, kubelet):
     kubelet.place("ml/train", uuid_of(0))
     run_pod(machine, machine.gpus[3], "train", UID, GIB)  # For its entries in /proc and the logs.
     (machine.directory / f"proc/{FIRST_PID}/stat").write_text("1 (a) b) S 0" + " 7" * 30)
@@ -192,7 +192,7 @@ def test_whole_and_exclusive_leases_leave_nothing(machine, start):
     eventually(lambda: server.client.find_fit().fits)
 
 
-def test_use_that_ends_lets_a_waiter_in_whatever_the_interval(machine, start):
+def test_freed_memory_goes_to_a_waiter_whatever_the_poll_interval(machine, start):
     machine.gpus[0].memory = memory(32 * GIB, 0, 30 * GIB)
     _server, holders = start(1, "--interval", "1h")
     waiter = holders.waiting(8 * GIB)
@@ -223,7 +223,7 @@ def test_use_counts_within_the_leases_of_the_nearest_owner(machine, start):
 
 
 @pytest.mark.parametrize("wrong", [{"boot_id": "other"}, {"pid_namespace": 1}, {"pid": 1 << 30}])
-def test_an_owner_that_cannot_be_verified_earns_no_credit(machine, start, wrong):
+def test_the_use_of_an_unverified_owner_counts_on_top_of_its_lease(machine, start, wrong):
     server, holders = start(GPUSTAT_HOST_ROOT="/")
     owner = identity.process_ref(os.getpid())
     owner.MergeFrom(type(owner)(**wrong))
@@ -241,7 +241,7 @@ def test_a_pod_may_own_a_lease_before_it_starts(machine, start):
     eventually(lambda: leases(server) == ([(8, 5)], 24))
 
 
-def test_a_fault_is_told_and_revokes_nothing(machine, start):
+def test_a_fault_is_sent_to_the_holder_and_does_not_end_the_lease(machine, start):
     server, holders = start(2)
     call = holders.granted(GIB, filter=ON_0)
     with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
@@ -266,7 +266,7 @@ def test_after_a_restart_reclaims_come_first(machine, start):
     assert server.stop() == 0
     assert ending_of(held) == ending_of(waiter) == ("UNAVAILABLE", "SHUTTING_DOWN")
 
-    machine.gpus[0].memory = memory(32 * GIB, 0, 20 * GIB)  # The holder is at work.
+    machine.gpus[0].memory = memory(32 * GIB, 0, 20 * GIB)  # The holder is using its lease.
     server, holders = start(1, "--lease-grace", "10m")
     assert holders.refused(GIB, wait=False) == ("RESOURCE_EXHAUSTED", "RECOVERING")
     assert reasons(holders.waiting(GIB).waiting) == ["RECOVERING"]
@@ -286,7 +286,7 @@ def test_a_late_reclaim_is_credited_with_its_own_use(machine, start):
     assert eventually(lambda: next(holders.call(24 * GIB, reclaim=lease, process=me)).granted.id)
 
 
-def test_a_reclaim_outlasts_a_driver_that_is_slow_to_come(machine, start, tmp_path):
+def test_a_reclaim_waits_through_an_outage(machine, start, tmp_path):
     (pause := tmp_path / "pause").touch()
     server, holders = start(1, "--pause-file", pause)
     call = holders.call(8 * GIB, reclaim={"id": "x", "uuids": [uuid_of(0)]})
@@ -296,7 +296,7 @@ def test_a_reclaim_outlasts_a_driver_that_is_slow_to_come(machine, start, tmp_pa
     assert leases(server)[1] == 24
 
 
-def test_a_reclaim_outlasts_a_gpu_that_has_yet_to_tell_its_uuid(machine, start):
+def test_a_reclaim_waits_for_a_gpu_whose_uuid_is_not_read_yet(machine, start):
     machine.break_calls(Error.UNKNOWN, machine.gpus[1])
     server, holders = start(2, "--lease-grace", "10m")
     call = holders.call(30 * GIB, reclaim={"id": "x", "uuids": [uuid_of(1)]})

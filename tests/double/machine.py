@@ -1,4 +1,4 @@
-"""A machine for the double to be. Any value may instead be an Error, for its call to return."""
+"""Describes the machine that the double imitates. An `Error` as a value makes its call fail."""
 
 import itertools
 import os
@@ -161,7 +161,7 @@ def numbered_gpu(number):
 
 
 class Machine:
-    """Lives in `directory`, which is also the host root. Changes take hold at `save`."""
+    """A node's GPUs and files, kept in `directory`. The double sees changes after `save`."""
 
     def __init__(self, directory, gpu_count=4):
         self.directory = directory
@@ -184,7 +184,7 @@ class Machine:
         self._library.symlink_to(library.build(**variant))
 
     def uninstall(self):
-        """Leaves an empty file, so that a real driver on this machine is not found instead."""
+        """Replace the library by an empty file, which hides any real driver on this machine."""
         self._library.unlink()
         self._library.touch()
 

@@ -15,7 +15,7 @@ static struct stat loaded;
 static char *contents;
 static struct hsearch_data rows;
 static void *handles;
-static volatile int poison; /* An error that only a new process is rid of. */
+static volatile int poison; /* Once set, every call of this process returns it. */
 
 const char *path_of(const char *file, char buffer[4096]) {
     snprintf(buffer, 4096, "%s/%s", getenv("NVML_DOUBLE"), file);

@@ -20,10 +20,10 @@ typedef struct {
     unsigned count;
 } Answer;
 
-/* Suffers any fault, then answers. A function without a line is NOT_SUPPORTED. */
+/* Applies the call's fault, if any, and then answers. A function without a line is NOT_SUPPORTED. */
 nvmlReturn_t ask(const char *device, const char *function, Answer *answer);
 
-/* A handle is the device's name, at an address that lasts. */
+/* Returns a handle, which is a pointer to a permanent copy of the device's name. */
 nvmlDevice_t handle_of(const char *device);
 
 const char *path_of(const char *file, char buffer[4096]);

@@ -35,13 +35,13 @@ OTHER = "11111111-2222-4333-8444-555555555555"
         ("", "", ""),
     ],
 )
-def test_cgroups(text, pod, job):
+def test_the_pod_and_job_are_read_from_the_cgroup_file(text, pod, job):
     workload = workload_of(text)
     assert (workload.pod_uid, workload.slurm_job_id) == (pod, job) if pod or job else not workload
 
 
 def tenants(device):
-    """Each one's replicas and GiB."""
+    """Return each tenant's replica count and used GiB, by its name."""
     return {
         t.workload.pod_name or t.workload.pod_uid or t.workload.slurm_job_id: (
             t.replica_count,
@@ -77,23 +77,23 @@ def test_each_tenant_has_its_own_figure_and_the_rest_is_unattributed(machine, se
     assert ["2", "8,192", "MiB", "pod", "ml/train"] in lines
 
 
-@pytest.mark.parametrize("doubt", ["no name", "no cgroup", "not listed", "no list", "no figure"])
-def test_even_a_sole_tenant_is_never_guessed_to_be_the_user(machine, serve, kubelet, doubt):
+@pytest.mark.parametrize("obstacle", ["no name", "no cgroup", "not listed", "no list", "no figure"])
+def test_unattributed_use_is_not_assigned_to_the_only_tenant(machine, serve, kubelet, obstacle):
     gpu = machine.gpus[0]
     gpu.memory = memory(used=4 * GIB)
     kubelet.place("ml/only", *replicas(gpu, 1))
-    if doubt == "no name":
+    if obstacle == "no name":
         run_pod(machine, gpu, "", UID, 4 * GIB)
-    elif doubt == "no cgroup":
+    elif obstacle == "no cgroup":
         machine.add_process(gpu, used=4 * GIB)
-    elif doubt == "no list":
+    elif obstacle == "no list":
         machine.break_calls(Error.NO_PERMISSION, gpu, "ComputeProcesses")
-    elif doubt == "no figure":
+    elif obstacle == "no figure":
         run_pod(machine, gpu, "only", UID, (1 << 64) - 1)
     server = serve("--kubelet-socket", kubelet.path)
-    expected = {"only": (1, None)} | ({UID: (0, 4)} if doubt == "no name" else {})
+    expected = {"only": (1, None)} | ({UID: (0, 4)} if obstacle == "no name" else {})
     eventually(lambda: tenants(server.fresh().gpus[0]) == expected)
-    assert server.fresh().gpus[0].sharing.unattributed_bytes == 4 * GIB * (doubt != "no name")
+    assert server.fresh().gpus[0].sharing.unattributed_bytes == 4 * GIB * (obstacle != "no name")
 
 
 def test_renamed_and_mig_resources_have_tenants(machine, serve, kubelet):
@@ -107,9 +107,9 @@ def test_renamed_and_mig_resources_have_tenants(machine, serve, kubelet):
     kubelet.place("ml/small", devices[0].uuid, resource="nvidia.com/mig-1g.5gb")
     server = serve("--kubelet-socket", kubelet.path)
     eventually(lambda: tenants(server.fresh().gpus[1].mig_devices[0]) == {"small": (1, 1)})
-    whole, divided = server.fresh().gpus[:2]
+    whole, mig_parent = server.fresh().gpus[:2]
     assert tenants(whole) == {"renamed": (1, 0)}
-    assert tenants(divided) == tenants(divided.mig_devices[1]) == {}
+    assert tenants(mig_parent) == tenants(mig_parent.mig_devices[1]) == {}
 
 
 def test_gke_and_dra_name_gpus_by_their_minor(machine, serve, kubelet):

@@ -1,4 +1,4 @@
-"""The double as real machines: what is served must be what nvidia-smi printed on them."""
+"""With the double loaded from a real machine's capture, snapshots must match nvidia-smi."""
 
 from xml.etree import ElementTree
 
@@ -8,7 +8,7 @@ from tests import smi
 from tests.double import captures
 from tests.harness import missing, run
 
-# Each with a few of its figures written out, lest the parser agree with itself on nothing.
+# A few figures of each capture are written out, so that a parser which finds nothing cannot pass.
 CAPTURES = {
     "h100-x8": (8, {"name": "NVIDIA H100 80GB HBM3", "power.limit_watts": 700}),
     "a100-40gb": (1, {"mig_enabled": False, "thermal.fan_percent": None}),

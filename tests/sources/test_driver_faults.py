@@ -1,4 +1,4 @@
-"""The whole driver fails. The cause is told, and readings resume on the same stream."""
+"""When the whole driver fails, the cause is reported, and readings resume on the same stream."""
 
 import signal
 
@@ -93,7 +93,7 @@ def test_a_driver_that_fails_from_the_start(machine, serve, fault, code, words):
     assert_recovery(server, stream)
 
 
-def test_without_a_library_it_says_why_and_serves_once_there_is_one(machine, serve):
+def test_a_missing_library_is_reported_until_it_is_installed(machine, serve):
     machine.uninstall()
     server = serve()
     stream = server.client.watch(on_disconnect=never_disconnects)
@@ -145,7 +145,7 @@ def test_no_worker_holds_a_driver_that_needs_reloading(machine, serve):
     eventually(lambda: not is_alive(worker))
 
 
-def test_the_pause_file_lets_go_of_the_driver(serve, tmp_path):
+def test_the_pause_file_releases_the_driver(serve, tmp_path):
     pause = tmp_path / "pause"
     pause.touch()
     server = serve("--pause-file", pause)
@@ -158,7 +158,7 @@ def test_the_pause_file_lets_go_of_the_driver(serve, tmp_path):
         assert_recovery(server, stream)
 
 
-def test_pausing_lets_go_of_a_hung_driver_too(machine, serve, tmp_path):
+def test_the_pause_file_releases_a_hung_driver(machine, serve, tmp_path):
     server = serve("--pause-file", tmp_path / "pause")
     stream = server.client.watch()
     first(stream, readable)

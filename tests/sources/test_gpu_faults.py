@@ -1,4 +1,4 @@
-"""One GPU fails. The others, and streams that were open, carry on."""
+"""When one GPU fails, the other GPUs and all open streams keep working."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def all_healthy(snapshot):
     return snapshot.summary.healthy_count == len(snapshot.gpus) > 0
 
 
-def test_a_hung_gpu_costs_the_others_nothing_and_recovers(machine, serve):
+def test_a_hung_gpu_does_not_delay_the_others_and_recovers(machine, serve):
     server = serve()
     stream = server.client.watch(interval=0.1)
     first(stream, all_healthy)
@@ -48,7 +48,7 @@ def test_a_gpu_that_only_a_new_process_can_read_comes_back(machine, serve):
     (worker,) = server.workers
     with machine.broken("wedge", machine.gpus[1], "PowerUsage"):
         (trial,) = eventually(lambda: set(server.workers) - {worker})
-        eventually(lambda: not is_alive(trial))  # It did no better.
+        eventually(lambda: not is_alive(trial))  # The new worker is stopped, as it reads no more.
         assert is_alive(worker)
     first(stream, lambda snapshot: not all_healthy(snapshot))
     first(stream, all_healthy)

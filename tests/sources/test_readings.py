@@ -64,7 +64,7 @@ def named(server):
         (Error.TIMEOUT, "TIMED_OUT"),
     ],
 )
-def test_any_failed_call_costs_only_its_own_fields(machine, serve, error, reason):
+def test_a_failed_call_makes_only_its_own_fields_missing(machine, serve, error, reason):
     gpu = machine.gpus[1]
     gpu.fan = 30
     server = serve()
@@ -80,7 +80,7 @@ def test_any_failed_call_costs_only_its_own_fields(machine, serve, error, reason
         setattr(gpu, answer, good)
 
 
-def test_an_impossible_figure_is_a_failed_one(machine, serve):
+def test_an_impossible_value_is_reported_as_a_failure(machine, serve):
     server = serve()
     impossible = [
         ("memory", (0, 0, 0, 0)),
@@ -115,7 +115,7 @@ def test_an_impossible_figure_is_a_failed_one(machine, serve):
         (Error.RESET_REQUIRED, "RECOVERY_REQUIRED"),
     ],
 )
-def test_a_failed_handle_lookup_spares_the_other_gpus(machine, serve, error, code):
+def test_a_failed_handle_lookup_does_not_affect_other_gpus(machine, serve, error, code):
     machine.break_calls(error, machine.gpus[2], "Handle")
     snapshot = serve().fresh()
     assert [(gpu.index, gpu.HasField("memory")) for gpu in snapshot.gpus] == [
@@ -227,7 +227,7 @@ def test_the_three_process_lists_are_merged(machine, serve, variant):
     assert missing(read)["processes.used_bytes"] == "UNSUPPORTED"
 
 
-def test_a_long_process_list_comes_whole(machine, serve):
+def test_a_long_process_list_is_complete(machine, serve):
     machine.gpus[0].processes = [Process(FIRST_PID + number) for number in range(150)]
     assert len(serve().fresh().gpus[0].processes) == 150
 
@@ -261,7 +261,7 @@ def test_a_real_process_is_named_only_in_the_hosts_pid_namespace(machine, serve)
     assert process.name == (Path("/proc/self/comm").read_text().strip() if on_host else "")
 
 
-def test_in_its_own_pid_namespace_no_process_gets_a_strangers_name(machine, serve):
+def test_in_a_pid_namespace_an_ambiguous_pid_gets_no_name(machine, serve):
     unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("This user cannot make a PID namespace.")

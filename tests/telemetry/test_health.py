@@ -10,7 +10,7 @@ HEALTHY, DEGRADED = pb.HEALTH_STATE_HEALTHY, pb.HEALTH_STATE_DEGRADED
 UNHEALTHY = pb.HEALTH_STATE_UNHEALTHY
 
 
-def verdict(snapshot, position=0):
+def health_of(snapshot, position=0):
     return snapshot.gpus[position].health.state, codes(snapshot.gpus[position])
 
 
@@ -36,10 +36,10 @@ def test_each_condition_comes_and_goes_with_its_cause(machine, serve):
         good = getattr(machine.gpus[0], answer)
         setattr(machine.gpus[0], answer, value)
         machine.save()
-        assert verdict(server.fresh()) == (state, conditions)
+        assert health_of(server.fresh()) == (state, conditions)
         setattr(machine.gpus[0], answer, good)
         machine.save()
-        assert verdict(server.fresh()) == (HEALTHY, [])
+        assert health_of(server.fresh()) == (HEALTHY, [])
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_each_condition_comes_and_goes_with_its_cause(machine, serve):
         ("recovery_action", 1, "RECOVERY_REQUIRED"),
     ],
 )
-def test_a_fault_outlasts_a_failure_of_the_call_that_shows_it(machine, serve, answer, value, code):
+def test_a_fault_stays_while_the_call_that_reports_it_fails(machine, serve, answer, value, code):
     setattr(machine.gpus[0], answer, value)
     server = serve()
     before = server.fresh()
@@ -64,14 +64,14 @@ def test_a_fault_outlasts_a_failure_of_the_call_that_shows_it(machine, serve, an
 @pytest.mark.parametrize(
     ("error", "code"), [(Error.TIMEOUT, "UNRESPONSIVE"), (Error.NO_PERMISSION, "ACCESS_DENIED")]
 )
-def test_a_gpu_that_tells_only_its_name_is_not_healthy(machine, serve, error, code):
+def test_a_gpu_that_reports_only_its_uuid_is_unhealthy(machine, serve, error, code):
     machine.break_calls(error, machine.gpus[0])
     for function in ("Handle", "UUID"):
         machine.break_calls("sleep 0", machine.gpus[0], function)
-    assert verdict(serve().fresh()) == (UNHEALTHY, [code])
+    assert health_of(serve().fresh()) == (UNHEALTHY, [code])
 
 
-def test_a_call_that_comes_to_fail_in_another_way_is_no_reset(machine, serve):
+def test_a_different_error_from_the_same_call_is_not_taken_for_a_reset(machine, serve):
     server = serve()
     server.fresh()
     machine.raise_xid(machine.gpus[0], 79)
@@ -82,7 +82,7 @@ def test_a_call_that_comes_to_fail_in_another_way_is_no_reset(machine, serve):
 
 
 @pytest.mark.parametrize("fault", ["hang", Error.GPU_IS_LOST], ids=["hung", "lost"])
-def test_an_xid_is_heard_however_long_no_gpu_answers(machine, serve, fault):
+def test_an_xid_is_received_during_a_long_outage(machine, serve, fault):
     del machine.gpus[1:]
     server = serve(patch=patches.replace_hung_workers_at_once)
     stream = server.client.watch()
@@ -92,7 +92,7 @@ def test_an_xid_is_heard_however_long_no_gpu_answers(machine, serve, fault):
         eventually(lambda: seen.update(server.workers) or len(seen) >= 3)
         machine.raise_xid(machine.gpus[0], 79)
         first(stream, lambda snapshot: xids(snapshot) == [79])
-    assert verdict(eventually(server.fresh)) == (UNHEALTHY, ["XID_79"])
+    assert health_of(eventually(server.fresh)) == (UNHEALTHY, ["XID_79"])
     eventually(lambda: len(server.workers) == 1)
 
 
@@ -105,7 +105,7 @@ def test_a_fatal_xid_is_sent_at_once_and_takes_the_gpu_out_of_filters(machine, s
 
     machine.raise_xid(machine.gpus[0], 79)
     after = next(everything)
-    assert verdict(after) == (UNHEALTHY, ["XID_79"])
+    assert health_of(after) == (UNHEALTHY, ["XID_79"])
     assert (after.sequence, after.sample_time) == (before.sequence + 1, before.sample_time)
     assert [gpu.index for gpu in next(healthy).gpus] == [1, 2, 3]
 
@@ -118,7 +118,7 @@ def test_an_xid_arrives_during_a_hang(machine, serve, everywhere):
     machine.break_calls("hang", None if everywhere else machine.gpus[0])
     first(stream, lambda s: not s.gpus[0].HasField("memory"))
     machine.raise_xid(machine.gpus[0], 119)
-    assert verdict(first(stream, lambda s: "XID_119" in codes(s.gpus[0])))[0] == UNHEALTHY
+    assert health_of(first(stream, lambda s: "XID_119" in codes(s.gpus[0])))[0] == UNHEALTHY
 
 
 @pytest.mark.parametrize("sign", ["energy", "recovery action"])
@@ -132,7 +132,7 @@ def test_a_fatal_xid_outlives_the_worker_and_clears_at_a_reset(machine, serve, s
     worker.kill()
     gpu.millijoules += 5000
     machine.save()
-    assert verdict(eventually(server.fresh)) == (UNHEALTHY, ["XID_48"])
+    assert health_of(eventually(server.fresh)) == (UNHEALTHY, ["XID_48"])
     assert server.workers != [worker]
 
     if sign == "energy":
@@ -140,11 +140,11 @@ def test_a_fatal_xid_outlives_the_worker_and_clears_at_a_reset(machine, serve, s
     else:
         gpu.recovery_action = 1
         machine.save()
-        assert verdict(server.fresh()) == (UNHEALTHY, ["RECOVERY_REQUIRED", "XID_48"])
+        assert health_of(server.fresh()) == (UNHEALTHY, ["RECOVERY_REQUIRED", "XID_48"])
         gpu.recovery_action = 0
     machine.save()
     snapshot = server.fresh()
-    assert (verdict(snapshot), xids(snapshot)) == ((HEALTHY, []), [48])
+    assert (health_of(snapshot), xids(snapshot)) == ((HEALTHY, []), [48])
 
 
 def test_which_xids_are_fatal_is_a_setting(machine, serve):
@@ -157,7 +157,7 @@ def test_which_xids_are_fatal_is_a_setting(machine, serve):
     assert xids(snapshot, 1) == [31]
 
 
-def test_a_hidden_gpus_xid_leaves_no_trace(machine, serve):
+def test_an_xid_on_a_hidden_gpu_is_neither_published_nor_logged(machine, serve):
     server = serve("--interval", "1h", CUDA_VISIBLE_DEVICES="0")
     stream = server.client.watch()
     before = next(stream)
@@ -168,7 +168,7 @@ def test_a_hidden_gpus_xid_leaves_no_trace(machine, serve):
     assert "XID_79" not in server.log
 
 
-def hear(health, code, seconds):
+def add_xid(health, code, seconds):
     xid = pb.Xid(code=code)
     xid.event_time.FromSeconds(seconds)
     return health.add_xid(xid)
@@ -181,8 +181,8 @@ def state_at(health, seconds):
 
 def test_other_xids_degrade_for_ten_minutes_after_the_last():
     health = GpuHistory(FATAL_XIDS)
-    hear(health, 94, 0)
-    hear(health, 94, 100)
+    add_xid(health, 94, 0)
+    add_xid(health, 94, 100)
     assert [state_at(health, seconds) for seconds in (101, 699, 700)] == [
         DEGRADED,
         DEGRADED,
@@ -192,13 +192,13 @@ def test_other_xids_degrade_for_ten_minutes_after_the_last():
 
 def test_time_alone_never_clears_a_fatal_xid():
     health = GpuHistory(FATAL_XIDS)
-    hear(health, 79, 0)
+    add_xid(health, 79, 0)
     assert state_at(health, 365 * 86400) == UNHEALTHY
 
 
-def test_a_storm_of_one_xid_is_news_once_a_second():
+def test_repeats_of_one_xid_count_once_a_second():
     health = GpuHistory(FATAL_XIDS)
-    assert [hear(health, 31, second) for second in (0, 0, 0, 1, 1)] == [
+    assert [add_xid(health, 31, second) for second in (0, 0, 0, 1, 1)] == [
         True,
         False,
         False,

@@ -13,12 +13,12 @@ class Reads:
     """Reads that end when the test says so."""
 
     def __init__(self):
-        self.began = asyncio.Queue()
+        self.started_at = asyncio.Queue()
         self.end = asyncio.Semaphore(0)
         self.cache = SingleFlight()
 
-    async def read(self, began):
-        self.began.put_nowait(began)
+    async def read(self, started_at):
+        self.started_at.put_nowait(started_at)
         await self.end.acquire()
 
 
@@ -30,25 +30,25 @@ async def reads():
     task.cancel()
 
 
-async def test_a_read_in_flight_serves_only_those_it_is_new_enough_for(reads):
+async def test_a_read_in_flight_serves_only_callers_for_whom_it_is_recent_enough(reads):
     reads.cache.request()
-    began = await reads.began.get()
-    content, demanding = reads.cache.wait(began), reads.cache.wait(began + 1e-6)
+    started_at = await reads.started_at.get()
+    content, demanding = reads.cache.wait(started_at), reads.cache.wait(started_at + 1e-6)
     reads.end.release()
     await content
-    assert await reads.began.get() >= began + MIN_SPACING_SECONDS
+    assert await reads.started_at.get() >= started_at + MIN_SPACING_SECONDS
     assert not demanding.done()
     reads.end.release()
     await demanding
 
 
-async def test_a_caller_that_leaves_cancels_nothing(reads):
+async def test_a_cancelled_caller_does_not_cancel_the_read(reads):
     leaving, staying = reads.cache.wait(0), reads.cache.wait(0)
-    await reads.began.get()
+    await reads.started_at.get()
     leaving.cancel()
     reads.end.release()
     await staying
-    assert reads.began.empty()
+    assert reads.started_at.empty()
 
 
 async def test_callers_who_want_new_readings_share_them(serve):

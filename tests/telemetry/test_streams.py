@@ -1,4 +1,4 @@
-"""Which snapshots a stream gets. The clock is the test's, except in the last two."""
+"""Which snapshots a stream gets. Only the last two tests use a real server and clock."""
 
 import asyncio
 import itertools
@@ -32,8 +32,8 @@ async def waiting(stream):
     )
 
 
-async def sent(query, pace, publications, period=1.0):
-    stream = Stream(query, pace, next(publications))
+async def sent(query, options, publications, period=1.0):
+    stream = Stream(query, options, next(publications))
     numbers = [await waiting(stream)]
     for publication in publications:
         stream.offer(publication, period / 2)
@@ -47,8 +47,8 @@ async def test_the_interval_is_kept_on_average_despite_jitter():
     assert len(await sent(Query(), StreamOptions(1.5), readings(301))) == 201
 
 
-async def test_a_change_of_health_is_sent_at_once_but_only_to_those_it_concerns():
-    def sicken(tick, gpus):
+async def test_a_change_of_health_is_sent_at_once_to_the_streams_that_list_the_gpu():
+    def make_unhealthy(tick, gpus):
         if 2 <= tick < 4:
             gpus[1].health.state = HEALTH_STATE_UNHEALTHY
 
@@ -57,7 +57,7 @@ async def test_a_change_of_health_is_sent_at_once_but_only_to_those_it_concerns(
         (Query(healthy_only=True), [0, 2, 4]),
         (Query(devices=("0",)), [0]),
     ]:
-        assert await sent(query, StreamOptions(60.0), readings(6, change=sicken)) == wanted
+        assert await sent(query, StreamOptions(60.0), readings(6, change=make_unhealthy)) == wanted
 
 
 async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat():
@@ -65,8 +65,8 @@ async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat
         gpus[0].thermal.gpu_celsius = tick
         gpus[0].memory.used_bytes = 1 if tick >= 5 else 0
 
-    query, pace = Query(fields=("memory",)), StreamOptions(1.0, changes_only=True)
-    assert await sent(query, pace, readings(70, change=warm)) == [0, 5, 35, 65]
+    query, options = Query(fields=("memory",)), StreamOptions(1.0, changes_only=True)
+    assert await sent(query, options, readings(70, change=warm)) == [0, 5, 35, 65]
 
 
 async def test_a_stream_that_is_not_read_holds_only_the_latest():
@@ -92,7 +92,7 @@ def test_a_stream_speeds_the_poller_up(serve):
     assert times == sorted(set(times))
 
 
-def test_changes_only_passes_over_readings_that_change_nothing(machine, serve):
+def test_changes_only_skips_readings_that_change_nothing(machine, serve):
     server = serve()
     stream = server.client.watch(interval=0.1, changes_only=True, fields="thermal")
     next(stream)

@@ -87,7 +87,7 @@ def test_the_rule_is_an_option(serve):
     ("function", "instances"),
     [("ComputeInstanceId", [(1, 0), (1, 1)]), ("GpuInstanceId", [(0, 0), (2, 0)])],
 )
-def test_an_unknown_instance_id_does_not_pass_for_a_hidden_siblings(
+def test_an_unknown_instance_id_does_not_reveal_a_hidden_mig_device(
     machine, serve, function, instances
 ):
     theirs, ours = (Mig(uuid_of(n, "MIG"), instance) for n, instance in enumerate(instances))
@@ -106,7 +106,7 @@ def test_an_unknown_instance_id_does_not_pass_for_a_hidden_siblings(
     assert missing(server.fresh().gpus[0])["processes"] == "FAILED"
 
 
-def test_a_latecomer_is_not_shown_for_an_index_that_was_never_its_own(machine, serve):
+def test_a_synthetic_index_does_not_make_a_gpu_visible(machine, serve):
     gpus = list(machine.gpus)
     del machine.gpus[2]
     server = serve(CUDA_VISIBLE_DEVICES="0,3")
@@ -116,7 +116,7 @@ def test_a_latecomer_is_not_shown_for_an_index_that_was_never_its_own(machine, s
     assert [gpu.index for gpu in server.fresh().gpus] == [0]
 
 
-def test_a_gpu_that_was_nameless_at_start_keeps_its_index_while_others_come_and_go(machine, serve):
+def test_a_gpu_unreadable_at_start_keeps_its_index_while_others_come_and_go(machine, serve):
     gpus = list(machine.gpus)
     with machine.broken(Error.GPU_IS_LOST, gpus[1], "Handle"):
         server = serve(CUDA_VISIBLE_DEVICES="1,4")

@@ -68,7 +68,7 @@ def finding_codes(*arguments, **details):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_each_rule(value, lenient, cuda):
+def test_each_rule_selects_the_expected_gpus(value, lenient, cuda):
     assert (ids(value, "lenient"), ids(value, "cuda")) == (lenient, cuda)
     assert ("RULES_DISAGREE" in finding_codes(value, "cuda")) == (set(lenient) != set(cuda))
 
@@ -129,7 +129,7 @@ def test_lenient_shows_just_what_is_named_in_the_order_named(entries, separator)
 
 
 @given(distinct_indices, st.booleans(), rules)
-def test_a_well_formed_value_means_the_same_to_both_and_draws_no_warning(indices, by_uuid, rule):
+def test_both_rules_agree_on_a_valid_value_without_a_warning(indices, by_uuid, rule):
     value = ",".join(UUIDS[index] if by_uuid else str(index) for index in indices)
     assert (ids(value, rule), finding_codes(value, rule)) == (indices, [])
 
