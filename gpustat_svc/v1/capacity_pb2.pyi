@@ -29,22 +29,25 @@ class _PlacementEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     PLACEMENT_UNSPECIFIED: _Placement.ValueType  # 0
     """The same as PLACEMENT_PACK."""
     PLACEMENT_PACK: _Placement.ValueType  # 1
-    """The fullest devices that fit, keeping others whole."""
+    """The fullest devices that fit, so that others stay empty."""
     PLACEMENT_SPREAD: _Placement.ValueType  # 2
     """The emptiest devices."""
 
-class Placement(_Placement, metaclass=_PlacementEnumTypeWrapper): ...
+class Placement(_Placement, metaclass=_PlacementEnumTypeWrapper):
+    """Which devices are chosen when more of them fit than are needed."""
 
 PLACEMENT_UNSPECIFIED: Placement.ValueType  # 0
 """The same as PLACEMENT_PACK."""
 PLACEMENT_PACK: Placement.ValueType  # 1
-"""The fullest devices that fit, keeping others whole."""
+"""The fullest devices that fit, so that others stay empty."""
 PLACEMENT_SPREAD: Placement.ValueType  # 2
 """The emptiest devices."""
 global___Placement = Placement
 
 @typing.final
 class Demand(google.protobuf.message.Message):
+    """What a job needs: an amount of memory on each of some devices, or whole devices."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
@@ -54,11 +57,11 @@ class Demand(google.protobuf.message.Message):
     PLACEMENT_FIELD_NUMBER: builtins.int
     ALLOW_MIG_FIELD_NUMBER: builtins.int
     memory_bytes: builtins.int
-    """Needed on each device; above zero."""
+    """The memory needed on each device. It must be above zero."""
     whole_device: builtins.bool
-    """Idle devices, shared with nobody. Needs no memory reading."""
+    """Asks for idle devices that are shared with nobody. This works without a memory reading."""
     gpu_count: builtins.int
-    """Distinct devices. Unset means one."""
+    """The number of distinct devices. Unset means one."""
     placement: global___Placement.ValueType
     allow_mig: builtins.bool
     """A demand for one device may be given a MIG device."""
@@ -85,6 +88,8 @@ global___Demand = Demand
 
 @typing.final
 class Verdict(google.protobuf.message.Message):
+    """Whether a demand fits on one device."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     UUID_FIELD_NUMBER: builtins.int
@@ -96,7 +101,7 @@ class Verdict(google.protobuf.message.Message):
     fits: builtins.bool
     available_bytes: builtins.int
     code: builtins.str
-    """Why it does not fit. Stable, such as TOO_SMALL, BUSY, UNHEALTHY, QUEUED or RECOVERING."""
+    """A stable code for why the demand does not fit, such as TOO_SMALL, BUSY or UNHEALTHY."""
     message: builtins.str
     def __init__(
         self,
@@ -118,7 +123,7 @@ global___Verdict = Verdict
 
 @typing.final
 class ProcessRef(google.protobuf.message.Message):
-    """A process, named so that the server can tell whether it is on its host."""
+    """Identifies a process well enough for the server to tell whether it is on the same host."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -127,9 +132,9 @@ class ProcessRef(google.protobuf.message.Message):
     BOOT_ID_FIELD_NUMBER: builtins.int
     pid: builtins.int
     pid_namespace: builtins.int
-    """The inode of its /proc/self/ns/pid."""
+    """The inode of the process's /proc/self/ns/pid."""
     boot_id: builtins.str
-    """Its /proc/sys/kernel/random/boot_id."""
+    """The content of /proc/sys/kernel/random/boot_id on the process's host."""
     def __init__(
         self,
         *,
@@ -143,12 +148,14 @@ global___ProcessRef = ProcessRef
 
 @typing.final
 class Waiting(google.protobuf.message.Message):
+    """The state of a lease request that is in the queue."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POSITION_FIELD_NUMBER: builtins.int
     VERDICTS_FIELD_NUMBER: builtins.int
     position: builtins.int
-    """1 is next."""
+    """The place in the queue, where 1 is the front."""
     @property
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]: ...
     def __init__(
@@ -163,7 +170,7 @@ global___Waiting = Waiting
 
 @typing.final
 class Lease(google.protobuf.message.Message):
-    """A promise among the service's clients. The driver enforces nothing."""
+    """A reservation of GPU memory. It binds the service's clients, but the driver does not enforce it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -172,16 +179,16 @@ class Lease(google.protobuf.message.Message):
     ATTRIBUTED_FIELD_NUMBER: builtins.int
     FAULTS_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """Known only to the holder."""
+    """A secret that only the holder knows. It is needed to reclaim the lease."""
     attributed: builtins.bool
-    """The owner's use counts within the lease. Otherwise it counts on top."""
+    """True if the memory that the owner uses counts within the lease, and not on top of it."""
     @property
     def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Joined with commas, a value for CUDA_VISIBLE_DEVICES."""
+        """The leased devices. Joined with commas, they are a value for CUDA_VISIBLE_DEVICES."""
 
     @property
     def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.snapshot_pb2.Condition]:
-        """What is wrong with its devices now. A lease is never revoked for that."""
+        """What is wrong with the leased devices now. A fault never ends a lease."""
 
     def __init__(
         self,

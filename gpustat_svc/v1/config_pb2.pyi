@@ -29,22 +29,22 @@ class _SharingStrategy:
 class _SharingStrategyEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SharingStrategy.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     SHARING_STRATEGY_UNSPECIFIED: _SharingStrategy.ValueType  # 0
-    """Nothing on this node says."""
+    """The node has no source of this information."""
     SHARING_STRATEGY_NONE: _SharingStrategy.ValueType  # 1
     SHARING_STRATEGY_TIME_SLICING: _SharingStrategy.ValueType  # 2
     SHARING_STRATEGY_MPS: _SharingStrategy.ValueType  # 3
     SHARING_STRATEGY_UNKNOWN: _SharingStrategy.ValueType  # 4
-    """Shared, but no source says how."""
+    """Devices are shared, but no source says how."""
 
 class SharingStrategy(_SharingStrategy, metaclass=_SharingStrategyEnumTypeWrapper): ...
 
 SHARING_STRATEGY_UNSPECIFIED: SharingStrategy.ValueType  # 0
-"""Nothing on this node says."""
+"""The node has no source of this information."""
 SHARING_STRATEGY_NONE: SharingStrategy.ValueType  # 1
 SHARING_STRATEGY_TIME_SLICING: SharingStrategy.ValueType  # 2
 SHARING_STRATEGY_MPS: SharingStrategy.ValueType  # 3
 SHARING_STRATEGY_UNKNOWN: SharingStrategy.ValueType  # 4
-"""Shared, but no source says how."""
+"""Devices are shared, but no source says how."""
 global___SharingStrategy = SharingStrategy
 
 class _SharingSource:
@@ -54,7 +54,7 @@ class _SharingSource:
 class _SharingSourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_SharingSource.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     SHARING_SOURCE_UNSPECIFIED: _SharingSource.ValueType  # 0
-    """Nothing on this node says."""
+    """The node has no source of this information."""
     SHARING_SOURCE_KUBELET: _SharingSource.ValueType  # 1
     SHARING_SOURCE_PLUGIN_CONFIG: _SharingSource.ValueType  # 2
     SHARING_SOURCE_NODE_LABELS: _SharingSource.ValueType  # 3
@@ -63,7 +63,7 @@ class SharingSource(_SharingSource, metaclass=_SharingSourceEnumTypeWrapper):
     """Where replica counts came from, most trusted first."""
 
 SHARING_SOURCE_UNSPECIFIED: SharingSource.ValueType  # 0
-"""Nothing on this node says."""
+"""The node has no source of this information."""
 SHARING_SOURCE_KUBELET: SharingSource.ValueType  # 1
 SHARING_SOURCE_PLUGIN_CONFIG: SharingSource.ValueType  # 2
 SHARING_SOURCE_NODE_LABELS: SharingSource.ValueType  # 3
@@ -71,6 +71,8 @@ global___SharingSource = SharingSource
 
 @typing.final
 class Server(google.protobuf.message.Message):
+    """The server's own settings and state."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     VERSION_FIELD_NUMBER: builtins.int
@@ -83,7 +85,7 @@ class Server(google.protobuf.message.Message):
     version: builtins.str
     simulated: builtins.bool
     boot_id: builtins.str
-    """Its /proc/sys/kernel/random/boot_id, by which a client can tell that it is on the same host."""
+    """The host's /proc/sys/kernel/random/boot_id, so a client can tell whether it is on that host."""
     @property
     def listen_addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -112,6 +114,8 @@ global___Server = Server
 
 @typing.final
 class GpuFiltering(google.protobuf.message.Message):
+    """How the server's CUDA_VISIBLE_DEVICES limits the GPUs that it shows."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CUDA_VISIBLE_DEVICES_FIELD_NUMBER: builtins.int
@@ -123,20 +127,20 @@ class GpuFiltering(google.protobuf.message.Message):
     NVIDIA_VISIBLE_DEVICES_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     cuda_visible_devices: builtins.str
-    """Unset when the variable is; empty is a value, and hides every GPU."""
+    """Unset if the variable is unset. An empty value hides every GPU."""
     filtering_active: builtins.bool
     total_system_gpus: builtins.int
     """Unset until the driver has been read."""
     visible_gpu_count: builtins.int
     nvidia_visible_devices: builtins.str
-    """Reported, never applied: the container runtime has done that."""
+    """This variable is only reported, because the container runtime has already applied it."""
     @property
     def visible_gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The GPUs served, in the variable's order."""
 
     @property
     def cuda_gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Those of them that a CUDA program would see with the same value, in ordinal order."""
+        """Those of the served GPUs that a CUDA program would see with the same value, in ordinal order."""
 
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]: ...
@@ -169,6 +173,8 @@ global___GpuFiltering = GpuFiltering
 
 @typing.final
 class Cdi(google.protobuf.message.Message):
+    """The node's Container Device Interface specs."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SPEC_DIRS_FIELD_NUMBER: builtins.int
@@ -177,7 +183,7 @@ class Cdi(google.protobuf.message.Message):
     FINDINGS_FIELD_NUMBER: builtins.int
     @property
     def spec_dirs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Later ones win."""
+        """A spec in a later directory overrides one in an earlier directory."""
 
     @property
     def specs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CdiSpec]: ...
@@ -201,6 +207,8 @@ global___Cdi = Cdi
 
 @typing.final
 class CdiSpec(google.protobuf.message.Message):
+    """One spec file."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PATH_FIELD_NUMBER: builtins.int
@@ -230,17 +238,19 @@ global___CdiSpec = CdiSpec
 
 @typing.final
 class CdiDevice(google.protobuf.message.Message):
+    """One device that a spec defines."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
     SPEC_PATH_FIELD_NUMBER: builtins.int
     UUIDS_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Qualified, such as nvidia.com/gpu=0."""
+    """The qualified name, such as nvidia.com/gpu=0."""
     spec_path: builtins.str
     @property
     def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The GPUs or MIG devices behind it."""
+        """The GPUs or MIG devices that it gives to a container."""
 
     def __init__(
         self,
@@ -266,9 +276,9 @@ class Runtime(google.protobuf.message.Message):
     name: builtins.str
     """runc, crun or runsc."""
     release: builtins.str
-    """For runsc, such as 20260520.0."""
+    """The release of runsc, such as 20260520.0."""
     rootfs_type: builtins.str
-    """Such as erofs, on which runsc skips hooks."""
+    """The type of the root file system. runsc skips hooks on erofs."""
     @property
     def supported_drivers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What `runsc nvproxy list-supported-drivers` prints."""
@@ -287,7 +297,7 @@ global___Runtime = Runtime
 
 @typing.final
 class Injection(google.protobuf.message.Message):
-    """What injection added."""
+    """What injecting CDI devices added to a container's config."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -358,7 +368,7 @@ global___Hook = Hook
 
 @typing.final
 class TimeSlicing(google.protobuf.message.Message):
-    """Of the visible GPUs."""
+    """How the visible GPUs are advertised to Kubernetes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -370,11 +380,11 @@ class TimeSlicing(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
     active: builtins.bool
-    """Some resource has more than one replica."""
+    """True if some resource has more than one replica."""
     strategy: global___SharingStrategy.ValueType
     physical_gpu_count: builtins.int
     advertised_device_count: builtins.int
-    """What a scheduler sees."""
+    """The number of devices that a scheduler sees, in which each replica counts."""
     source: global___SharingSource.ValueType
     @property
     def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SharedResource]: ...
@@ -404,18 +414,20 @@ global___TimeSlicing = TimeSlicing
 
 @typing.final
 class SharedResource(google.protobuf.message.Message):
+    """One Kubernetes resource, and the devices that it stands for."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
     UUIDS_FIELD_NUMBER: builtins.int
     REPLICA_COUNT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """As advertised, such as nvidia.com/gpu.shared."""
+    """The advertised name, such as nvidia.com/gpu.shared."""
     replica_count: builtins.int
-    """For each of them."""
+    """The number of replicas of each device."""
     @property
     def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The GPUs or MIG devices behind it."""
+        """The GPUs or MIG devices that are advertised under this name."""
 
     def __init__(
         self,

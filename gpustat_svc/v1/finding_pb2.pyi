@@ -48,7 +48,7 @@ class Finding(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     FIX_FIELD_NUMBER: builtins.int
     code: builtins.str
-    """Stable, such as NVML_NOT_FOUND."""
+    """A stable code, such as NVML_NOT_FOUND."""
     severity: global___Severity.ValueType
     subject: builtins.str
     """The file, device or value concerned."""

@@ -179,7 +179,7 @@ class PreviewInjectionRequest(google.protobuf.message.Message):
     oci_config_json: builtins.str
     """An OCI config.json. Empty means a blank one."""
     check_only: builtins.bool
-    """The config has had its injection: check it, and change nothing."""
+    """Only check a config into which the devices have already been injected."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Qualified names, such as nvidia.com/gpu=0. The config's cdi.k8s.io/ annotations add to them."""
@@ -261,7 +261,7 @@ class FindFitResponse(google.protobuf.message.Message):
 
     @property
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.capacity_pb2.Verdict]:
-        """One for each candidate."""
+        """One for each device that the demand's filter names."""
 
     def __init__(
         self,
@@ -296,15 +296,15 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
     @property
     def process(self) -> gpustat_svc.v1.capacity_pb2.ProcessRef:
-        """With its descendants."""
+        """A process and its descendants."""
 
     @property
     def workload(self) -> gpustat_svc.v1.snapshot_pb2.Workload:
-        """It need not have started."""
+        """A pod or Slurm job, which need not have started yet."""
 
     @property
     def reclaim(self) -> gpustat_svc.v1.capacity_pb2.Lease:
-        """A lease from a call that broke: asks for its devices again. ABORTED if they are gone."""
+        """Asks again for the lease of a call that broke. ABORTED if its devices are no longer free."""
 
     def __init__(
         self,
@@ -330,11 +330,11 @@ class HoldLeaseResponse(google.protobuf.message.Message):
     GRANTED_FIELD_NUMBER: builtins.int
     @property
     def waiting(self) -> gpustat_svc.v1.capacity_pb2.Waiting:
-        """At most once a second."""
+        """Sent at most once a second."""
 
     @property
     def granted(self) -> gpustat_svc.v1.capacity_pb2.Lease:
-        """Sent again when its faults change."""
+        """Sent when the lease is granted, and again whenever its faults change."""
 
     def __init__(
         self,

@@ -137,6 +137,8 @@ global___GpuFilter = GpuFilter
 
 @typing.final
 class Snapshot(google.protobuf.message.Message):
+    """The state of the node's visible GPUs at one time."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEQUENCE_FIELD_NUMBER: builtins.int
@@ -159,9 +161,9 @@ class Snapshot(google.protobuf.message.Message):
     driver_version: builtins.str
     cuda_version: builtins.str
     simulated: builtins.bool
-    """The figures are made up."""
+    """True if the node is simulated, so that no figure is real."""
     filtering_active: builtins.bool
-    """The server's CUDA_VISIBLE_DEVICES may be hiding GPUs."""
+    """True if the server's CUDA_VISIBLE_DEVICES is set, and so may hide GPUs."""
     waiter_count: builtins.int
     """The length of the whole queue."""
     @property
@@ -178,7 +180,7 @@ class Snapshot(google.protobuf.message.Message):
 
     @property
     def summary(self) -> global___Summary:
-        """Over the GPUs above."""
+        """Totals over the GPUs above."""
 
     @property
     def server_start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -290,7 +292,7 @@ class Gpu(google.protobuf.message.Message):
     compute_mode: global___ComputeMode.ValueType
     mig_enabled: builtins.bool
     vgpu_licensed: builtins.bool
-    """Some vGPU feature has a licence. False, too, where none needs one."""
+    """True if some vGPU feature has a licence. It is also false where none is needed."""
     @property
     def health(self) -> global___Health: ...
     @property
@@ -442,7 +444,7 @@ class Power(google.protobuf.message.Message):
     draw_watts: builtins.float
     limit_watts: builtins.float
     energy_joules: builtins.float
-    """Since the driver loaded."""
+    """Counted since the driver was loaded."""
     def __init__(
         self,
         *,
@@ -527,7 +529,7 @@ class ErrorCounts(google.protobuf.message.Message):
     PCIE_REPLAY_COUNT_FIELD_NUMBER: builtins.int
     REMAPPED_ROWS_FIELD_NUMBER: builtins.int
     ecc_corrected_count: builtins.int
-    """Since the driver loaded."""
+    """Counted since the driver was loaded."""
     ecc_uncorrected_count: builtins.int
     pcie_replay_count: builtins.int
     @property
@@ -553,7 +555,7 @@ global___ErrorCounts = ErrorCounts
 
 @typing.final
 class RemappedRows(google.protobuf.message.Message):
-    """Memory rows replaced by spares in the GPU's life, by the kind of error that they had."""
+    """The memory rows that spares have replaced over the GPU's lifetime, by their kind of error."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -584,7 +586,7 @@ global___RemappedRows = RemappedRows
 
 @typing.final
 class NvLink(google.protobuf.message.Message):
-    """Payload over all links, since the driver loaded."""
+    """The data transferred over all NVLinks since the driver was loaded."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -619,7 +621,7 @@ class Health(google.protobuf.message.Message):
     def conditions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Condition]: ...
     @property
     def recent_xids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Xid]:
-        """The latest few, applications' own errors included."""
+        """The last eight XIDs, including those that are an application's own fault."""
 
     def __init__(
         self,
@@ -634,13 +636,15 @@ global___Health = Health
 
 @typing.final
 class Condition(google.protobuf.message.Message):
+    """One reason why a GPU is not healthy."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     code: builtins.str
-    """Stable, such as GPU_LOST, UNRESPONSIVE or XID_79."""
+    """A stable code, such as GPU_LOST, UNRESPONSIVE or XID_79."""
     message: builtins.str
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
@@ -658,6 +662,8 @@ global___Condition = Condition
 
 @typing.final
 class Xid(google.protobuf.message.Message):
+    """An error report from the NVIDIA driver."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CODE_FIELD_NUMBER: builtins.int
@@ -697,7 +703,7 @@ class Process(google.protobuf.message.Message):
     mig_uuid: builtins.str
     """Set where the process runs on a MIG device."""
     graphics_only: builtins.bool
-    """It only draws, as a display server does, and leaves the GPU idle."""
+    """True for a process that only draws, such as a display server. The GPU still counts as idle."""
     @property
     def workload(self) -> global___Workload: ...
     def __init__(
@@ -727,7 +733,7 @@ global___Process = Process
 
 @typing.final
 class Workload(google.protobuf.message.Message):
-    """A pod or a Slurm job; whatever is known of it."""
+    """A pod or a Slurm job. Fields that are unknown are empty."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -813,15 +819,15 @@ class Sharing(google.protobuf.message.Message):
     available_bytes: builtins.int
     """The most that a lease could get here: 0 on a device that takes no work, unset while unknown."""
     idle: builtins.bool
-    """Usable, with no lease, kubelet allocation or compute process."""
+    """True if the device is usable, and has no lease, kubelet allocation or compute process."""
     resource_name: builtins.str
-    """As advertised, such as nvidia.com/gpu.shared."""
+    """The advertised resource, such as nvidia.com/gpu.shared."""
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]: ...
     @property
     def placement_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When the kubelet was last asked who holds replicas. Unset if it cannot be.
-        To changes_only, this alone is no change.
+        """When the kubelet was last asked who holds replicas. Unset if it cannot be reached.
+        A change of only this field does not count for changes_only.
         """
 
     def __init__(
@@ -861,14 +867,14 @@ class Tenant(google.protobuf.message.Message):
     LEASED_BYTES_FIELD_NUMBER: builtins.int
     WHOLE_DEVICE_FIELD_NUMBER: builtins.int
     replica_count: builtins.int
-    """Replicas that the kubelet gave it."""
+    """The number of replicas that the kubelet gave to the pod."""
     used_bytes: builtins.int
-    """Unset where its processes cannot be told from the others."""
+    """Unset if the tenant's processes cannot be identified."""
     lease_holder: builtins.str
     """Set for a lease, and only then."""
     leased_bytes: builtins.int
     whole_device: builtins.bool
-    """The lease leaves nothing for others: it asked for that, or the GPU is in exclusive mode."""
+    """True if the lease is for the whole device, or the GPU is in exclusive mode."""
     @property
     def workload(self) -> global___Workload: ...
     def __init__(
@@ -892,6 +898,8 @@ global___Tenant = Tenant
 
 @typing.final
 class Waiter(google.protobuf.message.Message):
+    """A lease request in the queue."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HOLDER_FIELD_NUMBER: builtins.int
@@ -920,6 +928,8 @@ global___Waiter = Waiter
 
 @typing.final
 class Missing(google.protobuf.message.Message):
+    """A reading that is absent, and the reason."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FIELD_FIELD_NUMBER: builtins.int
