@@ -11,12 +11,12 @@ from gpustat_svc.cli.options import file_setting, log_option, setting, tls_optio
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.common.pem import PemFiles
-from gpustat_svc.kube.objects import declared_size
+from gpustat_svc.kube.objects import parse_gpu_memory
 
 
 def _default_memory(text: str) -> int:
     """As the annotation is written, or as our other options are."""
-    return declared_size(text) or values.memory(text)
+    return parse_gpu_memory(text) or values.memory(text)
 
 
 @click.command()
@@ -70,7 +70,7 @@ def extender(
         raise click.UsageError("It needs an extra: install gpustat-svc[extender].") from error
     from gpustat_svc.extender.agent import AgentSettings
     from gpustat_svc.extender.app import serve
-    from gpustat_svc.extender.cluster import Cluster
+    from gpustat_svc.extender.cluster import ClusterCache
 
     try:
         if tls:  # Bad files are reported once here, instead of once for each node.
@@ -83,7 +83,7 @@ def extender(
     # Snapshots make much garbage but no cycles. By default they would set off a full collection
     # every few seconds, which stops a large cluster's extender for 0.2 s.
     gc.set_threshold(100_000)
-    cluster = Cluster(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
+    cluster = ClusterCache(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
     try:
         uvloop.run(serve(cluster, listen, kubeconfig, insecure))
     except StartError as error:

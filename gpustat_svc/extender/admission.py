@@ -5,63 +5,67 @@ charged(gpu) + unplaced + request ≤ usable(gpu)
 
 from gpustat_svc.extender.budgets import DeviceBudget
 from gpustat_svc.extender.node_capacity import NodeCapacity
-from gpustat_svc.extender.rejection import Rejection, Until
-from gpustat_svc.kube.objects import ANNOTATION, KubePod
+from gpustat_svc.extender.rejection import Rejection, RetryOn
+from gpustat_svc.kube.objects import ANNOTATION, GpuPod
 
 _HOW = "a size for each replica in MiB or like 8Gi"
 _FULL = f"had too much {ANNOTATION} declared by other pods"
 _UNDECLARED = Rejection(
     f"had shared GPUs so the pod needs a {ANNOTATION} annotation with {_HOW}",
-    until=Until.THE_POD_CHANGES,
+    retry_on=RetryOn.POD_UPDATED,
 )
 
 
-def judge(pod: KubePod, standing: NodeCapacity) -> Rejection | None:
-    refusal = _longest_refusal(pod, standing)
-    if refusal and standing.doubtful:
-        return standing.trouble or refusal._replace(until=Until.ANY_MOMENT)
+def check_admission(pod: GpuPod, capacity: NodeCapacity) -> Rejection | None:
+    refusal = _longest_refusal(pod, capacity)
+    if refusal and capacity.doubtful:
+        return capacity.rejection or refusal._replace(retry_on=RetryOn.BACKOFF)
     return refusal
 
 
-def _longest_refusal(pod: KubePod, standing: NodeCapacity) -> Rejection | None:
+def _longest_refusal(pod: GpuPod, capacity: NodeCapacity) -> Rejection | None:
     """Until that one ends, the others are moot."""
-    if standing.trouble:
-        return _undeclared(pod) or standing.trouble
+    if capacity.rejection:
+        return _undeclared(pod) or capacity.rejection
     worst = None
-    for room in standing.rooms:
+    for budget in capacity.budgets:
         share = 0
-        for resource in room.resources:
-            share += room.share_of(pod.replicas.get(resource, 0))
+        for resource in budget.resources:
+            share += budget.share_of(pod.replicas.get(resource, 0))
         if not share:
             continue
         if undeclared := _undeclared(pod):
             return undeclared
-        refusal = room.trouble or _shortage(room, share * (pod.memory or 0), standing.unsettled)
-        if refusal and (not worst or refusal.until > worst.until):
+        refusal = budget.rejection or _shortage(
+            budget, share * (pod.memory or 0), capacity.unsettled
+        )
+        if refusal and (not worst or refusal.retry_on > worst.retry_on):
             worst = refusal
     return worst
 
 
-def _undeclared(pod: KubePod) -> Rejection | None:
+def _undeclared(pod: GpuPod) -> Rejection | None:
     if pod.malformed:
         summary = f"had shared GPUs and the pod's {ANNOTATION} annotation {pod.malformed} is not"
-        return Rejection(f"{summary} {_HOW}", until=Until.THE_POD_CHANGES)
+        return Rejection(f"{summary} {_HOW}", retry_on=RetryOn.POD_UPDATED)
     return _UNDECLARED if pod.memory is None else None
 
 
-def _shortage(room: DeviceBudget, need: int, unsettled: bool) -> Rejection | None:
-    if room.charged + need <= room.usable:
+def _shortage(budget: DeviceBudget, need: int, unsettled: bool) -> Rejection | None:
+    if budget.charged + need <= budget.usable:
         return None
-    if need > room.usable:
-        detail = f"{room.name} holds {_mi(room.usable)} and the pod could need {_mi(need)} on it"
-        return Rejection("had a shared GPU that is too small", detail, Until.THE_POD_CHANGES)
-    left = _mi(max(0, room.usable - room.charged))
-    detail = f"{room.name} has {left} of {_mi(room.usable)} left and the pod needs {_mi(need)}"
-    if room.declared + need <= room.usable:
+    if need > budget.usable:
+        detail = (
+            f"{budget.name} holds {_mi(budget.usable)} and the pod could need {_mi(need)} on it"
+        )
+        return Rejection("had a shared GPU that is too small", detail, RetryOn.POD_UPDATED)
+    left = _mi(max(0, budget.usable - budget.charged))
+    detail = f"{budget.name} has {left} of {_mi(budget.usable)} left and the pod needs {_mi(need)}"
+    if budget.declared + need <= budget.usable:
         return Rejection("had too much GPU memory in use or leased", detail)
     # On one of several GPUs, an unplaced pod may soon prove to be on another.
-    lasting = not unsettled and room.surely_declared + need > room.usable
-    return Rejection(_FULL, detail, Until.A_POD_LEAVES if lasting else Until.ANY_MOMENT)
+    lasting = not unsettled and budget.surely_declared + need > budget.usable
+    return Rejection(_FULL, detail, RetryOn.POD_REMOVED if lasting else RetryOn.BACKOFF)
 
 
 def _mi(size: int) -> str:

@@ -13,7 +13,7 @@ import gpustat_svc
 from gpustat_svc import sockets
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
-from gpustat_svc.extender.cluster import Cluster
+from gpustat_svc.extender.cluster import ClusterCache
 from gpustat_svc.extender.extender import FIRST_REPORT_TIMEOUT_SECONDS, Extender
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.kube.api import connect
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    cluster: Cluster, address: TcpAddress, kubeconfig: Path | None, insecure: bool
+    cluster: ClusterCache, address: TcpAddress, kubeconfig: Path | None, insecure: bool
 ) -> None:
     """Until SIGTERM or SIGINT. Raises StartError, or ApiError if the first lists cannot be had."""
     endpoints = sockets.resolve(address)
@@ -41,29 +41,29 @@ async def serve(
             raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
         cleanup.callback(cluster.close)
         async with connect(kubeconfig) as api:
-            mirrors = [
+            informers = [
                 Informer(api, "pods", cluster.put_pod, cluster.drop_pod),
                 Informer(api, "nodes", cluster.put_node, cluster.drop_node),
             ]
-            for mirror in mirrors:
-                await mirror.load()
+            for informer in informers:
+                await informer.load()
             runner = web.AppRunner(
-                make_app(Extender(api, cluster, mirrors)),
+                make_app(Extender(api, cluster, informers)),
                 access_log=None,
                 shutdown_timeout=STOP_GRACE,
             )
             async with anyio.create_task_group() as tasks:
-                for mirror in mirrors:
-                    tasks.start_soon(mirror.follow)
+                for informer in informers:
+                    tasks.start_soon(informer.follow)
                 await _hear_from_agents(cluster)
                 await _answer(runner, listeners, address)
                 tasks.cancel_scope.cancel()
 
 
-async def _hear_from_agents(cluster: Cluster) -> None:
+async def _hear_from_agents(cluster: ClusterCache) -> None:
     with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
-        for agent in [site.agent for site in cluster.sites.values() if site.agent]:
-            await agent.heard.wait()
+        for agent in [info.agent for info in cluster.nodes.values() if info.agent]:
+            await agent.ready.wait()
 
 
 async def _answer(

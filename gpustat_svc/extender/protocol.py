@@ -9,43 +9,43 @@ from typing import Any
 from aiohttp import web
 
 from gpustat_svc.extender.extender import Extender
-from gpustat_svc.extender.rejection import Until
+from gpustat_svc.extender.rejection import RetryOn
 
 # Without nodeCacheCapable, a request holds every node in full.
 MAX_REQUEST_BYTES = 256 << 20
 
 
-def make_app(verbs: Extender) -> web.Application:
+def make_app(extender: Extender) -> web.Application:
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    app.router.add_post("/filter", partial(_filter, verbs))
-    app.router.add_post("/preempt", partial(_preempt, verbs))
-    app.router.add_post("/bind", partial(_bind, verbs))
+    app.router.add_post("/filter", partial(_filter, extender))
+    app.router.add_post("/preempt", partial(_preempt, extender))
+    app.router.add_post("/bind", partial(_bind, extender))
     return app
 
 
-async def _filter(verbs: Extender, request: web.Request) -> web.Response:
+async def _filter(extender: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderArgs"):
         arguments = await _arguments(request)
-        pod, nodes = verbs.read_pod(arguments["pod"]), arguments.get("nodes")
+        pod, nodes = extender.parse_pod(arguments["pod"]), arguments.get("nodes")
         items = {item["metadata"]["name"]: item for item in nodes["items"] or ()} if nodes else {}
         names = _texts(*(items if nodes else arguments["nodenames"]))
-    filtered = await verbs.filter(pod, names)
-    passed = [name for name in names if name not in filtered.refusals]
+    filtered = await extender.filter(pod, names)
+    passed = [name for name in names if name not in filtered.rejections]
     return web.json_response(
         {
             "Nodes": {"items": [items[name] for name in passed]} if nodes else None,
             "NodeNames": None if nodes else passed,
-            "FailedNodes": filtered.texts(Until.ANY_MOMENT, Until.A_POD_LEAVES),
-            "FailedAndUnresolvableNodes": filtered.texts(Until.THE_POD_CHANGES),
+            "FailedNodes": filtered.texts(RetryOn.BACKOFF, RetryOn.POD_REMOVED),
+            "FailedAndUnresolvableNodes": filtered.texts(RetryOn.POD_UPDATED),
             "Error": filtered.error,
         }
     )
 
 
-async def _preempt(verbs: Extender, request: web.Request) -> web.Response:
+async def _preempt(extender: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderPreemptionArgs"):
         arguments = await _arguments(request)
-        pod = verbs.read_pod(arguments["pod"])
+        pod = extender.parse_pod(arguments["pod"])
         # Victims come by UID with nodeCacheCapable, and otherwise in full.
         plans = arguments.get("nodenametometavictims") or arguments["nodenametovictims"] or {}
         victims = {
@@ -56,16 +56,16 @@ async def _preempt(verbs: Extender, request: web.Request) -> web.Response:
         }
     kept = {
         name: plans[name] | {"Pods": [{"UID": uid} for uid in victims[name]]}
-        for name in verbs.preempt(pod, victims)
+        for name in extender.preempt(pod, victims)
     }
     return web.json_response({"NodeNameToMetaVictims": kept})
 
 
-async def _bind(verbs: Extender, request: web.Request) -> web.Response:
+async def _bind(extender: Extender, request: web.Request) -> web.Response:
     with _reading("ExtenderBindingArgs"):
         arguments = await _arguments(request)
         given = _texts(*(arguments[key] for key in ("podnamespace", "podname", "poduid", "node")))
-    return web.json_response({"Error": await verbs.bind(*given)})
+    return web.json_response({"Error": await extender.bind(*given)})
 
 
 async def _arguments(request: web.Request) -> dict[str, Any]:

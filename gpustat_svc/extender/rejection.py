@@ -4,12 +4,12 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 
-class Until(IntEnum):
+class RetryOn(IntEnum):
     """What could end a refusal, soonest first. Only the last two wake the scheduler."""
 
-    ANY_MOMENT = auto()
-    A_POD_LEAVES = auto()
-    THE_POD_CHANGES = auto()
+    BACKOFF = auto()
+    POD_REMOVED = auto()
+    POD_UPDATED = auto()
 
 
 class Rejection(NamedTuple):
@@ -17,7 +17,7 @@ class Rejection(NamedTuple):
 
     summary: str  # The same on every node that has this reason.
     detail: str = ""
-    until: Until = Until.ANY_MOMENT
+    retry_on: RetryOn = RetryOn.BACKOFF
 
     def __str__(self) -> str:
         return f"{self.summary} ({self.detail})" if self.detail else self.summary

@@ -14,7 +14,7 @@ from kubernetes_asyncio import client
 
 from gpustat_svc.errors import StartError
 from gpustat_svc.kube import credentials
-from gpustat_svc.kube.objects import Json, KubePod
+from gpustat_svc.kube.objects import GpuPod, Json
 
 TIMEOUT = 10
 PAGE_SIZE = 500
@@ -38,7 +38,7 @@ class ApiError(Exception):
         return self.status is not None and 400 <= self.status < 500
 
 
-class Api:
+class KubeApi:
     def __init__(self, connection: client.ApiClient, renew: Callable[[], Awaitable[None]]) -> None:
         self._renew = renew
         self._core: Any = client.CoreV1Api(connection)
@@ -52,7 +52,7 @@ class Api:
         listed = await self._json(self._core.list_pod_for_all_namespaces, field_selector=selector)
         return list(listed["items"])
 
-    async def bind(self, pod: KubePod) -> None:
+    async def bind(self, pod: GpuPod) -> None:
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
@@ -118,7 +118,7 @@ class Api:
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
+async def connect(kubeconfig: Path | None) -> AsyncIterator[KubeApi]:
     """Raises StartError."""
     settings = client.Configuration()
     await (renew := partial(credentials.load, settings, kubeconfig))()
@@ -127,7 +127,7 @@ async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
     except (OSError, ValueError) as error:  # Of a certificate or a key.
         raise credentials.unusable(kubeconfig, error) from error
     async with connection:
-        yield Api(connection, renew)
+        yield KubeApi(connection, renew)
 
 
 async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing
 
-from gpustat_svc.kube.api import Api, ApiError, Kind
+from gpustat_svc.kube.api import ApiError, Kind, KubeApi
 from gpustat_svc.kube.objects import Json
 
 RETRY = 1.0
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class Informer:
     def __init__(
-        self, api: Api, kind: Kind, put: Callable[[Json], None], drop: Callable[[str], None]
+        self, api: KubeApi, kind: Kind, put: Callable[[Json], None], drop: Callable[[str], None]
     ) -> None:
         """`drop` is given the UID of an object that was `put`."""
         self.current = False

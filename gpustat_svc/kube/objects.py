@@ -24,7 +24,7 @@ _FACTORS = {p.strip(): Decimal(1000) ** power for power, p in enumerate("num kMG
 _FACTORS |= {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", start=1)}
 
 
-class KubePod(NamedTuple):
+class GpuPod(NamedTuple):
     uid: str
     namespace: str
     name: str
@@ -38,7 +38,7 @@ class KubePod(NamedTuple):
     nominated: bool  # Other pods are being evicted for it.
 
 
-class KubeNode(NamedTuple):
+class GpuNode(NamedTuple):
     name: str
     address: str
     allocatable: Mapping[str, int]  # Of each GPU resource that it has.
@@ -47,12 +47,12 @@ class KubeNode(NamedTuple):
     labelled: Mapping[str, int]
 
 
-def read_pod(pod: Json, default_memory: int | None) -> KubePod:
+def parse_pod(pod: Json, default_memory: int | None) -> GpuPod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status") or {}
     declared = (metadata.get("annotations") or {}).get(ANNOTATION)
-    memory = None if declared is None else declared_size(declared)
+    memory = None if declared is None else parse_gpu_memory(declared)
     started = status.get("startTime")
-    return KubePod(
+    return GpuPod(
         uid=metadata.get("uid", ""),
         namespace=metadata.get("namespace", ""),
         name=metadata.get("name", ""),
@@ -67,11 +67,11 @@ def read_pod(pod: Json, default_memory: int | None) -> KubePod:
     )
 
 
-def read_node(node: Json) -> KubeNode:
+def parse_node(node: Json) -> GpuNode:
     status, labels = node.get("status") or {}, node["metadata"].get("labels") or {}
     addresses = (a["address"] for a in status.get("addresses") or () if a["type"] == "InternalIP")
     counts = {k.removesuffix(".count"): v for k, v in labels.items() if k.endswith(".count")}
-    return KubeNode(
+    return GpuNode(
         name=node["metadata"]["name"],
         address=next(addresses, ""),
         allocatable=_gpu_resources(status.get("allocatable") or {}),
@@ -80,16 +80,16 @@ def read_node(node: Json) -> KubeNode:
     )
 
 
-def declared_size(text: str) -> int | None:
+def parse_gpu_memory(text: str) -> int | None:
     """A bare number is MiB, as for KAI. Less than 1 MiB is surely a slip, such as `8k`."""
     text = text.strip()
     if text.isdecimal():
         text += "Mi"
-    size = quantity(text) if text[-1:].isalpha() else None
+    size = parse_quantity(text) if text[-1:].isalpha() else None
     return size if size and size >= MIB else None
 
 
-def quantity(text: str) -> int | None:
+def parse_quantity(text: str) -> int | None:
     """The API server rewrites even counts: 8000 comes back as `8k`. But it keeps `+1`."""
     match = _QUANTITY.fullmatch(text)
     return math.ceil(Decimal(match[1]).min(MAX_QUANTITY) * _FACTORS[match[2]]) if match else None
@@ -113,6 +113,6 @@ def _requests(container: Json) -> Counter[str]:
 
 
 def _gpu_resources(amounts: Json, unreadable: int = 0) -> dict[str, int]:
-    read = {k: quantity(str(v)) for k, v in amounts.items() if _GPU_RESOURCE.fullmatch(k)}
+    read = {k: parse_quantity(str(v)) for k, v in amounts.items() if _GPU_RESOURCE.fullmatch(k)}
     counts = {name: unreadable if count is None else count for name, count in read.items()}
     return {name: count for name, count in counts.items() if count}

@@ -5,11 +5,11 @@ from datetime import datetime, timezone
 
 import pytest
 
-from gpustat_svc.extender.admission import judge
+from gpustat_svc.extender.admission import check_admission
 from gpustat_svc.extender.budgets import DeviceBudget, tightest
-from gpustat_svc.extender.node_capacity import NodeCapacity, Report, take_standing
-from gpustat_svc.extender.rejection import Until
-from gpustat_svc.kube.objects import declared_size, read_node, read_pod
+from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
+from gpustat_svc.extender.rejection import RetryOn
+from gpustat_svc.kube.objects import parse_gpu_memory, parse_node, parse_pod
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects
@@ -25,7 +25,7 @@ def pod(name, gib=8, started=None, **details):
     if started is not None:
         start = datetime.fromtimestamp(NOW + started, timezone.utc)
         item["status"] = {"startTime": f"{start:%Y-%m-%dT%H:%M:%SZ}"}
-    return read_pod(item, None)
+    return parse_pod(item, None)
 
 
 def snapshot(gpu_count=2, replica_count=10, kubelet=True):
@@ -49,16 +49,18 @@ def hold(made, index, name, replicas=1, used=0, uid=""):
     tenants.add(workload=workload, replica_count=replicas, used_bytes=used * GIB)
 
 
-def standing(made, pods=(), allocatable=None, labelled=None):
+def capacity(made, pods=(), allocatable=None, labelled=None):
     allocatable = allocatable or sum(gpu.sharing.replica_count for gpu in made.gpus)
-    node = read_node(objects.node("node", "127.0.0.1", allocatable, labelled))
-    return take_standing(node, pods, Report(made, None) if made else Report())
+    node = parse_node(objects.node("node", "127.0.0.1", allocatable, labelled))
+    return compute_capacity(node, pods, AgentReport(made, None) if made else AgentReport())
 
 
-def room(made, *pods):
+def budget(made, *pods):
     """The most GiB that a new pod may declare."""
-    stands = standing(made, pods)
-    return max((gib for gib in range(1, 34) if not judge(pod("new", gib), stands)), default=0)
+    stands = capacity(made, pods)
+    return max(
+        (gib for gib in range(1, 34) if not check_admission(pod("new", gib), stands)), default=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,12 +74,12 @@ def room(made, *pods):
     ],
 )
 def test_declared_sizes(text, size):
-    assert declared_size(text) == size
+    assert parse_gpu_memory(text) == size
 
 
 def test_counts_are_read_as_the_api_server_writes_them():
     node = objects.node("node", "::1", {GPU: "8k", MIG: "0", "nvidia.com/gpumem": "3"}, "many")
-    assert read_node(node)[1:] == ("::1", {GPU: 8000}, {GPU: 8000}, {})
+    assert parse_node(node)[1:] == ("::1", {GPU: 8000}, {GPU: 8000}, {})
     for one in ("+1", "1.", "1e+0", "1E00", "10e-1", "1000m", ".001k", "0" * 99 + "1"):
         assert pod("p", count=one).replicas == {GPU: 1}, one
     for many in ("1e00000", "9" * 1_200_000, "9" * 1_200_000 + "x"):
@@ -111,37 +113,39 @@ def test_init_containers_hand_on_their_replicas_and_sidecars_keep_them():
     ],
 )
 def test_which_nodes_are_shared(agent, allocatable, labelled, shared):
-    stands = standing(agent, (), allocatable, labelled)
-    assert stands.shared == bool(judge(pod("new", None), stands)) == shared
+    stands = capacity(agent, (), allocatable, labelled)
+    assert stands.shared == bool(check_admission(pod("new", None), stands)) == shared
 
 
 def test_unhealthy_replicas_do_not_make_a_node_unshared():
     node = objects.node("node", "127.0.0.1", 2, 2)
     node["status"]["capacity"] = {GPU: "4"}
-    assert take_standing(read_node(node), (), Report()).shared
+    assert compute_capacity(parse_node(node), (), AgentReport()).shared
 
 
 def test_no_refusal_lasts_where_the_node_may_prove_unshared():
-    def until(agent, allocatable, labelled):
-        return judge(pod("new", None), standing(agent, (), allocatable, labelled)).until
+    def retry_on(agent, allocatable, labelled):
+        return check_admission(
+            pod("new", None), capacity(agent, (), allocatable, labelled)
+        ).retry_on
 
-    assert until(None, 100, 1) == until(snapshot(1, 100), 100, None) == Until.THE_POD_CHANGES
-    assert until(None, 1, None) == until(snapshot(1, 100), 1, 1) == Until.ANY_MOMENT
+    assert retry_on(None, 100, 1) == retry_on(snapshot(1, 100), 100, None) == RetryOn.POD_UPDATED
+    assert retry_on(None, 1, None) == retry_on(snapshot(1, 100), 1, 1) == RetryOn.BACKOFF
 
 
 def test_one_gpu_that_cannot_be_used_closes_the_node():
     prohibited, unknown = snapshot(), snapshot()
     prohibited.gpus[1].compute_mode = COMPUTE_MODE_PROHIBITED
     unknown.gpus[1].ClearField("memory")
-    assert "Prohibited (GPU 1)" in str(judge(pod("new"), standing(prohibited)))
-    assert "memory is unknown (GPU 1)" in str(judge(pod("new"), standing(unknown)))
-    odd = standing(snapshot(replica_count=0), (), {GPU: 20, MIG: 1})
-    assert f"no device behind {MIG}" in str(judge(pod("new", resource=MIG), odd))
+    assert "Prohibited (GPU 1)" in str(check_admission(pod("new"), capacity(prohibited)))
+    assert "memory is unknown (GPU 1)" in str(check_admission(pod("new"), capacity(unknown)))
+    odd = capacity(snapshot(replica_count=0), (), {GPU: 20, MIG: 1})
+    assert f"no device behind {MIG}" in str(check_admission(pod("new", resource=MIG), odd))
 
 
 def test_an_agent_that_lacks_some_gpus_is_not_believed():
-    assert "it shows 2 of 4" in str(standing(snapshot(), (), 20, 4).trouble)
-    assert "20 of 40 replicas" in str(standing(snapshot(), (), 40).trouble)
+    assert "it shows 2 of 4" in str(capacity(snapshot(), (), 20, 4).rejection)
+    assert "20 of 40 replicas" in str(capacity(snapshot(), (), 40).rejection)
 
 
 def test_a_placement_counts_only_if_read_after_the_start_and_unambiguous():
@@ -149,51 +153,51 @@ def test_a_placement_counts_only_if_read_after_the_start_and_unambiguous():
     hold(made, 0, "a")
     hold(made, 1, "b")
     a = pod("a", started=-5)
-    assert room(made, a, pod("b", started=-1)) == 24
+    assert budget(made, a, pod("b", started=-1)) == 24
     for doubtful in (pod("b"), pod("b", started=0), pod("b", started=9)):
-        assert room(made, a, doubtful) == 16
+        assert budget(made, a, doubtful) == 16
     hold(made, 0, "b")  # Its predecessor of the same name.
-    assert room(made, a, pod("b", started=-5)) == 16
+    assert budget(made, a, pod("b", started=-5)) == 16
     made = snapshot()
     hold(made, 0, "a")
     hold(made, 1, "b", uid="another")
-    assert room(made, a, pod("b", started=-5)) == 16
+    assert budget(made, a, pod("b", started=-5)) == 16
 
 
 def test_memory_is_charged_for_each_replica():
     made = snapshot(replica_count=2)
-    assert room(made, pod("a", count=2)) == room(made, pod("a", count=4)) == 16
-    assert judge(pod("new", 17, count=2), standing(made)).until == Until.THE_POD_CHANGES
+    assert budget(made, pod("a", count=2)) == budget(made, pod("a", count=4)) == 16
+    assert check_admission(pod("new", 17, count=2), capacity(made)).retry_on == RetryOn.POD_UPDATED
     hold(made, 0, "a")
     hold(made, 1, "a")
-    assert room(made, pod("a", count=2, started=-5)) == 24
+    assert budget(made, pod("a", count=2, started=-5)) == 24
 
 
 def test_a_pod_costs_the_greater_of_what_it_declares_and_uses_and_all_else_counts_too():
     made, a = snapshot(1), pod("a", started=-5)
     hold(made, 0, "a", used=5, uid=a.uid)
-    assert room(made, a) == room(made, pod("a")) == 24
-    assert room(made, pod("a", None, started=-5)) == 27
+    assert budget(made, a) == budget(made, pod("a")) == 24
+    assert budget(made, pod("a", None, started=-5)) == 27
     sharing = made.gpus[0].sharing
     sharing.tenants[0].used_bytes = 10 * GIB
     sharing.unattributed_bytes = 2 * GIB
     sharing.tenants.add(lease_holder="x", leased_bytes=4 * GIB, used_bytes=GIB)
-    assert room(made, a) == 16
+    assert budget(made, a) == 16
     sharing.tenants.add(lease_holder="x", whole_device=True)
-    assert room(made, a) == 0
+    assert budget(made, a) == 0
 
 
 def test_a_refusal_tells_what_could_end_it():
-    def until(made, *pods):
-        return judge(pod("new", 20), standing(made, pods)).until
+    def retry_on(made, *pods):
+        return check_admission(pod("new", 20), capacity(made, pods)).retry_on
 
-    assert until(snapshot(1), pod("a", 20)) == Until.A_POD_LEAVES
-    assert until(snapshot(2), pod("a", 8), pod("b", 8)) == Until.ANY_MOMENT
+    assert retry_on(snapshot(1), pod("a", 20)) == RetryOn.POD_REMOVED
+    assert retry_on(snapshot(2), pod("a", 8), pod("b", 8)) == RetryOn.BACKOFF
     made = snapshot(2)
     made.gpus[0].sharing.unattributed_bytes = 20 * GIB
-    assert until(made) == Until.ANY_MOMENT
+    assert retry_on(made) == RetryOn.BACKOFF
     hold(made, 1, "a")
-    assert until(made, pod("a", 20, started=-5)) == Until.A_POD_LEAVES
+    assert retry_on(made, pod("a", 20, started=-5)) == RetryOn.POD_REMOVED
 
 
 def test_mig_devices_are_rooms_of_their_own_and_pass_if_they_are_not_shared():
@@ -204,11 +208,13 @@ def test_mig_devices_are_rooms_of_their_own_and_pass_if_they_are_not_shared():
         uuid="MIG-1", gpu_instance_id=1, memory={"total_bytes": 10 * GIB}
     )
     device.sharing.replica_count, device.sharing.resource_name = 1, MIG
-    assert not judge(pod("new", None, resource=MIG), standing(made, (), {GPU: 10, MIG: 1}))
+    assert not check_admission(
+        pod("new", None, resource=MIG), capacity(made, (), {GPU: 10, MIG: 1})
+    )
     device.sharing.replica_count = 2
-    stands = standing(made, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
-    assert "MIG-1 on GPU 1 has 2048Mi" in str(judge(pod("new", resource=MIG), stands))
-    assert not judge(pod("new", 32), stands)
+    stands = capacity(made, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
+    assert "MIG-1 on GPU 1 has 2048Mi" in str(check_admission(pod("new", resource=MIG), stands))
+    assert not check_admission(pod("new", 32), stands)
 
 
 def test_the_tightest_rooms_decide_as_all_of_them_would():
@@ -222,15 +228,16 @@ def test_the_tightest_rooms_decide_as_all_of_them_would():
         )
 
     for _ in range(2000):
-        rooms = [any_room() for _ in range(chance.randrange(1, 12))]
+        budgets = [any_room() for _ in range(chance.randrange(1, 12))]
         replicas = {GPU: chance.randrange(3), MIG: chance.randrange(2)}
         new = pod("new", chance.randrange(1, 16))._replace(replicas=replicas)
         every, few = (
-            judge(new, NodeCapacity(True, rooms=some)) for some in (rooms, tightest(rooms))
+            check_admission(new, NodeCapacity(True, budgets=some))
+            for some in (budgets, tightest(budgets))
         )
-        assert (few and few.until) == (every and every.until)
-        verdicts.add(every and every.until)
-    assert verdicts == {None, *Until}
+        assert (few and few.retry_on) == (every and every.retry_on)
+        verdicts.add(every and every.retry_on)
+    assert verdicts == {None, *RetryOn}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -249,7 +256,7 @@ def test_no_history_over_commits_whatever_the_kubelet_picks_and_however_late_the
                         hold(made, gpu.index, held, indices.count(gpu.index))
         elif name not in pods:
             new = pod(name, chance.choice([4, 8, 15]), count=chance.choice([1, 1, 2]))
-            if not judge(new, standing(made, pods.values())):
+            if not check_admission(new, capacity(made, pods.values())):
                 pods[name] = new
         elif name not in places:
             places[name] = [chance.randrange(3) for _ in range(pods[name].replicas[GPU])]

@@ -53,7 +53,7 @@ class KubeletError(Exception):
         self.throttled = throttled
 
 
-class Kubelet:
+class KubeletClient:
     """It blocks, and belongs to one thread."""
 
     def __init__(self, path: str) -> None:

@@ -17,7 +17,7 @@ from gpustat_svc.sharing.replicas import report
 from gpustat_svc.sharing.replicas.config_files import SharingFileReader, SharingFiles, SharingPaths
 from gpustat_svc.sharing.replicas.kubelet import (
     DRA_DRIVER,
-    Kubelet,
+    KubeletClient,
     KubeletError,
     PodName,
     PodResources,
@@ -28,7 +28,7 @@ from gpustat_svc.v1.config_pb2 import TimeSlicing
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
-PERIOD = 1.0
+POLL_INTERVAL_SECONDS = 1.0
 # All of a kubelet's callers share one rate limit. For this long, a refusal is not a failure.
 THROTTLING_TIMEOUT_SECONDS = 5.0
 
@@ -57,7 +57,7 @@ class ReplicaMonitor:
         self._file_thread, self._kubelet_thread = JobThread("sharing"), JobThread("kubelet")
         self._files: SharingFiles | None = None
         self._pod_resources = PodResources(None, {})
-        self._kubelet_trouble: Finding | None = None
+        self._kubelet_finding: Finding | None = None
         self._layout: object = None
         self._gpus: Sequence[Gpu] = ()
         self._all_shown = self._seen_driver = False
@@ -78,7 +78,7 @@ class ReplicaMonitor:
                     tasks.start_soon(self._follow_kubelet, files.socket, on_change)
                 elif not following:
                     self.ready.set()
-                await asyncio.sleep(PERIOD)
+                await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
     def look_at(self, gpus: Sequence[Gpu], *, all_shown: bool, seen_driver: bool) -> None:
         """Take note of a reading's visible GPUs."""
@@ -105,45 +105,45 @@ class ReplicaMonitor:
             return self._files or SharingFiles()
 
     async def _follow_kubelet(self, path: str, on_change: Callable[[], None]) -> None:
-        kubelet = Kubelet(path)
+        kubelet = KubeletClient(path)
         while True:
-            before = (self._pod_resources, self._kubelet_trouble)
+            before = (self._pod_resources, self._kubelet_finding)
             asked_at_ns = time.time_ns()
             try:
                 self._pod_resources = await asyncio.wrap_future(
                     self._kubelet_thread.submit(kubelet.ask)
                 )
-                self.asked_at_ns, self._kubelet_trouble = asked_at_ns, None
+                self.asked_at_ns, self._kubelet_finding = asked_at_ns, None
             except KubeletError as error:
                 age = (asked_at_ns - (self.asked_at_ns or 0)) / 1e9
                 if not error.throttled or age > THROTTLING_TIMEOUT_SECONDS:
-                    self.asked_at_ns, self._kubelet_trouble = None, _unreachable(path, error)
-            if (self._pod_resources, self._kubelet_trouble) != before:
+                    self.asked_at_ns, self._kubelet_finding = None, _unreachable(path, error)
+            if (self._pod_resources, self._kubelet_finding) != before:
                 self._rejoin(on_change)
             self.ready.set()
-            await asyncio.sleep(PERIOD)
+            await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
     def _rejoin(self, on_change: Callable[[], None]) -> None:
         files, gpus, pod_resources = self._files or SharingFiles(), self._gpus, self._pod_resources
         uuids = _uuids_by_name(gpus)
         holders = _by_uuid(pod_resources.holders, uuids)
-        told = None if self._kubelet_trouble else pod_resources.adverts
+        told = None if self._kubelet_finding else pod_resources.adverts
         adverts = _by_uuid(told or {}, uuids)
-        said = report.statements(adverts, files, gpus)
+        sources = report.source_reports(adverts, files, gpus)
         if self._seen_driver:
-            self._report = report.report(said, files, gpus, all_shown=self._all_shown)
+            self._report = report.report(sources, files, gpus, all_shown=self._all_shown)
         else:
-            self._report = report.report_without_gpus(said, files, all_shown=self._all_shown)
+            self._report = report.report_without_gpus(sources, files, all_shown=self._all_shown)
         if gpus and told is not None and not adverts:
-            self._report.findings.append(report.nothing_advertised(said))
-        elif not said:
+            self._report.findings.append(report.nothing_advertised(sources))
+        elif not sources:
             self._report.findings.append(report.no_source(files))
-        self._report.findings.extend([*files.findings, *filter(None, [self._kubelet_trouble])])
+        self._report.findings.extend([*files.findings, *filter(None, [self._kubelet_finding])])
         self._report.findings.sort(key=lambda finding: -finding.severity)
         if self._layout:
             self._log.record(self._report.findings)
-        placements = Placements(said[0].adverts if said else None, holders)
-        if self._kubelet_trouble:
+        placements = Placements(sources[0].adverts if sources else None, holders)
+        if self._kubelet_finding:
             placements.holders, placements.maybe_held = {}, frozenset(holders)
         if placements != self.placements:
             self.placements = placements

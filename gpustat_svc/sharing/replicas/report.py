@@ -35,7 +35,7 @@ _STALE = (
 )
 
 
-def statements(
+def source_reports(
     kubelet: Mapping[str, AdvertisedResource], files: SharingFiles, gpus: Sequence[Gpu]
 ) -> list[SourceReport]:
     """Of each source that has something to say, the most trusted first."""
@@ -54,38 +54,40 @@ def statements(
 
 
 def report(
-    said: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_shown: bool
+    sources: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_shown: bool
 ) -> TimeSlicing:
     """`gpus` are the visible ones."""
     state = TimeSlicing(physical_gpu_count=len(gpus))
-    if not said:
+    if not sources:
         return state
     behind: defaultdict[AdvertisedResource, list[str]] = defaultdict(list)
-    for uuid, advert in said[0].adverts.items():
-        behind[advert].append(uuid)
-    for advert, uuids in sorted(behind.items()):
-        state.resources.add(name=advert.resource, uuids=uuids, replica_count=advert.replica_count)
-    state.advertised_device_count = sum(a.replica_count for a in said[0].adverts.values())
-    _conclude(state, said)
+    for uuid, resource in sources[0].adverts.items():
+        behind[resource].append(uuid)
+    for resource, uuids in sorted(behind.items()):
+        state.resources.add(
+            name=resource.resource, uuids=uuids, replica_count=resource.replica_count
+        )
+    state.advertised_device_count = sum(a.replica_count for a in sources[0].adverts.values())
+    _conclude(state, sources)
     if state.active:
         state.findings.append(_replicas_exceed_physical(state))
-    state.findings.extend(_disagreements(said))
+    state.findings.extend(_disagreements(sources))
     if all_shown:
         state.findings.extend(_unmatched(files, gpus))
     return state
 
 
 def report_without_gpus(
-    said: Sequence[SourceReport], files: SharingFiles, *, all_shown: bool
+    sources: Sequence[SourceReport], files: SharingFiles, *, all_shown: bool
 ) -> TimeSlicing:
     """For when the driver has never been read: what the files say, with no devices behind it."""
-    if not said:
+    if not sources:
         return TimeSlicing()
     state, config, labels = TimeSlicing(), files.config, files.labels
     resources = config.shared if config else labels.resources if labels else {}
-    for advert in sorted(resources.values()):
-        state.resources.add(name=advert.resource, replica_count=advert.replica_count)
-    _conclude(state, said)
+    for resource in sorted(resources.values()):
+        state.resources.add(name=resource.resource, replica_count=resource.replica_count)
+    _conclude(state, sources)
     if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
         state.physical_gpu_count = labels.device_count
         replica_count = resources.get(GPU, AdvertisedResource(GPU)).replica_count
@@ -103,13 +105,13 @@ def no_source(files: SharingFiles) -> Finding:
     return note(Code.NO_SHARING_SOURCE, "", message, fix)
 
 
-def nothing_advertised(said: Sequence[SourceReport]) -> Finding:
+def nothing_advertised(sources: Sequence[SourceReport]) -> Finding:
     """For a kubelet that lists none of the GPUs. That is in order under DRA."""
     message = "The kubelet advertises none of these GPUs."
-    if said:
-        message += f" The figures here are from {SOURCE_NAMES[said[0].source]}."
+    if sources:
+        message += f" The figures here are from {SOURCE_NAMES[sources[0].source]}."
     fix = "If pods should get them from a device plugin, check that it runs."
-    return (warning if said else note)(Code.NOTHING_ADVERTISED, "", message, fix)
+    return (warning if sources else note)(Code.NOTHING_ADVERTISED, "", message, fix)
 
 
 def _mig_strategy(files: SharingFiles) -> str:
@@ -119,10 +121,10 @@ def _mig_strategy(files: SharingFiles) -> str:
     )
 
 
-def _conclude(state: TimeSlicing, said: Sequence[SourceReport]) -> None:
-    state.source = said[0].source
+def _conclude(state: TimeSlicing, sources: Sequence[SourceReport]) -> None:
+    state.source = sources[0].source
     state.active = any(resource.replica_count > 1 for resource in state.resources)
-    told = (s.strategy for s in said if s.strategy in STRATEGY_NAMES)
+    told = (s.strategy for s in sources if s.strategy in STRATEGY_NAMES)
     state.strategy = next(told, SHARING_STRATEGY_UNKNOWN) if state.active else SHARING_STRATEGY_NONE
 
 
@@ -150,24 +152,24 @@ def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
     )
 
 
-def _disagreements(said: Sequence[SourceReport]) -> Iterator[Finding]:
-    for rank, other in enumerate(said[1:], start=1):
-        ours, theirs = said[0].adverts, other.adverts
+def _disagreements(sources: Sequence[SourceReport]) -> Iterator[Finding]:
+    for rank, other in enumerate(sources[1:], start=1):
+        ours, theirs = sources[0].adverts, other.adverts
         # The kubelet leaves out devices that are unhealthy, so only those in both must agree.
         pairs = [(ours[uuid], theirs[uuid]) for uuid in ours if uuid in theirs]
         if not pairs and ours and theirs:
-            yield _disagreement(said[0], _told(*ours.values()), other, _told(*theirs.values()))
+            yield _disagreement(sources[0], _told(*ours.values()), other, _told(*theirs.values()))
         elif differing := next((pair for pair in pairs if pair[0] != pair[1]), None):
-            yield _disagreement(said[0], _told(differing[0]), other, _told(differing[1]))
-        elif {said[rank - 1].strategy, other.strategy} == STRATEGY_NAMES.keys():
-            above = said[rank - 1]
+            yield _disagreement(sources[0], _told(differing[0]), other, _told(differing[1]))
+        elif {sources[rank - 1].strategy, other.strategy} == STRATEGY_NAMES.keys():
+            above = sources[rank - 1]
             yield _disagreement(
                 above, STRATEGY_NAMES[above.strategy], other, STRATEGY_NAMES[other.strategy]
             )
 
 
 def _told(*adverts: AdvertisedResource) -> str:
-    return short_list(f"{advert.resource} × {advert.replica_count}" for advert in adverts)
+    return short_list(f"{resource.resource} × {resource.replica_count}" for resource in adverts)
 
 
 def _disagreement(trusted: SourceReport, one: str, other: SourceReport, another: str) -> Finding:
