@@ -1,11 +1,10 @@
-"""The files that say how GPUs are shared. They are read again only when they change."""
+"""Reads the files that describe GPU sharing: the device plugin's config and the node's labels."""
 
 import errno
 import stat
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from gpustat_svc.errors import Code, InputError
 from gpustat_svc.findings import error, warning
@@ -20,14 +19,12 @@ if TYPE_CHECKING:
 
 DEFAULT_LABELS = "/etc/kubernetes/node-feature-discovery/features.d/gfd"
 DEFAULT_SOCKET = "/var/lib/kubelet/pod-resources/kubelet.sock"
-MAX_IGNORED = 10
-
-T = TypeVar("T")
+MAX_IGNORED_FINDINGS = 10
 
 
 @dataclass(frozen=True)
 class SharingPaths:
-    """Paths that are not given are the usual ones, under `host_root`."""
+    """Where the sources are. The socket and labels default to their usual paths in `host_root`."""
 
     host_root: Path
     kubelet_socket: Path | None = None
@@ -38,88 +35,92 @@ class SharingPaths:
 
 @dataclass
 class SharingFiles:
+    """The parsed files, each None if absent or unusable, and the findings from reading them."""
+
     config: "PluginConfig | None" = None
     labels: Labels | None = None
-    socket: str | None = None  # The kubelet's, if it is worth dialling.
+    socket: str | None = None  # The kubelet's socket, if one was given or the default one exists.
     findings: list[Finding] = field(default_factory=list)
 
 
 class SharingFileReader:
+    """Reads `SharingFiles`, and parses them again only after a file has changed."""
+
     def __init__(self, paths: SharingPaths) -> None:
         self._paths = paths
         self._files = SharingFiles()
-        self._looked_at: list[HostFiles] = []
+        self._roots: list[HostFiles] = []  # These remember every path that the last read used.
 
     def read(self) -> SharingFiles:
-        """The same object for as long as nothing changes. It may block."""
-        if self._looked_at and not any(host.changed() for host in self._looked_at):
+        """Return the files, as the same object for as long as none changes. This may block."""
+        if self._roots and not any(root.changed() for root in self._roots):
             return self._files
         paths, files = self._paths, SharingFiles()
-        host, local = self._looked_at = [HostFiles(paths.host_root), HostFiles(Path("/"))]
+        host, local = self._roots = [HostFiles(paths.host_root), HostFiles(Path("/"))]
         if paths.kubelet_socket:
             files.socket = str(paths.kubelet_socket.absolute())
         elif isinstance(host.look(DEFAULT_SOCKET), FileStat):
             files.socket = host.locate(DEFAULT_SOCKET)
         if paths.node_labels:
-            files.labels = _labels(local, str(paths.node_labels.absolute()), files)
+            _load_labels(files, local, str(paths.node_labels.absolute()))
         elif isinstance(host.look(DEFAULT_LABELS), FileStat):
-            files.labels = _labels(host, DEFAULT_LABELS, files)
+            _load_labels(files, host, DEFAULT_LABELS)
         if paths.plugin_config:
             key = paths.plugin_config_key or (files.labels.config_key if files.labels else "")
-            files.config = _config(local, str(paths.plugin_config.absolute()), key, files)
+            _load_config(files, local, str(paths.plugin_config.absolute()), key)
         self._files = files
         return files
 
 
-def _labels(host: HostFiles, path: str, files: SharingFiles) -> Labels | None:
-    host.look(path)
-    return _reported(
-        lambda: labels.parse(host.read(path)),
-        (Code.NODE_LABELS_UNREADABLE, Code.NODE_LABELS_INVALID),
-        path,
-        files,
-    )
+def _load_labels(files: SharingFiles, root: HostFiles, path: str) -> None:
+    """Set `files.labels`, or add a finding that says why not."""
+    root.look(path)  # This records the path, so that `changed` watches it.
+    try:
+        files.labels = labels.parse(root.read(path))
+    except OSError as problem:
+        files.findings.append(_unreadable(Code.NODE_LABELS_UNREADABLE, path, problem))
+    except InputError as problem:
+        files.findings.append(_invalid(Code.NODE_LABELS_INVALID, path, problem))
 
 
-def _config(host: HostFiles, path: str, key: str, files: SharingFiles) -> "PluginConfig | None":
-    # Imported here: a node without a config need never load PyYAML.
+def _load_config(files: SharingFiles, root: HostFiles, path: str, key: str) -> None:
+    """Set `files.config` if it is usable, and add findings for whatever is wrong with it."""
+    try:
+        files.config = _read_config(root, path, key)
+    except OSError as problem:
+        files.findings.append(_unreadable(Code.PLUGIN_CONFIG_UNREADABLE, path, problem))
+    except InputError as problem:
+        files.findings.append(_invalid(Code.PLUGIN_CONFIG_INVALID, path, problem))
+    for clause in files.config.ignored[:MAX_IGNORED_FINDINGS] if files.config else ():
+        message = f"The device plugin ignores part of {path}: {clause}."
+        fix = "Correct or remove that part. This report ignores it too."
+        files.findings.append(warning(Code.PLUGIN_CONFIG_IGNORED, path, message, fix))
+
+
+def _read_config(root: HostFiles, path: str, key: str) -> "PluginConfig":
+    """Return the plugin's config from a file, or from the directory of a mounted ConfigMap."""
+    # This import is local so that a node without a config never loads PyYAML.
     from gpustat_svc.sharing.replicas.manifests import choose, find_config
 
-    def read() -> "PluginConfig":
-        found = host.look(path)
-        if not (isinstance(found, FileStat) and stat.S_ISDIR(found.mode)):
-            return find_config(host.read(path), key)
-        if not isinstance(names := host.names_in(path), list):  # A mounted ConfigMap.
-            raise OSError(errno.EACCES, "Permission denied")
-        name = choose([name for name in names if not name.startswith(".")], key)
-        host.look(f"{path}/{name}")
-        try:
-            return find_config(host.read(f"{path}/{name}"), "")
-        except InputError as problem:
-            raise InputError(f"in {quoted(name)}, {problem}") from None
-
-    config = _reported(
-        read, (Code.PLUGIN_CONFIG_UNREADABLE, Code.PLUGIN_CONFIG_INVALID), path, files
-    )
-    for clause in config.ignored[:MAX_IGNORED] if config else ():
-        message = f"The device plugin ignores part of {path}: {clause}."
-        fix = "Correct or remove it. The figures here are what the plugin makes of the file."
-        files.findings.append(warning(Code.PLUGIN_CONFIG_IGNORED, path, message, fix))
-    return config
-
-
-def _reported(
-    read: Callable[[], T], codes: tuple[Code, Code], path: str, files: SharingFiles
-) -> T | None:
+    found = root.look(path)
+    if not (isinstance(found, FileStat) and stat.S_ISDIR(found.mode)):
+        return find_config(root.read(path), key)
+    if not isinstance(names := root.names_in(path), list):
+        raise OSError(errno.EACCES, "Permission denied")
+    name = choose([name for name in names if not name.startswith(".")], key)
+    root.look(f"{path}/{name}")
     try:
-        return read()
-    except OSError as problem:
-        is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
-        cause = "It is read again and again, so it must be a file" if is_pipe else problem.strerror
-        message = f"Cannot read {path}: {cause}."
-        fix = "Check the path and its permissions. In a container, mount its directory."
-        files.findings.append(warning(codes[0], path, message, fix))
+        return find_config(root.read(f"{path}/{name}"), "")
     except InputError as problem:
-        fix = "Correct the file. Until then it is left out of the figures here."
-        files.findings.append(error(codes[1], path, f"{path}: {problem}.", fix))
-    return None
+        raise InputError(f"in {quoted(name)}, {problem}") from None
+
+
+def _unreadable(code: Code, path: str, problem: OSError) -> Finding:
+    is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+    cause = "It is read repeatedly, so it must be a file" if is_pipe else problem.strerror
+    fix = "Check the path and its permissions. In a container, mount its directory."
+    return warning(code, path, f"Cannot read {path}: {cause}.", fix)
+
+
+def _invalid(code: Code, path: str, problem: InputError) -> Finding:
+    return error(code, path, f"{path}: {problem}.", "Correct the file. Until then it is ignored.")

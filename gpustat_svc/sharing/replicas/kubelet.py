@@ -1,11 +1,10 @@
-"""Asks the kubelet which devices it advertises, and which pods hold them."""
+"""A client of the kubelet's PodResources API, which lists advertised devices and their holders."""
 
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -16,147 +15,144 @@ from gpustat_svc.kubelet.v1.pod_resources_pb2 import Allocatable, PodList
 from gpustat_svc.model.selectors import without_replica
 from gpustat_svc.sharing.replicas.source_report import AdvertisedResource
 
-TIMEOUT = 2.0
-# What is advertised seldom changes, and its list can be megabytes long: the longer, the rarer.
-ALLOCATABLE_PERIOD = 2.0
+CALL_TIMEOUT_SECONDS = 2.0
+# The allocatable devices seldom change, and their list can be megabytes long. So the list is
+# fetched at most this often, and less often if it would exceed this average rate.
+ALLOCATABLE_INTERVAL_SECONDS = 2.0
 ALLOCATABLE_BYTES_PER_SECOND = 500_000
 DRA_DRIVER = "gpu.nvidia.com"
 
 _SERVICE = "/v1.PodResourcesLister"
-_MAX_SOCKET_PATH = 107
-_OPTIONS = [
-    ("grpc.default_authority", "localhost"),  # Not the socket's path, which is no host name.
+_MAX_SOCKET_PATH_BYTES = 107
+_CONNECT_ERRORS = ("No such file or directory", "Permission denied", "Connection refused")
+_CHANNEL_OPTIONS = [
+    # The default authority is the escaped socket path, which some servers reject:
+    # https://github.com/grpc/grpc/issues/38142
+    ("grpc.default_authority", "localhost"),
     ("grpc.max_receive_message_length", 64 << 20),
-    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit a back-off.
+    # A new channel must connect at once, and not inherit the back-off of the one that failed.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 
 
 class PodName(NamedTuple):
+    """A pod as the kubelet identifies it. The PodResources API has no UIDs."""
+
     namespace: str
     name: str
 
 
-@dataclass(frozen=True)
-class PodResources:
-    """Devices go by the names that their plugin gave them, less the replica's number."""
+class PodResources(NamedTuple):
+    """The kubelet's answer, keyed by the device plugin's IDs without their replica suffixes."""
 
-    adverts: Mapping[str, AdvertisedResource] | None  # None if the kubelet does not tell.
+    # None if the kubelet does not support GetAllocatableResources.
+    advertised: Mapping[str, AdvertisedResource] | None
     # How many replicas of each device each pod holds.
     holders: Mapping[str, Mapping[PodName, int]]
 
 
 class KubeletError(Exception):
-    """Its text is the cause, as a clause."""
+    """A failed call to the kubelet. The message is a clause that gives the cause."""
 
-    def __init__(self, cause: str, *, throttled: bool = False) -> None:
-        super().__init__(cause)
-        self.throttled = throttled
+
+class KubeletThrottledError(KubeletError):
+    """A call that the kubelet rejected because of the rate limit that all its clients share."""
 
 
 class KubeletClient:
-    """It blocks, and belongs to one thread."""
+    """A blocking client, for use by one thread. It reconnects after a failure."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        self._path = path
         self._channel: grpc.Channel | None = None
-        self._adverts: Mapping[str, AdvertisedResource] | None = None
-        self._adverts_due = 0.0
+        self._advertised: Mapping[str, AdvertisedResource] | None = None
+        self._allocatable_due = 0.0
 
-    def ask(self) -> PodResources:
-        """Raises KubeletError."""
+    def fetch(self) -> PodResources:
+        """Return the current holders, with a recent list of devices. Raises KubeletError."""
         try:
-            if self._channel:
-                return self._ask(self._channel)
-            with _short(self.path) as path:
-                uri = f"unix:{quote(os.fsencode(path))}"
-                self._channel = grpc.insecure_channel(uri, _OPTIONS)
-                return self._ask(self._channel)
+            with ExitStack() as cleanup:
+                self._channel = self._channel or _open_channel(self._path, cleanup)
+                holders = _holders(PodList.FromString(_call(self._channel, "List")))
+                if time.monotonic() >= self._allocatable_due:
+                    self._fetch_allocatable(self._channel)
+                return PodResources(self._advertised, holders)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise KubeletError("it is limiting its callers' rate", throttled=True) from None
-            cause = _cause(error)
+                raise KubeletThrottledError("it is rate-limiting its clients") from None
+            cause = _describe(error)
         except DecodeError:
-            cause = "its answer is not of the PodResources API"
+            cause = "its response is not a PodResources message"
         except OSError as error:
             cause = str(error.strerror)
-        self.close()  # A kubelet that restarts makes a new socket, and may have new devices.
-        raise KubeletError(cause)
-
-    def close(self) -> None:
+        # A kubelet that restarts creates a new socket, and may advertise different devices.
         if self._channel:
             self._channel.close()
-        self._channel, self._adverts_due = None, 0.0
+        self._channel, self._allocatable_due = None, 0.0
+        raise KubeletError(cause)
 
-    def _ask(self, channel: grpc.Channel) -> PodResources:
-        holders = _holders(PodList.FromString(_call(channel, "List")))
-        if time.monotonic() >= self._adverts_due:
-            try:
-                answer = _call(channel, "GetAllocatableResources")
-                self._adverts = _adverts(Allocatable.FromString(answer))
-            except grpc.RpcError as error:
-                # Before 1.28 a feature gate could turn it off, and that says UNKNOWN.
-                if error.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNKNOWN):
-                    raise
-                answer, self._adverts = b"", None
-            period = max(ALLOCATABLE_PERIOD, len(answer) / ALLOCATABLE_BYTES_PER_SECOND)
-            self._adverts_due = time.monotonic() + period - 0.5  # Asked about once a second.
-        return PodResources(self._adverts, holders)
+    def _fetch_allocatable(self, channel: grpc.Channel) -> None:
+        try:
+            response = _call(channel, "GetAllocatableResources")
+            self._advertised = _advertised(Allocatable.FromString(response))
+        except grpc.RpcError as error:
+            # Before Kubernetes 1.28 a feature gate could disable the call, which then fails with
+            # UNKNOWN. See KubeletPodResourcesGetAllocatable in the history of
+            # https://github.com/kubernetes/kubernetes/blob/master/pkg/kubelet/apis/podresources/server_v1.go
+            if error.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNKNOWN):
+                raise
+            response, self._advertised = b"", None
+        interval = max(ALLOCATABLE_INTERVAL_SECONDS, len(response) / ALLOCATABLE_BYTES_PER_SECOND)
+        # Polls are about a second apart, so half a second less selects the nearest poll.
+        self._allocatable_due = time.monotonic() + interval - 0.5
+
+
+def _open_channel(path: str, cleanup: ExitStack) -> grpc.Channel:
+    """Return a channel to a Unix socket. `cleanup` must stay open until the first call ends."""
+    # Under a host root, the path may be too long for a socket address.
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
+        cleanup.callback(os.close, fd := os.open(path, os.O_PATH))
+        path = f"/proc/self/fd/{fd}"
+    return grpc.insecure_channel(f"unix:{quote(os.fsencode(path))}", _CHANNEL_OPTIONS)
 
 
 def _call(channel: grpc.Channel, method: str) -> bytes:
+    """Return the encoded response of a method whose request is an empty message."""
     call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"{_SERVICE}/{method}")
-    return call(b"", timeout=TIMEOUT)  # Both requests are empty messages.
+    return call(b"", timeout=CALL_TIMEOUT_SECONDS)
 
 
-def _adverts(allocatable: Allocatable) -> dict[str, AdvertisedResource]:
+def _advertised(allocatable: Allocatable) -> dict[str, AdvertisedResource]:
+    """Return the resource name and replica count of each device."""
     ids: defaultdict[str, set[str]] = defaultdict(set)
     for devices in allocatable.devices:
         ids[devices.resource_name].update(devices.ids)
-    counts = [
+    counts = sorted(
         (count, resource, device)
         for resource, distinct in ids.items()
         for device, count in Counter(map(without_replica, distinct)).items()
-    ]
-    # After a renaming, the old resource lingers for a while. The larger count is the safer.
-    return {
-        device: AdvertisedResource(resource, count) for count, resource, device in sorted(counts)
-    }
+    )
+    # After a resource is renamed, the kubelet lists a device under both names for a while. The
+    # entry with more replicas sorts last and wins, because it is the safer one to assume.
+    return {device: AdvertisedResource(resource, count) for count, resource, device in counts}
 
 
-def _holders(listed: PodList) -> dict[str, Counter[PodName]]:
+def _holders(pod_list: PodList) -> dict[str, Counter[PodName]]:
+    """Return the pods that hold each device, whether through a device plugin or through DRA."""
     holders: defaultdict[str, Counter[PodName]] = defaultdict(Counter)
-    for pod in listed.pods:
-        held: set[str] = set()
-        for container in pod.containers:
-            for devices in container.devices:
-                held.update(devices.ids)
-            claimed = (device for claim in container.claims for device in claim.devices)
-            held.update(
-                f"{DRA_DRIVER}/{d.device_name}" for d in claimed if d.driver_name == DRA_DRIVER
-            )
-        for replica in held:
-            holders[without_replica(replica)][PodName(pod.namespace, pod.name)] += 1
+    for pod in pod_list.pods:
+        ids = {id_ for c in pod.containers for devices in c.devices for id_ in devices.ids}
+        claimed = (device for c in pod.containers for claim in c.claims for device in claim.devices)
+        ids.update(f"{DRA_DRIVER}/{d.device_name}" for d in claimed if d.driver_name == DRA_DRIVER)
+        for replica_id in ids:
+            holders[without_replica(replica_id)][PodName(pod.namespace, pod.name)] += 1
     return dict(holders)
 
 
-def _cause(error: grpc.RpcError) -> str:
+def _describe(error: grpc.RpcError) -> str:
+    """Return the cause of a failed call as a short clause."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return f"it did not answer in {TIMEOUT:g} s"
+        return f"it did not answer in {CALL_TIMEOUT_SECONDS:g} s"
     details = error.details() or ""
-    usual = ("No such file or directory", "Permission denied", "Connection refused")
-    return next(
-        (words for words in usual if words in details), f"{error.code().name}: {details[:200]}"
-    )
-
-
-@contextmanager
-def _short(path: str) -> Iterator[str]:
-    """Under a host root, the path may be longer than a socket's can be."""
-    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
-        yield path
-        return
-    fd = os.open(path, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{fd}"
-    finally:
-        os.close(fd)
+    known = (cause for cause in _CONNECT_ERRORS if cause in details)
+    return next(known, f"{error.code().name}: {details[:200]}")

@@ -1,4 +1,4 @@
-"""Keeps the sources up to date, and joins them with the GPUs of the moment."""
+"""Polls the sharing files and the kubelet, and matches what they report to the visible GPUs."""
 
 import asyncio
 import logging
@@ -13,15 +13,8 @@ from gpustat_svc.errors import Code
 from gpustat_svc.findings import FindingLogger, warning
 from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.model.selectors import gke_names
-from gpustat_svc.sharing.replicas import report
+from gpustat_svc.sharing.replicas import kubelet, report
 from gpustat_svc.sharing.replicas.config_files import SharingFileReader, SharingFiles, SharingPaths
-from gpustat_svc.sharing.replicas.kubelet import (
-    DRA_DRIVER,
-    KubeletClient,
-    KubeletError,
-    PodName,
-    PodResources,
-)
 from gpustat_svc.sharing.replicas.source_report import AdvertisedResource
 from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.config_pb2 import TimeSlicing
@@ -29,7 +22,7 @@ from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 POLL_INTERVAL_SECONDS = 1.0
-# All of a kubelet's callers share one rate limit. For this long, a refusal is not a failure.
+# Other clients can use up the kubelet's rate limit. Its last answer then stays valid this long.
 THROTTLING_TIMEOUT_SECONDS = 5.0
 
 T = TypeVar("T")
@@ -39,110 +32,125 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Placements:
-    """By the UUID of each visible device. No part of it grows with the number of replicas."""
+    """How each visible device is advertised, and which pods hold its replicas, by device UUID.
 
-    adverts: Mapping[str, AdvertisedResource] | None = None  # None if no source says.
-    holders: Mapping[str, Mapping[PodName, int]] = field(default_factory=dict)
-    # Those that were held when the kubelet last answered, if it no longer does.
+    Replicas are only counted, so the size of this object does not depend on their number.
+    """
+
+    # From the most trusted source, or None if there is no source.
+    adverts: Mapping[str, AdvertisedResource] | None = None
+    holders: Mapping[str, Mapping[kubelet.PodName, int]] = field(default_factory=dict)
+    # While the kubelet is unreachable, the devices that were held according to its last answer.
     maybe_held: frozenset[str] = frozenset()
 
 
 class ReplicaMonitor:
+    """Keeps `placements` and the time-slicing report up to date."""
+
     def __init__(self, paths: SharingPaths) -> None:
         self.placements = Placements()
-        self.asked_at_ns: int | None = None  # When the kubelet was asked for them.
-        self.ready = asyncio.Event()  # Each source has been tried once.
+        # The Unix time just before the kubelet call behind `placements`, or None without one.
+        self.asked_at_ns: int | None = None
+        self.ready = asyncio.Event()  # Set once every source has been tried.
         self._reader = SharingFileReader(paths)
-        # One each, so that neither holds up the other.
+        # Separate threads keep a hung file system and a hung kubelet from blocking each other.
         self._file_thread, self._kubelet_thread = JobThread("sharing"), JobThread("kubelet")
         self._files: SharingFiles | None = None
-        self._pod_resources = PodResources(None, {})
+        self._pod_resources = kubelet.PodResources(None, {})
         self._kubelet_finding: Finding | None = None
         self._layout: object = None
         self._gpus: Sequence[Gpu] = ()
         self._all_shown = self._seen_driver = False
         self._report = TimeSlicing()
-        self._log = FindingLogger(log, "The sources of the time-slicing state are in order again.")
+        self._log = FindingLogger(log, "The time-slicing sources have no more warnings or errors.")
 
     async def run(self, on_change: Callable[[], None]) -> None:
-        """`on_change` is told when `placements` changes by itself."""
+        """Poll until cancelled. `on_change` is called whenever a poll changes `placements`."""
         async with anyio.create_task_group() as tasks:
-            following = False
+            polling_kubelet = False
             while True:
                 files = await asyncio.wrap_future(self._file_thread.submit(self._read_files))
                 if files is not self._files:
                     self._files = files
-                    self._rejoin(on_change)
-                if files.socket and not following:
-                    following = True
-                    tasks.start_soon(self._follow_kubelet, files.socket, on_change)
-                elif not following:
+                    self._recompute(on_change)
+                if files.socket and not polling_kubelet:
+                    polling_kubelet = True
+                    tasks.start_soon(self._poll_kubelet, files.socket, on_change)
+                elif not polling_kubelet:
                     self.ready.set()
                 await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
     def look_at(self, gpus: Sequence[Gpu], *, all_shown: bool, seen_driver: bool) -> None:
-        """Take note of a reading's visible GPUs."""
-        layout = [
-            (g.uuid, g.minor_number, [(d.uuid, d.profile) for d in g.mig_devices]) for g in gpus
-        ]
-        if (layout, seen_driver) != self._layout:
-            self._layout, self._gpus = (layout, seen_driver), gpus
+        """Record a reading's visible GPUs, and recompute if the set of devices has changed.
+
+        `all_shown` means that no GPU is filtered out, and `seen_driver` that the driver has been
+        read at least once.
+        """
+        ids = [(g.uuid, g.minor_number, [(d.uuid, d.profile) for d in g.mig_devices]) for g in gpus]
+        if (ids, seen_driver) != self._layout:
+            self._layout, self._gpus = (ids, seen_driver), gpus
             self._all_shown, self._seen_driver = all_shown, seen_driver
-            self._rejoin(lambda: None)
+            self._recompute(lambda: None)
 
     def report(self) -> TimeSlicing:
+        """Return the time-slicing state, or only a warning until the files have been read."""
         if self._files:
             return self._report
-        message = "The files that say how GPUs are shared could not be read in time."
+        message = "Timed out reading the device plugin's config and the node's labels."
         fix = "Look for a file system that hangs."
         return TimeSlicing(findings=[warning(Code.NOT_CHECKED, "time-slicing", message, fix)])
 
     def _read_files(self) -> SharingFiles:
         try:
             return self._reader.read()
-        except Exception:  # A bug here must not stop the readings.
-            log.exception("The files that say how GPUs are shared could not be read.")
+        except Exception:  # A bug in a parser must not stop the GPU readings.
+            log.exception("Cannot read the device plugin's config and the node's labels.")
             return self._files or SharingFiles()
 
-    async def _follow_kubelet(self, path: str, on_change: Callable[[], None]) -> None:
-        kubelet = KubeletClient(path)
+    async def _poll_kubelet(self, path: str, on_change: Callable[[], None]) -> None:
+        client = kubelet.KubeletClient(path)
         while True:
-            before = (self._pod_resources, self._kubelet_finding)
+            previous = (self._pod_resources, self._kubelet_finding)
+            # The extender trusts a placement only if this time is after the pod's start. A time
+            # taken after the call would allow this race: the kubelet lists an old pod, a new pod of
+            # the same name starts on another GPU, and the outdated list then gets a later time.
             asked_at_ns = time.time_ns()
             try:
-                self._pod_resources = await asyncio.wrap_future(
-                    self._kubelet_thread.submit(kubelet.ask)
-                )
+                job = self._kubelet_thread.submit(client.fetch)
+                self._pod_resources = await asyncio.wrap_future(job)
                 self.asked_at_ns, self._kubelet_finding = asked_at_ns, None
-            except KubeletError as error:
+            except kubelet.KubeletError as error:
                 age = (asked_at_ns - (self.asked_at_ns or 0)) / 1e9
-                if not error.throttled or age > THROTTLING_TIMEOUT_SECONDS:
+                is_throttled = isinstance(error, kubelet.KubeletThrottledError)
+                if not is_throttled or age > THROTTLING_TIMEOUT_SECONDS:
                     self.asked_at_ns, self._kubelet_finding = None, _unreachable(path, error)
-            if (self._pod_resources, self._kubelet_finding) != before:
-                self._rejoin(on_change)
+            if (self._pod_resources, self._kubelet_finding) != previous:
+                self._recompute(on_change)
             self.ready.set()
             await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
-    def _rejoin(self, on_change: Callable[[], None]) -> None:
-        files, gpus, pod_resources = self._files or SharingFiles(), self._gpus, self._pod_resources
-        uuids = _uuids_by_name(gpus)
-        holders = _by_uuid(pod_resources.holders, uuids)
-        told = None if self._kubelet_finding else pod_resources.adverts
-        adverts = _by_uuid(told or {}, uuids)
-        sources = report.source_reports(adverts, files, gpus)
+    def _recompute(self, on_change: Callable[[], None]) -> None:
+        """Rebuild the report and `placements`, and call `on_change` if the placements differ."""
+        files, gpus = self._files or SharingFiles(), self._gpus
+        uuids = _uuids_by_device_id(gpus)
+        holders = _by_uuid(self._pod_resources.holders, uuids)
+        allocatable = None if self._kubelet_finding else self._pod_resources.advertised
+        advertised = _by_uuid(allocatable or {}, uuids)
+        sources = report.source_reports(advertised, files, gpus)
         if self._seen_driver:
-            self._report = report.report(sources, files, gpus, all_shown=self._all_shown)
+            self._report = report.from_gpus(sources, files, gpus, all_shown=self._all_shown)
         else:
-            self._report = report.report_without_gpus(sources, files, all_shown=self._all_shown)
-        if gpus and told is not None and not adverts:
-            self._report.findings.append(report.nothing_advertised(sources))
+            self._report = report.from_files(sources, files, all_shown=self._all_shown)
+        findings = self._report.findings
+        if gpus and allocatable is not None and not advertised:
+            findings.append(report.nothing_advertised(sources))
         elif not sources:
-            self._report.findings.append(report.no_source(files))
-        self._report.findings.extend([*files.findings, *filter(None, [self._kubelet_finding])])
-        self._report.findings.sort(key=lambda finding: -finding.severity)
+            findings.append(report.no_source(files))
+        findings.extend(filter(None, [*files.findings, self._kubelet_finding]))
+        findings.sort(key=lambda finding: -finding.severity)
         if self._layout:
-            self._log.record(self._report.findings)
-        placements = Placements(sources[0].adverts if sources else None, holders)
+            self._log.record(findings)
+        placements = Placements(sources[0].advertised if sources else None, holders)
         if self._kubelet_finding:
             placements.holders, placements.maybe_held = {}, frozenset(holders)
         if placements != self.placements:
@@ -150,29 +158,29 @@ class ReplicaMonitor:
             on_change()
 
 
-def _uuids_by_name(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """Every name that a device plugin or DRA driver may have for each device."""
+def _uuids_by_device_id(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """Return a map from every ID that a device plugin or DRA driver may use to a device's UUID."""
     uuids = {}
     for gpu in gpus:
         uuids[gpu.uuid] = gpu.uuid
         if gpu.HasField("minor_number"):
-            uuids[f"{DRA_DRIVER}/gpu-{gpu.minor_number}"] = gpu.uuid
+            uuids[f"{kubelet.DRA_DRIVER}/gpu-{gpu.minor_number}"] = gpu.uuid
         for device in gpu.mig_devices:
-            path = "MIG-{}/{}/{}".format(gpu.uuid, *mig_instance_ids(device))
-            uuids[device.uuid] = uuids[path] = device.uuid
+            legacy_id = "MIG-{}/{}/{}".format(gpu.uuid, *mig_instance_ids(device))
+            uuids[device.uuid] = uuids[legacy_id] = device.uuid
         uuids |= {name: device.mig_uuid or gpu.uuid for name, device in gke_names([gpu])}
     return uuids
 
 
-def _by_uuid(by_name: Mapping[str, T], uuids: Mapping[str, str]) -> dict[str, T]:
-    return {uuid: by_name[name] for name, uuid in uuids.items() if uuid and name in by_name}
+def _by_uuid(by_id: Mapping[str, T], uuids: Mapping[str, str]) -> dict[str, T]:
+    """Return the kubelet's entries keyed by UUID, without those of hidden or unknown devices."""
+    return {uuid: by_id[id_] for id_, uuid in uuids.items() if uuid and id_ in by_id}
 
 
-def _unreachable(path: str, error: KubeletError) -> Finding:
-    return warning(
-        Code.KUBELET_UNREACHABLE,
-        path,
-        f"Cannot ask the kubelet at {path} who holds the GPUs: {error}.",
-        "Its socket is for root only. In a container, mount the socket's directory, not the "
-        "socket, which each start of the kubelet makes anew.",
+def _unreachable(path: str, error: kubelet.KubeletError) -> Finding:
+    message = f"Cannot get pod resources from the kubelet at {path}: {error}."
+    fix = (
+        "Only root can use the socket. In a container, mount the socket's directory and not the "
+        "socket itself, which the kubelet recreates at each start."
     )
+    return warning(Code.KUBELET_UNREACHABLE, path, message, fix)

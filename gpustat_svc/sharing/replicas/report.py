@@ -1,7 +1,11 @@
-"""Weighs the sources against each other, and says what an operator should know."""
+"""Builds the API's `TimeSlicing` message and its findings from the sources' reports.
+
+Every `sources` argument is ordered from the most trusted source to the least.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import note, warning
@@ -9,95 +13,86 @@ from gpustat_svc.model.resources import GPU, resource_names
 from gpustat_svc.sharing.replicas.config_files import SharingFiles
 from gpustat_svc.sharing.replicas.source_report import AdvertisedResource, SourceReport
 from gpustat_svc.text import short_list
-from gpustat_svc.v1.config_pb2 import (
-    SHARING_SOURCE_KUBELET,
-    SHARING_SOURCE_NODE_LABELS,
-    SHARING_SOURCE_PLUGIN_CONFIG,
-    SHARING_STRATEGY_MPS,
-    SHARING_STRATEGY_NONE,
-    SHARING_STRATEGY_TIME_SLICING,
-    SHARING_STRATEGY_UNKNOWN,
-    TimeSlicing,
-)
+from gpustat_svc.v1 import config_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 SOURCE_NAMES = {
-    SHARING_SOURCE_KUBELET: "the kubelet",
-    SHARING_SOURCE_PLUGIN_CONFIG: "the device plugin's config",
-    SHARING_SOURCE_NODE_LABELS: "the node's labels",
+    pb.SHARING_SOURCE_KUBELET: "the kubelet",
+    pb.SHARING_SOURCE_PLUGIN_CONFIG: "the device plugin's config",
+    pb.SHARING_SOURCE_NODE_LABELS: "the node's labels",
 }
-STRATEGY_NAMES = {SHARING_STRATEGY_TIME_SLICING: "time-slicing", SHARING_STRATEGY_MPS: "MPS"}
+STRATEGY_NAMES = {pb.SHARING_STRATEGY_TIME_SLICING: "time-slicing", pb.SHARING_STRATEGY_MPS: "MPS"}
 
-_STALE = (
+_RESTART_FIX = (
     "The plugin reads its config only when it starts: restart it and GPU Feature Discovery, "
     "or give this server the files that they use."
+)
+_OVERCOMMIT_FIX = (
+    "Under kube-scheduler, run `gpustat-svc extender` and give pods a gpu-memory annotation. "
+    "KAI calls no extenders and shares GPUs without replicas: turn the plugin's sharing off "
+    "on its nodes, and use KAI's own gpu-memory annotation."
 )
 
 
 def source_reports(
     kubelet: Mapping[str, AdvertisedResource], files: SharingFiles, gpus: Sequence[Gpu]
 ) -> list[SourceReport]:
-    """Of each source that has something to say, the most trusted first."""
+    """Return a report from each source that has data, the most trusted first."""
     config, labels = files.config, files.labels
-    found = [SourceReport(SHARING_SOURCE_KUBELET, kubelet)] if kubelet else []
+    sources = [SourceReport(pb.SHARING_SOURCE_KUBELET, kubelet)] if kubelet else []
     if config:
         names = resource_names(gpus, _mig_strategy(files))
-        adverts = {uuid: config.shared.get(name, AdvertisedResource(name)) for uuid, name in names}
-        found.append(SourceReport(SHARING_SOURCE_PLUGIN_CONFIG, adverts, config.strategy))
+        by_uuid = {uuid: config.shared.get(name, AdvertisedResource(name)) for uuid, name in names}
+        sources.append(SourceReport(pb.SHARING_SOURCE_PLUGIN_CONFIG, by_uuid, config.strategy))
     if labels and labels.resources:
         names = resource_names(gpus, labels.mig_strategy or _mig_strategy(files))
-        adverts = {uuid: labels.resources[name] for uuid, name in names if name in labels.resources}
-        if adverts or not gpus:
-            found.append(SourceReport(SHARING_SOURCE_NODE_LABELS, adverts, labels.strategy))
-    return found
+        by_uuid = {uuid: labels.resources[name] for uuid, name in names if name in labels.resources}
+        if by_uuid or not gpus:
+            sources.append(SourceReport(pb.SHARING_SOURCE_NODE_LABELS, by_uuid, labels.strategy))
+    return sources
 
 
-def report(
+def from_gpus(
     sources: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_shown: bool
-) -> TimeSlicing:
-    """`gpus` are the visible ones."""
-    state = TimeSlicing(physical_gpu_count=len(gpus))
+) -> pb.TimeSlicing:
+    """Return the time-slicing state of the visible GPUs. `all_shown` means that none is hidden."""
+    state = pb.TimeSlicing(physical_gpu_count=len(gpus))
     if not sources:
         return state
-    behind: defaultdict[AdvertisedResource, list[str]] = defaultdict(list)
-    for uuid, resource in sources[0].adverts.items():
-        behind[resource].append(uuid)
-    for resource, uuids in sorted(behind.items()):
-        state.resources.add(
-            name=resource.resource, uuids=uuids, replica_count=resource.replica_count
-        )
-    state.advertised_device_count = sum(a.replica_count for a in sources[0].adverts.values())
-    _conclude(state, sources)
-    if state.active:
-        state.findings.append(_replicas_exceed_physical(state))
+    uuids_by_resource = defaultdict(list)
+    for uuid, resource in sources[0].advertised.items():
+        uuids_by_resource[resource].append(uuid)
+    for (name, replica_count), uuids in sorted(uuids_by_resource.items()):
+        state.resources.add(name=name, uuids=uuids, replica_count=replica_count)
+    state.advertised_device_count = sum(r.replica_count for r in sources[0].advertised.values())
+    _summarize(state, sources)
     state.findings.extend(_disagreements(sources))
     if all_shown:
         state.findings.extend(_unmatched(files, gpus))
     return state
 
 
-def report_without_gpus(
+def from_files(
     sources: Sequence[SourceReport], files: SharingFiles, *, all_shown: bool
-) -> TimeSlicing:
-    """For when the driver has never been read: what the files say, with no devices behind it."""
+) -> pb.TimeSlicing:
+    """Return the time-slicing state from the files alone, if the driver has never been read."""
+    state, config, labels = pb.TimeSlicing(), files.config, files.labels
     if not sources:
-        return TimeSlicing()
-    state, config, labels = TimeSlicing(), files.config, files.labels
+        return state
     resources = config.shared if config else labels.resources if labels else {}
-    for resource in sorted(resources.values()):
-        state.resources.add(name=resource.resource, replica_count=resource.replica_count)
-    _conclude(state, sources)
+    for name, replica_count in sorted(resources.values()):
+        state.resources.add(name=name, replica_count=replica_count)
     if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
         state.physical_gpu_count = labels.device_count
         replica_count = resources.get(GPU, AdvertisedResource(GPU)).replica_count
         state.advertised_device_count = min(labels.device_count * replica_count, (1 << 31) - 1)
-    if state.active:
-        state.findings.append(_replicas_exceed_physical(state))
+    _summarize(state, sources)
     return state
 
 
 def no_source(files: SharingFiles) -> Finding:
+    """Return the finding for a node where no source has any data."""
     message = "Nothing here says how the GPUs are advertised to Kubernetes."
     if files.labels:
         message += f" The node's labels have no {GPU}.replicas."
@@ -106,92 +101,88 @@ def no_source(files: SharingFiles) -> Finding:
 
 
 def nothing_advertised(sources: Sequence[SourceReport]) -> Finding:
-    """For a kubelet that lists none of the GPUs. That is in order under DRA."""
+    """Return the finding for a kubelet that lists none of the GPUs.
+
+    That is normal under DRA, so it is a warning only if another source says they are advertised.
+    """
     message = "The kubelet advertises none of these GPUs."
     if sources:
-        message += f" The figures here are from {SOURCE_NAMES[sources[0].source]}."
+        message += f" This report is based on {SOURCE_NAMES[sources[0].source]}."
     fix = "If pods should get them from a device plugin, check that it runs."
     return (warning if sources else note)(Code.NOTHING_ADVERTISED, "", message, fix)
 
 
 def _mig_strategy(files: SharingFiles) -> str:
-    """The plugin's own flags can set it too, and then only the labels show it."""
-    return next(
-        (p.mig_strategy for p in (files.config, files.labels) if p and p.mig_strategy), "none"
-    )
+    """Return the MIG strategy from the config, or else the labels, which reflect plugin flags."""
+    strategies = (file.mig_strategy for file in (files.config, files.labels) if file)
+    return next(filter(None, strategies), "none")
 
 
-def _conclude(state: TimeSlicing, sources: Sequence[SourceReport]) -> None:
-    state.source = sources[0].source
+def _summarize(state: pb.TimeSlicing, sources: Sequence[SourceReport]) -> None:
+    """Set the source, `active` and the strategy from `state.resources`, and warn about replicas."""
+    state.source, state.strategy = sources[0].source, pb.SHARING_STRATEGY_NONE
     state.active = any(resource.replica_count > 1 for resource in state.resources)
-    told = (s.strategy for s in sources if s.strategy in STRATEGY_NAMES)
-    state.strategy = next(told, SHARING_STRATEGY_UNKNOWN) if state.active else SHARING_STRATEGY_NONE
+    if state.active:
+        known = (source.strategy for source in sources if source.strategy in STRATEGY_NAMES)
+        state.strategy = next(known, pb.SHARING_STRATEGY_UNKNOWN)
+        state.findings.append(_replicas_exceed_physical(state))
 
 
-def _replicas_exceed_physical(state: TimeSlicing) -> Finding:
-    shared = [resource for resource in state.resources if resource.replica_count > 1]
-    subject = short_list(resource.name for resource in shared)
+def _replicas_exceed_physical(state: pb.TimeSlicing) -> Finding:
+    subject = short_list(r.name for r in state.resources if r.replica_count > 1)
     if state.HasField("advertised_device_count"):
-        gpus = (
-            "1 GPU is" if state.physical_gpu_count == 1 else f"{state.physical_gpu_count} GPUs are"
-        )
+        count = state.physical_gpu_count
+        gpus = "1 GPU is" if count == 1 else f"{count} GPUs are"
         fact = f"{gpus} advertised as {state.advertised_device_count} devices ({subject})."
     else:
         fact = f"Each device behind {subject} is advertised several times."
-    if state.strategy == SHARING_STRATEGY_MPS:
+    if state.strategy == pb.SHARING_STRATEGY_MPS:
         effect = "MPS caps each client at its share, so a pod that expects a whole GPU runs out."
     else:
         effect = "Replicas add no memory, so a scheduler that counts devices will over-commit it."
-    return warning(
-        Code.REPLICAS_EXCEED_PHYSICAL,
-        subject,
-        f"{fact} {effect}",
-        "Under kube-scheduler, run `gpustat-svc extender` and give pods a gpu-memory annotation. "
-        "KAI calls no extenders and shares GPUs without replicas: turn the plugin's sharing off "
-        "on its nodes, and use KAI's own gpu-memory annotation.",
-    )
+    return warning(Code.REPLICAS_EXCEED_PHYSICAL, subject, f"{fact} {effect}", _OVERCOMMIT_FIX)
 
 
 def _disagreements(sources: Sequence[SourceReport]) -> Iterator[Finding]:
-    for rank, other in enumerate(sources[1:], start=1):
-        ours, theirs = sources[0].adverts, other.adverts
-        # The kubelet leaves out devices that are unhealthy, so only those in both must agree.
-        pairs = [(ours[uuid], theirs[uuid]) for uuid in ours if uuid in theirs]
-        if not pairs and ours and theirs:
-            yield _disagreement(sources[0], _told(*ours.values()), other, _told(*theirs.values()))
+    """Yield a finding for each source that contradicts a more trusted one."""
+    for previous, other in pairwise(sources):
+        used, ignored = sources[0].advertised, other.advertised
+        # The kubelet leaves out unhealthy devices, so only devices in both sources must agree.
+        pairs = [(used[uuid], ignored[uuid]) for uuid in used if uuid in ignored]
+        if not pairs and used and ignored:
+            first, second = _describe(*used.values()), _describe(*ignored.values())
+            yield _disagreement(sources[0], other, first, second)
         elif differing := next((pair for pair in pairs if pair[0] != pair[1]), None):
-            yield _disagreement(sources[0], _told(differing[0]), other, _told(differing[1]))
-        elif {sources[rank - 1].strategy, other.strategy} == STRATEGY_NAMES.keys():
-            above = sources[rank - 1]
-            yield _disagreement(
-                above, STRATEGY_NAMES[above.strategy], other, STRATEGY_NAMES[other.strategy]
-            )
+            yield _disagreement(sources[0], other, *map(_describe, differing))
+        elif {previous.strategy, other.strategy} == STRATEGY_NAMES.keys():
+            first, second = STRATEGY_NAMES[previous.strategy], STRATEGY_NAMES[other.strategy]
+            yield _disagreement(previous, other, first, second)
 
 
-def _told(*adverts: AdvertisedResource) -> str:
-    return short_list(f"{resource.resource} × {resource.replica_count}" for resource in adverts)
+def _describe(*resources: AdvertisedResource) -> str:
+    return short_list(f"{name} × {replica_count}" for name, replica_count in resources)
 
 
-def _disagreement(trusted: SourceReport, one: str, other: SourceReport, another: str) -> Finding:
-    first, second = SOURCE_NAMES[trusted.source], SOURCE_NAMES[other.source]
-    message = f"A device is shared as {one} by {first}, but as {another} by {second}."
-    return warning(Code.SOURCES_DISAGREE, second, f"{message} The first is used.", _STALE)
+def _disagreement(used: SourceReport, other: SourceReport, first: str, second: str) -> Finding:
+    """Return the finding that `used` reports `first` where `other` reports `second`."""
+    used_name, other_name = SOURCE_NAMES[used.source], SOURCE_NAMES[other.source]
+    message = f"A device is shared as {first} by {used_name}, but as {second} by {other_name}."
+    return warning(Code.SOURCES_DISAGREE, other_name, f"{message} The first is used.", _RESTART_FIX)
 
 
 def _unmatched(files: SharingFiles, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    """What the files say of devices that this node does not have."""
+    """Yield findings for devices that the files describe but this node does not have."""
     config, labels = files.config, files.labels
     names = [name for _uuid, name in resource_names(gpus, _mig_strategy(files))]
     if config and (unused := [name for name in config.shared if name not in names]):
-        yield note(
-            Code.RESOURCE_UNMATCHED,
-            short_list(unused),
-            f"The device plugin's config shares {short_list(unused)}, but no device here is that.",
-            "If one should be, check the name, the MIG profiles and flags.migStrategy.",
-        )
-    # With several models, or MIG, the count is of only some of the devices.
-    plain = len({gpu.name for gpu in gpus}) == 1 and not any(gpu.mig_enabled for gpu in gpus)
-    if labels and plain and labels.device_count not in (None, len(gpus)):
+        subject = short_list(unused)
+        message = f"The device plugin's config shares {subject}, which matches no device here."
+        fix = "If it should match, check the name, the MIG profiles and flags.migStrategy."
+        yield note(Code.RESOURCE_UNMATCHED, subject, message, fix)
+    # With several GPU models, or with MIG, the count label covers only some of the devices.
+    is_uniform = len({gpu.name for gpu in gpus}) == 1 and not any(gpu.mig_enabled for gpu in gpus)
+    if labels and is_uniform and labels.device_count not in (None, len(gpus)):
         message = f"The node's labels count {labels.device_count} GPUs, and the driver {len(gpus)}."
         fix = "Restart GPU Feature Discovery, and check that this server can see every GPU."
-        yield warning(Code.SOURCES_DISAGREE, SOURCE_NAMES[SHARING_SOURCE_NODE_LABELS], message, fix)
+        subject = SOURCE_NAMES[pb.SHARING_SOURCE_NODE_LABELS]
+        yield warning(Code.SOURCES_DISAGREE, subject, message, fix)

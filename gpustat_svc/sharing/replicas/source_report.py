@@ -1,4 +1,4 @@
-"""What one source says of how the GPUs are advertised, in terms that all sources share."""
+"""The common form in which the kubelet, the plugin's config and the labels describe sharing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import NamedTuple
 from gpustat_svc.v1.config_pb2 import SHARING_STRATEGY_UNSPECIFIED, SharingSource, SharingStrategy
 
 MIG_STRATEGIES = ("none", "single", "mixed")
-# The API's counts are 32-bit, and a node has at most a few hundred devices.
+# This limit keeps a node's total within the API's 32-bit counts, even with hundreds of devices.
 MAX_REPLICAS = 1_000_000
 
+# GKE's names for the strategies, in both its node labels and its config file.
 GKE_STRATEGIES: Mapping[str, SharingStrategy.ValueType] = {
     "time-sharing": SharingStrategy.SHARING_STRATEGY_TIME_SLICING,
     "mps": SharingStrategy.SHARING_STRATEGY_MPS,
@@ -17,7 +18,7 @@ GKE_STRATEGIES: Mapping[str, SharingStrategy.ValueType] = {
 
 
 class AdvertisedResource(NamedTuple):
-    """A device is offered `replica_count` times, as this resource."""
+    """The resource name under which a device is advertised, and its number of replicas."""
 
     resource: str
     replica_count: int = 1
@@ -25,8 +26,10 @@ class AdvertisedResource(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceReport:
+    """How the devices are advertised according to one source."""
+
     source: SharingSource.ValueType
     # By the UUID of each visible device that is advertised.
-    adverts: Mapping[str, AdvertisedResource]
-    # How the replicas share a device. Unspecified where the source cannot tell.
+    advertised: Mapping[str, AdvertisedResource]
+    # Time-slicing or MPS. It is unspecified if the source does not know, as the kubelet does not.
     strategy: SharingStrategy.ValueType = SHARING_STRATEGY_UNSPECIFIED
