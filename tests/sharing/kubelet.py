@@ -1,6 +1,7 @@
-"""A stand-in for the kubelet's PodResources API: a real gRPC server on a Unix socket.
+"""A fake of the kubelet's PodResources API, as a real gRPC server on a Unix socket.
 
-It encodes by the kubelet's field numbers, so that a mistake in the product's proto would show.
+Responses are encoded by hand with the kubelet's field numbers, so that a mistake in the product's
+proto file makes tests fail.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +12,12 @@ GPU = "nvidia.com/gpu"
 
 
 def replicas(device, count):
+    """Return the IDs that NVIDIA's device plugin gives to a device's replicas."""
     return [f"{device.uuid}::{number}" for number in range(count)]
 
 
 def field(number, value):
-    """A string or an embedded message."""
+    """Return the protobuf encoding of a string field or an embedded message field."""
     data = value.encode() if isinstance(value, str) else value
     size, prefix = len(data), bytearray([number << 3 | 2])
     while size > 127:
@@ -25,12 +27,14 @@ def field(number, value):
 
 
 class Kubelet:
+    """A running fake kubelet. Tests change its attributes to change its responses."""
+
     def __init__(self, path):
         self.path = path
         self.allocatable = {}  # The IDs of each resource.
         self.pods = {}  # By "namespace/name": for each container, the IDs of each resource.
-        self.claims = {}  # Likewise, the (driver, device) pairs that a pod has by DRA.
-        self.failures = {}  # The status with which a method fails.
+        self.claims = {}  # By "namespace/name": the (driver, device) pairs from DRA.
+        self.failures = {}  # By method name: the status with which it fails.
         self.call_count = 0
         self._server = None
         self.start()
@@ -80,7 +84,7 @@ class Kubelet:
 
 
 def _entries(resources):
-    """One for each ID, with a topology, as the kubelet sends them."""
+    """Yield one ContainerDevices message for each ID, with a topology, as the kubelet does."""
     for resource, ids in list(resources.items()):
         for id_ in ids:
             yield field(1, resource) + field(2, id_) + field(3, field(1, b""))

@@ -21,6 +21,7 @@ nvidia.com/gpu.sharing-strategy=time-slicing
 
 
 def shelved(heading, indent, **configs):
+    """Return YAML with each config as a block scalar under a heading."""
     blocks = (f"{key}: |\n{textwrap.indent(text, '  ')}" for key, text in configs.items())
     return heading + textwrap.indent("".join(blocks), " " * indent)
 
@@ -30,4 +31,5 @@ def config_map(**configs):
 
 
 def times(count):
+    """Return `CONFIG` with another number of replicas."""
     return CONFIG.replace("4", str(count))

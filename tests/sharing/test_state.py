@@ -1,6 +1,7 @@
 """The time-slicing state, from each source and from several at once."""
 
 import json
+from functools import partial
 
 import grpc
 import pytest
@@ -21,14 +22,15 @@ def state(server):
     return server.client.config().time_slicing
 
 
-def gist(server):
-    told = state(server)
-    source = SharingSource.Name(told.source).removeprefix("SHARING_SOURCE_")
-    strategy = SharingStrategy.Name(told.strategy).removeprefix("SHARING_STRATEGY_")
-    return source, strategy, told.physical_gpu_count, told.advertised_device_count
+def summary(server):
+    """Return the source, the strategy, and the physical and advertised counts."""
+    result = state(server)
+    source = SharingSource.Name(result.source).removeprefix("SHARING_SOURCE_")
+    strategy = SharingStrategy.Name(result.strategy).removeprefix("SHARING_STRATEGY_")
+    return source, strategy, result.physical_gpu_count, result.advertised_device_count
 
 
-def found(server):
+def finding_codes(server):
     return [finding.code for finding in state(server).findings]
 
 
@@ -37,7 +39,15 @@ def resources(server):
 
 
 @pytest.fixture
+def serve(serve):
+    """The usual `serve`, but with servers that notice a changed source without a long wait."""
+    return partial(serve, patch=patches.poll_sources_quickly)
+
+
+@pytest.fixture
 def write(tmp_path):
+    """A function that replaces a file atomically, and returns its path."""
+
     def write(name, text):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,18 +57,18 @@ def write(tmp_path):
     return write
 
 
-def test_with_no_source_nothing_is_claimed(serve):
+def test_with_no_source_the_state_is_unset(serve):
     server = serve()
-    assert found(server) == ["NO_SHARING_SOURCE"]
+    assert finding_codes(server) == ["NO_SHARING_SOURCE"]
     assert not state(server).HasField("active")
     assert not state(server).HasField("advertised_device_count")
     assert not server.fresh().gpus[0].sharing.HasField("replica_count")
 
 
-def test_99_replicas_of_one_gpu(machine, serve, write):
+def test_99_replicas_of_one_gpu_are_reported_with_a_warning(machine, serve, write):
     del machine.gpus[1:]
     server = serve("--device-plugin-config", write("config", times(99)))
-    assert gist(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 1, 99)
+    assert summary(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 1, 99)
     (finding,) = state(server).findings
     assert finding.code == EXCEED
     assert "1 GPU is advertised as 99 devices" in finding.message
@@ -74,46 +84,46 @@ def test_the_most_trusted_source_that_works_is_used(machine, serve, kubelet, wri
     config = write("config", times(8))
     write(f"machine{DEFAULT_LABELS}", LABELS.replace("count=2", "count=4"))
     server = serve("--kubelet-socket", f"unix://{kubelet.path}", "--device-plugin-config", config)
-    assert gist(server) == ("KUBELET", "TIME_SLICING", 4, 40)
-    assert found(server) == [EXCEED, "SOURCES_DISAGREE", "SOURCES_DISAGREE"]
+    assert summary(server) == ("KUBELET", "TIME_SLICING", 4, 40)
+    assert finding_codes(server) == [EXCEED, "SOURCES_DISAGREE", "SOURCES_DISAGREE"]
     assert "gpu × 10 by the kubelet, but as nvidia.com/gpu × 8" in state(server).findings[1].message
 
     kubelet.close()
-    eventually(lambda: gist(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 4, 32))
-    assert "KUBELET_UNREACHABLE" in found(server)
+    eventually(lambda: summary(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 4, 32))
+    assert "KUBELET_UNREACHABLE" in finding_codes(server)
     write("config", times(1))
-    eventually(lambda: gist(server) == ("NODE_LABELS", "TIME_SLICING", 4, 16))
-    assert found(server)[0] == "PLUGIN_CONFIG_INVALID"
+    eventually(lambda: summary(server) == ("NODE_LABELS", "TIME_SLICING", 4, 16))
+    assert finding_codes(server)[0] == "PLUGIN_CONFIG_INVALID"
     assert server.fresh().gpus[3].sharing.replica_count == 4
 
     kubelet.advertise(machine.gpus, 4)
     kubelet.start()
     write("config", CONFIG)
-    eventually(lambda: found(server) == [EXCEED] and gist(server)[0] == "KUBELET")
+    eventually(lambda: finding_codes(server) == [EXCEED] and summary(server)[0] == "KUBELET")
     assert server.log.count("KUBELET_UNREACHABLE") == 1
 
 
-def test_the_kubelet_alone_cannot_tell_the_strategy(machine, serve, kubelet):
+def test_the_strategy_is_unknown_with_only_the_kubelet(machine, serve, kubelet):
     kubelet.allocatable[GPU] = [gpu.uuid for gpu in machine.gpus[:3]]
-    # Under this host root, its usual path is too long for a socket's address.
+    # Under this host root, the default socket path is too long for a socket address.
     link = machine.directory / DEFAULT_SOCKET.lstrip("/")
     link.parent.mkdir(parents=True)
     link.hardlink_to(kubelet.path)
     assert len(str(link)) > 107
     server = serve()
-    assert (gist(server), found(server)) == (("KUBELET", "NONE", 4, 3), [])
+    assert (summary(server), finding_codes(server)) == (("KUBELET", "NONE", 4, 3), [])
     assert [gpu.sharing.replica_count for gpu in server.fresh().gpus] == [1, 1, 1, 0]
     kubelet.advertise(machine.gpus, 2)
-    eventually(lambda: gist(server) == ("KUBELET", "UNKNOWN", 4, 8))
+    eventually(lambda: summary(server) == ("KUBELET", "UNKNOWN", 4, 8))
 
 
-def test_a_kubelet_that_advertises_nothing_is_not_taken_for_an_absent_one(serve, kubelet, write):
-    assert found(serve("--kubelet-socket", kubelet.path)) == ["NOTHING_ADVERTISED"]
+def test_a_kubelet_that_advertises_nothing_is_reported(serve, kubelet, write):
+    assert finding_codes(serve("--kubelet-socket", kubelet.path)) == ["NOTHING_ADVERTISED"]
     server = serve("--kubelet-socket", kubelet.path, "--device-plugin-config", write("c", CONFIG))
-    assert found(server) == [EXCEED, "NOTHING_ADVERTISED"]
+    assert finding_codes(server) == [EXCEED, "NOTHING_ADVERTISED"]
 
 
-def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, kubelet):
+def test_a_throttled_or_old_kubelet_still_gives_tenants(machine, serve, kubelet):
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     kubelet.failures["GetAllocatableResources"] = grpc.StatusCode.UNIMPLEMENTED
     server = serve("--kubelet-socket", kubelet.path, patch=patches.tolerate_long_throttling)
@@ -121,7 +131,7 @@ def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, k
     kubelet.failures["List"], before = grpc.StatusCode.RESOURCE_EXHAUSTED, kubelet.call_count
     eventually(lambda: kubelet.call_count > before + 1)
     assert server.fresh().gpus[0].sharing.tenants
-    assert found(server) == ["NO_SHARING_SOURCE"]
+    assert finding_codes(server) == ["NO_SHARING_SOURCE"]
 
 
 @pytest.mark.parametrize(
@@ -139,7 +149,7 @@ def test_a_throttled_or_old_kubelet_still_tells_who_holds_what(machine, serve, k
         ),
     ],
 )
-def test_mig_strategies_and_renaming(machine, serve, write, strategy, expected):
+def test_resources_follow_the_mig_strategy_and_renaming(machine, serve, write, strategy, expected):
     del machine.gpus[2:]
     devices = [Mig(uuid_of(1, "MIG")), Mig(uuid_of(2, "MIG"), (2, 0), "A100 MIG 1g.5gb+me")]
     machine.gpus[1].enable_mig(dict(enumerate(devices)))
@@ -151,7 +161,7 @@ def test_mig_strategies_and_renaming(machine, serve, write, strategy, expected):
         name.removeprefix("nvidia.com/"): (count, [uuid[0] + uuid[-1] for uuid in uuids])
         for name, (count, uuids) in resources(server).items()
     } == expected
-    assert ("RESOURCE_UNMATCHED" in found(server)) == (strategy != "mixed")
+    assert ("RESOURCE_UNMATCHED" in finding_codes(server)) == (strategy != "mixed")
 
 
 def test_a_mounted_config_map_follows_the_nodes_label(serve, write):
@@ -159,17 +169,17 @@ def test_a_mounted_config_map_follows_the_nodes_label(serve, write):
     directory = write("mounted/large", times(8)).parent
     labels = write("labels", "nvidia.com/device-plugin.config=small")
     server = serve("--device-plugin-config", directory, "--node-labels", labels)
-    assert gist(server)[3] == 8
+    assert summary(server)[3] == 8
     write("labels", "nvidia.com/device-plugin.config=large")
-    eventually(lambda: gist(server)[3] == 32)
+    eventually(lambda: summary(server)[3] == 32)
     write("mounted/large", times(9))
-    eventually(lambda: gist(server)[3] == 36)
+    eventually(lambda: summary(server)[3] == 36)
 
 
-def test_sources_that_are_absent_stop_no_snapshots(serve, tmp_path, write):
-    places = ("--kubelet-socket", "--device-plugin-config", "--node-labels")
-    server = serve(*(part for flag in places for part in (flag, tmp_path / flag[2:5])))
-    assert found(server) == [
+def test_missing_sources_do_not_stop_snapshots(serve, tmp_path, write):
+    flags = ("--kubelet-socket", "--device-plugin-config", "--node-labels")
+    server = serve(*(part for flag in flags for part in (flag, tmp_path / flag[2:5])))
+    assert finding_codes(server) == [
         "NODE_LABELS_UNREADABLE",
         "PLUGIN_CONFIG_UNREADABLE",
         "KUBELET_UNREACHABLE",
@@ -177,7 +187,7 @@ def test_sources_that_are_absent_stop_no_snapshots(serve, tmp_path, write):
     ]
     assert len(server.fresh().gpus) == 4
     write("dev", CONFIG)
-    eventually(lambda: gist(server)[0] == "PLUGIN_CONFIG")
+    eventually(lambda: summary(server)[0] == "PLUGIN_CONFIG")
 
 
 def test_hidden_gpus_and_their_pods_appear_nowhere(machine, serve, kubelet):
@@ -185,10 +195,10 @@ def test_hidden_gpus_and_their_pods_appear_nowhere(machine, serve, kubelet):
     kubelet.advertise(machine.gpus, 4)
     kubelet.place("secret/pod", *replicas(hidden, 1))
     server = serve("--kubelet-socket", kubelet.path, CUDA_VISIBLE_DEVICES="1,2")
-    assert gist(server) == ("KUBELET", "UNKNOWN", 2, 8)
-    told = f"{server.client.config()}{server.fresh()}{server.client.find_fit(1)}"
-    assert hidden.uuid not in told
-    assert "secret" not in told
+    assert summary(server) == ("KUBELET", "UNKNOWN", 2, 8)
+    result = f"{server.client.config()}{server.fresh()}{server.client.find_fit(1)}"
+    assert hidden.uuid not in result
+    assert "secret" not in result
 
 
 def test_replica_ids_select_their_device(machine, serve):
@@ -218,16 +228,16 @@ def test_50_000_replicas_add_nothing_to_a_snapshot(machine, serve, kubelet):
     assert server.fresh().ByteSize() < size + 16
 
 
-def test_the_kubelets_clock_is_no_change(machine, serve, kubelet):
+def test_a_new_placement_time_alone_is_not_streamed_as_a_change(machine, serve, kubelet):
     server = serve("--kubelet-socket", kubelet.path)
     stream = server.client.watch(fields="sharing", changes_only=True, interval=0.1)
-    asked = next(stream).gpus[0].sharing.placement_time
-    eventually(lambda: server.fresh().gpus[0].sharing.placement_time != asked)
+    placement_time = next(stream).gpus[0].sharing.placement_time
+    eventually(lambda: server.fresh().gpus[0].sharing.placement_time != placement_time)
     kubelet.place("ml/train", *replicas(machine.gpus[0], 1))
     assert first(stream, lambda _: True).gpus[0].sharing.tenants
 
 
-def test_doctor(machine, write):
+def test_doctor_reports_the_state_and_fails_for_an_invalid_config(machine, write):
     machine.save()
     path = write("config", config_map(a=CONFIG + "      rename: x\n", b=times(0)))
 
@@ -244,7 +254,10 @@ def test_doctor(machine, write):
     assert "error PLUGIN_CONFIG_INVALID" in result.stdout
 
 
-def test_real_labels_tell_even_without_a_driver(machine, serve, corpus):
+def test_real_labels_give_the_state_without_a_driver(machine, serve, corpus):
     machine.uninstall()
     server = serve("--node-labels", corpus / "sharing" / "gfd-a100x8-replicas4.labels")
-    assert (gist(server), found(server)) == (("NODE_LABELS", "TIME_SLICING", 8, 32), [EXCEED])
+    assert (summary(server), finding_codes(server)) == (
+        ("NODE_LABELS", "TIME_SLICING", 8, 32),
+        [EXCEED],
+    )
