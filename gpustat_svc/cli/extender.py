@@ -11,11 +11,13 @@ from gpustat_svc.cli.options import file_setting, log_option, setting, tls_optio
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.common.pem import PemFiles
-from gpustat_svc.kube.objects import parse_gpu_memory
+from gpustat_svc.errors import StartError
 
 
 def _default_memory(text: str) -> int:
-    """As the annotation is written, or as our other options are."""
+    """Return a size in bytes, written like the gpu-memory annotation or like other size options."""
+    from gpustat_svc.extender.objects import parse_gpu_memory
+
     return parse_gpu_memory(text) or values.memory(text)
 
 
@@ -25,7 +27,7 @@ def _default_memory(text: str) -> int:
     type=values.tcp_address,
     default="127.0.0.1:50052",
     metavar="ADDR",
-    help="host:port, for kube-scheduler.",
+    help="The host:port on which to answer kube-scheduler.",
 )
 @file_setting("--kubeconfig", "How to reach the API server.  [default: the pod's service account]")
 @setting(
@@ -33,15 +35,15 @@ def _default_memory(text: str) -> int:
     type=click.IntRange(1, 65535),
     default=50051,
     metavar="PORT",
-    help="Of the agent at each node's InternalIP.",
+    help="The agent's port at each node's InternalIP.",
 )
 @setting(
     "--default-gpu-memory",
     type=_default_memory,
     metavar="SIZE",
-    help="For each replica of a pod that declares none.  [default: refuse the pod]",
+    help="Memory per replica for pods without a gpu-memory annotation.  [default: reject them]",
 )
-@setting("--allow-simulated", is_flag=True, help="Believe agents whose figures are made up.")
+@setting("--allow-simulated", is_flag=True, help="Accept agents that run with --simulate.")
 @tls_options
 @setting("--insecure", is_flag=True, help="Allow a non-loopback --listen.")
 @log_option
@@ -61,13 +63,12 @@ def extender(
     """
     import uvloop
 
-    from gpustat_svc.errors import StartError
     from gpustat_svc.sockets import allow_many_connections
 
     try:
         from gpustat_svc.kube.api import ApiError
     except ModuleNotFoundError as error:
-        raise click.UsageError("It needs an extra: install gpustat-svc[extender].") from error
+        raise click.UsageError("This command needs gpustat-svc[extender] installed.") from error
     from gpustat_svc.extender.agent import AgentSettings
     from gpustat_svc.extender.app import serve
     from gpustat_svc.extender.cluster import ClusterCache
@@ -80,12 +81,12 @@ def extender(
     logs.set_up(log_format)
     allow_many_connections()
     gc.freeze()
-    # Snapshots make much garbage but no cycles. By default they would set off a full collection
-    # every few seconds, which stops a large cluster's extender for 0.2 s.
+    # Snapshots allocate many objects but create no cycles. With the default threshold they would
+    # trigger a full collection every few seconds, each a pause of 0.2 s in a large cluster.
     gc.set_threshold(100_000)
-    cluster = ClusterCache(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
+    cache = ClusterCache(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
     try:
-        uvloop.run(serve(cluster, listen, kubeconfig, insecure))
+        uvloop.run(serve(cache, listen, kubeconfig, insecure))
     except StartError as error:
         raise click.UsageError(str(error)) from error
     except ApiError as error:

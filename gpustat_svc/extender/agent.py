@@ -1,4 +1,4 @@
-"""Follows the agent of one node."""
+"""Watches the snapshots of one node's agent."""
 
 import asyncio
 import logging
@@ -15,124 +15,118 @@ from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.common.backoff import Backoff
 from gpustat_svc.errors import Code
 from gpustat_svc.extender.node_capacity import FIELDS, AgentReport
+from gpustat_svc.extender.objects import GpuNode
 from gpustat_svc.extender.rejection import Rejection
-from gpustat_svc.kube.objects import GpuNode
 from gpustat_svc.text import printable
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 WATCH_INTERVAL_SECONDS = 2.0
 STALE_AFTER_SECONDS = 7.0
-TIMEOUT = 3.0
-FIRST_RETRY, MAX_RETRY_SECONDS = 0.2, 4.0
+CALL_TIMEOUT_SECONDS = 3.0
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.2, 4.0
 
 _UNREACHABLE = "had a GPU agent that cannot be reached"
+_NO_DRIVER = "had a GPU agent that cannot read the driver"
 _STALE = "had a GPU agent whose readings are out of date"
+# Any other code from an agent means that it cannot read the driver.
+_NON_DRIVER_CODES = (Code.SHUTTING_DOWN, Code.TOO_MANY_STREAMS, Code.BAD_REQUEST, Code.INTERNAL)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class AgentSettings:
+    """How to connect to every node's agent, and whether to accept simulated ones."""
+
     port: int
     tls: Tls | None = None
     allow_simulated: bool = False
 
 
 class AgentWatcher:
-    def __init__(
-        self, node: GpuNode, settings: AgentSettings, on_report: Callable[[], None]
-    ) -> None:
-        self.address = node.address
+    """Keeps `report` up to date from one agent's snapshot stream, and reconnects as needed."""
+
+    def __init__(self, node: GpuNode, settings: AgentSettings, notify: Callable[[], None]) -> None:
+        """Start watching. `notify` is called after every update of `report`."""
+        self.node = node  # The Node as it was at the start. A new address needs a new watcher.
         self.report = AgentReport()
-        self.ready = asyncio.Event()  # It has answered, or failed to, at least once.
-        self._name = node.name
+        self.ready = asyncio.Event()  # Set once the first attempt has succeeded or failed.
         self._settings = settings
-        self._on_report = on_report
+        self._notify = notify
         self._client: AsyncClient | None = None
-        self._task = asyncio.create_task(self._follow())
+        self._task = asyncio.create_task(self._run())
 
     def close(self) -> None:
         self._task.cancel()
 
     async def fetch_report(self) -> AgentReport:
-        """From a new reading."""
+        """Return a report from a new reading of the driver, without changing `report`."""
         if not self._client:
             return self.report
         try:
-            return self._judged(await self._client.snapshot(fields=FIELDS, max_age=0))
+            return self._snapshot_report(await self._client.snapshot(fields=FIELDS, max_age=0))
         except GpuStatsError as error:
-            return self._failed(error)
+            return AgentReport(self.report.snapshot, _error_rejection(error))
 
-    async def _follow(self) -> None:
-        backoff = Backoff(FIRST_RETRY, MAX_RETRY_SECONDS)
+    async def _run(self) -> None:
+        backoff = Backoff(FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
         try:
             while True:
                 try:
                     await self._watch()
-                    failure = AgentReport(
-                        self.report.snapshot, Rejection(_STALE, "it has fallen silent")
-                    )
+                    rejection = Rejection(_STALE, "it has stopped sending snapshots")
                 except (GpuStatsError, ValueError) as error:
-                    failure = self._failed(error)
+                    rejection = _error_rejection(error)
                 if not self.report.rejection:
                     backoff.reset()
-                self._note(failure)
+                self._set_report(AgentReport(self.report.snapshot, rejection))
                 await asyncio.sleep(backoff.next_with_jitter())
         finally:
             if self._client:
                 await self._client.close()
 
     async def _watch(self) -> None:
-        """Until it falls silent."""
-        if not self.address:
+        """Record each snapshot, and return when none has come for `STALE_AFTER_SECONDS`."""
+        if not self.node.address:
             raise ValueError("the node has no InternalIP")
-        target = str(TcpAddress(self.address, self._settings.port))
-        self._client = self._client or AsyncClient(target, timeout=TIMEOUT, tls=self._settings.tls)
-        snapshots = self._client.watch(
-            fields=FIELDS, interval=WATCH_INTERVAL_SECONDS, on_disconnect=_give_up
-        )
+        target, tls = str(TcpAddress(self.node.address, self._settings.port)), self._settings.tls
+        self._client = self._client or AsyncClient(target, timeout=CALL_TIMEOUT_SECONDS, tls=tls)
+        interval = WATCH_INTERVAL_SECONDS
+        snapshots = self._client.watch(fields=FIELDS, interval=interval, on_disconnect=_reraise)
         async with aclosing(snapshots):
-            with anyio.move_on_after(STALE_AFTER_SECONDS) as silence:
+            with anyio.move_on_after(STALE_AFTER_SECONDS) as scope:
                 async for snapshot in snapshots:
-                    silence.deadline = anyio.current_time() + STALE_AFTER_SECONDS
-                    self._note(self._judged(snapshot))
+                    scope.deadline = anyio.current_time() + STALE_AFTER_SECONDS
+                    self._set_report(self._snapshot_report(snapshot))
 
-    def _judged(self, snapshot: Snapshot) -> AgentReport:
+    def _snapshot_report(self, snapshot: Snapshot) -> AgentReport:
+        """Return a snapshot's report, with a rejection if it is simulated, failed or stale."""
         if snapshot.simulated and not self._settings.allow_simulated:
             return AgentReport(None, Rejection("had a GPU agent that is simulated"))
         if snapshot.error.code:
-            return AgentReport(snapshot, _no_driver(snapshot.error.code))
+            return AgentReport(snapshot, Rejection(_NO_DRIVER, printable(snapshot.error.code)))
         if (age := time.time() - snapshot.sample_time.ToNanoseconds() / 1e9) > STALE_AFTER_SECONDS:
             return AgentReport(snapshot, Rejection(_STALE, f"by {age:.0f}s or its clock is wrong"))
         return AgentReport(snapshot, None)
 
-    def _failed(self, error: Exception) -> AgentReport:
-        code = error.code if isinstance(error, GpuStatsError) else None
-        if code and code not in (
-            Code.SHUTTING_DOWN,
-            Code.TOO_MANY_STREAMS,
-            Code.BAD_REQUEST,
-            Code.INTERNAL,
-        ):
-            return AgentReport(self.report.snapshot, _no_driver(code))
-        return AgentReport(
-            self.report.snapshot, Rejection(_UNREACHABLE, printable(str(error).rstrip("."))[:200])
-        )
-
-    def _note(self, report: AgentReport) -> None:
-        before, self.report = self.report.rejection, report
-        if report.rejection and (not before or before.summary != report.rejection.summary):
-            log.warning("The node %s %s.", self._name, report.rejection)
-        elif before and not report.rejection and self.ready.is_set():
-            log.info("The agent of %s is in order again.", self._name)
+    def _set_report(self, report: AgentReport) -> None:
+        """Store a report, and log it if the kind of rejection has changed."""
+        previous, self.report = self.report.rejection, report
+        if report.rejection and (not previous or previous.summary != report.rejection.summary):
+            log.warning("The node %s %s.", self.node.name, report.rejection)
+        elif previous and not report.rejection and self.ready.is_set():
+            log.info("The agent of %s has recovered.", self.node.name)
         self.ready.set()
-        self._on_report()
+        self._notify()
 
 
-def _no_driver(code: str) -> Rejection:
-    return Rejection("had a GPU agent that cannot read the driver", printable(code))
+def _error_rejection(error: Exception) -> Rejection:
+    """Return the rejection for a failed call to an agent."""
+    if isinstance(error, GpuStatsError) and error.code and error.code not in _NON_DRIVER_CODES:
+        return Rejection(_NO_DRIVER, printable(error.code))
+    return Rejection(_UNREACHABLE, printable(str(error).rstrip("."))[:200])
 
 
-def _give_up(error: GpuStatsError) -> NoReturn:
-    """The client would try again every second, which is too often for a cluster of dead agents."""
+def _reraise(error: GpuStatsError) -> NoReturn:
+    """Stop the client from reconnecting each second, which is too often if many agents are down."""
     raise error

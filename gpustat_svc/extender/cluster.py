@@ -1,4 +1,7 @@
-"""The nodes, their pods and their agents. Each node's standing is ready before it is asked for."""
+"""A cache of the cluster's nodes, their GPU pods and their agents' reports.
+
+Each node's capacity is recomputed whenever an input changes, so a filter call only has to read it.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,125 +10,141 @@ from functools import partial
 
 from gpustat_svc.extender.agent import AgentSettings, AgentWatcher
 from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
-from gpustat_svc.kube.objects import GpuNode, GpuPod, Json, parse_node, parse_pod
+from gpustat_svc.extender.objects import GpuNode, GpuPod, parse_node, parse_pod
+from gpustat_svc.kube.objects import Json
 
-# The API server gives up on a request after a minute, so by then no lost Binding can still land.
-DOUBT_SECONDS = 90.0
+# The API server abandons a request after a minute. After this long, a Binding that got no response
+# can therefore no longer take effect.
+ASSUME_TIMEOUT_SECONDS = 90.0
 
 
 @dataclass
 class NodeInfo:
-    """What is known under one node's name. Its pods may come before it, or outlast it."""
+    """Everything that is known under one node name.
+
+    `node` is None if the watches show pods before their Node is added, or after it is deleted.
+    """
 
     node: GpuNode | None = None
     uid: str = ""
     agent: AgentWatcher | None = None
-    # By UID, and only those that have GPUs.
-    pods: dict[str, GpuPod] = field(default_factory=dict)
-    # Those that were sent a Binding, which the watch is yet to show.
-    expected: dict[str, GpuPod] = field(default_factory=dict)
+    pods: dict[str, GpuPod] = field(default_factory=dict)  # Bound pods with GPUs, by UID.
+    assumed: dict[str, GpuPod] = field(default_factory=dict)  # See `ClusterCache.assume_pod`.
     capacity: NodeCapacity | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    bind_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def stand(
+    def capacity_with(
         self, pods: Iterable[GpuPod], report: AgentReport, without: Iterable[str]
-    ) -> NodeCapacity:
-        """With these pods and the expected ones, less those with these UIDs."""
-        assert self.node
-        charged = self.expected | {pod.uid: pod for pod in pods}
+    ) -> NodeCapacity | None:
+        """Return the capacity with `pods` and the assumed pods charged, but no UID in `without`."""
+        if not self.node:
+            return None
+        charged = self.assumed | {pod.uid: pod for pod in pods}
         for uid in without:
             charged.pop(uid, None)
         capacity = compute_capacity(self.node, charged.values(), report)
-        capacity.unsettled = bool(self.expected)
+        capacity.has_assumed_pods = bool(self.assumed)
         return capacity
 
     def recompute(self, without: Iterable[str] = ()) -> NodeCapacity | None:
+        """Return the capacity from the cached pods and report, leaving out some pods by UID."""
         report = self.agent.report if self.agent else AgentReport()
-        return self.stand(self.pods.values(), report, without) if self.node else None
+        return self.capacity_with(self.pods.values(), report, without)
 
 
 class ClusterCache:
-    def __init__(self, agents: AgentSettings, default_memory: int | None) -> None:
+    """Every node's `NodeInfo`, fed by the informers. It watches the agent of each GPU node."""
+
+    def __init__(self, agent_settings: AgentSettings, default_memory: int | None) -> None:
         self.nodes: dict[str, NodeInfo] = {}
         self.parse_pod = partial(parse_pod, default_memory=default_memory)
-        self._agents = agents
-        self._names: dict[str, str] = {}  # Of the node of each pod and node, by UID.
-        self._expected_at: dict[str, dict[str, asyncio.TimerHandle]] = {}  # By UID, then node.
+        self._agent_settings = agent_settings
+        self._node_names: dict[str, str] = {}  # By the UID of a Node, or of a pod on it.
+        # The expiry of each assumed pod, by its UID and then by node name.
+        self._assume_timers: dict[str, dict[str, asyncio.TimerHandle]] = {}
 
-    def put_node(self, item: Json) -> None:
+    def update_node(self, item: Json) -> None:
         node, uid = parse_node(item), item["metadata"]["uid"]
         info = self.nodes.setdefault(node.name, NodeInfo())
-        self._names[uid], info.uid = node.name, uid
+        self._node_names[uid], info.uid = node.name, uid
         if node != info.node:
             self._set_node(node.name, node)
 
-    def drop_node(self, uid: str) -> None:
-        name = self._names.pop(uid, "")
-        if name in self.nodes and self.nodes[name].uid == uid:  # Or it has been made anew.
+    def delete_node(self, uid: str) -> None:
+        name = self._node_names.pop(uid, "")
+        # If the UID differs, a new Node of the same name has already replaced the deleted one.
+        if name in self.nodes and self.nodes[name].uid == uid:
             self._set_node(name, None)
 
-    def put_pod(self, item: Json) -> None:
+    def update_pod(self, item: Json) -> None:
+        """Record a bound pod. Its node is now known, so it is no longer assumed on any node."""
         if (pod := self.parse_pod(item)).replicas:
-            self._names[pod.uid] = pod.node
+            self._node_names[pod.uid] = pod.node
             info = self.nodes.setdefault(pod.node, NodeInfo())
             if info.pods.get(pod.uid) != pod:
                 info.pods[pod.uid] = pod
                 self._refresh(pod.node)
-        for name in list(self._expected_at.get(pod.uid, ())):
-            self.stop_expecting(pod.uid, name)
+        for name in list(self._assume_timers.get(pod.uid, ())):
+            self.forget_pod(pod.uid, name)
 
-    def drop_pod(self, uid: str) -> None:
-        if name := self._names.pop(uid, ""):
+    def delete_pod(self, uid: str) -> None:
+        if name := self._node_names.pop(uid, ""):
             del self.nodes[name].pods[uid]
             self._refresh(name)
 
-    def expect(self, pod: GpuPod) -> bool:
-        """Charge it to its node until the watch shows where it went. Tells whether that is new."""
-        timers = self._expected_at.setdefault(pod.uid, {})
+    def assume_pod(self, pod: GpuPod) -> bool:
+        """Charge a pod to `pod.node` until the watch shows the pod bound, or a timeout passes.
+
+        As in kube-scheduler's cache, this covers the time from sending a Binding to seeing its
+        result. Return False if the pod was already assumed on that node by an earlier attempt.
+        """
+        timers = self._assume_timers.setdefault(pod.uid, {})
         if earlier := timers.get(pod.node):
             earlier.cancel()
-        loop = asyncio.get_running_loop()
-        timers[pod.node] = loop.call_later(DOUBT_SECONDS, self.stop_expecting, pod.uid, pod.node)
-        self.nodes.setdefault(pod.node, NodeInfo()).expected[pod.uid] = pod
+        call_later = asyncio.get_running_loop().call_later
+        timers[pod.node] = call_later(ASSUME_TIMEOUT_SECONDS, self.forget_pod, pod.uid, pod.node)
+        self.nodes.setdefault(pod.node, NodeInfo()).assumed[pod.uid] = pod
         self._refresh(pod.node)
         return not earlier
 
-    def stop_expecting(self, uid: str, name: str) -> None:
-        timers = self._expected_at.get(uid, {})
-        if timer := timers.pop(name, None):
+    def forget_pod(self, uid: str, node_name: str) -> None:
+        """Undo `assume_pod`, if the pod is still assumed on that node."""
+        timers = self._assume_timers.get(uid, {})
+        if timer := timers.pop(node_name, None):
             timer.cancel()
-            del self.nodes[name].expected[uid]
-            self._refresh(name)
+            del self.nodes[node_name].assumed[uid]
+            self._refresh(node_name)
         if not timers:
-            self._expected_at.pop(uid, None)
+            self._assume_timers.pop(uid, None)
 
     def has_victims_for(self, pod: GpuPod) -> bool:
-        """Whether a pod of lower priority holds GPUs of its kind on a node that is not shared."""
-        unshared = (s for s in self.nodes.values() if s.capacity and not s.capacity.shared)
-        return any(
-            other.priority < pod.priority and not other.replicas.keys().isdisjoint(pod.replicas)
-            for info in unshared
-            for other in info.pods.values()
-        )
+        """Return whether a lower-priority pod on an unshared node holds a resource `pod` needs."""
+        unshared = (n for n in self.nodes.values() if n.capacity and not n.capacity.shared)
+        others = (other for info in unshared for other in info.pods.values())
+        return any(o.priority < pod.priority and o.replicas.keys() & pod.replicas for o in others)
+
+    def agents(self) -> list[AgentWatcher]:
+        return [info.agent for info in self.nodes.values() if info.agent]
 
     def close(self) -> None:
-        for info in self.nodes.values():
-            if info.agent:
-                info.agent.close()
+        for agent in self.agents():
+            agent.close()
 
     def _set_node(self, name: str, node: GpuNode | None) -> None:
+        """Store a Node, and start, restart or stop the watch of its agent to match."""
         info = self.nodes[name]
         info.node = node
-        wanted = node if node and node.allocatable else None
-        if info.agent and (not wanted or wanted.address != info.agent.address):
+        gpu_node = node if node and node.allocatable else None
+        if info.agent and (not gpu_node or gpu_node.address != info.agent.node.address):
             info.agent.close()
             info.agent = None
-        if wanted and not info.agent:
-            info.agent = AgentWatcher(wanted, self._agents, partial(self._refresh, name))
+        if gpu_node and not info.agent:
+            info.agent = AgentWatcher(gpu_node, self._agent_settings, partial(self._refresh, name))
         self._refresh(name)
 
     def _refresh(self, name: str) -> None:
+        """Recompute a node's capacity, and drop its entry once the entry is empty."""
         info = self.nodes[name]
         info.capacity = info.recompute()
-        if not (info.node or info.pods or info.expected):
+        if not (info.node or info.pods or info.assumed):
             del self.nodes[name]

@@ -1,8 +1,9 @@
-"""What the scheduler asks: which nodes take a pod, where evictions would help, and to bind it."""
+"""The extender's three verbs: filter, preempt and bind."""
 
 import logging
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import anyio
@@ -10,15 +11,16 @@ import anyio
 from gpustat_svc.extender.admission import check_admission
 from gpustat_svc.extender.cluster import ClusterCache, NodeInfo
 from gpustat_svc.extender.node_capacity import NodeCapacity
+from gpustat_svc.extender.objects import GpuPod
 from gpustat_svc.extender.rejection import Rejection, RetryOn
 from gpustat_svc.kube.api import ApiError, KubeApi
 from gpustat_svc.kube.informer import Informer
-from gpustat_svc.kube.objects import GpuPod
 
-# With more nodes than this, the scheduler's list of reasons is readable only without figures.
-MOST_DETAILED = 5
-# The scheduler retries a pod as soon as another leaves, and our own watch may be a moment behind.
-# A refusal given in that moment would stand until the next event.
+# The field selector for pods that may still hold GPUs, including those that are terminating.
+UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
+# With more rejected nodes than this, details are left out so that the pod's event stays readable.
+MAX_DETAILED_NODES = 5
+# How far the extender's pod watch may be behind the scheduler's. See `Extender.filter`.
 WATCH_LAG_SECONDS = 0.025
 FIRST_REPORT_TIMEOUT_SECONDS = 2.0
 
@@ -28,130 +30,147 @@ log = logging.getLogger(__name__)
 
 
 class FilterResult(NamedTuple):
+    """The nodes that reject a pod. Every other candidate passes."""
+
     rejections: Mapping[str, Rejection]
-    # Set to have the scheduler try again within seconds. It does so only after an error.
+    # Set to make the scheduler retry the pod within seconds, which it does only after an error.
     error: str = ""
 
-    def texts(self, *untils: RetryOn) -> dict[str, str]:
-        detailed = len(self.rejections) <= MOST_DETAILED
-        chosen = ((name, r) for name, r in self.rejections.items() if r.retry_on in untils)
-        return {
-            name: f"node(s) {refusal if detailed else refusal.summary}" for name, refusal in chosen
-        }
+    def reasons(self, *kinds: RetryOn) -> dict[str, str]:
+        """Return the scheduler's message for each node whose rejection is of one of these kinds."""
+        detailed = len(self.rejections) <= MAX_DETAILED_NODES
+        chosen = ((name, r) for name, r in self.rejections.items() if r.retry_on in kinds)
+        return {name: f"node(s) {r if detailed else r.summary}" for name, r in chosen}
 
 
+@dataclass
 class Extender:
-    def __init__(
-        self, api: KubeApi, cluster: ClusterCache, informers: Collection[Informer]
-    ) -> None:
-        self._api = api
-        self._cluster = cluster
-        self._informers = informers
-        self.parse_pod = cluster.parse_pod
+    """Answers kube-scheduler's calls. `protocol` translates them from and to HTTP."""
+
+    api: KubeApi
+    cache: ClusterCache
+    informers: Collection[Informer]
 
     async def filter(self, pod: GpuPod, names: Sequence[str]) -> FilterResult:
-        """From memory. It may be too hopeful, because bindings lag: `bind` has the last word."""
+        """Return which of the named nodes reject a pod, according to the cache.
+
+        The scheduler filters the next pod before it has bound the previous one, so this can pass a
+        node that is about to be full. `bind` therefore checks again.
+        """
         if not pod.replicas or not names:
             return FilterResult({})
-        caught_up = anyio.current_time() + WATCH_LAG_SECONDS
-        names = list(dict.fromkeys(names))
-        seen = {name: self._standing(pod, name) for name in names}
-        rejections = _judge_all(pod, seen)
-        if len(rejections) == len(names) and _soonest(rejections) == RetryOn.POD_REMOVED:
-            await anyio.sleep_until(caught_up)
-            changed = {n: now for n in names if (now := self._standing(pod, n)) is not seen[n]}
-            rejections = {n: r for n, r in rejections.items() if n not in changed}
-            rejections |= _judge_all(pod, changed)
-        filtered = FilterResult(rejections)
-        if len(rejections) < len(names) or not self._needs_retry(pod, rejections):
-            return filtered
-        reasons = Counter(filtered.texts(*RetryOn).values()).most_common(MOST_DETAILED)
-        listed = ", ".join(f"{count} {text}" for text, count in reasons)
-        return FilterResult(
-            rejections, f"no node has room now, and the pod will be tried again: {listed}"
-        )
+        watch_deadline = anyio.current_time() + WATCH_LAG_SECONDS
+        capacities = {name: self._capacity(pod, name) for name in names}
+        rejections = _check_nodes(pod, capacities)
+        if len(rejections) == len(capacities) and _soonest_retry(rejections) == RetryOn.POD_REMOVED:
+            # The scheduler and the extender have separate watches, which allows this race:
+            #   1. A pod is deleted. The scheduler sees that first, and retries a waiting pod.
+            #   2. The extender still charges the deleted pod, and rejects the waiting one.
+            #   3. The extender sees the deletion, but no further event wakes the scheduler.
+            # So wait for the watch to catch up, and check again the nodes that have changed.
+            await anyio.sleep_until(watch_deadline)
+            latest = ((name, self._capacity(pod, name)) for name in capacities)
+            changed = {name: now for name, now in latest if now is not capacities[name]}
+            rejections = {name: r for name, r in rejections.items() if name not in changed}
+            rejections |= _check_nodes(pod, changed)
+        result = FilterResult(rejections)
+        if len(rejections) < len(capacities) or not self._needs_timed_retry(pod, rejections):
+            return result
+        reasons = Counter(result.reasons(*RetryOn).values()).most_common(MAX_DETAILED_NODES)
+        summary = ", ".join(f"{count} {reason}" for reason, count in reasons)
+        return FilterResult(rejections, f"no node fits now, and the pod will be retried: {summary}")
 
     def preempt(self, pod: GpuPod, victims: Mapping[str, Collection[str]]) -> list[str]:
-        """Of the nodes where these UIDs would be evicted, all but those that would still refuse."""
+        """Return the nodes where evicting the proposed victims, given by UID, could admit a pod."""
 
-        def is_futile(name: str) -> bool:
-            info = self._cluster.nodes.get(name)
+        def could_admit(name: str) -> bool:
+            info = self.cache.nodes.get(name)
             capacity = info and info.recompute(without=[pod.uid, *victims[name]])
-            refusal = capacity and check_admission(pod, capacity)
-            # The victims' memory still shows as used, so use is no ground.
-            return bool(refusal and refusal.retry_on != RetryOn.BACKOFF)
+            rejection = capacity and check_admission(pod, capacity)
+            # The victims' memory still shows as used, so a temporary rejection proves nothing.
+            return not rejection or rejection.retry_on == RetryOn.BACKOFF
 
-        return [name for name in victims if not is_futile(name)]
+        return [name for name in victims if could_admit(name)]
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> str:
-        """Why the pod was not bound, or nothing if it was."""
+        """Bind a pod to a node if it still fits. Return the reason if not, or an empty string."""
         try:
-            pod = self.parse_pod(await self._api.pod(namespace, name))
+            pod = self.cache.parse_pod(await self.api.get_pod(namespace, name))
             if pod.uid != uid:
                 return "the pod has been replaced by another of the same name"
             if pod.node:
                 return "" if pod.node == node else f"the pod is already bound to {pod.node}"
-            pod = pod._replace(node=node)
             if not pod.replicas:
-                await self._api.bind(pod)
-                return ""
-            if refusal := await self._bind_if_it_fits(pod):
-                return f"{node} {refusal}"
+                await self.api.bind_pod(namespace, name, uid, node)
+            elif rejection := await self._bind_if_admitted(pod._replace(node=node)):
+                return f"{node} {rejection}"
             return ""
         except ApiError as error:
             log.warning("Cannot bind %s/%s to %s: %s", namespace, name, node, error)
             return str(error)
 
-    def _needs_retry(self, pod: GpuPod, rejections: Mapping[str, Rejection]) -> bool:
-        """Whether room could come with nothing to wake the scheduler."""
-        if _soonest(rejections) != RetryOn.BACKOFF and all(m.current for m in self._informers):
-            return False
-        # After an error the scheduler preempts nowhere, and forgets where it has begun to. So a pod
-        # that might preempt gets a plain refusal every other time, and until its victims are gone.
-        return not (pod.nominated or (pod.erred and self._cluster.has_victims_for(pod)))
+    def _needs_timed_retry(self, pod: GpuPod, rejections: Mapping[str, Rejection]) -> bool:
+        """Return whether to answer with an error, so that the scheduler retries after a back-off.
 
-    async def _bind_if_it_fits(self, pod: GpuPod) -> Rejection | None:
-        if not (info := self._cluster.nodes.get(pod.node)):
+        That is needed if a node could admit the pod later without an event to wake the scheduler.
+        """
+        if _soonest_retry(rejections) != RetryOn.BACKOFF and all(i.synced for i in self.informers):
+            return False
+        # After an error the scheduler skips preemption and clears the pod's nominated node:
+        # https://github.com/kubernetes/kubernetes/blob/master/pkg/scheduler/schedule_one.go
+        # So a pod that could preempt gets a plain rejection on every other attempt, and a nominated
+        # pod gets one on every attempt.
+        return not (pod.nominated or (pod.scheduler_error and self.cache.has_victims_for(pod)))
+
+    async def _bind_if_admitted(self, pod: GpuPod) -> Rejection | None:
+        """Check a pod and bind it under the node's lock, or return the rejection."""
+        if not (info := self.cache.nodes.get(pod.node)):
             return _UNKNOWN_NODE
-        if info.agent:  # It may be about to say that the node is shared.
+        if info.agent:  # The agent's first report may show that the node is shared.
             with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
                 await info.agent.ready.wait()
-        async with info.lock:
-            if refusal := await self._recheck(pod, info):
-                return refusal
-            is_first_try = self._cluster.expect(pod)
+        async with info.bind_lock:
+            if rejection := await self._recheck(pod, info):
+                return rejection
+            is_first_attempt = self.cache.assume_pod(pod)
             try:
-                await self._api.bind(pod)
+                await self.api.bind_pod(pod.namespace, pod.name, pod.uid, pod.node)
             except ApiError as error:
-                if error.surely_refused and is_first_try:
-                    self._cluster.stop_expecting(pod.uid, pod.node)
+                # The pod stays charged if this Binding, or an earlier one, may still take effect.
+                if error.is_client_error and is_first_attempt:
+                    self.cache.forget_pod(pod.uid, pod.node)
                 raise
         return None
 
     async def _recheck(self, pod: GpuPod, info: NodeInfo) -> Rejection | None:
-        """By what the API server and the agent say now."""
+        """Check admission against a consistent list of the node's pods and a new GPU reading."""
         if not info.capacity:
             return _UNKNOWN_NODE
         if not info.capacity.shared or not (agent := info.agent):
             return None
-        # A doubtful Binding may land just after the list, and the watch then ends the doubt.
-        expected = list(info.expected.values())
-        listed = [self.parse_pod(item) for item in await self._api.pods_on(pod.node)]
-        report = await agent.fetch_report()
-        if not info.node:
-            return _UNKNOWN_NODE
-        return check_admission(pod, info.stand([*expected, *listed], report, without=[pod.uid]))
+        # The assumed pods are copied before the list is taken, because of this race:
+        #   1. The Binding of pod A times out, so A stays assumed.
+        #   2. The list below is taken, and does not have A.
+        #   3. The Binding takes effect. The watch shows that, and A is no longer assumed.
+        # Without the copy, A would now be in neither set, and would not be charged.
+        pods = list(info.assumed.values())
+        listed = await self.api.list("pods", f"spec.nodeName={pod.node},{UNFINISHED_PODS}")
+        pods += map(self.cache.parse_pod, listed["items"])
+        capacity = info.capacity_with(pods, await agent.fetch_report(), without=[pod.uid])
+        return check_admission(pod, capacity) if capacity else _UNKNOWN_NODE
 
-    def _standing(self, pod: GpuPod, name: str) -> NodeCapacity | None:
-        if not (info := self._cluster.nodes.get(name)):
+    def _capacity(self, pod: GpuPod, name: str) -> NodeCapacity | None:
+        """Return a node's cached capacity, without any charge for an earlier attempt of `pod`."""
+        if not (info := self.cache.nodes.get(name)):
             return None
-        return info.recompute(without=[pod.uid]) if pod.uid in info.expected else info.capacity
+        return info.recompute(without=[pod.uid]) if pod.uid in info.assumed else info.capacity
 
 
-def _judge_all(pod: GpuPod, standings: Mapping[str, NodeCapacity | None]) -> dict[str, Rejection]:
-    verdicts = ((n, check_admission(pod, s) if s else _UNKNOWN_NODE) for n, s in standings.items())
-    return {name: refusal for name, refusal in verdicts if refusal}
+def _check_nodes(pod: GpuPod, nodes: Mapping[str, NodeCapacity | None]) -> dict[str, Rejection]:
+    """Return the rejection of each node that does not admit a pod."""
+    results = ((name, check_admission(pod, c) if c else _UNKNOWN_NODE) for name, c in nodes.items())
+    return {name: rejection for name, rejection in results if rejection}
 
 
-def _soonest(rejections: Mapping[str, Rejection]) -> RetryOn:
-    return min(refusal.retry_on for refusal in rejections.values())
+def _soonest_retry(rejections: Mapping[str, Rejection]) -> RetryOn:
+    return min(rejection.retry_on for rejection in rejections.values())

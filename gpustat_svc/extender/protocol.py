@@ -1,21 +1,25 @@
-"""kube-scheduler's extender protocol. It translates, and decides nothing."""
+"""Translates kube-scheduler's extender protocol into calls on `Extender`.
+
+The messages are defined in https://github.com/kubernetes/kube-scheduler/blob/master/extender/v1/types.go
+"""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 
 from gpustat_svc.extender.extender import Extender
 from gpustat_svc.extender.rejection import RetryOn
+from gpustat_svc.kube.objects import Json
 
 # Without nodeCacheCapable, a request holds every node in full.
 MAX_REQUEST_BYTES = 256 << 20
 
 
 def make_app(extender: Extender) -> web.Application:
+    """Return the HTTP application, with one route for each verb."""
     app = web.Application(client_max_size=MAX_REQUEST_BYTES)
     app.router.add_post("/filter", partial(_filter, extender))
     app.router.add_post("/preempt", partial(_preempt, extender))
@@ -24,69 +28,65 @@ def make_app(extender: Extender) -> web.Application:
 
 
 async def _filter(extender: Extender, request: web.Request) -> web.Response:
-    with _reading("ExtenderArgs"):
-        arguments = await _arguments(request)
-        pod, nodes = extender.parse_pod(arguments["pod"]), arguments.get("nodes")
+    async with _parsing(request, "ExtenderArgs") as args:
+        # The scheduler sends names with nodeCacheCapable, and otherwise whole Nodes.
+        pod, nodes = extender.cache.parse_pod(args["pod"]), args.get("nodes")
         items = {item["metadata"]["name"]: item for item in nodes["items"] or ()} if nodes else {}
-        names = _texts(*(items if nodes else arguments["nodenames"]))
-    filtered = await extender.filter(pod, names)
-    passed = [name for name in names if name not in filtered.rejections]
-    return web.json_response(
-        {
-            "Nodes": {"items": [items[name] for name in passed]} if nodes else None,
-            "NodeNames": None if nodes else passed,
-            "FailedNodes": filtered.texts(RetryOn.BACKOFF, RetryOn.POD_REMOVED),
-            "FailedAndUnresolvableNodes": filtered.texts(RetryOn.POD_UPDATED),
-            "Error": filtered.error,
-        }
-    )
+        names = _strings(items if nodes else args["nodenames"])
+    result = await extender.filter(pod, names)
+    passed = [name for name in names if name not in result.rejections]
+    reply = {
+        "Nodes": {"items": [items[name] for name in passed]} if nodes else None,
+        "NodeNames": None if nodes else passed,
+        "FailedNodes": result.reasons(RetryOn.BACKOFF, RetryOn.POD_REMOVED),
+        "FailedAndUnresolvableNodes": result.reasons(RetryOn.POD_UPDATED),
+        "Error": result.error,
+    }
+    return web.json_response(reply)
 
 
 async def _preempt(extender: Extender, request: web.Request) -> web.Response:
-    with _reading("ExtenderPreemptionArgs"):
-        arguments = await _arguments(request)
-        pod = extender.parse_pod(arguments["pod"])
-        # Victims come by UID with nodeCacheCapable, and otherwise in full.
-        plans = arguments.get("nodenametometavictims") or arguments["nodenametovictims"] or {}
+    async with _parsing(request, "ExtenderPreemptionArgs") as args:
+        pod = extender.cache.parse_pod(args["pod"])
+        # The scheduler sends the victims' UIDs with nodeCacheCapable, and otherwise whole Pods.
+        candidates = args.get("nodenametometavictims") or args["nodenametovictims"] or {}
         victims = {
-            name: _texts(
-                *(item.get("UID") or item["metadata"]["uid"] for item in plan["Pods"] or ())
-            )
-            for name, plan in plans.items()
+            name: _strings(p.get("UID") or p["metadata"]["uid"] for p in candidate["Pods"] or ())
+            for name, candidate in candidates.items()
         }
     kept = {
-        name: plans[name] | {"Pods": [{"UID": uid} for uid in victims[name]]}
+        name: candidates[name] | {"Pods": [{"UID": uid} for uid in victims[name]]}
         for name in extender.preempt(pod, victims)
     }
     return web.json_response({"NodeNameToMetaVictims": kept})
 
 
 async def _bind(extender: Extender, request: web.Request) -> web.Response:
-    with _reading("ExtenderBindingArgs"):
-        arguments = await _arguments(request)
-        given = _texts(*(arguments[key] for key in ("podnamespace", "podname", "poduid", "node")))
-    return web.json_response({"Error": await extender.bind(*given)})
+    async with _parsing(request, "ExtenderBindingArgs") as args:
+        binding = _strings(args[key] for key in ("podnamespace", "podname", "poduid", "node"))
+    return web.json_response({"Error": await extender.bind(*binding)})
 
 
-async def _arguments(request: web.Request) -> dict[str, Any]:
-    """Go matches keys in any case."""
-    # A web page can post other types to a loopback address without the browser asking first.
-    if request.content_type != "application/json":
-        raise ValueError("its Content-Type is not application/json")
-    return {key.lower(): value for key, value in json.loads(await request.read()).items()}
+@asynccontextmanager
+async def _parsing(request: web.Request, message_type: str) -> AsyncIterator[Json]:
+    """Yield a request's JSON body, and answer 400 if the block finds it malformed.
 
-
-def _texts(*values: object) -> list[str]:
-    if not all(value and isinstance(value, str) for value in values):
-        raise ValueError("a name is empty, or not text")
-    return [str(value) for value in values]
-
-
-@contextmanager
-def _reading(kind: str) -> Iterator[None]:
+    The top-level keys are put in lower case, because Go matches JSON keys without regard to case.
+    """
     try:
-        yield
+        # A web page can post other content types to a loopback address without a CORS preflight.
+        if request.content_type != "application/json":
+            raise ValueError("its Content-Type is not application/json")
+        yield {key.lower(): value for key, value in json.loads(await request.read()).items()}
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
-        body = json.dumps({"Error": f"the request is no {kind}: {cause}"})
+        body = json.dumps({"Error": f"the request is not a valid {message_type}: {cause}"})
         raise web.HTTPBadRequest(text=body, content_type="application/json") from None
+
+
+def _strings(values: Iterable[str]) -> list[str]:
+    """Return names from a request as a list. Raises ValueError unless all are nonempty strings."""
+    names = list(values)
+    if not all(name and isinstance(name, str) for name in names):
+        raise ValueError("a name is empty or is not a string")
+    return names

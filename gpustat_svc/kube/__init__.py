@@ -1,1 +1,1 @@
-"""A small Kubernetes client for controllers: API calls, credentials, objects and an informer."""
+"""A small Kubernetes client for controllers: API calls, credentials, an informer and quantities."""

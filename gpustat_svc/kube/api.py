@@ -1,10 +1,12 @@
-"""Calls to Kubernetes' API server. Objects stay JSON: the library's models are slow to build."""
+"""Calls to the Kubernetes API server.
+
+Objects are returned as plain JSON, because the client library's model classes are slow to build.
+"""
 
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
@@ -14,93 +16,84 @@ from kubernetes_asyncio import client
 
 from gpustat_svc.errors import StartError
 from gpustat_svc.kube import credentials
-from gpustat_svc.kube.objects import GpuPod, Json
+from gpustat_svc.kube.objects import Json
 
-TIMEOUT = 10
-PAGE_SIZE = 500
-# The server ends a watch after this long. If it has not a little later, the connection is dead.
-WATCH_SECONDS = 60
+REQUEST_TIMEOUT_SECONDS = 10
+# The server ends a watch after this long. A watch that is still open one request timeout later is
+# on a dead connection.
+WATCH_TIMEOUT_SECONDS = 60
 
 Kind = Literal["nodes", "pods"]
-Call = Callable[..., Awaitable[Any]]
-
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+Method = Callable[..., Awaitable[Any]]
 
 
 class ApiError(Exception):
+    """A failed call to the API server. `status` is the HTTP status, or None without a response."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
 
     @property
-    def surely_refused(self) -> bool:
-        """Otherwise the request may have taken effect, or may yet."""
+    def is_client_error(self) -> bool:
+        """Whether the status is 4xx. After any other error, the request may still take effect."""
         return self.status is not None and 400 <= self.status < 500
 
 
 class KubeApi:
-    def __init__(self, connection: client.ApiClient, renew: Callable[[], Awaitable[None]]) -> None:
-        self._renew = renew
+    """A connection to the API server. Every method raises ApiError when its call fails."""
+
+    def __init__(self, connection: client.ApiClient, kubeconfig: Path | None) -> None:
+        self._kubeconfig = kubeconfig
         self._core: Any = client.CoreV1Api(connection)
+        nodes, pods = self._core.list_node, self._core.list_pod_for_all_namespaces
+        self._list: dict[Kind, Method] = {"nodes": nodes, "pods": pods}
 
-    async def pod(self, namespace: str, name: str) -> Json:
-        return await self._json(self._core.read_namespaced_pod, name, namespace)
+    async def get_pod(self, namespace: str, name: str) -> Json:
+        return await self._call(self._core.read_namespaced_pod, name, namespace)
 
-    async def pods_on(self, node: str) -> list[Json]:
-        """As they are now: without a resourceVersion, the read is consistent."""
-        selector = f"spec.nodeName={node},{_UNFINISHED}"
-        listed = await self._json(self._core.list_pod_for_all_namespaces, field_selector=selector)
-        return list(listed["items"])
+    async def bind_pod(self, namespace: str, name: str, uid: str, node: str) -> None:
+        """Create a Binding. The server refuses it if the pod of that name has another UID."""
+        metadata = {"name": name, "namespace": namespace, "uid": uid}
+        target = {"kind": "Node", "name": node}
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
+        await self._call(self._core.create_namespaced_pod_binding, name, namespace, binding)
 
-    async def bind(self, pod: GpuPod) -> None:
-        binding = {
-            "apiVersion": "v1",
-            "kind": "Binding",
-            "metadata": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
-            "target": {"kind": "Node", "name": pod.node},
-        }
-        await self._json(self._core.create_namespaced_pod_binding, pod.name, pod.namespace, binding)
+    async def list(self, kind: Kind, selector: str | None, **paging: Any) -> Json:
+        """Return the list of objects that match a field selector, in all namespaces.
 
-    async def pages(self, kind: Kind) -> AsyncIterator[Json]:
-        """Of every node, or every bound pod that has not finished."""
-        call, options = self._listing(kind)
-        while True:
-            yield (page := await self._json(call, limit=PAGE_SIZE, **options))
-            if not (token := page["metadata"].get("continue")):
-                return
-            options["_continue"] = token
+        No resourceVersion is sent, so the read is consistent and never comes from a stale cache.
+        """
+        return await self._call(self._list[kind], field_selector=selector, **paging)
 
-    async def events(
-        self, kind: Kind, version: str, on_open: Callable[[], None]
+    async def watch(
+        self, kind: Kind, selector: str | None, version: str, on_open: Callable[[], None]
     ) -> AsyncGenerator[Json, None]:
-        """The changes to those since this version, for a while. Bookmarks are among them."""
-        call, options = self._listing(kind)
-        options |= {"watch": True, "resource_version": version, "allow_watch_bookmarks": True}
-        options |= {"timeout_seconds": WATCH_SECONDS, "_request_timeout": WATCH_SECONDS + TIMEOUT}
-        async with self._response(call, **options) as response:
+        """Yield the events after a resource version, bookmarks included, until the watch ends."""
+        options = {"watch": True, "resource_version": version, "allow_watch_bookmarks": True}
+        options |= {"field_selector": selector, "timeout_seconds": WATCH_TIMEOUT_SECONDS}
+        timeout = WATCH_TIMEOUT_SECONDS + REQUEST_TIMEOUT_SECONDS
+        async with self._request(self._list[kind], timeout, **options) as response:
             on_open()
             async for line in _lines(response.content):
                 if (event := json.loads(line))["type"] == "ERROR":
                     raise ApiError(event["object"].get("message"), event["object"].get("code"))
                 yield event
 
-    def _listing(self, kind: Kind) -> tuple[Call, dict[str, Any]]:
-        if kind == "nodes":
-            return self._core.list_node, {}
-        selector = f"spec.nodeName!=,{_UNFINISHED}"
-        return self._core.list_pod_for_all_namespaces, {"field_selector": selector}
-
-    async def _json(self, call: Call, *arguments: object, **options: Any) -> Json:
-        async with self._response(call, *arguments, _request_timeout=TIMEOUT, **options) as reply:
+    async def _call(self, method: Method, *arguments: object, **options: Any) -> Json:
+        """Return the decoded body of a response."""
+        async with self._request(method, REQUEST_TIMEOUT_SECONDS, *arguments, **options) as reply:
             body: Json = json.loads(await reply.read())
             return body
 
     @asynccontextmanager
-    async def _response(
-        self, call: Call, *arguments: object, **options: Any
+    async def _request(
+        self, method: Method, timeout: int, *arguments: object, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield a successful response. A failure while reading it also becomes an ApiError."""
+        options |= {"_preload_content": False, "_request_timeout": timeout}
         try:
-            async with await call(*arguments, _preload_content=False, **options) as response:
+            async with await method(*arguments, **options) as response:
                 if response.ok:
                     yield response
                     return
@@ -109,9 +102,10 @@ class KubeApi:
         except (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError) as error:
             cause = " ".join(str(error).split())[:300] or type(error).__name__
             raise ApiError(f"the API server cannot be reached: {cause}") from error
-        if response.status == HTTPStatus.UNAUTHORIZED:  # Tokens expire. Our callers all retry.
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            # The token may have expired, so it is reloaded for the caller's next attempt.
             try:
-                await self._renew()
+                await credentials.load(self._core.api_client.configuration, self._kubeconfig)
             except StartError as error:
                 message = f"{message}. {error}"
         raise ApiError(f"the API server says: {message}", response.status)
@@ -119,19 +113,23 @@ class KubeApi:
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None) -> AsyncIterator[KubeApi]:
-    """Raises StartError."""
+    """Yield a client that uses a kubeconfig, or the pod's service account. Raises StartError."""
     settings = client.Configuration()
-    await (renew := partial(credentials.load, settings, kubeconfig))()
+    await credentials.load(settings, kubeconfig)
     try:
         connection = client.ApiClient(settings)
-    except (OSError, ValueError) as error:  # Of a certificate or a key.
-        raise credentials.unusable(kubeconfig, error) from error
+    except (OSError, ValueError) as error:  # A certificate or key file cannot be loaded.
+        raise credentials.load_error(kubeconfig, error) from error
     async with connection:
-        yield KubeApi(connection, renew)
+        yield KubeApi(connection, kubeconfig)
 
 
 async def _lines(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    """Of any length. aiohttp's own have a limit, which one large pod can pass."""
+    """Yield a stream's lines, however long they are.
+
+    aiohttp's own line reader has a limit that one large pod can exceed:
+    https://github.com/aio-libs/aiohttp/issues/4453
+    """
     rest = b""
     async for chunk in content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")

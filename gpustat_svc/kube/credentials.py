@@ -1,4 +1,4 @@
-"""Where the API server is, and how to prove who we are."""
+"""Loads the API server's address and the credentials for it."""
 
 from pathlib import Path
 
@@ -9,7 +9,10 @@ from gpustat_svc.errors import StartError
 
 
 async def load(settings: client.Configuration, kubeconfig: Path | None) -> None:
-    """Never from ~/.kube/config, which could be any cluster's. Raises StartError."""
+    """Fill `settings` from a kubeconfig, or else the pod's service account. Raises StartError.
+
+    There is no fallback to ~/.kube/config, which could point at any cluster.
+    """
     if not kubeconfig:
         try:
             config.load_incluster_config(client_configuration=settings)
@@ -18,11 +21,12 @@ async def load(settings: client.Configuration, kubeconfig: Path | None) -> None:
         return
     try:
         await _load_file(settings, kubeconfig)
-    except Exception as error:  # The library lets every error of a malformed file through.
-        raise unusable(kubeconfig, error) from error
+    except Exception as error:  # A malformed file can make the library raise any exception.
+        raise load_error(kubeconfig, error) from error
 
 
-def unusable(kubeconfig: Path | None, error: Exception) -> StartError:
+def load_error(kubeconfig: Path | None, error: Exception) -> StartError:
+    """Return the error to show when credentials cannot be loaded, with the cause on one line."""
     if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
         file = error.filename or "a program or file that it names"
         cause = str(error.strerror) if file == str(kubeconfig) else f"{file}: {error.strerror}"
@@ -33,7 +37,7 @@ def unusable(kubeconfig: Path | None, error: Exception) -> StartError:
 
 
 async def _load_file(settings: client.Configuration, kubeconfig: Path) -> None:
-    # The library would take an absent file for an empty one.
+    # The library treats a missing file like an empty one, so its error would not name the cause.
     if not (await anyio.Path(kubeconfig).read_bytes()).strip():
         raise ValueError("it is empty")
     loader = await config.load_kube_config(
@@ -41,5 +45,5 @@ async def _load_file(settings: client.Configuration, kubeconfig: Path) -> None:
     )
     if not getattr(loader, "host", ""):
         raise ValueError("its current cluster has no server")
-    # A tokenFile ends in a line break, which no header can hold.
+    # The library keeps a tokenFile's trailing newline, which is not valid in an HTTP header.
     settings.api_key = {name: token.strip() for name, token in settings.api_key.items()}

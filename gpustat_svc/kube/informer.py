@@ -1,70 +1,77 @@
-"""Keeps one kind of object current: by a list, then a watch, and a new list if that fails."""
+"""Keeps a controller's copy of one kind of object up to date, like client-go's informers."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from http import HTTPStatus
 
 from gpustat_svc.kube.api import ApiError, Kind, KubeApi
 from gpustat_svc.kube.objects import Json
 
-RETRY = 1.0
-GONE = 410  # The version is too old to watch from.
+PAGE_SIZE = 500
+RETRY_INTERVAL_SECONDS = 1.0
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Informer:
-    def __init__(
-        self, api: KubeApi, kind: Kind, put: Callable[[Json], None], drop: Callable[[str], None]
-    ) -> None:
-        """`drop` is given the UID of an object that was `put`."""
-        self.current = False
-        self._api = api
-        self._kind = kind
-        self._put = put
-        self._drop = drop
-        self._uids: set[str] = set()
-        self._version = ""
+    """Lists and then watches one kind of object, and passes each change to a callback."""
 
-    async def load(self) -> None:
-        """Raises ApiError."""
-        listed, version = set(), ""
-        async for page in self._api.pages(self._kind):
-            version = page["metadata"]["resourceVersion"]
+    api: KubeApi
+    kind: Kind
+    on_update: Callable[[Json], None]  # Takes an object that was added, modified or listed again.
+    on_delete: Callable[[str], None]  # Takes the UID of an object that is gone.
+    field_selector: str | None = None
+    # False before the first list, and whenever changes may be missed because the watch is down.
+    synced: bool = field(default=False, init=False)
+    _uids: set[str] = field(default_factory=set, init=False)
+    _version: str = field(default="", init=False)
+
+    async def relist(self) -> None:
+        """List every object, and report those that have disappeared. Raises ApiError."""
+        listed, token = set(), None
+        while True:
+            paging = {"limit": PAGE_SIZE, "_continue": token}
+            page = await self.api.list(self.kind, self.field_selector, **paging)
             for item in page["items"]:
                 listed.add(item["metadata"]["uid"])
                 self._apply("ADDED", item)
+            if not (token := page["metadata"].get("continue")):
+                break
         for uid in self._uids - listed:
-            self._drop(uid)
-        self._uids, self._version, self.current = listed, version, True
+            self.on_delete(uid)
+        self._uids, self._version, self.synced = listed, page["metadata"]["resourceVersion"], True
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
+        """Watch until cancelled, and retry after every failure."""
         while True:
             try:
                 if not self._version:
-                    await self.load()
-                async with aclosing(
-                    self._api.events(self._kind, self._version, self._on_open)
-                ) as events:
+                    await self.relist()
+                watch = self.api.watch(self.kind, self.field_selector, self._version, self._on_open)
+                async with aclosing(watch) as events:
                     async for event in events:
                         self._apply(event["type"], event["object"])
                         self._version = event["object"]["metadata"]["resourceVersion"]
             except ApiError as error:
-                # A server that was restored from a backup says that the version is too new.
+                # Any error status forces a new list, and not only 410 Gone (version too old),
+                # because a server that was restored from a backup finds the version too new.
                 self._version = "" if error.status else self._version
-                if self.current and error.status != GONE:
-                    log.warning("Cannot watch the %s: %s", self._kind, error)
-                self.current = False
-                await asyncio.sleep(RETRY)
+                if self.synced and error.status != HTTPStatus.GONE:
+                    log.warning("Cannot watch the %s: %s", self.kind, error)
+                self.synced = False
+                await asyncio.sleep(RETRY_INTERVAL_SECONDS)
 
     def _on_open(self) -> None:
-        self.current = True
+        self.synced = True
 
-    def _apply(self, change: str, item: Json) -> None:
-        if change == "DELETED":
+    def _apply(self, event_type: str, item: Json) -> None:
+        if event_type == "DELETED":
             self._uids.discard(item["metadata"]["uid"])
-            self._drop(item["metadata"]["uid"])
-        elif change != "BOOKMARK":
+            self.on_delete(item["metadata"]["uid"])
+        elif event_type != "BOOKMARK":
             self._uids.add(item["metadata"]["uid"])
-            self._put(item)
+            self.on_update(item)

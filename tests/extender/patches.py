@@ -5,49 +5,56 @@ import time
 import anyio
 
 from gpustat_svc.extender import agent, extender
-from gpustat_svc.kube import api
+from gpustat_svc.kube import informer
 from gpustat_svc.kube.api import ApiError, KubeApi
-from gpustat_svc.kube.informer import Informer
 
 
 def freeze_cached_state():
     """Make the extender's watches and agent streams deliver nothing after their first answer."""
-    Informer.follow = lambda self: anyio.sleep_forever()
+    informer.Informer.run = lambda self: anyio.sleep_forever()
     agent.WATCH_INTERVAL_SECONDS = agent.STALE_AFTER_SECONDS = 3600
 
 
 def time_out_binding(pod_name, node_name):
-    bind = KubeApi.bind
+    """Make every Binding of one pod to one node fail with an unknown outcome."""
+    bind_pod = KubeApi.bind_pod
 
-    async def failing_bind(self, pod):
-        if (pod.name, pod.node) == (pod_name, node_name):
+    async def failing_bind_pod(self, namespace, name, uid, node):
+        if (name, node) == (pod_name, node_name):
             raise ApiError("timed out", 504)
-        await bind(self, pod)
+        await bind_pod(self, namespace, name, uid, node)
 
-    KubeApi.bind = failing_bind
+    KubeApi.bind_pod = failing_bind_pod
 
 
-def always_read_pod(pod):
-    async def stale_read(self, *_name):
+def always_get_pod(pod):
+    """Make the extender get this pod, as if it were replaced between the read and the Binding."""
+
+    async def stale_get_pod(self, *_name):
         return pod
 
-    KubeApi.pod = stale_read
+    KubeApi.get_pod = stale_get_pod
 
 
 def delay_watch_events():
-    events = KubeApi.events
+    """Delay each watch event, by less than the extender is then prepared to wait."""
+    watch = KubeApi.watch
 
-    async def late_events(*arguments):
-        async for event in events(*arguments):
+    async def late_watch(*arguments):
+        async for event in watch(*arguments):
             await anyio.sleep(0.3)
             yield event
 
-    KubeApi.events = late_events
+    KubeApi.watch = late_watch
     extender.WATCH_LAG_SECONDS = 2
 
 
 def use_small_pages():
-    api.PAGE_SIZE = 2
+    informer.PAGE_SIZE = 2
+
+
+def retry_watches_quickly():
+    informer.RETRY_INTERVAL_SECONDS = 0.1
 
 
 def set_clock_ahead():
@@ -56,17 +63,21 @@ def set_clock_ahead():
 
 
 def expire_token_once():
-    read, calls = KubeApi.pod, []
+    get_pod, calls = KubeApi.get_pod, []
 
-    async def read_with_expired_token(self, *name):
+    async def get_pod_with_expired_token(self, *name):
         if not calls:
             self._core.api_client.configuration.api_key["BearerToken"] = "Bearer expired"
         calls.append(name)
-        return await read(self, *name)
+        return await get_pod(self, *name)
 
-    KubeApi.pod = read_with_expired_token
+    KubeApi.get_pod = get_pod_with_expired_token
 
 
 def poll_agents_quickly():
     agent.WATCH_INTERVAL_SECONDS = agent.MAX_RETRY_SECONDS = 0.2
+
+
+def detect_stale_agents_quickly():
+    poll_agents_quickly()
     agent.STALE_AFTER_SECONDS = 2

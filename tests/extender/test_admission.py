@@ -1,4 +1,4 @@
-"""The rule itself, from pods, nodes and snapshots as they arrive."""
+"""The admission rule, run in-process on Pods, Nodes and snapshots."""
 
 import random
 from datetime import datetime, timezone
@@ -8,8 +8,8 @@ import pytest
 from gpustat_svc.extender.admission import check_admission
 from gpustat_svc.extender.budgets import DeviceBudget, tightest
 from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
+from gpustat_svc.extender.objects import parse_gpu_memory, parse_node, parse_pod
 from gpustat_svc.extender.rejection import RetryOn
-from gpustat_svc.kube.objects import parse_gpu_memory, parse_node, parse_pod
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects
@@ -20,6 +20,7 @@ MIG = "nvidia.com/mig-1g.10gb"
 
 
 def pod(name, gib=8, started=None, **details):
+    """Return a parsed pod. `started` is in seconds after the kubelet's list was taken."""
     item = objects.pod(name, f"{gib}Gi" if gib else None, **details)
     item["metadata"]["uid"] = f"uid-{name}"
     if started is not None:
@@ -29,10 +30,10 @@ def pod(name, gib=8, started=None, **details):
 
 
 def snapshot(gpu_count=2, replica_count=10, kubelet=True):
-    """With 32 GiB usable on each GPU."""
-    made = Snapshot()
+    """Return a snapshot with 32 GiB usable on each GPU."""
+    reading = Snapshot()
     for index in range(gpu_count):
-        gpu = made.gpus.add(
+        gpu = reading.gpus.add(
             index=index, uuid=f"GPU-{index}", health={"state": HEALTH_STATE_HEALTHY}
         )
         gpu.memory.total_bytes, gpu.memory.reserved_bytes = 33 * GIB, GIB
@@ -40,26 +41,26 @@ def snapshot(gpu_count=2, replica_count=10, kubelet=True):
             gpu.sharing.replica_count, gpu.sharing.resource_name = replica_count, GPU
         if kubelet:
             gpu.sharing.placement_time.seconds = NOW
-    return made
+    return reading
 
 
-def hold(made, index, name, replicas=1, used=0, uid=""):
+def add_tenant(reading, index, name, replicas=1, used=0, uid=""):
     workload = {"pod_namespace": "default", "pod_name": name, "pod_uid": uid}
-    tenants = made.gpus[index].sharing.tenants
+    tenants = reading.gpus[index].sharing.tenants
     tenants.add(workload=workload, replica_count=replicas, used_bytes=used * GIB)
 
 
-def capacity(made, pods=(), allocatable=None, labelled=None):
-    allocatable = allocatable or sum(gpu.sharing.replica_count for gpu in made.gpus)
+def capacity(reading, pods=(), allocatable=None, labelled=None):
+    allocatable = allocatable or sum(gpu.sharing.replica_count for gpu in reading.gpus)
     node = parse_node(objects.node("node", "127.0.0.1", allocatable, labelled))
-    return compute_capacity(node, pods, AgentReport(made, None) if made else AgentReport())
+    return compute_capacity(node, pods, AgentReport(reading, None) if reading else AgentReport())
 
 
-def budget(made, *pods):
-    """The most GiB that a new pod may declare."""
-    stands = capacity(made, pods)
+def largest_fit(reading, *pods):
+    """Return the most GiB that a new pod may declare."""
+    result = capacity(reading, pods)
     return max(
-        (gib for gib in range(1, 34) if not check_admission(pod("new", gib), stands)), default=0
+        (gib for gib in range(1, 34) if not check_admission(pod("new", gib), result)), default=0
     )
 
 
@@ -73,7 +74,7 @@ def budget(made, *pods):
         ],
     ],
 )
-def test_declared_sizes(text, size):
+def test_the_annotation_is_a_number_of_mib_or_a_quantity_with_a_unit(text, size):
     assert parse_gpu_memory(text) == size
 
 
@@ -86,15 +87,15 @@ def test_counts_are_read_as_the_api_server_writes_them():
         assert pod("p", count=many).replicas[GPU] > 10**18
 
 
-def test_init_containers_hand_on_their_replicas_and_sidecars_keep_them():
-    def needing(count, **more):
+def test_replicas_of_init_containers_are_reused_but_those_of_sidecars_are_not():
+    def container(count, **more):
         return {"resources": {"limits": {GPU: str(count)}}, **more}
 
-    assert pod("p", initContainers=[needing(3)]).replicas == {GPU: 3}
-    assert pod("p", count=2, initContainers=[needing(1)]).replicas == {GPU: 2}
-    sidecar = needing(1, restartPolicy="Always")
+    assert pod("p", initContainers=[container(3)]).replicas == {GPU: 3}
+    assert pod("p", count=2, initContainers=[container(1)]).replicas == {GPU: 2}
+    sidecar = container(1, restartPolicy="Always")
     assert pod("p", count=2, initContainers=[sidecar]).replicas == {GPU: 3}
-    assert pod("p", initContainers=[sidecar, needing(3)]).replicas == {GPU: 4}
+    assert pod("p", initContainers=[sidecar, container(3)]).replicas == {GPU: 4}
 
 
 @pytest.mark.parametrize(
@@ -102,19 +103,19 @@ def test_init_containers_hand_on_their_replicas_and_sidecars_keep_them():
     [
         (None, 100, 1, True),
         (None, 2, 2, False),
-        (None, 2, None, True),  # Neither can tell.
+        (None, 2, None, True),  # Neither the labels nor the agent can rule it out.
         (None, {f"{GPU}.shared": 8}, 2, True),
         (None, {GPU: 1, MIG: 7}, 2, True),  # The label does not count MIG devices.
         (None, {"example.com/fpga": 8}, None, False),
         (snapshot(2, 4), 8, 8, True),  # The label is wrong.
         (snapshot(2, 1), 2, None, False),
         (snapshot(2, 0, kubelet=False), 2, None, False),
-        (snapshot(2, 1, kubelet=False), 8, None, True),  # The agent's config is old.
+        (snapshot(2, 1, kubelet=False), 8, None, True),  # The agent's config is outdated.
     ],
 )
 def test_which_nodes_are_shared(agent, allocatable, labelled, shared):
-    stands = capacity(agent, (), allocatable, labelled)
-    assert stands.shared == bool(check_admission(pod("new", None), stands)) == shared
+    result = capacity(agent, (), allocatable, labelled)
+    assert result.shared == bool(check_admission(pod("new", None), result)) == shared
 
 
 def test_unhealthy_replicas_do_not_make_a_node_unshared():
@@ -123,7 +124,7 @@ def test_unhealthy_replicas_do_not_make_a_node_unshared():
     assert compute_capacity(parse_node(node), (), AgentReport()).shared
 
 
-def test_no_refusal_lasts_where_the_node_may_prove_unshared():
+def test_rejections_are_retried_on_a_timer_if_the_node_may_be_unshared():
     def retry_on(agent, allocatable, labelled):
         return check_admission(
             pod("new", None), capacity(agent, (), allocatable, labelled)
@@ -133,7 +134,7 @@ def test_no_refusal_lasts_where_the_node_may_prove_unshared():
     assert retry_on(None, 1, None) == retry_on(snapshot(1, 100), 1, 1) == RetryOn.BACKOFF
 
 
-def test_one_gpu_that_cannot_be_used_closes_the_node():
+def test_one_unusable_gpu_rejects_pods_for_the_whole_node():
     prohibited, unknown = snapshot(), snapshot()
     prohibited.gpus[1].compute_mode = COMPUTE_MODE_PROHIBITED
     unknown.gpus[1].ClearField("memory")
@@ -143,129 +144,131 @@ def test_one_gpu_that_cannot_be_used_closes_the_node():
     assert f"no device behind {MIG}" in str(check_admission(pod("new", resource=MIG), odd))
 
 
-def test_an_agent_that_lacks_some_gpus_is_not_believed():
+def test_a_node_is_rejected_if_its_agent_does_not_show_every_gpu():
     assert "it shows 2 of 4" in str(capacity(snapshot(), (), 20, 4).rejection)
     assert "20 of 40 replicas" in str(capacity(snapshot(), (), 40).rejection)
 
 
 def test_a_placement_counts_only_if_read_after_the_start_and_unambiguous():
-    made = snapshot()
-    hold(made, 0, "a")
-    hold(made, 1, "b")
+    reading = snapshot()
+    add_tenant(reading, 0, "a")
+    add_tenant(reading, 1, "b")
     a = pod("a", started=-5)
-    assert budget(made, a, pod("b", started=-1)) == 24
-    for doubtful in (pod("b"), pod("b", started=0), pod("b", started=9)):
-        assert budget(made, a, doubtful) == 16
-    hold(made, 0, "b")  # Its predecessor of the same name.
-    assert budget(made, a, pod("b", started=-5)) == 16
-    made = snapshot()
-    hold(made, 0, "a")
-    hold(made, 1, "b", uid="another")
-    assert budget(made, a, pod("b", started=-5)) == 16
+    assert largest_fit(reading, a, pod("b", started=-1)) == 24
+    for unplaced in (pod("b"), pod("b", started=0), pod("b", started=9)):
+        assert largest_fit(reading, a, unplaced) == 16
+    add_tenant(reading, 0, "b")  # This is an earlier pod of the same name.
+    assert largest_fit(reading, a, pod("b", started=-5)) == 16
+    reading = snapshot()
+    add_tenant(reading, 0, "a")
+    add_tenant(reading, 1, "b", uid="another")
+    assert largest_fit(reading, a, pod("b", started=-5)) == 16
 
 
 def test_memory_is_charged_for_each_replica():
-    made = snapshot(replica_count=2)
-    assert budget(made, pod("a", count=2)) == budget(made, pod("a", count=4)) == 16
-    assert check_admission(pod("new", 17, count=2), capacity(made)).retry_on == RetryOn.POD_UPDATED
-    hold(made, 0, "a")
-    hold(made, 1, "a")
-    assert budget(made, pod("a", count=2, started=-5)) == 24
+    reading = snapshot(replica_count=2)
+    assert largest_fit(reading, pod("a", count=2)) == largest_fit(reading, pod("a", count=4)) == 16
+    assert (
+        check_admission(pod("new", 17, count=2), capacity(reading)).retry_on == RetryOn.POD_UPDATED
+    )
+    add_tenant(reading, 0, "a")
+    add_tenant(reading, 1, "a")
+    assert largest_fit(reading, pod("a", count=2, started=-5)) == 24
 
 
-def test_a_pod_costs_the_greater_of_what_it_declares_and_uses_and_all_else_counts_too():
-    made, a = snapshot(1), pod("a", started=-5)
-    hold(made, 0, "a", used=5, uid=a.uid)
-    assert budget(made, a) == budget(made, pod("a")) == 24
-    assert budget(made, pod("a", None, started=-5)) == 27
-    sharing = made.gpus[0].sharing
+def test_a_pod_costs_the_greater_of_declared_and_used_memory_and_other_use_is_added():
+    reading, a = snapshot(1), pod("a", started=-5)
+    add_tenant(reading, 0, "a", used=5, uid=a.uid)
+    assert largest_fit(reading, a) == largest_fit(reading, pod("a")) == 24
+    assert largest_fit(reading, pod("a", None, started=-5)) == 27
+    sharing = reading.gpus[0].sharing
     sharing.tenants[0].used_bytes = 10 * GIB
     sharing.unattributed_bytes = 2 * GIB
     sharing.tenants.add(lease_holder="x", leased_bytes=4 * GIB, used_bytes=GIB)
-    assert budget(made, a) == 16
+    assert largest_fit(reading, a) == 16
     sharing.tenants.add(lease_holder="x", whole_device=True)
-    assert budget(made, a) == 0
+    assert largest_fit(reading, a) == 0
 
 
-def test_a_refusal_tells_what_could_end_it():
-    def retry_on(made, *pods):
-        return check_admission(pod("new", 20), capacity(made, pods)).retry_on
+def test_a_rejection_says_when_to_retry():
+    def retry_on(reading, *pods):
+        return check_admission(pod("new", 20), capacity(reading, pods)).retry_on
 
     assert retry_on(snapshot(1), pod("a", 20)) == RetryOn.POD_REMOVED
     assert retry_on(snapshot(2), pod("a", 8), pod("b", 8)) == RetryOn.BACKOFF
-    made = snapshot(2)
-    made.gpus[0].sharing.unattributed_bytes = 20 * GIB
-    assert retry_on(made) == RetryOn.BACKOFF
-    hold(made, 1, "a")
-    assert retry_on(made, pod("a", 20, started=-5)) == RetryOn.POD_REMOVED
+    reading = snapshot(2)
+    reading.gpus[0].sharing.unattributed_bytes = 20 * GIB
+    assert retry_on(reading) == RetryOn.BACKOFF
+    add_tenant(reading, 1, "a")
+    assert retry_on(reading, pod("a", 20, started=-5)) == RetryOn.POD_REMOVED
 
 
-def test_mig_devices_are_rooms_of_their_own_and_pass_if_they_are_not_shared():
-    made = snapshot()
-    divided = made.gpus[1]
-    divided.mig_enabled, divided.sharing.replica_count, divided.sharing.resource_name = True, 0, ""
-    device = divided.mig_devices.add(
+def test_mig_devices_have_their_own_budgets_and_pass_if_they_are_not_shared():
+    reading = snapshot()
+    mig_gpu = reading.gpus[1]
+    mig_gpu.mig_enabled, mig_gpu.sharing.replica_count, mig_gpu.sharing.resource_name = True, 0, ""
+    device = mig_gpu.mig_devices.add(
         uuid="MIG-1", gpu_instance_id=1, memory={"total_bytes": 10 * GIB}
     )
     device.sharing.replica_count, device.sharing.resource_name = 1, MIG
     assert not check_admission(
-        pod("new", None, resource=MIG), capacity(made, (), {GPU: 10, MIG: 1})
+        pod("new", None, resource=MIG), capacity(reading, (), {GPU: 10, MIG: 1})
     )
     device.sharing.replica_count = 2
-    stands = capacity(made, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
-    assert "MIG-1 on GPU 1 has 2048Mi" in str(check_admission(pod("new", resource=MIG), stands))
-    assert not check_admission(pod("new", 32), stands)
+    result = capacity(reading, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
+    assert "MIG-1 on GPU 1 has 2048Mi" in str(check_admission(pod("new", resource=MIG), result))
+    assert not check_admission(pod("new", 32), result)
 
 
-def test_the_tightest_rooms_decide_as_all_of_them_would():
-    chance, verdicts = random.Random(0), set()
+def test_the_tightest_budgets_give_the_same_result_as_all_budgets():
+    rng, verdicts = random.Random(0), set()
 
-    def any_room():
-        loads = sorted(chance.randrange(24) * GIB for _ in range(3))
-        resources = chance.choice([(GPU,), (GPU,), (MIG,), (GPU, MIG)])
+    def random_budget():
+        loads = sorted(rng.randrange(24) * GIB for _ in range(3))
+        resources = rng.choice([(GPU,), (GPU,), (MIG,), (GPU, MIG)])
         return DeviceBudget(
-            "", chance.choice([24, 40]) * GIB, None, chance.choice([1, 4]), resources, *loads
+            "", rng.choice([24, 40]) * GIB, None, rng.choice([1, 4]), resources, *loads
         )
 
     for _ in range(2000):
-        budgets = [any_room() for _ in range(chance.randrange(1, 12))]
-        replicas = {GPU: chance.randrange(3), MIG: chance.randrange(2)}
-        new = pod("new", chance.randrange(1, 16))._replace(replicas=replicas)
-        every, few = (
+        budgets = [random_budget() for _ in range(rng.randrange(1, 12))]
+        replicas = {GPU: rng.randrange(3), MIG: rng.randrange(2)}
+        new = pod("new", rng.randrange(1, 16))._replace(replicas=replicas)
+        with_all, with_tightest = (
             check_admission(new, NodeCapacity(True, budgets=some))
             for some in (budgets, tightest(budgets))
         )
-        assert (few and few.retry_on) == (every and every.retry_on)
-        verdicts.add(every and every.retry_on)
+        assert (with_tightest and with_tightest.retry_on) == (with_all and with_all.retry_on)
+        verdicts.add(with_all and with_all.retry_on)
     assert verdicts == {None, *RetryOn}
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_history_over_commits_whatever_the_kubelet_picks_and_however_late_the_agent_is(seed):
-    chance, clock = random.Random(seed), 0
-    pods, places, made, most = {}, {}, snapshot(3), 0
+def test_no_gpu_is_over_committed_with_random_placements_and_late_snapshots(seed):
+    rng, clock = random.Random(seed), 0
+    pods, placements, reading, peak = {}, {}, snapshot(3), 0
     for _ in range(3000):
-        clock += chance.choice([0, 0, 1])
-        name = chance.choice("abcdefghij")  # So that names are reused.
-        if chance.random() < 0.2:
-            made = snapshot(3)
-            for gpu in made.gpus:
+        clock += rng.choice([0, 0, 1])
+        name = rng.choice("abcdefghij")  # There are few names, so they are reused.
+        if rng.random() < 0.2:
+            reading = snapshot(3)
+            for gpu in reading.gpus:
                 gpu.sharing.placement_time.seconds = NOW + clock
-                for held, indices in places.items():
+                for held, indices in placements.items():
                     if gpu.index in indices:
-                        hold(made, gpu.index, held, indices.count(gpu.index))
+                        add_tenant(reading, gpu.index, held, indices.count(gpu.index))
         elif name not in pods:
-            new = pod(name, chance.choice([4, 8, 15]), count=chance.choice([1, 1, 2]))
-            if not check_admission(new, capacity(made, pods.values())):
+            new = pod(name, rng.choice([4, 8, 15]), count=rng.choice([1, 1, 2]))
+            if not check_admission(new, capacity(reading, pods.values())):
                 pods[name] = new
-        elif name not in places:
-            places[name] = [chance.randrange(3) for _ in range(pods[name].replicas[GPU])]
+        elif name not in placements:
+            placements[name] = [rng.randrange(3) for _ in range(pods[name].replicas[GPU])]
             pods[name] = pods[name]._replace(start_time=NOW + clock)
             loads = [
-                sum(pods[n].memory * at.count(i) for n, at in places.items()) for i in range(3)
+                sum(pods[n].memory * at.count(i) for n, at in placements.items()) for i in range(3)
             ]
             assert max(loads) <= 32 * GIB
-            most = max(most, sum(loads))
-        elif chance.random() < 0.3:
-            del pods[name], places[name]
-    assert most > 48 * GIB
+            peak = max(peak, sum(loads))
+        elif rng.random() < 0.3:
+            del pods[name], placements[name]
+    assert peak > 48 * GIB

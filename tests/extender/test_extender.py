@@ -65,7 +65,7 @@ def test_a_binding_whose_outcome_is_unknown_stays_charged(cluster):
 def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
     node = cluster.add_node(1, 1, agent=False)
     (pod,) = cluster.add_pods("new")
-    cluster.start_extender(patch=partial(patches.always_read_pod, pod))
+    cluster.start_extender(patch=partial(patches.always_get_pod, pod))
     cluster.delete_pod("new")
     cluster.add_pods("new")
     assert "UID" in cluster.bind(pod, node)
@@ -113,7 +113,7 @@ def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
 
 def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
     node = cluster.add_node(2, labelled=False, agent=False)
-    cluster.start_extender(patch=patches.poll_agents_quickly)
+    cluster.start_extender(patch=patches.detect_stale_agents_quickly)
     (pod,) = cluster.add_pods("new")
 
     def refused_for(words):
@@ -167,7 +167,7 @@ def test_whole_nodes_come_back_whole_and_bad_requests_are_named(cluster):
     assert reply["NodeNameToMetaVictims"] == {plain.name: {"Pods": [{"UID": "x"}]}}
     for verb, bad in (("filter", []), ("preempt", {"Pod": None}), ("bind", {"PodName": 1})):
         reply = cluster.post(verb, bad)
-        assert (reply["status"], reply["Error"][:17]) == (400, "the request is no")
+        assert (reply["status"], reply["Error"][:26]) == (400, "the request is not a valid")
 
 
 def test_it_catches_up_after_the_api_server_was_away(cluster):
