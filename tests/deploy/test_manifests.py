@@ -135,7 +135,7 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         cluster.start_extender(*extender.arguments[1:])
         cluster.add_pods("a", "b", memory=None)
         cluster.start_scheduler()
-        cluster.settled(1, saying="the pod needs 20480Mi")
+        cluster.wait_for(1, message="the pod needs 20480Mi")
 
         def scrape(secret):
             tls = ssl.create_default_context(cafile=root / "gpustat-client-tls/ca.crt")

@@ -15,35 +15,36 @@ PODS = "/api/v1/namespaces/default/pods"
 TOTAL_MIB, RESERVED_MIB = 32_607, 520
 
 
-class GpuNode:
-    """A machine, the kubelet's stand-in, and a real agent at a loopback address of its own."""
+class FakeNode:
+    """A fake machine and kubelet, with a real agent at its own loopback address."""
 
     def __init__(self, cluster, number, gpu_count, replica_count):
         self.name, self.address = f"node{number}", f"127.0.1.{number}"
         self._cluster = cluster
         self._directory = Path(cluster.enter_context(tempfile.TemporaryDirectory()))
         self.machine = Machine(self._directory / "machine", gpu_count)
-        self.use(0)
+        self.set_used_mib(0)
         self.kubelet = cluster.enter_context(closing(Kubelet(self._directory / "kubelet.sock")))
         self.kubelet.advertise(self.machine.gpus, replica_count)
 
-    def start_agent(self, *options, **variables):
+    def start_agent(self, *options, patch=None, **variables):
         self.agent = Server(
             self._directory / "log",
             *("--listen", f"{self.address}:{self._cluster.agent_port}", "--lease-grace", 0),
             *("--host-root", self.machine.directory, "--kubelet-socket", self.kubelet.path),
             *options,
+            patch=patch,
             **self.machine.environment | variables,
         )
         self._cluster.callback(self.agent.stop)
 
-    def use(self, mib):
+    def set_used_mib(self, mib):
         for gpu in self.machine.gpus:
             gpu.memory = memory(TOTAL_MIB * MIB, RESERVED_MIB * MIB, mib * MIB)
         self.machine.save()
 
     def start_pod(self, name, gpu):
-        """As the kubelet does: it picks a free replica, and then tells the start time."""
+        """Act as the kubelet: give a pod a free replica of a GPU, then publish its start time."""
         taken = {id_ for containers in self.kubelet.pods.values() for id_ in containers[0][GPU]}
         free = (id_ for id_ in self.kubelet.allocatable[GPU] if id_ not in taken)
         self.kubelet.place(f"default/{name}", next(id_ for id_ in free if gpu.uuid in id_))
@@ -52,6 +53,8 @@ class GpuNode:
 
 
 class Cluster(ExitStack):
+    """The objects and processes of one test. Closing it removes them all."""
+
     def __init__(self, plane):
         super().__init__()
         self.plane = plane
@@ -62,7 +65,7 @@ class Cluster(ExitStack):
 
     def add_node(self, gpu_count=1, replica_count=100, *, labelled=True, agent=True):
         self._node_count += 1
-        node = GpuNode(self, self._node_count, gpu_count, replica_count)
+        node = FakeNode(self, self._node_count, gpu_count, replica_count)
         if agent:
             node.start_agent()
         label = gpu_count if labelled else None
@@ -80,17 +83,17 @@ class Cluster(ExitStack):
         self.plane.call("PATCH", f"{PODS}/{name}/status", {"status": status})
 
     def start_extender(self, *options, **how):
-        """On the port of the one before, if there was one."""
+        """Start an extender, on the previous one's port if this is a restart."""
         port = self.extender.port if self.extender else 0
         agents = f"--agent-port={self.agent_port}"
         self.extender = extender = self.plane.extender(self, *options, agents, port=port, **how)
         self.callback(lambda: _check_log(extender.log.read_text()))
 
-    def start_scheduler(self):
-        self.plane.scheduler(self, self.extender and self.extender.port)
+    def start_scheduler(self, **options):
+        self.plane.scheduler(self, self.extender and self.extender.port, **options)
 
     def state(self):
-        """The node of each bound pod, and the reason and message of each that waits."""
+        """Return the node of each bound pod, and the reason and message of each pending pod."""
         bound, waiting = {}, {}
         for pod in self.plane.call("GET", PODS)["items"]:
             if node := pod["spec"].get("nodeName"):
@@ -101,22 +104,21 @@ class Cluster(ExitStack):
         return bound, waiting
 
     def evicted(self):
-        """With no kubelet to stop them, they stay."""
+        """Return the names of the terminating pods, which stay because no kubelet stops them."""
         items = (item["metadata"] for item in self.plane.call("GET", PODS)["items"])
         return [item["name"] for item in items if "deletionTimestamp" in item]
 
-    def settled(self, bound_count, reason="Unschedulable", saying=""):
-        """The state, once that many are bound and all others wait for this reason."""
+    def wait_for(self, bound_count, reason="Unschedulable", message=""):
+        """Return `state` once that many pods are bound and the rest are pending as described."""
 
-        def state():
-            bound, waiting = self.state()
-            all_wait = all(why == reason and saying in text for why, text in waiting.values())
-            time.sleep(0.1)
-            self.last_state = bound, waiting
-            return len(bound) == bound_count and all_wait
+        def is_reached():
+            time.sleep(0.05)  # Faster polling would take CPU time from the scheduler.
+            bound, waiting = self.last_state = self.state()
+            matches = (actual == reason and message in text for actual, text in waiting.values())
+            return len(bound) == bound_count and all(matches)
 
         try:
-            eventually(state)
+            eventually(is_reached)
         finally:
             print(self.last_state)
         return self.last_state

@@ -1,10 +1,11 @@
-"""A real etcd, kube-apiserver and kube-scheduler on loopback. No other cluster is looked for."""
+"""A real etcd, kube-apiserver and kube-scheduler on loopback. No other cluster is contacted."""
 
 import json
 import re
 import secrets
 import ssl
 import subprocess
+import time
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -19,15 +20,28 @@ PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "helm")
 CHART = Path(__file__).parents[2] / "deploy/helm/gpustat-svc"
 NAMESPACE = "gpu"
 WITH_SCHEDULER = ("--set", "scheduler.enabled=true,scheduler.image=kube-scheduler")
-# The extender has only the chart's role for it, and the scheduler is the chart's service account.
+# Lines of the token file. The extender and the scheduler get only the permissions in the chart.
 USERS = {
     "admin": "admin,1,system:masters",
     "extender": "extender,2",
     "scheduler": f"system:serviceaccount:{NAMESPACE}:gpustat-scheduler,3",
 }
+# Go programs spend much of their start collecting garbage. This trades memory for that CPU time.
+GO_SETTINGS = {"GOGC": "400"}
+
+
+def run_tool(program, *arguments, home):
+    """Return the output of helm or kubectl. `home` keeps it from finding the user's own cluster."""
+    variables = environment(HOME=str(home), **GO_SETTINGS)
+    command = [program, *map(str, arguments)]
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 class ControlPlane(ExitStack):
+    """etcd and kube-apiserver, with the chart installed. Closing it stops every process."""
+
     def __init__(self, directory):
         super().__init__()
         self.directory = directory
@@ -51,6 +65,7 @@ class ControlPlane(ExitStack):
             f"--listen-peer-urls={peers}",
             f"--initial-advertise-peer-urls={peers}",
             f"--initial-cluster=default={peers}",
+            "--unsafe-no-fsync",
         )
         self.url = f"https://127.0.0.1:{(port := free_port())}"
         self._api_server_command = [
@@ -65,18 +80,24 @@ class ControlPlane(ExitStack):
             f"--token-auth-file={directory}/tokens",
             "--anonymous-auth=false",
             "--authorization-mode=RBAC",
+            "--enable-priority-and-fairness=false",
             f"--service-account-issuer={self.url}",
             f"--service-account-key-file={pem}",
             f"--service-account-signing-key-file={pem}",
             "--service-cluster-ip-range=10.96.0.0/24",
-            # With no controllers, no pod would be admitted and no node untainted.
+            # These plugins need kube-controller-manager to admit pods and to untaint nodes.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         ]
         self.start_api_server()
         self.helm("install", "gpustat", CHART, "--create-namespace", *WITH_SCHEDULER)
-        role = f"--clusterrole={NAMESPACE}-gpustat-extender"
-        self.kubectl("create", "clusterrolebinding", "extender", role, "--user=extender")
-        self.kubectl("create", "priorityclass", "high", "--value=1000")
+        binding = {
+            "metadata": {"name": "extender"},
+            "roleRef": {"kind": "ClusterRole", "name": f"{NAMESPACE}-gpustat-extender"},
+            "subjects": [{"kind": "User", "name": "extender"}],
+        }
+        self.call("POST", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", binding)
+        priority = {"metadata": {"name": "high"}, "value": 1000}
+        self.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)
         return self
 
     def start_api_server(self):
@@ -85,9 +106,9 @@ class ControlPlane(ExitStack):
         def is_ready():
             assert self.api_server.poll() is None, self.api_server.log.read_text()[-2000:]
             with suppress(OSError, AssertionError):
-                return self.call("GET", "/readyz") and self.call(
-                    "GET", "/api/v1/namespaces/default"
-                )
+                return all(self.call("GET", p) for p in ("/readyz", "/api/v1/namespaces/default"))
+            time.sleep(0.1)  # Each try costs the starting server a TLS handshake.
+            return False
 
         eventually(is_ready, 3 * TIMEOUT_SECONDS)
 
@@ -96,12 +117,13 @@ class ControlPlane(ExitStack):
 
     def _launch(self, name, arguments, cleanup, **how):
         log = self.directory / f"{name}{next(self._numbers)}.log"
-        process = launch(arguments, env=environment(), stdout=log, stderr=log, **how)
+        process = launch(arguments, env=environment(**GO_SETTINGS), stdout=log, stderr=log, **how)
         process.log = log
         (cleanup or self).callback(lambda: (process.kill(), process.wait()))
         return process
 
     def kubeconfig(self, user):
+        """Write a kubeconfig for one of `USERS`, and return its path."""
         cluster = {"server": self.url, "certificate-authority": str(self.directory / "ca.pem")}
         config = {
             "apiVersion": "v1",
@@ -115,6 +137,7 @@ class ControlPlane(ExitStack):
         return path
 
     def call(self, method, path, body=None):
+        """Return the body of an API call as the administrator, which must succeed."""
         kind = "merge-patch+json" if method == "PATCH" else "json"
         headers = {
             "Authorization": f"Bearer {self._tokens['admin']}",
@@ -131,13 +154,11 @@ class ControlPlane(ExitStack):
         return self._run("helm", f"--namespace={NAMESPACE}", *arguments)
 
     def _run(self, program, *arguments):
-        command = [program, f"--kubeconfig={self.kubeconfig('admin')}", *map(str, arguments)]
-        variables = environment(HOME=str(self.directory))
-        result = subprocess.run(command, env=variables, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+        kubeconfig = f"--kubeconfig={self.kubeconfig('admin')}"
+        return run_tool(program, kubeconfig, *arguments, home=self.directory)
 
     def extender(self, cleanup, *arguments, port=0, **how):
+        """Start an extender that `cleanup` stops, and return its process once it listens."""
         options = (
             f"--kubeconfig={self.kubeconfig('extender')}",
             *arguments,
@@ -152,14 +173,19 @@ class ControlPlane(ExitStack):
         process.port = int(eventually(listening, 3 * TIMEOUT_SECONDS)[1])
         return process
 
-    def scheduler(self, cleanup, extender_port):
-        """With the chart's config, less the extender if it has no port."""
+    def scheduler(self, cleanup, extender_port, *, slow_bindings=False):
+        """Start kube-scheduler with the chart's config, but with no extender if the port is None.
+
+        `slow_bindings` rate-limits the scheduler's API calls. Its view then lags behind filtering,
+        which exposes an extender that does not check again in bind. It adds 2 s to the start.
+        """
         path = f"/api/v1/namespaces/{NAMESPACE}/configmaps/gpustat-scheduler"
         config = yaml.safe_load(self.call("GET", path)["data"]["config.yaml"])
-        # Slow calls make bindings lag behind filtering, which is what fools a racy extender.
         kubeconfig = str(self.kubeconfig("scheduler"))
-        config["clientConnection"] = {"kubeconfig": kubeconfig, "qps": 10, "burst": 1}
-        config["podMaxBackoffSeconds"] = 2
+        config["clientConnection"] = {"kubeconfig": kubeconfig}
+        if slow_bindings:
+            config["clientConnection"] |= {"qps": 10, "burst": 1}
+        config["podMaxBackoffSeconds"] = 1
         config["extenders"][0]["urlPrefix"] = f"http://127.0.0.1:{extender_port}"
         if not extender_port:
             del config["extenders"]
@@ -167,6 +193,7 @@ class ControlPlane(ExitStack):
         return self.spawn("kube-scheduler", "--secure-port=0", f"--config={file}", cleanup=cleanup)
 
     def clear(self):
+        """Delete what a test may leave: pods, nodes and the scheduler's leader lease."""
         self.call("DELETE", "/api/v1/namespaces/default/pods?gracePeriodSeconds=0")
         self.call("DELETE", "/api/v1/nodes")
         self.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")

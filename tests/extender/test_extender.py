@@ -15,24 +15,25 @@ from tests.harness import eventually, free_port, refused, run
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
 
-def refusal(cluster, node, **pod):
+def rejection(cluster, node, **pod):
+    """Return the reason why /filter rejects a node, or an empty string if the node passes."""
     reply = cluster.filter(node, **pod)
     return (reply["FailedNodes"] | reply["FailedAndUnresolvableNodes"]).get(node.name, "")
 
 
-def test_simultaneous_bindings_take_turns(cluster):
+def test_concurrent_bindings_do_not_over_commit(cluster):
     node = cluster.add_node()
     pods = cluster.add_pods(*(f"pod{number}" for number in range(12)))
     cluster.start_extender()
     with ThreadPoolExecutor(len(pods)) as pool:
         errors = list(pool.map(lambda pod: cluster.bind(pod, node), pods))
     assert errors.count("") == len(cluster.state()[0]) == 4
-    assert cluster.bind(pods[errors.index("")], node) == ""  # A repeated call.
+    assert cluster.bind(pods[errors.index("")], node) == ""  # Repeating a call succeeds.
     eventually(lambda: not cluster.filter(node)["Error"])
-    assert "declared by other pods" in refusal(cluster, node)
+    assert "declared by other pods" in rejection(cluster, node)
 
 
-def test_bind_goes_by_what_is_true_now_and_not_by_what_was_seen(cluster):
+def test_bind_checks_current_state_instead_of_the_cache(cluster):
     node = cluster.add_node()
     (pod,) = cluster.add_pods("new")
     cluster.start_extender(patch=patches.freeze_cached_state)
@@ -41,9 +42,9 @@ def test_bind_goes_by_what_is_true_now_and_not_by_what_was_seen(cluster):
     assert cluster.filter(node)["NodeNames"]
     assert "declared by other pods" in cluster.bind(pod, node)
     cluster.delete_pod("unseen")
-    node.use(30_000)
+    node.set_used_mib(30_000)
     assert "in use or leased" in cluster.bind(pod, node)
-    node.use(0)
+    node.set_used_mib(0)
     cluster.delete_pod("new")
     assert "not found" in cluster.bind(pod, node)
     cluster.add_pods("new")
@@ -57,12 +58,12 @@ def test_a_binding_whose_outcome_is_unknown_stays_charged(cluster):
     cluster.start_extender(patch=partial(patches.time_out_binding, "lost", "node1"))
     assert cluster.bind(lost, node) == cluster.bind(lost, node) == "timed out"
     assert "declared by other pods" in cluster.bind(second, node)
-    assert cluster.filter(node, memory="20000")["Error"]  # The doubt may end without an event.
+    assert cluster.filter(node, memory="20000")["Error"]  # The charge can expire with no event.
     assert cluster.bind(lost, other) == ""
     eventually(lambda: cluster.bind(second, node) == "")
 
 
-def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
+def test_a_binding_does_not_apply_to_a_new_pod_of_the_same_name(cluster):
     node = cluster.add_node(1, 1, agent=False)
     (pod,) = cluster.add_pods("new")
     cluster.start_extender(patch=partial(patches.always_get_pod, pod))
@@ -71,35 +72,36 @@ def test_a_binding_is_for_one_pod_and_not_for_its_namesake(cluster):
     assert "UID" in cluster.bind(pod, node)
 
 
-def test_a_deletion_that_the_watch_is_yet_to_show_is_waited_for(cluster):
-    node = cluster.add_node()
+def test_filter_waits_for_a_deletion_that_its_watch_has_not_shown(cluster):
+    node, unshared = cluster.add_node(), cluster.add_node(1, 1, agent=False)
     cluster.add_pods("old", memory="30000", nodeName=node.name)
     cluster.start_extender(patch=patches.delay_watch_events)
-    eventually(lambda: "declared" in refusal(cluster, node))
+    # With a second node that passes, this call does not wait for the watch.
+    eventually(lambda: "declared" in cluster.filter(node, unshared)["FailedNodes"][node.name])
     cluster.delete_pod("old")
-    assert not refusal(cluster, node)
+    assert not rejection(cluster, node)
 
 
-def test_no_pod_is_missed_for_being_on_a_later_page_or_huge(cluster):
+def test_pods_on_later_list_pages_and_huge_watch_events_are_charged(cluster):
     node = cluster.add_node()
     cluster.add_pods("a", "b", "c", nodeName=node.name)
     cluster.start_extender(patch=patches.use_small_pages)
-    eventually(lambda: "has 8087Mi" in refusal(cluster, node, memory="30000"))
+    eventually(lambda: "has 8087Mi" in rejection(cluster, node, memory="30000"))
     huge = objects.pod("huge", nodeName=node.name)
-    # Go writes each as six bytes.
+    # Go escapes each "<" as six bytes, which makes a watch event of over 5 MB.
     huge["spec"]["containers"][0]["args"] = ["<" * 900_000]
     cluster.plane.call("POST", PODS, huge)
-    eventually(lambda: "has 87Mi" in refusal(cluster, node))
+    eventually(lambda: "has 87Mi" in rejection(cluster, node))
 
 
-def test_an_agent_whose_readings_are_old_is_not_believed(cluster):
+def test_a_node_is_rejected_if_its_agents_readings_are_stale(cluster):
     node = cluster.add_node()
     (pod,) = cluster.add_pods("new")
     cluster.start_extender(patch=patches.set_clock_ahead)
     assert "or its clock is wrong" in cluster.bind(pod, node)
 
 
-def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
+def test_the_token_is_reloaded_after_a_401(cluster, tmp_path):
     node = cluster.add_node(1, 1, agent=False)
     (pod,) = cluster.add_pods("new")
     config = yaml.safe_load(cluster.plane.kubeconfig("extender").read_text())
@@ -111,47 +113,47 @@ def test_a_token_that_is_refused_is_read_anew(cluster, tmp_path):
     assert cluster.bind(pod, node) == ""
 
 
-def test_a_shared_node_is_refused_for_the_state_of_its_agent(cluster):
+def test_a_shared_node_is_rejected_for_each_kind_of_agent_failure(cluster):
     node = cluster.add_node(2, labelled=False, agent=False)
     cluster.start_extender(patch=patches.detect_stale_agents_quickly)
     (pod,) = cluster.add_pods("new")
 
-    def refused_for(words):
-        eventually(lambda: words in refusal(cluster, node))
+    def wait_for_rejection(words):
+        eventually(lambda: words in rejection(cluster, node))
         assert words in cluster.filter(node)["Error"]
 
-    refused_for("cannot be reached")
+    wait_for_rejection("cannot be reached")
     assert "cannot be reached" in cluster.bind(pod, node)
     node.start_agent(CUDA_VISIBLE_DEVICES="0")
-    refused_for("does not show every GPU")
+    wait_for_rejection("does not show every GPU")
     node.agent.stop()
     node.start_agent("--simulate")
-    refused_for("is simulated")
+    wait_for_rejection("is simulated")
     node.agent.stop()
     node.start_agent()
-    eventually(lambda: not refusal(cluster, node))
+    eventually(lambda: not rejection(cluster, node))
     with node.machine.broken(Error.GPU_IS_LOST, node.machine.gpus[1]):
-        refused_for("unhealthy or cannot be read (GPU 1)")
+        wait_for_rejection("unhealthy or cannot be read (GPU 1)")
     with node.machine.broken(Error.GPU_IS_LOST):
-        refused_for("cannot read the driver")
+        wait_for_rejection("cannot read the driver")
     node.agent.process.send_signal(signal.SIGSTOP)
     try:
-        refused_for("out of date")
+        wait_for_rejection("out of date")
     finally:
         node.agent.process.send_signal(signal.SIGCONT)
-    eventually(lambda: not refusal(cluster, node))
+    eventually(lambda: not rejection(cluster, node))
 
 
 def test_options_allow_a_simulated_agent_and_a_default_size(cluster):
     node = cluster.add_node(agent=False)
     node.start_agent("--simulate")
     cluster.start_extender("--allow-simulated", "--default-gpu-memory", "12288")
-    eventually(lambda: not refusal(cluster, node, memory="1Gi"))
-    assert "could need 12288Mi" in refusal(cluster, node, memory=None)
-    assert "'0' is not a size" in refusal(cluster, node, memory="0")
+    eventually(lambda: not rejection(cluster, node, memory="1Gi"))
+    assert "could need 12288Mi" in rejection(cluster, node, memory=None)
+    assert "'0' is not a size" in rejection(cluster, node, memory="0")
 
 
-def test_whole_nodes_come_back_whole_and_bad_requests_are_named(cluster):
+def test_requests_with_whole_objects_work_and_malformed_requests_get_400(cluster):
     shared, plain = cluster.add_node(), cluster.add_node(1, 1, agent=False)
     cluster.start_extender()
     items = cluster.plane.call("GET", "/api/v1/nodes")["items"]
@@ -170,26 +172,26 @@ def test_whole_nodes_come_back_whole_and_bad_requests_are_named(cluster):
         assert (reply["status"], reply["Error"][:26]) == (400, "the request is not a valid")
 
 
-def test_it_catches_up_after_the_api_server_was_away(cluster):
+def test_the_cache_catches_up_after_an_api_server_restart(cluster):
     node = cluster.add_node()
     cluster.add_pods("old", memory="30000", nodeName=node.name)
-    cluster.start_extender()
-    eventually(lambda: "declared" in refusal(cluster, node))
+    cluster.start_extender(patch=patches.retry_watches_quickly)
+    eventually(lambda: "declared" in rejection(cluster, node))
     assert not cluster.filter(node)["Error"]
     cluster.plane.api_server.kill()
     try:
-        eventually(lambda: cluster.filter(node)["Error"])  # It may be missing a deletion.
+        eventually(lambda: cluster.filter(node)["Error"])  # The cache may now miss a deletion.
         cluster.extender.send_signal(signal.SIGSTOP)
     finally:
         cluster.plane.start_api_server()
     cluster.delete_pod("old")
     cluster.extender.send_signal(signal.SIGCONT)
-    eventually(lambda: not refusal(cluster, node))
+    eventually(lambda: not rejection(cluster, node))
     cluster.plane.call("DELETE", f"/api/v1/nodes/{node.name}")
-    eventually(lambda: "not yet been seen" in refusal(cluster, node))
+    eventually(lambda: "not yet been seen" in rejection(cluster, node))
 
 
-def test_what_keeps_it_from_starting_is_named(control_plane, tmp_path):
+def test_startup_errors_name_their_cause(control_plane, tmp_path):
     def fails(*options, status=2):
         return refused("extender", "--listen", "127.0.0.1:0", *options, status=status)
 
