@@ -1,4 +1,7 @@
-"""The chart and the sidecar example. No kubelet runs here, so their containers run as processes."""
+"""The chart and the sidecar example on a real API server.
+
+There is no kubelet, so their containers run as plain processes.
+"""
 
 import base64
 import json
@@ -9,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.deploy.chart import EVERYTHING, VALUE_SETS, helm, pod_spec, render
 from tests.extender.cluster import Cluster
 from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER
 from tests.harness import Server, environment, eventually, fetch, first_json, run
@@ -17,57 +21,11 @@ from tests.sharing.samples import CONFIG
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
-EVERYTHING = (
-    *WITH_SCHEDULER,
-    "--set=metrics.enabled=true,scheduler.defaultGpuMemory=20Gi",
-    "--set=agent.devicePluginConfig.name=slicing,agent.devicePluginConfig.key=any",
-)
-NOTHING = ("--set=agent.placements=false,agent.tenants=false",)
 
-
-def rendered(plane, *options):
-    documents = yaml.safe_load_all(plane.helm("template", "gpustat", CHART, *options))
-    return {(item["kind"], item["metadata"]["name"]): item for item in documents if item}
-
-
-def pod_of(objects, kind):
-    return next(item for item in objects.values() if item["kind"] == kind)["spec"]["template"][
-        "spec"
-    ]
-
-
-@pytest.mark.parametrize("options", [(), NOTHING, (*EVERYTHING, "--set=agent.cdi=true")])
-def test_the_chart_lints_and_the_api_server_takes_it(control_plane, tmp_path, options):
-    control_plane.helm("lint", "--strict", CHART, *options)
-    (file := tmp_path / "all.yaml").write_text(control_plane.helm("template", "x", CHART, *options))
+@pytest.mark.parametrize("options", VALUE_SETS)
+def test_the_api_server_accepts_the_chart(control_plane, tmp_path, options):
+    (file := tmp_path / "all.yaml").write_text(helm("template", "x", CHART, *options))
     assert "daemonset" in control_plane.kubectl("apply", "--dry-run=server", "-f", file)
-
-
-def test_the_agent_takes_of_the_host_only_what_its_features_need(control_plane):
-    def taken(*options):
-        spec = pod_of(rendered(control_plane, *options), "DaemonSet")
-        assert spec["enableServiceLinks"] is spec["automountServiceAccountToken"] is False
-        paths = [volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume]
-        return spec["securityContext"]["runAsUser"], spec["hostPID"], paths
-
-    assert taken() == (0, True, ["/var/lib/kubelet/pod-resources", "/var/log/pods"])
-    assert taken(*NOTHING) == (65534, False, [])
-    assert taken(*NOTHING, "--set=agent.cdi=true") == (0, False, ["/"])
-
-
-def test_values_do_what_they_say_or_are_refused(control_plane):
-    def selector(*options):
-        return pod_of(rendered(control_plane, *options), "DaemonSet")["nodeSelector"]
-
-    assert selector() == {"nvidia.com/gpu.present": "true"}
-    assert selector("--set=agent.nodeSelector.pool=gpu") == {"pool": "gpu"}
-    for option, named in (
-        ("--set=image.tag=20261225", "tag"),
-        ("--set-string=agent.tenants=false", "tenants"),
-        ("--set=metrics.operator=true", "needs metrics.enabled"),
-    ):
-        with pytest.raises(AssertionError, match=named):
-            rendered(control_plane, option)
 
 
 def test_an_upgrade_keeps_the_certificates(control_plane):
@@ -78,14 +36,8 @@ def test_an_upgrade_keeps_the_certificates(control_plane):
     assert "--tls-server-name=gpustat-agent" in control_plane.helm("get", "manifest", "gpustat")
 
 
-def test_the_operators_rule_is_the_alert_file(control_plane):
-    objects = rendered(control_plane, "--set=metrics.enabled=true,metrics.operator=true")
-    alerts = yaml.safe_load((CHART / "alerts.yaml").read_text())
-    assert objects["PrometheusRule", "gpustat"]["spec"] == alerts
-
-
 class Container:
-    """Its arguments and variables, with each of its volumes at a directory of ours."""
+    """A container's arguments and variables, with each mount path replaced by a local directory."""
 
     def __init__(self, spec, name, root, objects=None, **replacements):
         self.spec = next(
@@ -99,18 +51,19 @@ class Container:
             self.paths.setdefault(mount["mountPath"], str(directory))
             for file, data in objects["Secret", secret]["data"].items() if secret else ():
                 (directory / file).write_bytes(base64.b64decode(data))
-        self.arguments = [self._moved(argument) for argument in self.spec["args"]]
+        self.arguments = [self._localize(argument) for argument in self.spec["args"]]
         given = self.spec.get("env", ())
-        self.variables = {v["name"]: self._moved(v.get("value", "node1")) for v in given}
+        self.variables = {v["name"]: self._localize(v.get("value", "node1")) for v in given}
 
     def probe(self, kind):
+        """Return whether the liveness, readiness or startup probe succeeds."""
         program, *arguments = self.spec[f"{kind}Probe"]["exec"]["command"]
         assert program == "gpustat-svc"
         return run(*arguments, **self.variables).returncode == 0
 
-    def _moved(self, text):
-        for there, here in self.paths.items():
-            text = text.replace(there, here)
+    def _localize(self, text):
+        for original, local in self.paths.items():
+            text = text.replace(original, local)
         return text
 
 
@@ -118,10 +71,10 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
     with Cluster(control_plane) as cluster:
         root = Path(cluster.enter_context(tempfile.TemporaryDirectory()))
         node = cluster.add_node(agent=False)
-        objects = rendered(control_plane, *EVERYTHING, f"--set=agent.port={cluster.agent_port}")
-        places = {"0.0.0.0:9400": "127.0.0.1:0", "0.0.0.0": node.address}
-        places["/run/pod-resources"] = str(node.kubelet.path.parent)
-        agent = Container(pod_of(objects, "DaemonSet"), "agent", root, objects, **places)
+        objects = render(*EVERYTHING, f"--set=agent.port={cluster.agent_port}")
+        replacements = {"0.0.0.0:9400": "127.0.0.1:0", "0.0.0.0": node.address}
+        replacements["/run/pod-resources"] = str(node.kubelet.path.parent)
+        agent = Container(pod_spec(objects, "DaemonSet"), "agent", root, objects, **replacements)
         (root / "device-plugin/any").write_text(CONFIG.replace("4", "100"))
         variables = agent.variables | node.machine.environment
         server = Server(root / "log", *agent.arguments[1:], **variables)
@@ -131,7 +84,7 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         state = json.loads(run("config", "--json", **agent.variables).stdout)["time_slicing"]
         assert state["strategy"] == "SHARING_STRATEGY_TIME_SLICING"
 
-        extender = Container(pod_of(objects, "Deployment"), "extender", root, objects)
+        extender = Container(pod_spec(objects, "Deployment"), "extender", root, objects)
         cluster.start_extender(*extender.arguments[1:])
         cluster.add_pods("a", "b", memory=None)
         cluster.start_scheduler()
@@ -144,14 +97,14 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
             return fetch(f"https://{server.http_address}/metrics", tls=tls)[1]
 
         assert 'Hostname="node1"' in scrape("gpustat-client-tls")
-        with pytest.raises(OSError, match=r"."):  # One node's key does not open another's agent.
+        with pytest.raises(OSError, match=r"."):  # An agent's key is not valid for a client.
             scrape("gpustat-agent-tls")
         node.machine.break_calls("crash")
         eventually(lambda: not agent.probe("readiness"))
         assert agent.probe("liveness")
 
 
-def test_the_sidecar_example(control_plane, machine, socket_path):
+def test_the_sidecar_example_serves_its_program(control_plane, machine, socket_path):
     file = CHART.parents[1] / "sidecar.yaml"
     runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
     control_plane.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", runtime)

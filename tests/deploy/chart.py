@@ -1,0 +1,37 @@
+"""Runs helm on the chart without a cluster."""
+
+import tempfile
+from functools import cache
+
+import yaml
+
+from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER, run_tool
+from tests.prerequisites import program
+
+EVERYTHING = (
+    *WITH_SCHEDULER,
+    "--set=metrics.enabled=true,scheduler.defaultGpuMemory=20Gi",
+    "--set=agent.devicePluginConfig.name=slicing,agent.devicePluginConfig.key=any",
+)
+NO_HOST_ACCESS = ("--set=agent.placements=false,agent.tenants=false",)
+# Sets of values that between them turn each feature on and off.
+VALUE_SETS = [(), NO_HOST_ACCESS, (*EVERYTHING, "--set=agent.cdi=true")]
+
+
+@cache
+def helm(*arguments):
+    """Return helm's output. Each distinct command runs only once."""
+    with tempfile.TemporaryDirectory() as home:
+        return run_tool(program("helm"), f"--namespace={NAMESPACE}", *arguments, home=home)
+
+
+def render(*options):
+    """Return the chart's objects by kind and name."""
+    documents = yaml.safe_load_all(helm("template", "gpustat", CHART, *options))
+    return {(item["kind"], item["metadata"]["name"]): item for item in documents if item}
+
+
+def pod_spec(objects, kind):
+    """Return the pod spec of the first workload of a kind."""
+    workload = next(item for item in objects.values() if item["kind"] == kind)
+    return workload["spec"]["template"]["spec"]
