@@ -1,4 +1,4 @@
-"""Many simulated agents in one process. Its arguments are their port and how many."""
+"""Runs many simulated agents in one process. Usage: python -m benchmarks.agents PORT COUNT"""
 
 import asyncio
 import sys
@@ -19,10 +19,12 @@ GIB = 1 << 30
 
 
 def address_of(number: int) -> str:
+    """Return the loopback address of the agent with this number."""
     return f"127.1.{number // 250}.{number % 250 + 1}"
 
 
 async def watch(number: int, raw: bytes, _context: object) -> AsyncIterator[bytes]:
+    """Serve WatchSnapshots for one node, whose pods are spread over its time-sliced GPUs."""
     interval = WatchSnapshotsRequest.FromString(raw).interval.ToNanoseconds() / 1e9
     response = WatchSnapshotsResponse()
     snapshot = response.snapshot
@@ -37,7 +39,7 @@ async def watch(number: int, raw: bytes, _context: object) -> AsyncIterator[byte
             gpu.sharing.tenants.add(workload=pod, replica_count=1, used_bytes=GIB)
     while True:
         snapshot.sample_time.GetCurrentTime()
-        for gpu in snapshot.gpus:  # So that no snapshot says just what the one before did.
+        for gpu in snapshot.gpus:  # Every snapshot differs from the last, as on a busy node.
             gpu.sharing.placement_time.CopyFrom(snapshot.sample_time)
             gpu.sharing.unattributed_bytes += 1
         yield response.SerializeToString()

@@ -1,7 +1,7 @@
 """How long the extender takes to filter a large cluster.
 
-The API server is real. The agents are one process, which sends every node the snapshot of eight
-time-sliced GPUs and their pods, each over a connection of its own.
+The API server is real. One process simulates all the agents. Each has its own connection, and
+streams snapshots of eight time-sliced GPUs and their pods.
 """
 
 import http.client
@@ -26,26 +26,26 @@ CALL_COUNT = 1000
 
 
 def filtering(rig: Rig) -> Iterator[Figure]:
+    """Yield the latency of /filter, how it grows with the cluster, and the extender's CPU use."""
     (directory := rig.new_path()).mkdir()
     plane = rig.enter_context(ControlPlane(directory)).start()
     port = free_port()
     rig.spawn(sys.executable, "-m", "benchmarks.agents", str(port), str(max(NODE_COUNTS)))
     extender = plane.extender(rig, f"--agent-port={port}", "--allow-simulated", command=[COMMAND])
-    medians, made = [], 0
+    medians, created = [], 0
     for count in NODE_COUNTS:
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda number: _add_node(plane, number), range(made, count)))
-        made, names = count, [f"node{number}" for number in range(count)]
+            list(pool.map(lambda number: _add_node(plane, number), range(created, count)))
+        created, names = count, [f"node{number}" for number in range(count)]
         eventually(lambda: _filter(extender.port, names, "20Gi")["NodeNames"] == names, 120)  # noqa: B023
-        time.sleep(10)  # For etcd and the API server to fall quiet.
-        passing = _times(extender.port, names, "20Gi")
+        time.sleep(10)  # This lets etcd and the API server finish their background work.
+        passing = _filter_times_ms(extender.port, names, "20Gi")
         medians.append(statistics.median(passing))
 
-    for name, times in (("passes", passing), ("is full", _times(extender.port, names, "70Gi"))):
-        p99, detail = (
-            statistics.quantiles(times, n=100)[98],
-            f"median {statistics.median(times):.3g} ms",
-        )
+    full = _filter_times_ms(extender.port, names, "70Gi")
+    for name, times in (("passes", passing), ("is full", full)):
+        p99 = statistics.quantiles(times, n=100)[98]
+        detail = f"median {statistics.median(times):.3g} ms"
         name = f"Filter's p99 over 1,000 nodes with 10,000 pods, where every node {name}"
         yield Figure(name, p99, " ms", 50, detail=detail)
     detail = f"{medians[1]:.3g} against {medians[0]:.3g} ms"
@@ -54,16 +54,13 @@ def filtering(rig: Rig) -> Iterator[Figure]:
     )
     before = cpu_seconds(extender.pid)
     time.sleep(10)
-    percent, detail = (
-        10 * (cpu_seconds(extender.pid) - before),
-        f"PSS {memory_mib(extender.pid):.0f} MiB",
-    )
-    yield Figure(
-        "The extender's CPU to follow those agents", percent, "% of a core", 50, detail=detail
-    )
+    percent = 10 * (cpu_seconds(extender.pid) - before)
+    name = "The extender's CPU to follow those agents"
+    yield Figure(name, percent, "% of a core", 50, detail=f"PSS {memory_mib(extender.pid):.0f} MiB")
 
 
 def _add_node(plane: Any, number: int) -> None:
+    """Create a Node with running pods, to match the snapshots of its simulated agent."""
     node = objects.node(f"node{number}", address_of(number), GPU_COUNT * REPLICA_COUNT, GPU_COUNT)
     plane.call("POST", "/api/v1/nodes", node)
     path = "/api/v1/namespaces/default/pods"
@@ -83,14 +80,14 @@ def _filter(port: int, names: list[str], memory: str) -> Any:
         return json.load(response)
 
 
-def _times(port: int, names: list[str], memory: str) -> list[float]:
-    """In milliseconds. The calls are spread over several rounds of the agents' snapshots."""
+def _filter_times_ms(port: int, names: list[str], memory: str) -> list[float]:
+    """Return the latency of each call. The calls span several of the agents' snapshots."""
     times = []
     for _ in range(CALL_COUNT):
         time.sleep(0.01)
-        began = time.perf_counter()
+        start = time.perf_counter()
         reply = _filter(port, names, memory)
-        times.append(1000 * (time.perf_counter() - began))
+        times.append(1000 * (time.perf_counter() - start))
         assert not reply["Error"], reply["Error"]
         assert len(reply["NodeNames"]) in (0, len(names))
     return times
