@@ -5,8 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import anyio
 
@@ -34,8 +33,7 @@ _NON_DRIVER_CODES = (Code.SHUTTING_DOWN, Code.TOO_MANY_STREAMS, Code.BAD_REQUEST
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class AgentSettings:
+class AgentSettings(NamedTuple):
     """How to connect to every node's agent, and whether to accept simulated ones."""
 
     port: int

@@ -39,7 +39,6 @@ async def serve(
             listeners = sockets.bind(endpoints, cleanup)
         except OSError as error:
             raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
-        cleanup.callback(cache.close)
         async with connect(kubeconfig) as api:
             bound_pods = f"spec.nodeName!=,{UNFINISHED_PODS}"
             pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, bound_pods)
@@ -52,13 +51,11 @@ async def serve(
                 with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
                     for agent in cache.agents():
                         await agent.ready.wait()
-                await _serve_http(Extender(api, cache, [pods, nodes]), listeners, address)
+                await _serve_http(Extender(api, cache, [pods, nodes]), listeners, address.host)
                 tasks.cancel_scope.cancel()
 
 
-async def _serve_http(
-    extender: Extender, listeners: list[socket.socket], address: TcpAddress
-) -> None:
+async def _serve_http(extender: Extender, listeners: list[socket.socket], host: str) -> None:
     """Answer the scheduler until a stop signal arrives."""
     app = make_app(extender)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=SHUTDOWN_TIMEOUT_SECONDS)
@@ -66,7 +63,7 @@ async def _serve_http(
         await runner.setup()
         for listener in listeners:
             await web.SockSite(runner, listener).start()
-        bound = address._replace(port=listeners[0].getsockname()[1])
+        bound = TcpAddress(host, listeners[0].getsockname()[1])
         log.info("The gpustat-svc %s extender is listening on %s.", __version__, bound)
         log.info("Stopping on %s.", (await anext(signals)).name)
         await runner.cleanup()

@@ -105,18 +105,16 @@ def charge_pod(
         budget.charged += max(0, declared - already_charged[budget])
 
 
-def tightest(budgets: Iterable[DeviceBudget]) -> list[DeviceBudget]:
+def tightest(budgets: Collection[DeviceBudget]) -> list[DeviceBudget]:
     """Return only the budgets that can decide a rejection, to keep filter calls fast.
 
     A pod requests the same bytes from all budgets with the same resources and replica count. So in
     each such group, only the worst budget for each of admission's comparisons matters.
     """
-    kept: list[DeviceBudget] = []
+    kept = [budget for budget in budgets if budget.rejection]
     groups = defaultdict(list)
     for budget in budgets:
-        if budget.rejection:
-            kept.append(budget)
-        else:
+        if not budget.rejection:
             groups[budget.resources, budget.max_replicas].append(budget)
     for group in groups.values():
         fullest = min(group, key=lambda budget: budget.usable - budget.charged)

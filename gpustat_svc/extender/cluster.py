@@ -53,7 +53,10 @@ class NodeInfo:
 
 
 class ClusterCache:
-    """Every node's `NodeInfo`, fed by the informers. It watches the agent of each GPU node."""
+    """Every node's `NodeInfo`, fed by the informers.
+
+    The cache watches each GPU node's agent, until the node is deleted or the event loop ends.
+    """
 
     def __init__(self, agent_settings: AgentSettings, default_memory: int | None) -> None:
         self.nodes: dict[str, NodeInfo] = {}
@@ -125,10 +128,6 @@ class ClusterCache:
 
     def agents(self) -> list[AgentWatcher]:
         return [info.agent for info in self.nodes.values() if info.agent]
-
-    def close(self) -> None:
-        for agent in self.agents():
-            agent.close()
 
     def _set_node(self, name: str, node: GpuNode | None) -> None:
         """Store a Node, and start, restart or stop the watch of its agent to match."""

@@ -59,22 +59,23 @@ class KubeApi:
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}
         await self._call(self._core.create_namespaced_pod_binding, name, namespace, binding)
 
-    async def list(self, kind: Kind, selector: str | None, **paging: Any) -> Json:
+    async def list(self, kind: Kind, selector: str, **paging: Any) -> Json:
         """Return the list of objects that match a field selector, in all namespaces.
 
         No resourceVersion is sent, so the read is consistent and never comes from a stale cache.
         """
         return await self._call(self._list[kind], field_selector=selector, **paging)
 
-    async def watch(
-        self, kind: Kind, selector: str | None, version: str, on_open: Callable[[], None]
-    ) -> AsyncGenerator[Json, None]:
-        """Yield the events after a resource version, bookmarks included, until the watch ends."""
+    async def watch(self, kind: Kind, selector: str, version: str) -> AsyncGenerator[Json, None]:
+        """Yield the events after a resource version, until the watch ends.
+
+        The first event is a bookmark at `version`, which tells the caller that the watch is open.
+        """
         options = {"watch": True, "resource_version": version, "allow_watch_bookmarks": True}
         options |= {"field_selector": selector, "timeout_seconds": WATCH_TIMEOUT_SECONDS}
         timeout = WATCH_TIMEOUT_SECONDS + REQUEST_TIMEOUT_SECONDS
         async with self._request(self._list[kind], timeout, **options) as response:
-            on_open()
+            yield {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": version}}}
             async for line in _lines(response.content):
                 if (event := json.loads(line))["type"] == "ERROR":
                     raise ApiError(event["object"].get("message"), event["object"].get("code"))

@@ -24,7 +24,7 @@ class Informer:
     kind: Kind
     on_update: Callable[[Json], None]  # Takes an object that was added, modified or listed again.
     on_delete: Callable[[str], None]  # Takes the UID of an object that is gone.
-    field_selector: str | None = None
+    field_selector: str = ""
     # False before the first list, and whenever changes may be missed because the watch is down.
     synced: bool = field(default=False, init=False)
     _uids: set[str] = field(default_factory=set, init=False)
@@ -51,9 +51,10 @@ class Informer:
             try:
                 if not self._version:
                     await self.relist()
-                watch = self.api.watch(self.kind, self.field_selector, self._version, self._on_open)
+                watch = self.api.watch(self.kind, self.field_selector, self._version)
                 async with aclosing(watch) as events:
                     async for event in events:
+                        self.synced = True
                         self._apply(event["type"], event["object"])
                         self._version = event["object"]["metadata"]["resourceVersion"]
             except ApiError as error:
@@ -64,9 +65,6 @@ class Informer:
                     log.warning("Cannot watch the %s: %s", self.kind, error)
                 self.synced = False
                 await asyncio.sleep(RETRY_INTERVAL_SECONDS)
-
-    def _on_open(self) -> None:
-        self.synced = True
 
     def _apply(self, event_type: str, item: Json) -> None:
         if event_type == "DELETED":

@@ -2,6 +2,8 @@
 
 import errno
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -75,22 +77,14 @@ class SharingFileReader:
 def _load_labels(files: SharingFiles, root: HostFiles, path: str) -> None:
     """Set `files.labels`, or add a finding that says why not."""
     root.look(path)  # This records the path, so that `changed` watches it.
-    try:
+    with _reporting(files, path, Code.NODE_LABELS_UNREADABLE, Code.NODE_LABELS_INVALID):
         files.labels = labels.parse(root.read(path))
-    except OSError as problem:
-        files.findings.append(_unreadable(Code.NODE_LABELS_UNREADABLE, path, problem))
-    except InputError as problem:
-        files.findings.append(_invalid(Code.NODE_LABELS_INVALID, path, problem))
 
 
 def _load_config(files: SharingFiles, root: HostFiles, path: str, key: str) -> None:
     """Set `files.config` if it is usable, and add findings for whatever is wrong with it."""
-    try:
+    with _reporting(files, path, Code.PLUGIN_CONFIG_UNREADABLE, Code.PLUGIN_CONFIG_INVALID):
         files.config = _read_config(root, path, key)
-    except OSError as problem:
-        files.findings.append(_unreadable(Code.PLUGIN_CONFIG_UNREADABLE, path, problem))
-    except InputError as problem:
-        files.findings.append(_invalid(Code.PLUGIN_CONFIG_INVALID, path, problem))
     for clause in files.config.ignored[:MAX_IGNORED_FINDINGS] if files.config else ():
         message = f"The device plugin ignores part of {path}: {clause}."
         fix = "Correct or remove that part. This report ignores it too."
@@ -115,12 +109,16 @@ def _read_config(root: HostFiles, path: str, key: str) -> "PluginConfig":
         raise InputError(f"in {quoted(name)}, {problem}") from None
 
 
-def _unreadable(code: Code, path: str, problem: OSError) -> Finding:
-    is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
-    cause = "It is read repeatedly, so it must be a file" if is_pipe else problem.strerror
-    fix = "Check the path and its permissions. In a container, mount its directory."
-    return warning(code, path, f"Cannot read {path}: {cause}.", fix)
-
-
-def _invalid(code: Code, path: str, problem: InputError) -> Finding:
-    return error(code, path, f"{path}: {problem}.", "Correct the file. Until then it is ignored.")
+@contextmanager
+def _reporting(files: SharingFiles, path: str, unreadable: Code, invalid: Code) -> Iterator[None]:
+    """Turn a failure to read or parse a file into a finding with one of the two codes."""
+    try:
+        yield
+    except OSError as problem:
+        is_pipe = path.startswith(("/dev/fd/", "/dev/stdin", "/proc/self/fd/"))
+        cause = "It is read repeatedly, so it must be a file" if is_pipe else problem.strerror
+        fix = "Check the path and its permissions. In a container, mount its directory."
+        files.findings.append(warning(unreadable, path, f"Cannot read {path}: {cause}.", fix))
+    except InputError as problem:
+        fix = "Correct the file. Until then it is ignored."
+        files.findings.append(error(invalid, path, f"{path}: {problem}.", fix))

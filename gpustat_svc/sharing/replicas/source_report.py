@@ -1,7 +1,6 @@
 """The common form in which the kubelet, the plugin's config and the labels describe sharing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpustat_svc.v1.config_pb2 import SHARING_STRATEGY_UNSPECIFIED, SharingSource, SharingStrategy
@@ -24,8 +23,7 @@ class AdvertisedResource(NamedTuple):
     replica_count: int = 1
 
 
-@dataclass(frozen=True)
-class SourceReport:
+class SourceReport(NamedTuple):
     """How the devices are advertised according to one source."""
 
     source: SharingSource.ValueType
