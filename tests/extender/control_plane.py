@@ -138,6 +138,17 @@ class ControlPlane(ExitStack):
 
     def call(self, method, path, body=None):
         """Return the body of an API call as the administrator, which must succeed."""
+        text = self._request(method, path, body)
+        return json.loads(text) if text.startswith("{") else text
+
+    def history(self, path, item):
+        """Return every later version of an object in the collection at `path`. It takes 1 s."""
+        name, version = item["metadata"]["name"], item["metadata"]["resourceVersion"]
+        query = f"watch=1&timeoutSeconds=1&resourceVersion={version}&fieldSelector=metadata.name="
+        lines = self._request("GET", f"{path}?{query}{name}").splitlines()
+        return [json.loads(line)["object"] for line in lines]
+
+    def _request(self, method, path, body=None):
         kind = "merge-patch+json" if method == "PATCH" else "json"
         headers = {
             "Authorization": f"Bearer {self._tokens['admin']}",
@@ -145,7 +156,7 @@ class ControlPlane(ExitStack):
         }
         status, text = fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
         assert status < 300, text
-        return json.loads(text) if text.startswith("{") else text
+        return text
 
     def kubectl(self, *arguments):
         return self._run("kubectl", f"--cache-dir={self.directory}/cache", *arguments)

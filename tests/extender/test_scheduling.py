@@ -1,6 +1,7 @@
 """A real kube-scheduler, with and without the extender."""
 
 import random
+from itertools import pairwise
 
 import pytest
 
@@ -66,9 +67,8 @@ def test_neither_of_two_gpus_is_over_committed_whatever_the_kubelet_picks(cluste
     placements, peak = {}, 0
 
     def loads():
-        return [
-            sum(sizes[n] for n, at in placements.items() if at is gpu) for gpu in node.machine.gpus
-        ]
+        gpus = node.machine.gpus
+        return [sum(sizes[n] for n, at in placements.items() if at is gpu) for gpu in gpus]
 
     def start_bound_pods():
         """Act as the kubelet, and return whether every pod is running or cannot fit."""
@@ -79,9 +79,7 @@ def test_neither_of_two_gpus_is_over_committed_whatever_the_kubelet_picks(cluste
             assert max(loads()) <= TOTAL_MIB - RESERVED_MIB
             node.start_pod(name, placements[name])
         free = TOTAL_MIB - RESERVED_MIB - max(loads())
-        return all(
-            actual == "Unschedulable" and sizes[n] > free for n, (actual, _) in waiting.items()
-        )
+        return all(why == "Unschedulable" and sizes[n] > free for n, (why, _) in waiting.items())
 
     for _ in range(3):
         eventually(start_bound_pods, 2 * TIMEOUT_SECONDS)
@@ -168,8 +166,15 @@ def test_an_unreachable_agent_does_not_stop_preemption_on_another_node(cluster):
     cluster.add_pods("low", memory=None, nodeName="node1")
     label = {"metadata": {"labels": {"wanted": "yes"}}}
     cluster.plane.call("PATCH", f"/api/v1/nodes/{shared.name}", label)
-    cluster.add_pods("picky", priorityClassName="high", nodeSelector={"wanted": "yes"})
-    for reason in ("Unschedulable", "SchedulerError"):
-        cluster.wait_for(1, reason)
+    (picky,) = cluster.add_pods("picky", priorityClassName="high", nodeSelector={"wanted": "yes"})
+
+    def was_retried_after_a_plain_rejection():
+        # The pod is Unschedulable for only milliseconds at a time, which polling would miss.
+        versions = cluster.plane.history(PODS, picky)
+        reasons = (c.get("reason") for pod in versions for c in pod["status"].get("conditions", ()))
+        return ("Unschedulable", "SchedulerError") in pairwise(reasons)
+
+    eventually(was_retried_after_a_plain_rejection)
+    assert cluster.state()[0] == {"low": "node1"}
     shared.start_agent()
     assert cluster.wait_for(2)[0]["picky"] == "node2"
