@@ -59,9 +59,8 @@ def capacity(reading, pods=(), allocatable=None, labelled=None):
 def largest_fit(reading, *pods):
     """Return the most GiB that a new pod may declare."""
     result = capacity(reading, pods)
-    return max(
-        (gib for gib in range(1, 34) if not check_admission(pod("new", gib), result)), default=0
-    )
+    fitting = (gib for gib in range(1, 34) if not check_admission(pod("new", gib), result))
+    return max(fitting, default=0)
 
 
 @pytest.mark.parametrize(
@@ -126,9 +125,8 @@ def test_unhealthy_replicas_do_not_make_a_node_unshared():
 
 def test_rejections_are_retried_on_a_timer_if_the_node_may_be_unshared():
     def retry_on(agent, allocatable, labelled):
-        return check_admission(
-            pod("new", None), capacity(agent, (), allocatable, labelled)
-        ).retry_on
+        result = capacity(agent, (), allocatable, labelled)
+        return check_admission(pod("new", None), result).retry_on
 
     assert retry_on(None, 100, 1) == retry_on(snapshot(1, 100), 100, None) == RetryOn.POD_UPDATED
     assert retry_on(None, 1, None) == retry_on(snapshot(1, 100), 1, 1) == RetryOn.BACKOFF
@@ -168,9 +166,8 @@ def test_a_placement_counts_only_if_read_after_the_start_and_unambiguous():
 def test_memory_is_charged_for_each_replica():
     reading = snapshot(replica_count=2)
     assert largest_fit(reading, pod("a", count=2)) == largest_fit(reading, pod("a", count=4)) == 16
-    assert (
-        check_admission(pod("new", 17, count=2), capacity(reading)).retry_on == RetryOn.POD_UPDATED
-    )
+    too_large = pod("new", 17, count=2)
+    assert check_admission(too_large, capacity(reading)).retry_on == RetryOn.POD_UPDATED
     add_tenant(reading, 0, "a")
     add_tenant(reading, 1, "a")
     assert largest_fit(reading, pod("a", count=2, started=-5)) == 24
@@ -211,9 +208,8 @@ def test_mig_devices_have_their_own_budgets_and_pass_if_they_are_not_shared():
         uuid="MIG-1", gpu_instance_id=1, memory={"total_bytes": 10 * GIB}
     )
     device.sharing.replica_count, device.sharing.resource_name = 1, MIG
-    assert not check_admission(
-        pod("new", None, resource=MIG), capacity(reading, (), {GPU: 10, MIG: 1})
-    )
+    result = capacity(reading, (), {GPU: 10, MIG: 1})
+    assert not check_admission(pod("new", None, resource=MIG), result)
     device.sharing.replica_count = 2
     result = capacity(reading, [pod("a", resource=MIG)], {GPU: 10, MIG: 2})
     assert "MIG-1 on GPU 1 has 2048Mi" in str(check_admission(pod("new", resource=MIG), result))

@@ -110,7 +110,7 @@ def test_the_strategy_is_unknown_with_only_the_kubelet(machine, serve, kubelet):
     link.parent.mkdir(parents=True)
     link.hardlink_to(kubelet.path)
     assert len(str(link)) > 107
-    server = serve()
+    server = serve(patch=None)  # This test also covers the default polling intervals.
     assert (summary(server), finding_codes(server)) == (("KUBELET", "NONE", 4, 3), [])
     assert [gpu.sharing.replica_count for gpu in server.fresh().gpus] == [1, 1, 1, 0]
     kubelet.advertise(machine.gpus, 2)
@@ -257,7 +257,5 @@ def test_doctor_reports_the_state_and_fails_for_an_invalid_config(machine, write
 def test_real_labels_give_the_state_without_a_driver(machine, serve, corpus):
     machine.uninstall()
     server = serve("--node-labels", corpus / "sharing" / "gfd-a100x8-replicas4.labels")
-    assert (summary(server), finding_codes(server)) == (
-        ("NODE_LABELS", "TIME_SLICING", 8, 32),
-        [EXCEED],
-    )
+    assert summary(server) == ("NODE_LABELS", "TIME_SLICING", 8, 32)
+    assert finding_codes(server) == [EXCEED]
