@@ -1,6 +1,7 @@
-# A program that asks its own agent over a Unix socket: no port, no TLS and nothing of the host's.
-# Kubernetes gives a GPU to one container, so this suits a program that only watches or decides. One
-# that computes should run the agent in its own container, or ask the node's.
+# A program with its own agent on a Unix socket, which needs no port, TLS or host access.
+# Kubernetes gives a GPU to only one container, here the agent's, so this suits a program that only
+# monitors or schedules. A program that computes on the GPU should run the agent in the same
+# container, or call the node's agent.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -11,17 +12,17 @@ spec:
   securityContext:
     runAsNonRoot: true
     runAsUser: 65534
-    runAsGroup: 65534 # The socket is for its owner and group.
+    runAsGroup: 65534 # Only the socket's owner and group can connect.
     seccompProfile: { type: RuntimeDefault }
   initContainers:
     - name: gpustat
       image: gpustat-svc:0.1.0
-      restartPolicy: Always # A sidecar: it is ready before the program starts, and outlasts it.
+      restartPolicy: Always # As a sidecar, the agent starts before the program and stops after it.
       args: [serve, --listen=unix:/run/gpustat/gpustat.sock]
       env: &socket
         - { name: GPUSTAT_SERVER, value: "unix:/run/gpustat/gpustat.sock" }
       resources:
-        limits: { nvidia.com/gpu: 1 } # It shows the GPUs that this container is given.
+        limits: { nvidia.com/gpu: 1 } # The agent reports the GPUs that this container is given.
       startupProbe:
         exec: { command: [gpustat-svc, config, --json] }
         periodSeconds: 2
@@ -34,7 +35,7 @@ spec:
       volumeMounts: &mounts
         - { name: socket, mountPath: /run/gpustat }
   containers:
-    - name: program # Yours goes here. The clients find the socket by GPUSTAT_SERVER.
+    - name: program # Put your program here. Clients find the socket through GPUSTAT_SERVER.
       image: gpustat-svc:0.1.0
       args: [watch, --json]
       env: *socket

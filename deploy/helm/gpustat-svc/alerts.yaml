@@ -1,4 +1,4 @@
-# Prometheus alert rules. Without the Operator, list this file under rule_files.
+# Prometheus alert rules. Without the Prometheus Operator, list this file under rule_files.
 groups:
   - name: gpustat-svc
     rules:

@@ -1,14 +1,14 @@
 image:
-  # None is published. Build deploy/Dockerfile, and push it where your nodes can pull it.
+  # No image is published. Build deploy/Dockerfile, and push it where your nodes can pull it.
   repository: gpustat-svc
-  tag: "" # The chart's appVersion.
+  tag: "" # If empty, the chart's appVersion is used.
   pullSecrets: []
 
 agent:
-  port: 50051 # On each node's own address, where the extender looks for it.
-  # NVIDIA's runtime brings the GPUs and libnvidia-ml.so.1, without using up a replica.
+  port: 50051 # A host port. The extender connects to it at each node's InternalIP.
+  # NVIDIA's runtime gives the agent the GPUs and libnvidia-ml.so.1 without taking a replica.
   runtimeClassName: nvidia
-  nodeSelector: {} # If empty, the GPU Operator's label, nvidia.com/gpu.present=true.
+  nodeSelector: {} # If empty, the GPU Operator's label nvidia.com/gpu.present=true is used.
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   priorityClassName: ""
@@ -17,40 +17,44 @@ agent:
     limits: { memory: 512Mi }
   extraArgs: []
 
-  # Each of these takes something of the host. With none, the agent runs as nobody.
-  # Which pod holds which replica. It mounts the kubelet's PodResources socket, which needs UID 0.
+  # The next three features need host access. With all three off, the agent runs as `nobody`.
+  # Report which pod holds which replica. This mounts the kubelet's PodResources socket, which
+  # needs UID 0.
   placements: true
   kubeletRoot: /var/lib/kubelet
-  # Whose each process is. It takes the host's PID namespace and, for pods' names, /var/log/pods.
+  # Attribute each GPU process to its pod. This uses the host's PID namespace, and mounts
+  # /var/log/pods to find the pods' names.
   tenants: true
-  # Checks of the CDI specs. It mounts the host's / read-only, to see the files that they name.
+  # Check the CDI specs. This mounts the host's / read-only, to see the files that they name.
   cdi: false
 
-  # The device plugin's ConfigMap, if it is in this namespace. It tells time-slicing from MPS.
+  # The device plugin's ConfigMap, if it is in this namespace. With it, the agent can report
+  # whether replicas use time-slicing or MPS.
   devicePluginConfig:
     name: ""
     key: ""
 
-# Every connection to an agent is by mutual TLS. Unless you name Secrets of your own, each with
-# tls.crt, tls.key and the other side's ca.crt, the chart makes them once, to last ten years.
+# Every connection to an agent uses mutual TLS. By default, the chart generates both Secrets once,
+# valid for ten years. A Secret of your own needs tls.crt, tls.key and the other side's ca.crt.
 tls:
   agentSecret: ""
   clientSecret: ""
-  serverName: gpustat-agent # The name in your agentSecret's certificate. The chart's has this one.
+  # The name in the certificate of your own agentSecret. The generated one is for gpustat-agent.
+  serverName: gpustat-agent
 
 metrics:
   enabled: false
   port: 9400
-  # For the Prometheus Operator: a PodMonitor, and a PrometheusRule with alerts.yaml.
+  # Create a PodMonitor, and a PrometheusRule from alerts.yaml, for the Prometheus Operator.
   operator: false
-  labels: {} # Those by which your Prometheus selects them.
+  labels: {} # The labels by which your Prometheus selects those two objects.
 
 # A second kube-scheduler, with the extender beside it. Pods choose it by schedulerName.
 scheduler:
   enabled: false
   name: gpustat
-  image: "" # Of kube-scheduler, at your cluster's version.
-  defaultGpuMemory: "" # Such as 4Gi. Without it, shared nodes refuse pods that declare nothing.
+  image: "" # The kube-scheduler image, at your cluster's version.
+  defaultGpuMemory: "" # Such as 4Gi. If empty, shared nodes reject pods with no gpu-memory.
   nodeSelector: {}
   tolerations: []
   resources:

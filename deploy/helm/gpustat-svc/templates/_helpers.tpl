@@ -2,7 +2,7 @@
 {{ .Release.Name | trunc 50 | trimSuffix "-" }}
 {{- end }}
 
-{{/* Takes the context and a component. */}}
+{{/* The labels of a component. The argument is a list of the root context and the component's name. */}}
 {{- define "gpustat.labels" -}}
 app.kubernetes.io/name: gpustat-svc
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -21,7 +21,7 @@ app.kubernetes.io/component: {{ last . }}
 {{ .Values.tls.clientSecret | default (printf "%s-client-tls" (include "gpustat.name" .)) }}
 {{- end }}
 
-{{/* The chart's own certificates outlast upgrades, so their name must not change. */}}
+{{/* The name in the agents' certificate. For the chart's own it is fixed, because upgrades keep it. */}}
 {{- define "gpustat.serverName" -}}
 {{ if .Values.tls.agentSecret }}{{ .Values.tls.serverName }}{{ else }}gpustat-agent{{ end }}
 {{- end }}

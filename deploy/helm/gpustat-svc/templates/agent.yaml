@@ -14,7 +14,7 @@ spec:
       labels: {{- include "gpustat.labels" (list . "agent") | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      # A Service named gpustat would otherwise set GPUSTAT_* variables, which are options.
+      # A Service named gpustat would set GPUSTAT_* variables, which the agent reads as options.
       enableServiceLinks: false
       hostPID: {{ $agent.tenants }}
       {{- with $agent.runtimeClassName }}
@@ -66,15 +66,16 @@ spec:
             - { name: NVIDIA_VISIBLE_DEVICES, value: all }
             - { name: NVIDIA_DRIVER_CAPABILITIES, value: utility }
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
-            # For the probes, and for `kubectl exec`.
+            # The probes and `kubectl exec` find the agent's socket through this variable.
             - { name: GPUSTAT_SERVER, value: "unix:/run/gpustat/gpustat.sock" }
           ports:
             - { name: grpc, containerPort: {{ $agent.port }}, hostPort: {{ $agent.port }} }
             {{- if .Values.metrics.enabled }}
             - { name: metrics, containerPort: {{ .Values.metrics.port }} }
             {{- end }}
-          # The kubelet's own probes cannot show a client certificate, so these use the socket.
-          # `config` answers without a driver, which no restart would bring back. `show` does not.
+          # The kubelet's gRPC probes cannot present a client certificate, so these use the socket.
+          # A restart cannot repair the driver, so liveness runs `config`, which needs no driver.
+          # Readiness runs `show`, which fails without one.
           livenessProbe:
             exec: { command: [gpustat-svc, config, --json] }
             periodSeconds: 60
@@ -104,7 +105,7 @@ spec:
         - name: tls
           secret: { secretName: {{ include "gpustat.agentSecret" . }}, defaultMode: 0440 }
         {{- if $agent.placements }}
-        # The directory, because each start of the kubelet makes the socket anew.
+        # The whole directory is mounted, because the kubelet recreates the socket at each start.
         - name: pod-resources
           hostPath: { path: {{ $agent.kubeletRoot }}/pod-resources, type: Directory }
         {{- end }}

@@ -15,7 +15,7 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       scheme: https
-      honorLabels: true # A tenant's namespace and pod must not give way to the agent's.
+      honorLabels: true # Otherwise Prometheus replaces a tenant's namespace and pod labels.
       tlsConfig:
         serverName: {{ include "gpustat.serverName" . }}
         ca: { secret: { name: {{ $secret }}, key: ca.crt } }

@@ -9,7 +9,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
 ---
-# All that the extender needs. The rest below is for the scheduler, which shares its pod.
+# This role is all that the extender needs. The others are for the scheduler in the same pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -28,7 +28,7 @@ roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quot
 subjects: {{ toJson $subjects }}
 {{- end }}
 ---
-# system:kube-scheduler covers only the first scheduler's lease.
+# The system:kube-scheduler role covers only the default scheduler's leader lease.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -5,19 +5,19 @@ leaderElection:
   leaderElect: true
   resourceName: {{ include "gpustat.name" . }}-scheduler
   resourceNamespace: {{ .Release.Namespace | quote }}
-# Otherwise a large cluster's extender is shown a sample of the nodes, which may all be full.
+# By default, the extender gets only a sample of a large cluster's nodes, which may all be full.
 percentageOfNodesToScore: 100
 profiles:
   - schedulerName: {{ quote .Values.scheduler.name }}
 extenders:
-  # It has no managedResources, which cannot name every MIG profile: all pods come to it.
+  # All pods go to the extender, because managedResources cannot list every MIG profile.
   - urlPrefix: http://127.0.0.1:50052
     filterVerb: filter
     preemptVerb: preempt
     bindVerb: bind
     nodeCacheCapable: true
-    httpTimeout: 30s # Bindings to one node take turns.
-    ignorable: false # If it were, the scheduler would bind a pod that the extender has refused.
+    httpTimeout: 30s # A binding may wait for others to the same node.
+    ignorable: false # With true, the scheduler would bind a pod that the extender has rejected.
 {{- end }}
 {{- if .Values.scheduler.enabled }}
 {{- $scheduler := .Values.scheduler }}
@@ -38,7 +38,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
 spec:
-  # A node's lock is within one extender, so two must never bind at once.
+  # The lock for each node is in the extender's memory, so two extenders must never run at once.
   replicas: 1
   strategy: { type: Recreate }
   selector:

@@ -8,7 +8,7 @@
 {{- $_ := set $data $side (lookup "v1" "Secret" $.Release.Namespace $name).data }}
 {{- end }}
 {{- if not (and $data.agent $data.client) }}
-{{- /* Two authorities, so that the key on a node opens no other node's agent. */}}
+{{- /* Agents and clients have separate CAs, so that an agent's key is not valid for a client. */}}
 {{- $host := include "gpustat.serverName" . }}
 {{- $agents := genCA "gpustat-svc agents" 3650 }}
 {{- $clients := genCA "gpustat-svc clients" 3650 }}
