@@ -1,6 +1,6 @@
 """The Container Device Interface: what a runtime would make of this node's specs, and why it fails.
 
-    file ─► go_yaml ─► decode ─► validation ─► registry ─► mapping ─► survey ─► GetConfig
+    file ─► go_yaml ─► decode ─► validation ─► registry ─► mapping ─► state ─► GetConfig
                                                            (hidden      └─► preview ─► injection
                                                            GPUs end here)
 

@@ -19,29 +19,29 @@ class VisibleDevice(NamedTuple):
     gpu_index: int
     minor: int | None
     instance: tuple[int, int] | None = None  # Of a MIG device.
-    divided: bool = False  # A GPU that is used through its MIG devices.
+    is_mig_parent: bool = False  # A GPU that is used through its MIG devices.
 
 
 @dataclass(frozen=True)
 class Inventory:
     """All that CDI needs of a snapshot. It changes only when the hardware does."""
 
-    units: tuple[VisibleDevice, ...] = ()
+    devices: tuple[VisibleDevice, ...] = ()
     driver_version: str = ""
     readable: bool = False
-    library_absent: bool = False
+    nvml_missing: bool = False
     # CUDA_VISIBLE_DEVICES keeps something out of `units`, or may turn out to.
-    hides: bool = False
+    has_hidden_gpus: bool = False
     # NVML itself may list only the GPUs that this container was given.
-    confined: bool = False
+    limited_by_runtime: bool = False
 
 
-class Backing(NamedTuple):
-    units: tuple[VisibleDevice, ...]
-    whole: bool  # Nothing that the device refers to is left over.
+class DeviceMatch(NamedTuple):
+    devices: tuple[VisibleDevice, ...]
+    complete: bool  # Nothing that the device refers to is left over.
 
 
-def backing(definition: Definition, inventory: Inventory) -> Backing:
+def match_devices(definition: Definition, inventory: Inventory) -> DeviceMatch:
     edits = definition.edits
     minors = minors_of(edits)
     found: list[VisibleDevice | None] = []
@@ -56,11 +56,11 @@ def backing(definition: Definition, inventory: Inventory) -> Backing:
     # Whatever its nodes, its variables would show these to whoever previews it.
     found += [None for uuid in UUID.findall(" ".join(edits.env)) if not _named(uuid, inventory)]
     units = tuple(dict.fromkeys(unit for unit in found if unit))
-    return Backing(units, None not in found)
+    return DeviceMatch(units, None not in found)
 
 
-def is_shown(definition: Definition, inventory: Inventory) -> bool:
-    return not inventory.hides or backing(definition, inventory).whole
+def is_visible(definition: Definition, inventory: Inventory) -> bool:
+    return not inventory.has_hidden_gpus or match_devices(definition, inventory).complete
 
 
 def minors_of(edits: Edits) -> list[int]:
@@ -70,7 +70,7 @@ def minors_of(edits: Edits) -> list[int]:
 
 def _on_gpu(minor: int, definition: Definition, inventory: Inventory) -> list[VisibleDevice | None]:
     """The MIG devices that it has on this GPU, or else the GPU."""
-    units = [unit for unit in inventory.units if unit.minor == minor]
+    units = [unit for unit in inventory.devices if unit.minor == minor]
     if names := [name for name in _aliases(definition) if name.startswith("MIG-")]:
         return [_named(name, inventory) for name in names]
     by_instance = {unit.instance: unit for unit in units}
@@ -98,14 +98,18 @@ def _requested(edits: Edits, inventory: Inventory) -> list[VisibleDevice | None]
     """What a device without /dev/nvidiaN brings: all on WSL and Jetson, or what it asks for."""
     asked = nvidia.value_of(edits.env, nvidia.VISIBLE_DEVICES)
     if asked == "all" or nvidia.has_node(edits, nvidia.WSL) or nvidia.is_tegra(edits):
-        return [None] if inventory.hides else [u for u in inventory.units if not u.instance]
+        return (
+            [None]
+            if inventory.has_hidden_gpus
+            else [u for u in inventory.devices if not u.instance]
+        )
     if asked in ("", "void", "none"):
         return []
     return [_named(entry.strip(), inventory) for entry in asked.split(",")]
 
 
 def _named(name: str, inventory: Inventory) -> VisibleDevice | None:
-    for unit in inventory.units:
+    for unit in inventory.devices:
         if name.lower() == unit.uuid.lower() or (name == str(unit.gpu_index) and not unit.instance):
             return unit
     return None

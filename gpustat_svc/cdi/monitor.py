@@ -1,4 +1,4 @@
-"""Keeps a survey up to date, on a thread of its own."""
+"""Keeps a state up to date, on a thread of its own."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 import anyio
 
 from gpustat_svc.cdi.mapping import Inventory
-from gpustat_svc.cdi.registry import DEFAULT_DIRS, Scanner
+from gpustat_svc.cdi.registry import DEFAULT_DIRS, SpecScanner
 from gpustat_svc.cdi.state import CdiState
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import FindingLogger, error
@@ -17,8 +17,8 @@ from gpustat_svc.text import valid_unicode
 from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.config_pb2 import Cdi
 
-PERIOD = 1.0
-# How long a call waits for a survey that fits the GPUs of the moment.
+POLL_INTERVAL_SECONDS = 1.0
+# How long a call waits for a state that fits the GPUs of the moment.
 REFRESH_TIMEOUT_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ class CdiMonitor:
         self._own_dirs = list(dict.fromkeys(str(path.absolute()) for path in spec_dirs))
         self.directories = self._own_dirs or DEFAULT_DIRS
         self._contained = contained
-        self._scanner = Scanner()
+        self._scanner = SpecScanner()
         self._looked_at: list[HostFiles] = []
-        self._survey: CdiState | None = None
+        self._state: CdiState | None = None
         self._log = FindingLogger(log, "The CDI specs are in order again.")
         self._failed = False
         self._thread = JobThread("cdi")
@@ -47,19 +47,19 @@ class CdiMonitor:
     async def run(self, inventory: Callable[[], Awaitable[Inventory]]) -> None:
         while True:
             await self._refresh(await inventory())
-            await asyncio.sleep(PERIOD)
+            await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
-    async def survey(self, inventory: Inventory) -> CdiState | None:
+    async def current_state(self, inventory: Inventory) -> CdiState | None:
         """The latest. One made for other GPUs will not do: it could show what is now hidden."""
         with anyio.move_on_after(REFRESH_TIMEOUT_SECONDS):
-            while not ((survey := self._survey) and survey.inventory == inventory):
+            while not ((state := self._state) and state.inventory == inventory):
                 if not await self._refresh(inventory):
                     return None
-            return survey
+            return state
         return None
 
     def unavailable_report(self) -> Cdi:
-        """For when there is no survey."""
+        """For when there is no state."""
         message = "The CDI specs could not be examined in time."
         fix = "Look for a huge spec or a file system that hangs, and at the server's log."
         finding = error(Code.NOT_CHECKED, "CDI", message, fix)
@@ -72,7 +72,7 @@ class CdiMonitor:
                 self._thread.submit(lambda: self._try_update(inventory))
             )
         await asyncio.shield(self._job)
-        return self._survey is not None
+        return self._state is not None
 
     def _try_update(self, inventory: Inventory) -> None:
         try:
@@ -81,15 +81,15 @@ class CdiMonitor:
         except Exception:  # A bug here must not stop the readings.
             if not self._failed:
                 log.exception("The CDI specs could not be examined.")
-            self._survey, self._failed = None, True
+            self._state, self._failed = None, True
 
     def _update(self, inventory: Inventory) -> None:
-        unchanged = self._survey and self._survey.inventory == inventory
+        unchanged = self._state and self._state.inventory == inventory
         if unchanged and not any(host.changed() for host in self._looked_at):
             return
         host, local = self.new_host_files(), HostFiles(Path("/"))
         registry = self._scanner.scan(local if self._own_dirs else host, self.directories)
-        own_container = local if self._contained and inventory.library_absent else None
-        survey = CdiState(self.directories, registry, inventory, host, own_container)
-        self._log.record(survey.default_report.findings)
-        self._survey, self._looked_at = survey, [host, local]
+        own_container = local if self._contained and inventory.nvml_missing else None
+        state = CdiState(self.directories, registry, inventory, host, own_container)
+        self._log.record(state.default_report.findings)
+        self._state, self._looked_at = state, [host, local]

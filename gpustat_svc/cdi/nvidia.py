@@ -20,7 +20,7 @@ _FIXED_MINORS = {CONTROL: 255, "/dev/nvidia-modeset": 254}
 _PRESTART_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
 
 
-class Instance(NamedTuple):
+class MigInstance(NamedTuple):
     """A MIG compute instance."""
 
     gpu_minor: int
@@ -41,7 +41,7 @@ def fixed_minor(node: DeviceNode) -> int | None:
     return _FIXED_MINORS.get(node.path, gpu_minor(node))
 
 
-def mig_instance(node: DeviceNode) -> Instance | None:
+def mig_instance(node: DeviceNode) -> MigInstance | None:
     """What a capability node opens, by the layout of /proc/driver/nvidia-caps/mig-minors.
 
     After three others, 32 GPUs have 15 GPU instances each, each followed by 8 compute instances.
@@ -50,7 +50,7 @@ def mig_instance(node: DeviceNode) -> Instance | None:
         return None
     gpu, rest = divmod(int(match[1]) - 3, 15 * 9)
     gpu_instance, place = divmod(rest, 9)
-    return Instance(gpu, gpu_instance, place - 1) if 0 <= gpu < 32 and place else None
+    return MigInstance(gpu, gpu_instance, place - 1) if 0 <= gpu < 32 and place else None
 
 
 def is_per_gpu(node: DeviceNode) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from gpustat_svc.cdi import checks, injection, nvidia, oci
 from gpustat_svc.cdi.advice import HOW_TO_SEE
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.evidence import Evidence
-from gpustat_svc.cdi.mapping import is_shown
+from gpustat_svc.cdi.host_paths import HostPaths
+from gpustat_svc.cdi.mapping import is_visible
 from gpustat_svc.cdi.registry import Definition
 from gpustat_svc.cdi.runtime import parse_runtime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
@@ -33,31 +33,35 @@ _ASK_LOCALLY = "A server probes no path that a request names. Run `gpustat-svc i
 
 
 def preview(
-    request: PreviewInjectionRequest, survey: CdiState, host: HostFiles | None = None
+    request: PreviewInjectionRequest, state: CdiState, host: HostFiles | None = None
 ) -> PreviewInjectionResponse:
     """The config's own paths are probed only if `host` is given. Raises ServiceError."""
     runtime = parse_runtime(request.runtime)
     config, names = _read(request)
-    definitions = [] if request.check_only else [_resolve(name, survey) for name in names]
+    definitions = [] if request.check_only else [_resolve(name, state) for name in names]
     edits = injection.collect(definitions)
-    evidence = survey.evidence.about(edits)
+    host_paths = state.host_paths.about(edits)
     brought = oci.contents(config)
-    traced = _traced(brought.device_nodes, survey)
+    traced = _traced(brought.device_nodes, state)
     if host:
-        evidence.gather(replace(brought, device_nodes=traced), host)
-    injection.apply(config, edits, evidence.node)
+        host_paths.gather(replace(brought, device_nodes=traced), host)
+    injection.apply(config, edits, host_paths.node)
 
     # A config does not tell where on the host its nodes are from, so they are put back as found.
     nodes = {node.path: node for node in (*brought.device_nodes, *traced, *edits.device_nodes)}
     container = replace(oci.contents(config), device_nodes=tuple(nodes.values()))
     advice = _ASK_LOCALLY if not host and brought != Edits() else HOW_TO_SEE
     numbered = frozenset(brought.device_nodes) - {*traced, *edits.device_nodes}
-    case = CheckContext(
-        SUBJECT, container, runtime, evidence, survey.driver_version, advice, numbered
+    context = CheckContext(
+        SUBJECT, container, runtime, host_paths, state.driver_version, advice, numbered
     )
-    findings = [*checks.of_container(case), *checks.of_parts(case), *_guesses(edits, evidence)]
+    findings = [
+        *checks.of_container(context),
+        *checks.of_parts(context),
+        *_guesses(edits, host_paths),
+    ]
     for file in {definition.file.path: definition.file for definition in definitions}.values():
-        findings += survey.check_device_set(file)
+        findings += state.check_device_set(file)
     wants_gpu = nvidia.has_gpu(container) or any(map(nvidia.is_nvidias, container.hooks))
     if request.check_only and not (nvidia.has_gpu(container) or runtime.legacy_request(container)):
         findings.append(_no_gpu(names))
@@ -69,7 +73,7 @@ def preview(
         config["linux"]["devices"] = []
         findings.append(_cleared(container))
     response.oci_config_json = request.oci_config_json if request.check_only else oci.dump(config)
-    response.findings.extend(survey.redacted_findings(findings))
+    response.findings.extend(state.redacted_findings(findings))
     return response
 
 
@@ -89,12 +93,12 @@ def _read(request: PreviewInjectionRequest) -> tuple[oci.Config, list[str]]:
     return config, names
 
 
-def _resolve(name: str, survey: CdiState) -> Definition:
-    if definition := survey.devices.get(name):
+def _resolve(name: str, state: CdiState) -> Definition:
+    if definition := state.devices.get(name):
         return definition
-    reason = survey.redact(_why_not(name, survey))
+    reason = state.redact(_why_not(name, state))
     message = f"The CDI device {quoted(name)} cannot be resolved: {reason}."
-    names = list(survey.devices)
+    names = list(state.devices)
     nearest = difflib.get_close_matches(name[:200], names, cutoff=0.4) or names[:3]
     if alike := [other for other in names if other.endswith(f"={name.strip()}")]:
         nearest = alike
@@ -104,20 +108,22 @@ def _resolve(name: str, survey: CdiState) -> Definition:
     )
 
 
-def _why_not(name: str, survey: CdiState) -> str:
+def _why_not(name: str, state: CdiState) -> str:
     """The same for a hidden device as for one that does not exist."""
-    registry, (kind, _, device) = survey.registry, name.partition("=")
+    registry, (kind, _, device) = state.registry, name.partition("=")
     if not device or "/" not in kind or name != name.strip():
         return "a name is vendor/class=device without spaces, such as nvidia.com/gpu=0"
     rivals = registry.conflicts.get(name, ())
-    if rivals and all(is_shown(rival, survey.inventory) for rival in rivals):
+    if rivals and all(is_visible(rival, state.inventory) for rival in rivals):
         return (
             f"{short_list(rival.file.path for rival in rivals)} each define it, which is a conflict"
         )
     loaded = [f for f in registry.files if f.parsed.spec.kind == kind and not f.parsed.error]
-    reasons = [f"no spec of kind {quoted(kind)} loads from {short_list(survey.directories)}"]
+    reasons = [f"no spec of kind {quoted(kind)} loads from {short_list(state.directories)}"]
     if loaded:
-        visible = " among the GPUs that CUDA_VISIBLE_DEVICES allows" * survey.inventory.hides
+        visible = (
+            " among the GPUs that CUDA_VISIBLE_DEVICES allows" * state.inventory.has_hidden_gpus
+        )
         reasons = [f"it is not in {short_list(file.path for file in loaded)}{visible}"]
     for path, _priority, (spec, fault, _denied) in registry.files:
         if fault and spec.kind in ("", kind):
@@ -126,9 +132,9 @@ def _why_not(name: str, survey: CdiState) -> str:
     return "; ".join(reasons)
 
 
-def _traced(nodes: Sequence[DeviceNode], survey: CdiState) -> tuple[DeviceNode, ...]:
+def _traced(nodes: Sequence[DeviceNode], state: CdiState) -> tuple[DeviceNode, ...]:
     """NVIDIA's nodes among these, each with its host path, which a spec may move."""
-    sources = {n.path: n.source for d in survey.devices.values() for n in d.edits.device_nodes}
+    sources = {n.path: n.source for d in state.devices.values() for n in d.edits.device_nodes}
     traced = []
     for node in nodes:
         minor = nvidia.gpu_minor(node)
@@ -138,11 +144,11 @@ def _traced(nodes: Sequence[DeviceNode], survey: CdiState) -> tuple[DeviceNode, 
     return tuple(traced)
 
 
-def _guesses(edits: Edits, evidence: Evidence) -> Iterator[Finding]:
+def _guesses(edits: Edits, host_paths: HostPaths) -> Iterator[Finding]:
     unknown = [
         node.path
         for node in edits.device_nodes
-        if evidence.node(node.source) is PathStatus.UNSEEN
+        if host_paths.node(node.source) is PathStatus.UNSEEN
         and not (node.has_numbers or nvidia.fixed_minor(node) is not None)
     ]
     if unknown:

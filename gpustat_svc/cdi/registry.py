@@ -18,7 +18,7 @@ DEFAULT_DIRS = ("/etc/cdi", "/var/run/cdi")
 SUFFIXES = (".json", ".yaml")
 
 
-class Parsed(NamedTuple):
+class ParsedSpec(NamedTuple):
     spec: Spec  # As much as was understood.
     error: str = ""  # Why runtimes ignore it.
     denied: bool = False  # It is only we who could not read it.
@@ -27,7 +27,7 @@ class Parsed(NamedTuple):
 class SpecFile(NamedTuple):
     path: str
     priority: int
-    parsed: Parsed
+    parsed: ParsedSpec
 
 
 class Definition(NamedTuple):
@@ -50,7 +50,7 @@ class Registry:
     findings: list[Finding] = field(default_factory=list)  # About what was passed over.
 
 
-def parse(data: bytes) -> Parsed:
+def parse(data: bytes) -> ParsedSpec:
     # Imported here: a node without specs need never load PyYAML.
     from gpustat_svc.formats import decode, go_yaml
 
@@ -59,15 +59,15 @@ def parse(data: bytes) -> Parsed:
             raise InputError("the file is empty")
         spec = decode.decode(Spec, document)
     except InputError as error:
-        return Parsed(Spec(), str(error))
-    return Parsed(spec, next(validation.faults(spec), ""))
+        return ParsedSpec(Spec(), str(error))
+    return ParsedSpec(spec, next(validation.load_errors(spec), ""))
 
 
-class Scanner:
+class SpecScanner:
     """Parses a file again only when it has changed."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[object, Parsed]] = {}
+        self._known: dict[str, tuple[object, ParsedSpec]] = {}
 
     def scan(self, host: HostFiles, directories: Sequence[str]) -> Registry:
         registry = Registry()
@@ -103,14 +103,14 @@ def _definitions(files: list[SpecFile]) -> Iterator[Definition]:
             yield Definition(f"{spec.kind}={device.name}", file, device)
 
 
-def _read(host: HostFiles, path: str) -> Parsed:
+def _read(host: HostFiles, path: str) -> ParsedSpec:
     try:
         return parse(host.read(path))
     except OSError as error:
         cause = f"it cannot be read: {error.strerror}"
         if isinstance(error, PermissionError) or host.look(path) is PathStatus.UNSEEN:
-            return Parsed(Spec(), cause, denied=True)
-        return Parsed(Spec(), cause)
+            return ParsedSpec(Spec(), cause, denied=True)
+        return ParsedSpec(Spec(), cause)
 
 
 def _spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Iterator[str]:

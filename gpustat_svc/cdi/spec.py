@@ -7,12 +7,12 @@ from gpustat_svc.formats.limits import Uint32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placed:
+class Located:
     line: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceNode(Placed):
+class DeviceNode(Located):
     path: str = ""
     host_path: str = ""
     type: str = ""
@@ -34,7 +34,7 @@ class DeviceNode(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mount(Placed):
+class Mount(Located):
     host_path: str = ""
     container_path: str = ""
     options: tuple[str, ...] = ()
@@ -42,7 +42,7 @@ class Mount(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpecHook(Placed):
+class SpecHook(Located):
     hook_name: str = ""
     path: str = ""
     args: tuple[str, ...] = ()
@@ -51,13 +51,13 @@ class SpecHook(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetDevice(Placed):
+class NetDevice(Located):
     host_interface_name: str = ""
     name: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
-class IntelRdt(Placed):
+class IntelRdt(Located):
     clos_id: str = ""
     l3_cache_schema: str = ""
     mem_bw_schema: str = ""
@@ -66,7 +66,7 @@ class IntelRdt(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Edits(Placed):
+class Edits(Located):
     """Changes to a container. The checks also use it for all that a container has."""
 
     env: tuple[str, ...] = ()
@@ -90,7 +90,7 @@ class Edits(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpecDevice(Placed):
+class SpecDevice(Located):
     name: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
     container_edits: Edits = Edits()
@@ -101,7 +101,7 @@ class SpecDevice(Placed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec(Placed):
+class Spec(Located):
     cdi_version: str = ""
     kind: str = ""
     annotations: dict[str, str] = field(default_factory=dict)

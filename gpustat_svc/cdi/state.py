@@ -8,8 +8,8 @@ from gpustat_svc.cdi import checks, nvidia, validation
 from gpustat_svc.cdi.advice import GENERATE, ranked
 from gpustat_svc.cdi.checks import own_container, specs
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.evidence import Evidence, loaded_driver
-from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown
+from gpustat_svc.cdi.host_paths import HostPaths, loaded_driver
+from gpustat_svc.cdi.mapping import UUID, Inventory, is_visible, match_devices
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import Edits
@@ -34,9 +34,9 @@ class CdiState:
         self.registry = registry
         self.inventory = inventory
         self.driver_version = inventory.driver_version or loaded_driver(host)
-        self.devices = {n: d for n, d in registry.devices.items() if is_shown(d, inventory)}
+        self.devices = {n: d for n, d in registry.devices.items() if is_visible(d, inventory)}
         self.uuids = {
-            name: [unit.uuid for unit in backing(definition, inventory).units]
+            name: [unit.uuid for unit in match_devices(definition, inventory).devices]
             for name, definition in self.devices.items()
         }
         self._own_libraries = own_container.find_libraries(container) if container else None
@@ -47,9 +47,9 @@ class CdiState:
                 None
             )
         self._parts = {path: _union(list(found)) for path, found in self._containers.items()}
-        self.evidence = Evidence()
+        self.host_paths = HostPaths()
         for parts in self._parts.values():
-            self.evidence.gather(parts, host)
+            self.host_paths.gather(parts, host)
 
     @cached_property
     def default_report(self) -> Cdi:
@@ -88,9 +88,9 @@ class CdiState:
     def redact(self, text: str) -> str:
         """Without UUIDs that may be of hidden GPUs: a path or a quoted fault can hold any."""
         text = valid_unicode(text)
-        if not self.inventory.hides:
+        if not self.inventory.has_hidden_gpus:
             return text
-        visible = {unit.uuid for unit in self.inventory.units}
+        visible = {unit.uuid for unit in self.inventory.devices}
         return UUID.sub(lambda match: match[0] if match[0] in visible else "(a UUID)", text)
 
     def check_device_set(self, file: SpecFile) -> Iterator[Finding]:
@@ -105,10 +105,12 @@ class CdiState:
         for file in self.registry.files:
             yield from specs.check_file(file, self.registry)
             if parts := self._parts.get(file.path):
-                case = CheckContext(file.path, parts, runtime, self.evidence, self.driver_version)
+                context = CheckContext(
+                    file.path, parts, runtime, self.host_paths, self.driver_version
+                )
                 for container in self._containers[file.path]:
-                    yield from checks.of_container(replace(case, container=container))
-                yield from checks.of_parts(case)
+                    yield from checks.of_container(replace(context, container=container))
+                yield from checks.of_parts(context)
                 yield from self.check_device_set(file)
         if not (self.registry.files or self.registry.findings):
             places = " or ".join(self.directories)

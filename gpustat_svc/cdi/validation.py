@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpustat_svc.cdi.spec import Edits, Placed, Spec
+from gpustat_svc.cdi.spec import Edits, Located, Spec
 from gpustat_svc.text import quoted
 
 VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
@@ -28,7 +28,7 @@ def minimum_version(spec: Spec) -> tuple[str, str]:
     return next(_needs(spec, spec.all_edits), (VERSIONS[0], ""))
 
 
-def faults(spec: Spec) -> Iterator[str]:
+def load_errors(spec: Spec) -> Iterator[str]:
     version = spec.cdi_version.removeprefix("v")
     if version not in VERSIONS:
         known = ", ".join(VERSIONS)
@@ -60,7 +60,7 @@ def faults(spec: Spec) -> Iterator[str]:
         yield "the spec has no devices"
 
 
-def lapses(spec: Spec) -> Iterator[str]:
+def conformance_errors(spec: Spec) -> Iterator[str]:
     """What CDI's specification forbids, but the library lets pass."""
     vendor, _, device_class = spec.kind.partition("/")
     if len(vendor) > 253 or len(device_class) > 63:
@@ -134,11 +134,11 @@ def _edit_faults(edits: Edits) -> Iterator[str]:
         seen |= names
 
 
-def _env_faults(place: Placed, env: tuple[str, ...]) -> Iterator[str]:
+def _env_faults(place: Located, env: tuple[str, ...]) -> Iterator[str]:
     for entry in env:
         if entry.find("=") <= 0:
             yield _at(place, f"the env entry {quoted(entry)} is not NAME=value")
 
 
-def _at(place: Placed, fault: str) -> str:
+def _at(place: Located, fault: str) -> str:
     return f"line {place.line}: {fault}"

@@ -103,7 +103,7 @@ class Node:
 
     async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
         checked_runtime = parse_runtime(runtime)
-        if not (state := await self._cdi.survey(await self._inventory())):
+        if not (state := await self._cdi.current_state(await self._inventory())):
             cdi = self._cdi.unavailable_report()
         elif checked_runtime.gvisor:
             cdi = await self._in_cdi_thread(state.report, checked_runtime)
@@ -184,7 +184,7 @@ class Node:
         return take_inventory(await self.pipeline.get(), self.pipeline.visibility)
 
     async def _cdi_state(self) -> CdiState:
-        if not (state := await self._cdi.survey(await self._inventory())):
+        if not (state := await self._cdi.current_state(await self._inventory())):
             raise as_error(self._cdi.unavailable_report().findings[0])
         return state
 

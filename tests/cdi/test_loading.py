@@ -169,7 +169,7 @@ def test_host_path_counts_only_on_the_last_device_but_is_still_a_lapse():
     assert "needs at least 0.5.0" in load(head + DEVICES + device).error
     spec, error, _denied = load(head + "devices:\n" + device + DEVICES[9:])
     assert (error, validation.minimum_version(spec)[0]) == ("", "0.5.0")
-    assert "needs cdiVersion 0.5.0" in next(validation.lapses(spec))
+    assert "needs cdiVersion 0.5.0" in next(validation.conformance_errors(spec))
 
 
 BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from gpustat_svc.cdi.advice import HOW_TO_SEE
-from gpustat_svc.cdi.evidence import Evidence
+from gpustat_svc.cdi.host_paths import HostPaths
 from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
 
@@ -13,7 +13,7 @@ class CheckContext:
     subject: str  # What to call it in findings: a spec's path, or "the container".
     container: Edits
     runtime: ContainerRuntime
-    evidence: Evidence
+    host_paths: HostPaths
     driver_version: str  # Empty if unknown.
     # What to do about paths that were not seen.
     how_to_see: str = HOW_TO_SEE

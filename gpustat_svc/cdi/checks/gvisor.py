@@ -16,21 +16,21 @@ _OTHER_DRIVERS = (nvidia.WSL, *nvidia.TEGRA)
 _MIG_REQUEST = re.compile(r"MIG-|[0-9]:[0-9]")
 
 
-def check(case: CheckContext) -> Iterator[Finding]:
-    yield from _check_hooks(case)
-    request = case.runtime.legacy_request(case.container)
-    if request or nvidia.has_gpu(case.container):
-        yield from _check_nodes(case, request or "")
-        yield from _check_driver(case)
+def check(context: CheckContext) -> Iterator[Finding]:
+    yield from _check_hooks(context)
+    request = context.runtime.legacy_request(context.container)
+    if request or nvidia.has_gpu(context.container):
+        yield from _check_nodes(context, request or "")
+        yield from _check_driver(context)
 
 
-def _check_hooks(case: CheckContext) -> Iterator[Finding]:
-    runtime, hooks = case.runtime, case.container.hooks
+def _check_hooks(context: CheckContext) -> Iterator[Finding]:
+    runtime, hooks = context.runtime, context.container.hooks
     if any(map(runtime.fails_on, hooks)):
         yield error(
             Code.GVISOR_HOOK_FAILS,
-            case.subject,
-            f"This runsc runs the {FAILING_HOOK} hook in {case.subject}, which fails the start.",
+            context.subject,
+            f"This runsc runs the {FAILING_HOOK} hook in {context.subject}, which fails the start.",
             f"Use runsc {SKIPS_FAILING_HOOK}.0 or later, which skips it when nvidia-cdi-hook runs "
             f"it. Or generate the spec with --disable-hook {FAILING_HOOK}.",
         )
@@ -39,8 +39,8 @@ def _check_hooks(case: CheckContext) -> Iterator[Finding]:
         # What skipping NVIDIA's hooks costs is judged by the library check.
         yield (note if all(map(nvidia.is_nvidias, skipped)) else warning)(
             Code.GVISOR_HOOK_SKIPPED,
-            case.subject,
-            f"In {case.subject}, {short_list(map(nvidia.action, skipped))} will not run: {why}.",
+            context.subject,
+            f"In {context.subject}, {short_list(map(nvidia.action, skipped))} will not run: {why}.",
             "If the container needs their work, do it in its image or entry point.",
         )
     if runtime.release is None and any(hook.hook_name == "createContainer" for hook in hooks):
@@ -50,13 +50,13 @@ def _check_hooks(case: CheckContext) -> Iterator[Finding]:
         )
 
 
-def _check_nodes(case: CheckContext, request: str) -> Iterator[Finding]:
-    nodes = case.container.device_nodes
+def _check_nodes(context: CheckContext, request: str) -> Iterator[Finding]:
+    nodes = context.container.device_nodes
     if any(map(nvidia.mig_instance, nodes)) or _MIG_REQUEST.search(request):
         yield error(
             Code.GVISOR_MIG_UNSUPPORTED,
-            case.subject,
-            f"There are MIG devices in {case.subject}, and nvproxy does not support MIG.",
+            context.subject,
+            f"There are MIG devices in {context.subject}, and nvproxy does not support MIG.",
             "Give gVisor containers whole GPUs, or run these under runc.",
         )
     if paths := [node.path for node in nodes if node.path.startswith(_OTHER_DRIVERS)]:
@@ -69,29 +69,29 @@ def _check_nodes(case: CheckContext, request: str) -> Iterator[Finding]:
         yield note(
             Code.NODE_NOT_PROXIED, paths[0], message, "Do nothing: CUDA and NVML work without."
         )
-    if request == "all" and nvidia.has_gpu(case.container):
+    if request == "all" and nvidia.has_gpu(context.container):
         yield note(
             Code.GVISOR_ADDS_GPUS,
-            case.subject,
-            f"runsc acts on {nvidia.VISIBLE_DEVICES}=all, so {case.subject} may get more GPUs "
+            context.subject,
+            f"runsc acts on {nvidia.VISIBLE_DEVICES}=all, so {context.subject} may get more GPUs "
             "than its device nodes say.",
             "Take that variable out of the container's environment; CUDA images set it.",
         )
 
 
-def _check_driver(case: CheckContext) -> Iterator[Finding]:
-    driver = driver_number(case.driver_version)
-    if not (driver and case.runtime.supported_drivers):
+def _check_driver(context: CheckContext) -> Iterator[Finding]:
+    driver = driver_number(context.driver_version)
+    if not (driver and context.runtime.supported_drivers):
         yield note(
             Code.NOT_CHECKED,
             "runtime.supported_drivers",
             "Whether runsc supports the driver is unknown without its list and the version.",
             "Give the output of `runsc nvproxy list-supported-drivers`, on the node.",
         )
-    elif driver not in case.runtime.supported_drivers:
+    elif driver not in context.runtime.supported_drivers:
         yield error(
             Code.GVISOR_DRIVER_UNSUPPORTED,
-            case.driver_version,
-            f"This runsc does not support driver {case.driver_version}. It must match exactly.",
+            context.driver_version,
+            f"This runsc does not support driver {context.driver_version}. It must match exactly.",
             "Install one that `runsc nvproxy list-supported-drivers` prints, or a newer runsc.",
         )

@@ -10,7 +10,13 @@ from collections.abc import Iterator
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.evidence import DRIVER_VERSION, LIBRARY, SONAME, library_holders, library_path
+from gpustat_svc.cdi.host_paths import (
+    DRIVER_VERSION,
+    LIBRARY,
+    SONAME,
+    library_holders,
+    library_path,
+)
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, SKIPS_FAILING_HOOK, driver_number
 from gpustat_svc.cdi.spec import SpecHook
 from gpustat_svc.errors import Code
@@ -31,28 +37,28 @@ LOADER_DIRS = (
 )
 
 
-def check(case: CheckContext) -> Iterator[Finding]:
-    container = case.container
-    if case.runtime.legacy_request(container):
-        yield from _check_capabilities(case)
+def check(context: CheckContext) -> Iterator[Finding]:
+    container = context.container
+    if context.runtime.legacy_request(container):
+        yield from _check_capabilities(context)
     elif nvidia.has_gpu(container):
-        if files := _library_files(case):
-            yield from _check_loading(case, files)
+        if files := _library_files(context):
+            yield from _check_loading(context, files)
         else:
-            yield _not_mounted(case)
+            yield _not_mounted(context)
 
 
-def check_version(case: CheckContext) -> Iterator[Finding]:
+def check_version(context: CheckContext) -> Iterator[Finding]:
     drivers = (LIBRARY, "libcuda.so")
-    names = [posixpath.basename(mount.host_path) for mount in case.container.mounts]
+    names = [posixpath.basename(mount.host_path) for mount in context.container.mounts]
     texts = [name.partition(".so.")[2] for name in names if name.startswith(drivers)]
     texts += [
-        v for hook in case.container.hooks for v in nvidia.option(hook, "--host-driver-version")
+        v for hook in context.container.hooks for v in nvidia.option(hook, "--host-driver-version")
     ]
     versions = [text for text in texts if DRIVER_VERSION.fullmatch(text)]
     if not versions:
         return
-    if not (running := driver_number(case.driver_version)):
+    if not (running := driver_number(context.driver_version)):
         message = (
             f"The running driver's version is unknown, so {versions[0]} was not compared with it."
         )
@@ -62,55 +68,55 @@ def check_version(case: CheckContext) -> Iterator[Finding]:
     elif stale := [version for version in versions if driver_number(version) != running]:
         yield error(
             Code.DRIVER_VERSION_STALE,
-            case.subject,
-            f"The libraries in {case.subject} are of driver {short_list(stale)}, but the running "
-            f"driver is {case.driver_version}.",
+            context.subject,
+            f"The libraries in {context.subject} are of driver {short_list(stale)}, but the running "
+            f"driver is {context.driver_version}.",
             f"{REGENERATE}. Then recreate the containers that were made with the old one.",
         )
 
 
-def _library_files(case: CheckContext) -> list[str]:
+def _library_files(context: CheckContext) -> list[str]:
     """Its paths in the container, under any of its names."""
-    paths = [posixpath.normpath(mount.container_path) for mount in case.container.mounts]
-    for mount in library_holders(case.container):
-        inside = case.evidence.libraries.get(mount.host_path, ())
+    paths = [posixpath.normpath(mount.container_path) for mount in context.container.mounts]
+    for mount in library_holders(context.container):
+        inside = context.host_paths.libraries.get(mount.host_path, ())
         paths += [posixpath.normpath(mount.container_path + below) for below in inside]
     return [path for path in paths if posixpath.basename(path).startswith(LIBRARY)]
 
 
-def _not_mounted(case: CheckContext) -> Finding:
+def _not_mounted(context: CheckContext) -> Finding:
     unlisted = {
-        m.host_path for m in library_holders(case.container)
-    } - case.evidence.libraries.keys()
+        m.host_path for m in library_holders(context.container)
+    } - context.host_paths.libraries.keys()
     if unseen := sorted(
-        path for path in unlisted if case.evidence.source(path) is not PathStatus.ABSENT
+        path for path in unlisted if context.host_paths.source(path) is not PathStatus.ABSENT
     ):
         message = f"No mount names NVML, but it may be in {short_list(unseen)}, which was not seen."
-        return note(Code.NOT_CHECKED, unseen[0], message, case.how_to_see)
-    message = f"There are GPU device nodes in {case.subject}, but no mount provides {SONAME}."
-    if nvidia.is_tegra(case.container):
+        return note(Code.NOT_CHECKED, unseen[0], message, context.how_to_see)
+    message = f"There are GPU device nodes in {context.subject}, but no mount provides {SONAME}."
+    if nvidia.is_tegra(context.container):
         return note(
-            Code.NVML_NOT_MOUNTED, case.subject, message, "Before JetPack 6, Jetsons have none."
+            Code.NVML_NOT_MOUNTED, context.subject, message, "Before JetPack 6, Jetsons have none."
         )
     fix = f"Give the container a CDI device's mounts and hooks, not only its nodes. {REGENERATE}."
-    return error(Code.NVML_NOT_MOUNTED, case.subject, message, fix)
+    return error(Code.NVML_NOT_MOUNTED, context.subject, message, fix)
 
 
-def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
-    hooks = case.container.hooks
-    running = [hook for hook in hooks if not case.runtime.why_skipped(hook)]
-    if _loads(case, files, running):
+def _check_loading(context: CheckContext, files: list[str]) -> Iterator[Finding]:
+    hooks = context.container.hooks
+    running = [hook for hook in hooks if not context.runtime.why_skipped(hook)]
+    if _loads(context, files, running):
         return
-    if _loads(case, files, list(hooks)):
+    if _loads(context, files, list(hooks)):
         early = [hook for hook in hooks if hook.hook_name != "startContainer"]
-        stage = "createContainer" if _loads(case, files, early) else "startContainer"
-        why = case.runtime.why_skipped(SpecHook(hook_name=stage))
-        remedy = "Use a root that is not EROFS, with" if case.runtime.erofs else "Upgrade to"
+        stage = "createContainer" if _loads(context, files, early) else "startContainer"
+        why = context.runtime.why_skipped(SpecHook(hook_name=stage))
+        remedy = "Use a root that is not EROFS, with" if context.runtime.erofs else "Upgrade to"
         remedy = remedy if stage == "createContainer" else "Make it a createContainer hook, under"
         yield error(
             Code.NVML_SONAME_NEEDS_HOOK,
-            case.subject,
-            f"In {case.subject}, programs find {SONAME} only once a hook has run, and {why}.",
+            context.subject,
+            f"In {context.subject}, programs find {SONAME} only once a hook has run, and {why}.",
             f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, "
             f"{SKIPS_FAILING_HOOK}.0). Or mount the library a second time as {_beside(files[0])}, "
             "with its directory in LD_LIBRARY_PATH; libcuda.so.1 needs the same.",
@@ -118,23 +124,23 @@ def _check_loading(case: CheckContext, files: list[str]) -> Iterator[Finding]:
     elif named := _named_directories(files, list(hooks)):
         yield warning(
             Code.NVML_NOT_ON_PATH,
-            case.subject,
-            f"In {case.subject}, {SONAME} is in {short_list(named)}, off the loader's path.",
+            context.subject,
+            f"In {context.subject}, {SONAME} is in {short_list(named)}, off the loader's path.",
             "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder.",
         )
     else:
         yield error(
             Code.NVML_SONAME_MISSING,
-            case.subject,
-            f"In {case.subject}, {files[0]} is mounted, but nothing gives it the name {SONAME}, "
+            context.subject,
+            f"In {context.subject}, {files[0]} is mounted, but nothing gives it the name {SONAME}, "
             "which is what programs load.",
             f"Keep the spec's update-ldcache and create-symlinks hooks, or mount the library a "
             f"second time as {_beside(files[0])}.",
         )
 
 
-def _loads(case: CheckContext, files: list[str], hooks: list[SpecHook]) -> bool:
-    searched = {*LOADER_DIRS, *_cached_directories(hooks), *library_path(case.container)}
+def _loads(context: CheckContext, files: list[str], hooks: list[SpecHook]) -> bool:
+    searched = {*LOADER_DIRS, *_cached_directories(hooks), *library_path(context.container)}
     return not searched.isdisjoint(_named_directories(files, hooks))
 
 
@@ -156,14 +162,14 @@ def _cached_directories(hooks: list[SpecHook]) -> set[str]:
     return found
 
 
-def _check_capabilities(case: CheckContext) -> Iterator[Finding]:
-    value = nvidia.value_of(case.container.env, "NVIDIA_DRIVER_CAPABILITIES")
+def _check_capabilities(context: CheckContext) -> Iterator[Finding]:
+    value = nvidia.value_of(context.container.env, "NVIDIA_DRIVER_CAPABILITIES")
     granted = {word.strip() for word in value.split(",")}
-    if value and not granted & {"all", "utility"} and not _library_files(case):
+    if value and not granted & {"all", "utility"} and not _library_files(context):
         yield error(
             Code.NVML_NOT_MOUNTED,
-            case.subject,
-            f"NVIDIA's hook leaves NVML out of {case.subject}: it is not asked for `utility`.",
+            context.subject,
+            f"NVIDIA's hook leaves NVML out of {context.subject}: it is not asked for `utility`.",
             "Add `utility` to NVIDIA_DRIVER_CAPABILITIES.",
         )
 

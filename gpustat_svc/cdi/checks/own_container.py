@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.library import LOADER_DIRS
-from gpustat_svc.cdi.evidence import LIBRARY, SONAME
+from gpustat_svc.cdi.host_paths import LIBRARY, SONAME
 from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, ContainerRuntime
 from gpustat_svc.cdi.spec import SpecHook
 from gpustat_svc.errors import Code

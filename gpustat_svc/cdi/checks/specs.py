@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import REGENERATE
-from gpustat_svc.cdi.mapping import UUID, Inventory, backing, is_shown, minors_of
+from gpustat_svc.cdi.mapping import UUID, Inventory, is_visible, match_devices, minors_of
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
@@ -24,7 +24,7 @@ def check_file(file: SpecFile, registry: Registry) -> Iterator[Finding]:
         message = f"Runtimes ignore all of {path}: {fault}."
         yield error(Code.SPEC_INVALID, path, message, "Correct that, or generate the file anew.")
     else:
-        if lapse := next(validation.lapses(spec), None):
+        if lapse := next(validation.conformance_errors(spec), None):
             message = f"{path} loads, but breaks CDI's rules: {lapse}."
             yield warning(
                 Code.SPEC_NONCONFORMING, path, message, "Correct it before a runtime objects."
@@ -42,7 +42,7 @@ def check_conflicts(registry: Registry, inventory: Inventory) -> Iterator[Findin
     names_by_files: dict[tuple[str, ...], list[str]] = {}
     for name, rivals in registry.conflicts.items():
         names = names_by_files.setdefault(tuple(dict.fromkeys(r.file.path for r in rivals)), [])
-        if all(is_shown(rival, inventory) for rival in rivals):
+        if all(is_visible(rival, inventory) for rival in rivals):
             names.append(name)
     for paths, names in names_by_files.items():
         yield error(
@@ -60,8 +60,8 @@ def check_device_set(
     """`shown` are the visible devices that resolve to this file."""
     if not inventory.readable:
         return
-    live = {unit.uuid.lower(): unit for unit in inventory.units}
-    live_minors = {unit.minor for unit in inventory.units}
+    live = {unit.uuid.lower(): unit for unit in inventory.devices}
+    live_minors = {unit.minor for unit in inventory.devices}
     wrong = []
     for definition in shown:
         name, minors = definition.device.name, minors_of(definition.edits)
@@ -70,7 +70,7 @@ def check_device_set(
         if unit := live.get(name.lower()):
             if minors and unit.minor not in (None, *minors):
                 wrong.append(f"{name} (now /dev/nvidia{unit.minor})")
-        elif not inventory.confined or live_minors.intersection(minors):
+        elif not inventory.limited_by_runtime or live_minors.intersection(minors):
             wrong.append(name)
     if wrong:
         message = f"{file.path} names GPUs that are gone or have moved: {short_list(wrong)}."
@@ -85,19 +85,21 @@ def check_device_set(
 
 
 def _stands_for_nothing(definition: Definition, inventory: Inventory) -> bool:
-    if inventory.confined or any(unit.minor is None for unit in inventory.units):
+    if inventory.limited_by_runtime or any(unit.minor is None for unit in inventory.devices):
         return False
-    return bool(minors_of(definition.edits)) and not backing(definition, inventory).units
+    return bool(minors_of(definition.edits)) and not match_devices(definition, inventory).devices
 
 
 def _lacking(file: SpecFile, inventory: Inventory) -> list[str]:
     spec = file.parsed.spec
     names = {device.name.lower() for device in spec.devices}
-    units = [unit for unit in inventory.units if not unit.divided]
+    units = [unit for unit in inventory.devices if not unit.is_mig_parent]
     if spec.kind != COMPLETE_KIND or "all" not in names:
         return []
     if any(map(UUID.fullmatch, names)):
         return [unit.uuid for unit in units if unit.uuid.lower() not in names]
     definitions = (Definition("", file, device) for device in spec.devices)
-    covered = {unit for definition in definitions for unit in backing(definition, inventory).units}
+    covered = {
+        unit for definition in definitions for unit in match_devices(definition, inventory).devices
+    }
     return [unit.uuid for unit in units if unit.minor is not None and unit not in covered]

@@ -19,7 +19,7 @@ _LIBRARY_SUBDIRS = ("", "/lib64", "/lib", "/lib/x86_64-linux-gnu", "/lib/aarch64
 
 
 @dataclass
-class Evidence:
+class HostPaths:
     """A path that is in none of these was not looked at."""
 
     nodes: dict[str, FileStat | PathStatus] = field(default_factory=dict)
@@ -46,11 +46,11 @@ class Evidence:
                 p for p in paths if p[:1] == "/" and host.look(p) is PathStatus.ABSENT
             }
 
-    def about(self, edits: Edits) -> "Evidence":
+    def about(self, edits: Edits) -> "HostPaths":
         """The part that concerns these edits."""
         nodes = {node.source for node in edits.device_nodes}
         sources = {mount.host_path for mount in edits.mounts}
-        return Evidence(
+        return HostPaths(
             {path: found for path, found in self.nodes.items() if path in nodes},
             {path: found for path, found in self.sources.items() if path in sources},
             {path: found for path, found in self.libraries.items() if path in sources},
