@@ -7,7 +7,7 @@ from typing import Any
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.cdi.validation import HOOK_STAGES
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.limits import MAX_CONFIG_VALUES, MAX_DEPTH, TOO_DEEP
+from gpustat_svc.formats.limits import MAX_OCI_VALUES, MAX_DEPTH, TOO_DEEP
 from gpustat_svc.text import quoted
 
 Config = dict[str, Any]
@@ -137,8 +137,8 @@ def _real(text: str) -> float:
 def _check_size(config: Any) -> None:
     level, count = [config], 0
     for _ in range(MAX_DEPTH + 1):
-        if (count := count + len(level)) > MAX_CONFIG_VALUES:
-            raise InputError(f"it passes the limit of {MAX_CONFIG_VALUES:,} values")
+        if (count := count + len(level)) > MAX_OCI_VALUES:
+            raise InputError(f"it passes the limit of {MAX_OCI_VALUES:,} values")
         if not (level := [value for value in level if isinstance(value, dict | list)]):
             return
         level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]

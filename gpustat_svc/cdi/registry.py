@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import HOW_TO_SEE
 from gpustat_svc.cdi.spec import Edits, Spec, SpecDevice
+from gpustat_svc.common.files import decode_document
 from gpustat_svc.errors import Code, InputError
 from gpustat_svc.findings import note, warning
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
@@ -55,7 +56,7 @@ def parse(data: bytes) -> ParsedSpec:
     from gpustat_svc.formats import decode, go_yaml
 
     try:
-        if (document := go_yaml.load(data)).value is None:
+        if (document := go_yaml.load(decode_document(data))).value is None:
             raise InputError("the file is empty")
         spec = decode.decode(Spec, document)
     except InputError as error:

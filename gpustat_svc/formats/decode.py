@@ -1,95 +1,62 @@
 """Fills dataclasses from YAML, as Go's strict JSON decoder fills structs."""
 
 import dataclasses
-import difflib
 import functools
 import re
-from collections.abc import Callable
-from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.go_yaml import YamlNode, as_text, expect, mismatch
+from gpustat_svc.formats.keys import match_key, suggest_key
 from gpustat_svc.formats.limits import Uint32
+from gpustat_svc.formats.yaml_node import YamlNode
 from gpustat_svc.text import quoted
 
-T = TypeVar("T")
-# Takes a value that is not null, and its key for messages.
-Decoder = Callable[[YamlNode, str], Any]
-
-_RANGES: dict[Any, range] = {int: range(-(1 << 63), 1 << 63), Uint32: range(1 << 32)}
+_RANGES = {int: (-(1 << 63), (1 << 63) - 1), Uint32: (0, (1 << 32) - 1)}
 
 
-def decode(kind: type[T], node: YamlNode) -> T:
-    """Raises InputError."""
-    result: T = _decoder(kind)(node, "the file")  # type: ignore[arg-type]
-    return result
+def decode(kind: Any, node: YamlNode, key: str = "the file") -> Any:
+    """Return the node as a value of type `kind`. Raises an InputError that calls the node `key`.
 
-
-@functools.cache
-def _decoder(kind: Any) -> Decoder:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return _decoder(next(argument for argument in arguments if argument is not NoneType))
-    if origin is tuple:
-        return functools.partial(_items, arguments[0])
-    if origin is dict:
-        return _labels
+    A dataclass needs a `line` field, and its other fields are read from their camelCase keys.
+    Like Go, this treats a null as the type's zero value.
+    """
+    if kind is str:
+        return "" if node.value is None else node.as_text(key)
+    if kind is bool:
+        return node.as_bool(key)
     if kind in _RANGES:
-        return functools.partial(_integer, _RANGES[kind])
-    if dataclasses.is_dataclass(kind):
-        fields: list[Any] = [field for field in dataclasses.fields(kind) if field.name != "line"]
-        by_key = {f.name.replace("_", ""): (f.name, _decoder(f.type)) for f in fields}
-        return functools.partial(_struct, kind, by_key)
-    return _flag if kind is bool else _text
+        return 0 if node.value is None else node.as_int(key, *_RANGES[kind])
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):  # The only unions are of the form `X | None`.
+        return decode(arguments[0], node, key)
+    if origin is tuple:
+        return tuple(_decode_item(arguments[0], item, key) for item in node.as_list(key))
+    if origin is dict:
+        entries = node.as_mapping(key).items()
+        return {name: decode(arguments[1], child, quoted(name)) for name, child in entries}
+    return _decode_dataclass(kind, node, key)
 
 
-def _struct(kind: Any, fields: dict[str, tuple[str, Decoder]], node: YamlNode, key: str) -> Any:
-    values = {}
-    # Keys match in any case. Of two spellings, Go sees the one that sorts last.
-    for name, child in sorted(expect(dict, "a mapping", node, key).items()):
-        if name.lower() not in fields:
-            spellings = [re.sub("_(.)", lambda m: m[1].upper(), f) for f, _ in fields.values()]
-            near = difflib.get_close_matches(name[:40], spellings, n=1)
-            hint = f" (did you mean {near[0]}?)" if near else ""
+def _decode_item(kind: Any, item: YamlNode, key: str) -> Any:
+    if item.value is None and dataclasses.is_dataclass(kind):
+        raise InputError(f"line {item.line}: {key} has an empty entry, which can crash a runtime")
+    return decode(kind, item, f"each entry of {key}")
+
+
+def _decode_dataclass(kind: Any, node: YamlNode, key: str) -> Any:
+    fields, values = _fields_by_key(kind), {}
+    # Go converts YAML to JSON with sorted keys, so of `Kind` and `kind`, the later in order wins.
+    for name, child in sorted(node.as_mapping(key).items()):
+        if not (known := match_key(name, fields)):
+            hint = suggest_key(name, fields)
             raise InputError(f"line {child.line}: unknown field {quoted(name)}{hint}")
         if child.value is not None:
-            field, decoder = fields[name.lower()]
-            values[field] = decoder(child, name)
+            values[fields[known].name] = decode(fields[known].type, child, name)
     return kind(line=node.line, **values)
 
 
-def _items(kind: Any, node: YamlNode, key: str) -> tuple[Any, ...]:
-    decoder, entry, items = _decoder(kind), f"each entry of {key}", []
-    for item in expect(list, "a list", node, key):
-        if item.value is not None:
-            items.append(decoder(item, entry))
-        elif dataclasses.is_dataclass(kind):
-            raise InputError(
-                f"line {item.line}: {key} has an empty entry, which can crash a runtime"
-            )
-        else:
-            items.append("" if kind is str else 0)
-    return tuple(items)
-
-
-def _labels(node: YamlNode, key: str) -> dict[str, str]:
-    labels = expect(dict, "a mapping", node, key).items()
-    return {name: "" if n.value is None else _text(n, quoted(name)) for name, n in labels}
-
-
-def _text(node: YamlNode, key: str) -> str:
-    return as_text(expect(str | int | float, "text", node, key))
-
-
-def _flag(node: YamlNode, key: str) -> bool:
-    return bool(expect(bool, "true or false", node, key))
-
-
-def _integer(allowed: range, node: YamlNode, key: str) -> int:
-    value = (
-        int(node.value) if isinstance(node.value, float) and node.value.is_integer() else node.value
-    )
-    if type(value) is not int or value not in allowed:
-        raise mismatch(f"a whole number from {allowed.start} to {allowed.stop - 1}", node, key)
-    return value
+@functools.cache
+def _fields_by_key(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    fields = (field for field in dataclasses.fields(kind) if field.name != "line")
+    return {re.sub("_(.)", lambda match: match[1].upper(), field.name): field for field in fields}

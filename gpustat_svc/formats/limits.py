@@ -2,11 +2,12 @@
 
 from typing import NewType
 
-Uint32 = NewType("Uint32", int)  # A plain int is Go's int64.
+# In a decoded dataclass, this type stands for Go's uint32, and a plain int for its int64.
+Uint32 = NewType("Uint32", int)
 
 MAX_DEPTH = 64
-# Far more than any real spec has, and few enough to keep a refusal quick.
-MAX_VALUES = 250_000
-# For an OCI config, which any caller can send.
-MAX_CONFIG_VALUES = 50_000
-TOO_DEEP = f"nesting passes the limit of {MAX_DEPTH} levels"
+TOO_DEEP = f"the nesting is over the limit of {MAX_DEPTH} levels"
+# No real spec comes near this many values, and a file that has more is still refused quickly.
+MAX_YAML_VALUES = 250_000
+# The limit for an OCI config is lower, because any caller can send one.
+MAX_OCI_VALUES = 50_000

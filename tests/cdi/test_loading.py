@@ -24,6 +24,14 @@ def with_edits(edits, version="1.1.0"):
     return f"{GOOD}containerEdits: {edits}\n".replace("1.1.0", version)
 
 
+def as_hook_argument(scalar):
+    """Return the text that a scalar becomes in a field that takes a string."""
+    parsed = load(with_edits(f"{{hooks: [{{hookName: prestart, path: /a, args: [{scalar} ]}}]}}"))
+    assert parsed.error == ""
+    (argument,) = parsed.spec.container_edits.hooks[0].args
+    return argument
+
+
 def test_real_files_get_the_librarys_verdict(corpus):
     with (corpus / "cdi" / "SOURCES.tsv").open() as table:
         rows = [row for row in csv.DictReader(table, delimiter="\t") if "/" not in row["file"]]
@@ -42,15 +50,27 @@ def test_real_files_get_the_librarys_verdict(corpus):
         *((same, same) for same in ("0", "1:0", "2024-01-01", "0x", "1.2.3", "yEs", "1e999")),
         *(("010", "8"), ("0x10", "16"), ("1_000", "1000"), ("08", "8"), ("0o10", "8")),
         *(("0b11", "3"), ("+1", "1"), ("1e3", "1000"), ("1.0", "1"), ("1.10", "1.1")),
-        *(("1e6", "1e+06"), ("0.123456789", "0.12345679"), ("1" + "0" * 20, "1e+20")),
-        *(("yes", "true"), ("off", "false"), ("y", "true"), ("N", "false"), (".inf", "+Inf")),
-        *(("'010'", "010"), ("!!str 1.0", "1.0"), ("!!binary aGk=", "hi"), ("null", ""), ("~", "")),
+        ("1" + "0" * 20, "1e+20"),
+        *(("yes", "true"), ("off", "false"), ("y", "true"), ("N", "false")),
+        *(("'010'", "010"), ("!!str 1.0", "1.0"), ("null", ""), ("~", "")),
         (r'"a\\/b"', r"a\/b"),
     ],
 )
-def test_scalars_become_the_text_that_go_makes_of_them(written, read):
-    parsed = load(with_edits(f"{{hooks: [{{hookName: prestart, path: /a, args: [{written} ]}}]}}"))
-    assert (parsed.error, parsed.spec.container_edits.hooks[0].args) == ("", (read,))
+def test_scalars_become_the_same_text_as_in_go(written, read):
+    assert as_hook_argument(written) == read
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        ("1e6", "1000000"),  # Go reads 1e+06.
+        ("0.123456789", "0.123456789"),  # Go reads 0.12345679.
+        (".inf", "inf"),  # Go reads +Inf.
+        ("!!binary aGk=", "aGk="),  # Go reads hi.
+    ],
+)
+def test_the_documented_differences_from_go(written, read):
+    assert as_hook_argument(written) == read
 
 
 @pytest.mark.parametrize(
@@ -101,8 +121,8 @@ def test_ways_to_save_the_same_spec(text):
         (f"```yaml\n{GOOD}```\n", "line 1, column 1: ``` is Markdown"),
         (GOOD.replace("cdiVersion: ", "cdiVersion:\xa0"), "line 1 has a no-break space"),
         (GOOD + "\0", "line 6: control characters"),
-        (GOOD + "a: *b", "line 6: no finished value"),
-        ("&a [*a]", "line 1: no finished value"),
+        (GOOD + "a: *b", "line 6: this alias has no complete anchor"),
+        ("&a [*a]", "line 1: this alias has no complete anchor"),
         (GOOD.replace("1.1.0", "0.2.0"), "invalid version '0.2.0'"),
         (GOOD.replace("1.1.0", "0.5.1"), "invalid version '0.5.1'"),
         (GOOD.replace("1.1.0", "1.0"), "invalid version '1'"),
@@ -115,7 +135,7 @@ def test_ways_to_save_the_same_spec(text):
         (GOOD.replace("[A=1]", "[]"), "line 4: this device has no containerEdits"),
         (GOOD + DEVICES[9:], "line 6: this device has the name of the one on line 4"),
         (with_edits("{env: [=a]}"), "line 6: the env entry '=a'"),
-        (with_edits("{env: [A=b?c]}"), "line 6: within brackets, runtimes need 'A=b?c' in quotes"),
+        (with_edits("{env: [A=b?c]}"), "line 6: in brackets, runtimes need 'A=b?c' in quotes"),
         (with_edits("{env: A=1}"), "line 6: env must be a list, not the text 'A=1'"),
         (with_edits("{mounts: [null]}"), "line 6: mounts has an empty entry"),
         (with_edits("{mounts: [{hostPath: /a}]}"), "both hostPath and containerPath"),
@@ -123,7 +143,10 @@ def test_ways_to_save_the_same_spec(text):
         (with_edits("{deviceNodes: [{path: /a, type: x}]}"), "the type 'x'"),
         (with_edits("{deviceNodes: [{path: /a, permissions: none}]}"), "the permissions 'none'"),
         (with_edits("{deviceNodes: [{path: /a, fileMode: '438'}]}"), "not the text '438'"),
-        (with_edits("{deviceNodes: [{path: /a, fileMode: -1}]}"), "from 0 to 4294967295, not -1"),
+        (
+            with_edits("{deviceNodes: [{path: /a, fileMode: -1}]}"),
+            "from 0 to 4,294,967,295, not -1",
+        ),
         (with_edits("{deviceNodes: [{path: /a, major: yes}]}"), "not true"),
         (with_edits("{hooks: [{hookName: createcontainer, path: /a}]}"), "is none of prestart"),
         (with_edits("{hooks: [{hookName: prestart}]}"), "this hook has no path"),

@@ -1,4 +1,7 @@
-"""The node's labels, as GPU Feature Discovery or GKE sets them."""
+"""Parses the node labels that GPU Feature Discovery or GKE sets to describe sharing.
+
+NVIDIA's labels are made in https://github.com/NVIDIA/k8s-device-plugin/tree/v0.20.0/internal/lm
+"""
 
 import re
 from collections.abc import Mapping
@@ -21,26 +24,30 @@ from gpustat_svc.v1.config_pb2 import (
     SharingStrategy,
 )
 
-_GKE = "cloud.google.com/gke-"
+_GKE_PREFIX = "cloud.google.com/gke-"
 _STRATEGIES = {"time-slicing": SHARING_STRATEGY_TIME_SLICING, "mps": SHARING_STRATEGY_MPS}
 _LABEL = re.compile(r"([-\w./]+)(?:=(.*))?", re.ASCII)
-_OBJECT = re.compile(r"^ *\{|^(apiVersion|kind|metadata):", re.MULTILINE)
+_YAML_OR_JSON = re.compile(r"^ *\{|^(apiVersion|kind|metadata):", re.MULTILINE)
 
 
 @dataclass
 class Labels:
+    """What a node's labels say about sharing."""
+
     strategy: SharingStrategy.ValueType = SHARING_STRATEGY_UNSPECIFIED
     mig_strategy: str = ""
-    config_key: str = ""  # Which of a ConfigMap's configs the plugin uses here.
-    device_count: int | None = None  # Of nvidia.com/gpu, and of one model only.
-    # By the resource's name before any renaming.
+    # This names the config in the plugin's ConfigMap that applies to this node.
+    config_key: str = ""
+    # This counts the nvidia.com/gpu devices of one GPU model, even if the node has several models.
+    device_count: int | None = None
+    # The keys are the resources' names before any renaming.
     resources: dict[str, AdvertisedResource] = field(default_factory=dict)
 
 
 def parse(data: bytes) -> Labels:
-    """From `key=value` lines, or a Node or NodeFeature object. Raises InputError."""
+    """Return the labels in `key=value` lines, a Node or a NodeFeature. Raises InputError."""
     text = decode_document(data)
-    given = _of_object(data) if _OBJECT.search(text) else _of_lines(text)
+    given = _parse_object(text) if _YAML_OR_JSON.search(text) else _parse_lines(text)
     labels = Labels(
         config_key=given.get(f"{PREFIX}device-plugin.config", ""),
         device_count=_number(given, f"{GPU}.count"),
@@ -49,30 +56,36 @@ def parse(data: bytes) -> Labels:
     if (mig_strategy := given.get(f"{PREFIX}mig.strategy", "")) in MIG_STRATEGIES:
         labels.mig_strategy = mig_strategy
     for key in given:
-        resource, _, last = key.rpartition(".")
-        ours = resource == GPU or resource.startswith(f"{PREFIX}mig-")
-        # A GPU that is divided into MIG devices has 0.
-        if ours and last == "replicas" and (count := _number(given, key)):
+        resource, _, attribute = key.rpartition(".")
+        is_nvidia_resource = resource == GPU or resource.startswith(f"{PREFIX}mig-")
+        # A GPU in MIG mode has 0 replicas, and is left out.
+        if is_nvidia_resource and attribute == "replicas" and (count := _number(given, key)):
+            # The product of a shared resource ends in -SHARED unless the resource was renamed.
             product = given.get(f"{resource}.product", "-SHARED")
-            renamed = count > 1 and not product.endswith("-SHARED")
-            labels.resources[resource] = AdvertisedResource(resource + SHARED * renamed, count)
-    if count := _number(given, f"{_GKE}max-shared-clients-per-gpu"):
+            suffix = SHARED if count > 1 and not product.endswith("-SHARED") else ""
+            labels.resources[resource] = AdvertisedResource(resource + suffix, count)
+    if count := _number(given, f"{_GKE_PREFIX}max-shared-clients-per-gpu"):
         labels.resources, labels.mig_strategy = {GPU: AdvertisedResource(GPU, count)}, "single"
-        strategy = given.get(f"{_GKE}gpu-sharing-strategy", "")
+        strategy = given.get(f"{_GKE_PREFIX}gpu-sharing-strategy", "")
         labels.strategy = GKE_STRATEGIES.get(strategy, Labels.strategy)
     return labels
 
 
 def _number(given: Mapping[str, str], key: str) -> int | None:
+    """Return a label's value as a number, or None if it is not set. Raises InputError."""
     if (text := given.get(key)) is None:
         return None
     if not re.fullmatch("[0-9]{1,7}", text) or int(text) > MAX_REPLICAS:
-        raise InputError(f"{key} must be a whole number to {MAX_REPLICAS:,}, not {quoted(text)}")
+        raise InputError(f"{key} must be a whole number up to {MAX_REPLICAS:,}, not {quoted(text)}")
     return int(text)
 
 
-def _of_lines(text: str) -> dict[str, str]:
-    """Quotes are the downward API's way, and commas that of `kubectl get --show-labels`."""
+def _parse_lines(text: str) -> dict[str, str]:
+    """Return the `key=value` pairs in a text.
+
+    The downward API puts values in quotes, and `kubectl get node --show-labels` prints a table
+    with commas between the pairs.
+    """
     given = {}
     lines = [line.partition("#")[0] for line in text.splitlines()]
     if (rows := [line.split() for line in lines if line.strip()]) and rows[0][-1] == "LABELS":
@@ -80,27 +93,25 @@ def _of_lines(text: str) -> dict[str, str]:
             raise InputError(f"it lists {len(rows) - 1} nodes, and must list only this one")
         lines = ["", rows[1][-1]]
     for number, line in enumerate(lines, start=1):
-        entries = " ".join(line.split()).replace(" = ", "=").replace(",", " ")
-        for entry in entries.split():
+        for entry in " ".join(line.split()).replace(" = ", "=").replace(",", " ").split():
             if not (match := _LABEL.fullmatch(entry)):
                 raise InputError(f"line {number}: {quoted(entry)} is not key=value")
             given[match[1]] = (match[2] or "").strip("\"'")
     return given
 
 
-def _of_object(data: bytes) -> dict[str, str]:
-    # Imported here: most nodes need never load PyYAML.
-    from gpustat_svc.formats.go_yaml import as_text
-    from gpustat_svc.sharing.replicas.manifests import dig, objects_in
+def _parse_object(text: str) -> dict[str, str]:
+    """Return the labels of a Node or a NodeFeature, or those in a bare mapping."""
+    # The import is here so that a node with a plain labels file never loads PyYAML.
+    from gpustat_svc.sharing.replicas.manifests import load_objects
 
     found = []
-    for item in objects_in(data):
-        is_object = dig(item, "kind") or dig(item, "metadata")
-        labels = (
-            (dig(item, "spec", "labels") or dig(item, "metadata", "labels")) if is_object else item
-        )
-        found += [labels.value] if labels else []
+    for item in load_objects(text):
+        if not (item.find("kind") or item.find("metadata")):
+            found.append(item.value)
+        elif labels := item.find("spec", "labels") or item.find("metadata", "labels"):
+            found.append(labels.value)
     if len(found) != 1 or not isinstance(found[0], dict):
         raise InputError("it must hold one Node or NodeFeature, with labels")
-    values = {key: node.value for key, node in found[0].items()}
-    return {key: as_text(v) for key, v in values.items() if isinstance(v, str | int | float)}
+    entries = found[0].items()
+    return {key: n.as_text(key) for key, n in entries if isinstance(n.value, str | int | float)}

@@ -1,122 +1,124 @@
-"""Finds the device plugin's config in what people keep it in: a ConfigMap, Helm values, or bare."""
+"""Finds the device plugin's config, whether it is bare, in a ConfigMap or in Helm values."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from gpustat_svc.common.files import decode_document
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.go_yaml import YamlNode, as_text, load_all
+from gpustat_svc.formats.go_yaml import load_all
+from gpustat_svc.formats.keys import match_key
+from gpustat_svc.formats.yaml_node import YamlNode
 from gpustat_svc.sharing.replicas import plugin_config
 from gpustat_svc.sharing.replicas.plugin_config import PluginConfig
 from gpustat_svc.text import quoted, short_list
 
-_BARE_KEYS = {"version", "flags", "sharing", plugin_config.GKE_KEY.lower()}
+_BARE_CONFIG_KEYS = ("version", "flags", "sharing", plugin_config.GKE_KEY)
+# Each entry has the paths of the configs, the default config's name and the MIG strategy. The first
+# is for the values of the device plugin's chart, and the second for those of the GPU Operator's.
+_HELM_PATHS = (
+    ("config.map", "config.default", "migStrategy"),
+    ("devicePlugin.config.data", "devicePlugin.config.default", "mig.strategy"),
+)
 
 
-@dataclass
-class _Shelf:
-    """Named configs, of which one is in force."""
+class _NamedConfigs(NamedTuple):
+    """The configs in a ConfigMap or in Helm values, of which the plugin uses one."""
 
     configs: dict[str, YamlNode]
-    default: str = ""
-    mig_strategy: YamlNode | None = (
-        None  # Helm passes it in the environment, which beats the config.
-    )
+    default: YamlNode | None = None
+    # Helm passes the MIG strategy in an environment variable, which overrides the config's.
+    mig_strategy: YamlNode | None = None
 
 
 def find_config(data: bytes, key: str) -> PluginConfig:
-    """`key` chooses among named configs, and may be empty. Raises InputError."""
-    documents = list(objects_in(data))
-    found = [kept for document in documents if (kept := _recognised(document))]
-    if not found:
-        raise InputError(_why_none(documents))
-    if len(found) > 1:
-        found = [kept for kept in found if _may_be_meant(kept, key)] or found
-    if len(found) > 1:
-        raise InputError(f"{len(found)} of its documents could hold the config; keep only one")
-    (kept,) = found
-    return _from_shelf(kept, key) if isinstance(kept, _Shelf) else plugin_config.parse(kept)
+    """Return the config in a file. `key`, if not empty, chooses one by name. Raises InputError."""
+    documents = list(load_objects(decode_document(data)))
+    candidates = [found for document in documents if (found := _configs_in(document))]
+    if not candidates:
+        raise InputError(_explain_no_config(documents))
+    candidates = [found for found in candidates if _may_be_for_plugin(found, key)] or candidates
+    if len(candidates) > 1:
+        raise InputError(f"{len(candidates)} of its documents could hold the config; keep only one")
+    (found,) = candidates
+    return plugin_config.parse(found) if isinstance(found, YamlNode) else _parse_named(found, key)
 
 
 def choose(names: Collection[str], key: str, default: str = "") -> str:
-    """As the plugin's config manager does. Raises InputError."""
+    """Return the name of the config that the plugin would use. Raises InputError.
+
+    The order is `key`, `default`, the config named "default", and then the only config, as in
+    https://github.com/NVIDIA/k8s-device-plugin/tree/v0.20.0/cmd/config-manager
+    """
     listed = short_list(map(quoted, names)) or "none"
     if wanted := key or default:
         if wanted not in names:
             raise InputError(f"it has no config named {quoted(wanted)} (it has {listed})")
         return wanted
     if "default" not in names and len(names) != 1:
-        raise InputError(
-            f"it has {len(names)} configs ({listed}); name one with --device-plugin-config-key"
-        )
+        fix = "name one with --device-plugin-config-key"
+        raise InputError(f"it has {len(names)} configs ({listed}); {fix}")
     return "default" if "default" in names else next(iter(names))
 
 
-def dig(node: YamlNode | None, *path: str) -> YamlNode | None:
-    """The value under these keys, unless it is null or empty."""
-    for key in path:
-        node = node.value.get(key) if node and isinstance(node.value, dict) else None
-    return node if node and node.value not in (None, "", {}) else None
-
-
-def objects_in(data: bytes) -> Iterator[YamlNode]:
-    """Its documents, and the items of a List, in which `kubectl get -o yaml` wraps objects."""
-    for document in load_all(data):
-        items = dig(document, "items")
+def load_objects(text: str) -> Iterator[YamlNode]:
+    """Yield each document, or each item if it is a List such as `kubectl get -o yaml` prints."""
+    for document in load_all(text):
+        items = document.find("items")
         yield from items.value if items and isinstance(items.value, list) else [document]
 
 
-def _recognised(document: YamlNode) -> _Shelf | YamlNode | None:
+def _configs_in(document: YamlNode) -> _NamedConfigs | YamlNode | None:
+    """Return a document's named configs, or the document if it is a bare config, or else None."""
     if not isinstance(document.value, dict):
         return None
-    if kind := dig(document, "kind"):
-        return _shelf(dig(document, "data")) if kind.value == "ConfigMap" else None
-    if configs := dig(document, "config", "map"):  # The plugin's own chart.
-        return _shelf(configs, dig(document, "config", "default"), dig(document, "migStrategy"))
-    operator = dig(document, "devicePlugin", "config")
-    if configs := dig(operator, "data"):
-        return _shelf(configs, dig(operator, "default"), dig(document, "mig", "strategy"))
-    return document if _BARE_KEYS & {key.lower() for key in document.value} else None
+    if kind := document.find("kind"):
+        return _named_configs(document.find("data")) if kind.value == "ConfigMap" else None
+    for paths in _HELM_PATHS:
+        configs, default, mig_strategy = (document.find(*path.split(".")) for path in paths)
+        if configs:
+            return _named_configs(configs, default, mig_strategy)
+    return document if any(match_key(key, _BARE_CONFIG_KEYS) for key in document.value) else None
 
 
-def _why_none(documents: list[YamlNode]) -> str:
+def _named_configs(configs: YamlNode | None, *settings: YamlNode | None) -> _NamedConfigs | None:
+    if configs and isinstance(configs.value, dict):
+        return _NamedConfigs(configs.value, *settings)
+    return None
+
+
+def _explain_no_config(documents: list[YamlNode]) -> str:
     if not documents:
         return "the file is empty"
     for document in documents:
-        if name := dig(document, "config", "name") or dig(
-            document, "devicePlugin", "config", "name"
-        ):
-            return f"line {name.line}: these Helm values only name a ConfigMap; give that"
-    kinds = [quoted(str(kind.value)) for document in documents if (kind := dig(document, "kind"))]
+        name = document.find("config", "name") or document.find("devicePlugin", "config", "name")
+        if name:
+            return f"line {name.line}: these Helm values only name a ConfigMap; give that instead"
+    kinds = [quoted(str(kind.value)) for document in documents if (kind := document.find("kind"))]
     if kinds:
         return f"it has no ConfigMap with `data`, only the kinds {short_list(kinds)}"
-    return "it is no device plugin config, and no ConfigMap or Helm values with one"
+    return "it holds no device plugin config, whether bare, in a ConfigMap or in Helm values"
 
 
-def _shelf(
-    configs: YamlNode | None, default: YamlNode | None = None, mig_strategy: YamlNode | None = None
-) -> _Shelf | None:
-    if not configs or not isinstance(configs.value, dict):
-        return None
-    name = default.value if default else ""
-    return _Shelf(configs.value, as_text(name) if isinstance(name, str | int) else "", mig_strategy)
-
-
-def _may_be_meant(kept: _Shelf | YamlNode, key: str) -> bool:
-    """A file of manifests may have other programs' ConfigMaps."""
-    if not isinstance(kept, _Shelf):
+def _may_be_for_plugin(found: _NamedConfigs | YamlNode, key: str) -> bool:
+    """Return False for what looks like another program's ConfigMap in a file of manifests."""
+    if isinstance(found, YamlNode):
         return True
-    texts = (node.value for node in kept.configs.values() if isinstance(node.value, str))
-    return key in kept.configs if key else any("sharing" in t or "migStrategy" in t for t in texts)
+    texts = (node.value for node in found.configs.values() if isinstance(node.value, str))
+    return key in found.configs if key else any("sharing" in t or "migStrategy" in t for t in texts)
 
 
-def _from_shelf(shelf: _Shelf, key: str) -> PluginConfig:
-    name = choose(shelf.configs, key, shelf.default)
-    text, line = shelf.configs[name]
+def _parse_named(named: _NamedConfigs, key: str) -> PluginConfig:
+    """Return the one of several named configs that the plugin would use."""
+    default = ""
+    if named.default and isinstance(named.default.value, str | int):
+        default = named.default.as_text("default")
+    name = choose(named.configs, key, default)
+    text, line = named.configs[name]
     if not isinstance(text, str):
         raise InputError(f"line {line}: {quoted(name)} must hold text; put |- after its colon")
     try:
-        # Padded, so that a block's lines are numbered as in the file.
-        documents = load_all(("\n" * line + text).encode())
+        # The blank lines make the line numbers in messages those of the enclosing file.
+        documents = load_all("\n" * line + text)
         config = plugin_config.parse(documents[0]) if documents else PluginConfig()
     except InputError as error:
         raise InputError(f"in {quoted(name)}, {error}") from None
@@ -124,6 +126,6 @@ def _from_shelf(shelf: _Shelf, key: str) -> PluginConfig:
         config.ignored.append(f"line {documents[1].line}: it reads nothing after a ---")
     elif not documents:
         config.ignored.append(f"line {line}: {quoted(name)} is empty, so nothing is shared")
-    if shelf.mig_strategy:
-        config.mig_strategy = plugin_config.mig_strategy(shelf.mig_strategy)
+    if named.mig_strategy:
+        config.mig_strategy = plugin_config.parse_mig_strategy(named.mig_strategy)
     return config

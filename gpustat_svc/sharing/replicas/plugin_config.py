@@ -1,12 +1,16 @@
-"""One config of NVIDIA's device plugin, read as its v0.20 reads it, or of GKE's."""
+"""Parses one config of NVIDIA's device plugin, as its v0.20 does, or of GKE's device plugin.
+
+The rules are those of https://github.com/NVIDIA/k8s-device-plugin/tree/v0.20.0/api/config/v1
+"""
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.go_yaml import YamlNode, expect, mismatch
+from gpustat_svc.formats.keys import match_key, suggest_key
+from gpustat_svc.formats.yaml_node import YamlNode
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (
     GKE_STRATEGIES,
@@ -23,9 +27,9 @@ from gpustat_svc.v1.config_pb2 import (
 )
 
 GKE_KEY = "GPUSharingConfig"
-TOP_KEYS = ("version", "flags", "sharing", "resources", "imex")
 
-# The later wins.
+_TOP_KEYS = ("version", "flags", "sharing", "resources", "imex")
+# If a config has both blocks, the plugin uses the one that is later here.
 _STRATEGIES = {"timeSlicing": SHARING_STRATEGY_TIME_SLICING, "mps": SHARING_STRATEGY_MPS}
 _RESOURCE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?")
 _DEVICE = re.compile(r"[0-9]+(:[0-9]+)?|(GPU|MIG|MIG-GPU)-[-0-9a-fA-F]{32,36}(/[0-9]+/[0-9]+)?")
@@ -35,98 +39,95 @@ _MAX_MPS_REPLICAS = 48
 
 @dataclass
 class PluginConfig:
+    """What a device plugin's config says about sharing."""
+
     strategy: SharingStrategy.ValueType = SHARING_STRATEGY_NONE
-    mig_strategy: str = ""  # Empty where the file does not say.
-    # By the resource's name before any renaming.
-    shared: Mapping[str, AdvertisedResource] = field(default_factory=dict)
-    # What the plugin passes over, each as a clause with its line.
+    mig_strategy: str = ""  # It is empty if the file sets none.
+    # The keys are the resources' names before any renaming.
+    shared: dict[str, AdvertisedResource] = field(default_factory=dict)
+    # Each entry describes a part of the file that the plugin ignores, and starts with its line.
     ignored: list[str] = field(default_factory=list)
 
 
 def parse(document: YamlNode) -> PluginConfig:
-    """Raises InputError where the plugin would refuse it."""
-    config = PluginConfig()
+    """Return what the plugin makes of a config. Raises InputError if the plugin would refuse it."""
     if isinstance(document.value, dict) and GKE_KEY in document.value:
-        _read_gke(document.value, config)
-        return config
-    top = _fields(document, "the config", TOP_KEYS, config)
+        return _parse_gke(document.value[GKE_KEY])
+    config = PluginConfig()
+    ignored = config.ignored
+    top = _known_fields(document, "the config", _TOP_KEYS, ignored)
     if (version := top.get("version")) and version.value not in ("v1", ""):
-        raise mismatch("v1", version, "version")
+        raise version.type_error("version", "v1")
     if (resources := top.get("resources")) and resources.value:
-        config.ignored.append(f"line {resources.line}: `resources` outside `sharing` has no effect")
-    if flags := top.get("flags"):
-        given = expect(dict, "a mapping", flags, "flags")
-        for key, node in given.items():
-            if key.lower() == "migstrategy" and node.value is not None:
-                config.mig_strategy = mig_strategy(node)
-            elif difflib.get_close_matches(key[:40].lower(), ["migstrategy"], cutoff=0.85):
-                config.ignored.append(f"line {node.line}: {quoted(key)} is not migStrategy")
-    sharing = _fields(top["sharing"], "sharing", [*_STRATEGIES], config) if "sharing" in top else {}
+        ignored.append(f"line {resources.line}: `resources` outside `sharing` has no effect")
+    for key, node in top["flags"].as_mapping("flags").items() if "flags" in top else ():
+        if match_key(key, ["migStrategy"]) and node.value is not None:
+            config.mig_strategy = parse_mig_strategy(node)
+        elif difflib.get_close_matches(key[:40].lower(), ["migstrategy"], cutoff=0.85):
+            ignored.append(f"line {node.line}: {quoted(key)} is not migStrategy")
+    blocks = _known_fields(top.get("sharing", YamlNode({}, 1)), "sharing", _STRATEGIES, ignored)
     for key, strategy in _STRATEGIES.items():
-        if key in sharing:
-            config.strategy, config.shared = strategy, _shared(sharing[key], key, config)
-    if len(sharing) > 1:
-        config.ignored.append(f"line {sharing['timeSlicing'].line}: `mps` overrides `timeSlicing`")
+        if key in blocks:
+            config.strategy, config.shared = strategy, _parse_block(blocks[key], key, ignored)
+    if len(blocks) > 1:
+        ignored.append(f"line {blocks['timeSlicing'].line}: `mps` overrides `timeSlicing`")
     return config
 
 
-def mig_strategy(node: YamlNode) -> str:
+def parse_mig_strategy(node: YamlNode) -> str:
     if node.value not in MIG_STRATEGIES:
-        raise mismatch("none, single or mixed", node, "migStrategy")
+        raise node.type_error("migStrategy", "none, single or mixed")
     return str(node.value)
 
 
-def _shared(block: YamlNode, key: str, config: PluginConfig) -> dict[str, AdvertisedResource]:
-    flags = ("renameByDefault", "failRequestsGreaterThanOne")
-    fields = _fields(block, key, (*flags, "resources"), config, exact=True)
-    given = {f: expect(bool, "true or false", fields[f], f) for f in flags if f in fields}
-    entries = "resources" in fields and expect(list, "a list", fields["resources"], "resources")
-    if not entries:
+def _parse_block(block: YamlNode, key: str, ignored: list[str]) -> dict[str, AdvertisedResource]:
+    """Return the resources that a `timeSlicing` or `mps` block shares."""
+    flag_keys = ("renameByDefault", "failRequestsGreaterThanOne")
+    fields = _known_fields(block, key, (*flag_keys, "resources"), ignored, match_case=True)
+    flags = {flag: fields[flag].as_bool(flag) for flag in flag_keys if flag in fields}
+    if "resources" not in fields or not (entries := fields["resources"].as_list("resources")):
         raise InputError(f"line {block.line}: {key} needs a list of `resources`")
+    suffix = SHARED if flags.get("renameByDefault") else ""
     shared = {}
     for entry in entries:
-        name, replica_count = _resource(entry, config)
+        name, replica_count = _parse_resource(entry, ignored)
         if key == "mps" and replica_count > _MAX_MPS_REPLICAS:
             raise InputError(f"line {entry.line}: MPS allows {_MAX_MPS_REPLICAS} replicas at most")
         if name in shared:
             raise InputError(f"line {entry.line}: {name} is listed twice")
-        shared[name] = AdvertisedResource(
-            name + SHARED * given.get("renameByDefault", False), replica_count
-        )
+        shared[name] = AdvertisedResource(name + suffix, replica_count)
     return shared
 
 
-def _resource(entry: YamlNode, config: PluginConfig) -> tuple[str, int]:
+def _parse_resource(entry: YamlNode, ignored: list[str]) -> tuple[str, int]:
+    """Return the name and the replica count in one entry of `resources`."""
     keys = ("name", "replicas", "rename", "devices")
-    fields = _fields(entry, "each resource", keys, config, exact=True)
-    for key in keys[:2]:
+    fields = _known_fields(entry, "each resource", keys, ignored, match_case=True)
+    for key in ("name", "replicas"):
         if key not in fields:
             raise InputError(f"line {entry.line}: a resource needs `{key}`")
+    # The plugin validates `rename` and `devices`, and then discards them.
     if rename := fields.get("rename"):
-        _name(rename, "rename")
-        config.ignored.append(f"line {rename.line}: `rename` has no effect; renameByDefault has")
+        _parse_name(rename, "rename")
+        ignored.append(f"line {rename.line}: `rename` has no effect; use renameByDefault")
     if (devices := fields.get("devices")) and devices.value != "all":
         _check_devices(devices)
-        config.ignored.append(f"line {devices.line}: `devices` has no effect: all are shared")
-    return _name(fields["name"], "name"), _replica_count(fields["replicas"], "replicas", least=2)
+        ignored.append(f"line {devices.line}: `devices` has no effect, so all devices are shared")
+    return _parse_name(fields["name"], "name"), _parse_count(fields["replicas"], "replicas", 2)
 
 
-def _name(node: YamlNode, key: str) -> str:
-    short = expect(str, "text", node, key).removeprefix(PREFIX)
+def _parse_name(node: YamlNode, key: str) -> str:
+    """Return a resource name with its nvidia.com/ prefix, which the file may leave out."""
+    short = node.value.removeprefix(PREFIX) if isinstance(node.value, str) else ""
     if not _RESOURCE.fullmatch(short) or len(PREFIX + short) > _MAX_NAME_LENGTH:
-        raise mismatch(f"a name like {GPU}, of {_MAX_NAME_LENGTH} characters at most", node, key)
-    return f"{PREFIX}{short}"
+        raise node.type_error(key, f"a name like {GPU}, of {_MAX_NAME_LENGTH} characters at most")
+    return PREFIX + short
 
 
-def _replica_count(node: YamlNode, key: str, least: int) -> int:
-    value = node.value
-    if isinstance(value, str) and value.strip().isdecimal():
-        raise mismatch("a number without quotes", node, key)
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if type(value) is not int or not least <= value <= MAX_REPLICAS:
-        raise mismatch(f"a whole number from {least} to {MAX_REPLICAS:,}", node, key)
-    return value
+def _parse_count(node: YamlNode, key: str, least: int) -> int:
+    if isinstance(node.value, str) and node.value.strip().isdecimal():
+        raise node.type_error(key, "a number without quotes")
+    return node.as_int(key, least, MAX_REPLICAS)
 
 
 def _check_devices(node: YamlNode) -> None:
@@ -135,33 +136,36 @@ def _check_devices(node: YamlNode) -> None:
     else:
         valid = type(node.value) is int and node.value > 0
     if not valid:
-        raise mismatch("all, a count above 0, or a list of indices and UUIDs", node, "devices")
+        raise node.type_error("devices", "all, a count above 0, or a list of indices and UUIDs")
 
 
-def _read_gke(top: Mapping[str, YamlNode], config: PluginConfig) -> None:
-    keys = ("GPUSharingStrategy", "MaxSharedClientsPerGPU")
-    fields = _fields(top[GKE_KEY], GKE_KEY, keys, config)
-    config.mig_strategy = "single"  # It offers MIG devices as nvidia.com/gpu.
-    if not (strategy := fields.get(keys[0])) or strategy.value == "":
-        return
-    if not isinstance(strategy.value, str) or strategy.value not in GKE_STRATEGIES:
-        raise mismatch(" or ".join(GKE_STRATEGIES), strategy, keys[0])
-    config.strategy = GKE_STRATEGIES[strategy.value]
-    clients = fields.get(keys[1], YamlNode(None, strategy.line))
-    config.shared = {GPU: AdvertisedResource(GPU, _replica_count(clients, keys[1], least=1))}
+def _parse_gke(block: YamlNode) -> PluginConfig:
+    # GKE advertises MIG devices as nvidia.com/gpu, as NVIDIA's `single` strategy does.
+    config = PluginConfig(mig_strategy="single")
+    strategy_key, count_key = keys = ("GPUSharingStrategy", "MaxSharedClientsPerGPU")
+    fields = _known_fields(block, GKE_KEY, keys, config.ignored)
+    if (strategy := fields.get(strategy_key)) and strategy.value != "":
+        if not isinstance(strategy.value, str) or strategy.value not in GKE_STRATEGIES:
+            raise strategy.type_error(strategy_key, " or ".join(GKE_STRATEGIES))
+        config.strategy = GKE_STRATEGIES[strategy.value]
+        count = fields.get(count_key, YamlNode(None, strategy.line))
+        config.shared = {GPU: AdvertisedResource(GPU, _parse_count(count, count_key, 1))}
+    return config
 
 
-def _fields(
-    node: YamlNode, key: str, known: Sequence[str], config: PluginConfig, *, exact: bool = False
+def _known_fields(
+    node: YamlNode, key: str, known: Collection[str], ignored: list[str], match_case: bool = False
 ) -> dict[str, YamlNode]:
-    """Those that are known and not null. Go matches keys in any case, unless it looks them up."""
-    spellings = {name if exact else name.lower(): name for name in known}
+    """Return a mapping's known fields that are not null, and add the unknown ones to `ignored`.
+
+    `match_case` is for the mappings whose keys the plugin looks up itself, without Go's decoder.
+    """
     fields = {}
-    for name, child in expect(dict, "a mapping", node, key).items():
-        if not (spelling := spellings.get(name if exact else name.lower())):
-            near = difflib.get_close_matches(name[:40], known, n=1)
-            hint = f" (did you mean {near[0]}?)" if near else ""
-            config.ignored.append(f"line {child.line}: {quoted(name)} is no field of {key}{hint}")
+    for name, child in node.as_mapping(key).items():
+        spelling = match_key(name, known)
+        if not spelling or (match_case and spelling != name):
+            hint = suggest_key(name, known)
+            ignored.append(f"line {child.line}: {quoted(name)} is not a field of {key}{hint}")
         elif child.value is not None:
             fields[spelling] = child
     return fields
