@@ -41,7 +41,7 @@ class CdiMonitor:
 
     def new_host_files(self) -> HostFiles:
         return HostFiles(
-            self._host_root or Path("/"), certain=bool(self._host_root) or not self._contained
+            self._host_root or Path("/"), is_host=bool(self._host_root) or not self._contained, mounted_alone="cdi"
         )
 
     async def run(self, inventory: Callable[[], Awaitable[Inventory]]) -> None:
@@ -87,7 +87,7 @@ class CdiMonitor:
         unchanged = self._state and self._state.inventory == inventory
         if unchanged and not any(host.changed() for host in self._looked_at):
             return
-        host, local = self.new_host_files(), HostFiles(Path("/"))
+        host, local = self.new_host_files(), HostFiles(Path("/"), mounted_alone="cdi")
         registry = self._scanner.scan(local if self._own_dirs else host, self.directories)
         own_container = local if self._contained and inventory.nvml_missing else None
         state = CdiState(self.directories, registry, inventory, host, own_container)

@@ -1,4 +1,4 @@
-"""The host's files, as far as they can be seen from here."""
+"""Looks at the host's files, which a container sees under a mount point, perhaps only in part."""
 
 import errno
 import os
@@ -10,117 +10,149 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpustat_svc.common.files import read_file
 
-MAX_LINKS = 40
+MAX_SYMLINKS = 40
+_ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_NODE_TYPES = {stat.S_IFCHR: "c", stat.S_IFBLK: "b", stat.S_IFIFO: "p"}
 
 T = TypeVar("T")
 
 
 class PathStatus(Enum):
-    ABSENT = "absent"
-    UNSEEN = "unseen"  # It may well exist on the host.
+    """Why a path has no `FileStat`."""
+
+    ABSENT = "absent"  # The host does not have the path.
+    UNSEEN = "unseen"  # The host may have the path, but this process cannot tell.
 
 
 class FileStat(NamedTuple):
+    """The parts of a `stat` result that matter here. They differ whenever the file has changed."""
+
     mode: int
     major: int = 0
     minor: int = 0
     size: int = 0
-    # Of a regular file: changes whenever its contents may have.
+    # A regular file has its inode and change times here.
     stamp: tuple[int, ...] = ()
 
     @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
     def node_type(self) -> str | None:
-        return {stat.S_IFCHR: "c", stat.S_IFBLK: "b", stat.S_IFIFO: "p"}.get(stat.S_IFMT(self.mode))
+        """The letter that `mknod` uses for this type of file, or None if it is not a node."""
+        return _NODE_TYPES.get(stat.S_IFMT(self.mode))
 
 
 def in_container(environment: Mapping[str, str]) -> bool:
-    marks = ("/.dockerenv", "/run/.containerenv")
+    """Return whether this process runs in a container, going by the marks that engines leave."""
+    files = ("/.dockerenv", "/run/.containerenv")
     variables = ("KUBERNETES_SERVICE_HOST", "container", "APPTAINER_CONTAINER")
-    return any(map(os.path.lexists, marks)) or any(name in environment for name in variables)
+    return any(map(os.path.lexists, files)) or any(name in environment for name in variables)
 
 
 class HostFiles:
-    """Asks the system about each path once, so that `changed` can tell when to look again.
+    """A view of the host's files, in which symlinks resolve as on the host, with `root` as `/`.
 
-    Symlinks are followed as the host would, with `root` for its `/`. If `root` may not be the
-    host's at all, as in a container, what is absent is only unseen.
+    Every lookup is cached, and `changed` tells when the view is out of date.
+
+    Pass `is_host=False` if `root` may be a container's own. No path is then reported as absent.
+    `mounted_alone` is the name of any directory that is often mounted without the rest of its
+    parent. Its presence shows nothing about the parent, and it is taken to be complete itself.
     """
 
-    def __init__(self, root: Path, *, certain: bool = True) -> None:
-        self._certain = certain
+    def __init__(self, root: Path, *, is_host: bool = True, mounted_alone: str | None = None):
         self._root = str(root).rstrip("/")
-        self._answers: dict[tuple[Callable[[str], Any], str], Any] = {}
+        self._is_host = is_host
+        self._mounted_alone = mounted_alone
+        self._cache: dict[tuple[Callable[..., Any], tuple[Any, ...]], Any] = {}
 
     def changed(self) -> bool:
-        return any(ask(path) != answer for (ask, path), answer in self._answers.items())
+        """Return whether any lookup that was made would now give another result."""
+        return any(lookup(*args) != result for (lookup, args), result in self._cache.items())
 
     def look(self, path: str, *, follow: bool = True) -> FileStat | PathStatus:
-        real = self._resolve(path, follow)
-        found = self._ask(_lstat, self._root + real)
-        return (
-            PathStatus.UNSEEN
-            if found is PathStatus.ABSENT and not self._would_show(real)
-            else found
-        )
+        """Return what `stat` gives for a host path, or what `lstat` gives if `follow` is false."""
+        resolved = self._resolve(path, follow)
+        found = self._cached(_lstat, self._root + resolved)
+        if found is PathStatus.ABSENT and not self._is_mounted(resolved):
+            return PathStatus.UNSEEN
+        return found
 
     def locate(self, path: str) -> str:
-        """Where the host's path is from here."""
+        """Return the path by which this process can open a host path."""
         return self._root + self._resolve(path, follow=True)
 
     def names_in(self, directory: str) -> list[str] | PathStatus:
+        """Return the sorted names in a directory, or the reason why it cannot be listed."""
         if isinstance(found := self.look(directory), PathStatus):
             return found
-        return self._ask(_listdir, self.locate(directory))
+        return self._cached(_listdir, self.locate(directory))
 
     def read(self, path: str) -> bytes:
         """Return a file's bytes, as `read_file` does. Raises OSError."""
         return read_file(self.locate(path))
 
-    def _ask(self, ask: Callable[[str], T], path: str) -> T:
-        if (ask, path) not in self._answers:
-            self._answers[ask, path] = ask(path)
-        answer: T = self._answers[ask, path]
-        return answer
+    def _cached(self, lookup: Callable[..., T], *args: Any) -> T:
+        if (lookup, args) not in self._cache:
+            self._cache[lookup, args] = lookup(*args)
+        result: T = self._cache[lookup, args]
+        return result
 
     def _resolve(self, path: str, follow: bool) -> str:
-        done, pending, links = "", path.split("/")[::-1], 0
+        """Return the host path with its symlinks and `..` resolved, staying inside the root."""
+        resolved, pending, links = "", path.split("/")[::-1], 0
         while pending:
             part = pending.pop()
             if part == "..":
-                done = done.rpartition("/")[0]
+                resolved = resolved.rpartition("/")[0]
             elif part not in ("", "."):
-                step = f"{done}/{part}"
-                found = self._ask(_lstat, self._root + step)
+                step = f"{resolved}/{part}"
+                found = self._cached(_lstat, self._root + step)
                 if isinstance(found, PathStatus):
                     return "/".join([step, *reversed(pending)])
                 if not (stat.S_ISLNK(found.mode) and (pending or follow)):
-                    done = step
+                    resolved = step
                     continue
-                if (links := links + 1) > MAX_LINKS:
-                    return f"{step}/."  # The system will refuse it, as it is a loop there too.
-                target = self._ask(_readlink, self._root + step)
+                if (links := links + 1) > MAX_SYMLINKS:
+                    return f"{step}/."  # The "." makes even lstat follow the loop, and fail.
+                target = self._cached(_readlink, self._root + step)
                 pending += target.split("/")[::-1]
-                done = "" if target.startswith("/") else done
-        return done or "/"
+                resolved = "" if target.startswith("/") else resolved
+        return resolved or "/"
 
-    def _would_show(self, path: str) -> bool:
-        """Whether the part of the host that holds this path is here at all."""
-        if not self._certain:
+    def _is_mounted(self, path: str) -> bool:
+        """Return whether the part of the host that would hold this path can be seen from here."""
+        if not self._is_host:
             return False
         parent = path.rpartition("/")[0]
-        if parent.endswith("/cdi") and isinstance(self.look(parent), FileStat):
+        is_separate = parent.rpartition("/")[2] == self._mounted_alone
+        if is_separate and isinstance(self.look(parent), FileStat):
             return True
-        top = self._ask(_is_filled, f"{self._root}/{path.split('/')[1]}")
-        if top is not None:  # An empty /dev or /run is a mount that did not come along.
-            return top
-        return all(self._ask(_is_filled, f"{self._root}/{name}") for name in ("dev", "etc", "usr"))
+        # A mount of the host's / that is not recursive leaves /dev and /run empty.
+        if (filled := self._is_filled(path.split("/")[1])) is not None:
+            return filled
+        # A missing top-level directory is believed only if the root otherwise looks complete.
+        return all(map(self._is_filled, ("dev", "etc", "usr")))
+
+    def _is_filled(self, name: str) -> bool | None:
+        """Return whether a top-level directory is seen to have entries, or None if it is absent."""
+        return self._cached(_has_entries, f"{self._root}/{name}", self._mounted_alone)
+
+
+def _has_entries(directory: str, except_for: str | None) -> bool | None:
+    try:
+        with os.scandir(directory) as entries:
+            return any(entry.name != except_for for entry in entries)
+    except (OSError, ValueError) as error:
+        return None if _status_after(error) is PathStatus.ABSENT else False
 
 
 def _lstat(path: str) -> FileStat | PathStatus:
     try:
         found = os.lstat(path)
     except (OSError, ValueError) as error:
-        return _lack(error)
+        return _status_after(error)
     if stat.S_ISREG(found.st_mode):
         stamp = (found.st_ino, found.st_mtime_ns, found.st_ctime_ns)
         return FileStat(found.st_mode, size=found.st_size, stamp=stamp)
@@ -131,28 +163,18 @@ def _listdir(path: str) -> list[str] | PathStatus:
     try:
         return sorted(os.listdir(path), key=os.fsencode)  # noqa: PTH208
     except OSError as error:
-        return _lack(error)
+        return _status_after(error)
 
 
 def _readlink(path: str) -> str:
     try:
         return os.readlink(path)  # noqa: PTH115
-    except OSError:  # Replaced just now, which `changed` is about to notice.
+    except OSError:  # The link was replaced just now, which `changed` will notice.
         return ""
 
 
-def _is_filled(directory: str) -> bool | None:
-    try:
-        with os.scandir(directory) as entries:
-            return any(entry.name != "cdi" for entry in entries)  # That is often mounted alone.
-    except (OSError, ValueError) as error:
-        return None if _lack(error) is PathStatus.ABSENT else False
-
-
-def _lack(error: Exception) -> PathStatus:
-    absent = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
-    return (
-        PathStatus.UNSEEN
-        if isinstance(error, OSError) and error.errno not in absent
-        else PathStatus.ABSENT
-    )
+def _status_after(error: OSError | ValueError) -> PathStatus:
+    """Return what a failed lookup shows. A ValueError means that no file can have such a path."""
+    if isinstance(error, OSError) and error.errno not in _ABSENT_ERRNOS:
+        return PathStatus.UNSEEN
+    return PathStatus.ABSENT
