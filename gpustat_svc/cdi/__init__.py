@@ -1,12 +1,13 @@
 """The Container Device Interface: what a runtime would make of this node's specs, and why it fails.
 
-    file ─► go_yaml ─► decode ─► validation ─► registry ─► mapping ─► state ─► GetConfig
-                                                           (hidden      └─► preview ─► injection
-                                                           GPUs end here)
+`registry` finds the spec files, parses them into the classes of `spec`, and applies `validation`.
+`mapping` matches each CDI device to the GPUs behind it, and `state` drops the devices of hidden
+GPUs and runs the `checks` for GetConfig. `monitor` keeps that state up to date. For
+PreviewInjection, `preview` applies `injection` to a caller's `oci` config and runs the same checks.
 
-The reference is the Go library that runtimes embed, at version 1.1.0, quirks included. `checks`
-judges containers, whether a spec implies them or a caller brings one.
+The code follows version 1.1.0 of the Go library that runtimes embed, including its quirks:
+https://github.com/cncf-tags/container-device-interface/tree/v1.1.0
 """
 
-# Here, so that the command line can offer them without loading the rest.
+# The names are here so that the command line can offer them without importing the whole package.
 RUNTIMES = ("runc", "crun", "runsc")

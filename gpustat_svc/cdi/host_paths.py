@@ -1,7 +1,8 @@
-"""What the host shows of a container's paths, taken once so that the checks need no I/O."""
+"""Looks up on the host the paths that a container refers to, so that the checks need no I/O."""
 
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpustat_svc.cdi import nvidia
@@ -9,45 +10,42 @@ from gpustat_svc.cdi.spec import Edits, Mount
 from gpustat_svc.common.files import decode
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 
-LIBRARY = "libnvidia-ml.so"
-SONAME = f"{LIBRARY}.1"
-DRIVER_VERSION = re.compile(r"(?<![0-9.])[0-9]{3}\.[0-9]{1,3}(?:\.[0-9]{1,3})?(?![0-9.])")
-
-# A mounted directory of such a name may bring libraries, in itself or in one of these.
-_LIBRARY_HOLDER = re.compile(r"lib(32|64)?|\w+-linux-gnu|usr|current|wsl|driver|[\w-]*nvidia")
+# A mounted directory with such a name may hold libraries, in one of the subdirectories below.
+_LIBRARY_DIR_NAME = re.compile(r"lib(32|64)?|\w+-linux-gnu|usr|current|wsl|driver|[\w-]*nvidia")
 _LIBRARY_SUBDIRS = ("", "/lib64", "/lib", "/lib/x86_64-linux-gnu", "/lib/aarch64-linux-gnu")
 
 
 @dataclass
 class HostPaths:
-    """A path that is in none of these was not looked at."""
+    """What the host has at the paths of some device nodes, mount sources and hook programs."""
 
     nodes: dict[str, FileStat | PathStatus] = field(default_factory=dict)
     sources: dict[str, FileStat | PathStatus] = field(default_factory=dict)
-    # For a mounted directory, the paths within it that are NVML under some name.
+    # Each mounted directory that was searched has the relative paths of its NVML files here.
     libraries: dict[str, list[str]] = field(default_factory=dict)
     absent_programs: set[str] = field(default_factory=set)
 
-    def gather(self, edits: Edits, host: HostFiles) -> None:
+    def look_up(self, edits: Edits, host: HostFiles) -> None:
+        """Add the paths that these edits refer to."""
         for node in edits.device_nodes:
-            if node.source not in self.nodes:
-                self.nodes[node.source] = host.look(node.source, follow=False)
-        for mount in filter(is_bind, edits.mounts):
-            source = mount.host_path
-            if source not in self.sources and source.startswith("/"):
-                self.sources[source] = host.look(source)
-        for source in (mount.host_path for mount in library_holders(edits)):
-            if isinstance(self.sources.get(source), FileStat):
-                self.libraries[source] = _libraries_in(source, host)
-        # Often only the host's libraries are mounted for us, and none of its programs.
+            self.nodes.setdefault(node.source, host.look(node.source, follow=False))
+        for source in edits.bind_sources:
+            if source.startswith("/"):
+                self.sources.setdefault(source, host.look(source))
+        for source in (mount.host_path for mount in library_dir_mounts(edits)):
+            if isinstance(self.source(source), FileStat):
+                found = (p for sub in _LIBRARY_SUBDIRS for p in nvml_files(host, source + sub))
+                self.libraries[source] = [path.removeprefix(source) for path in found]
+        # A container often mounts the host's libraries but not its programs. A hook's program is
+        # therefore called absent only if a program that every host has can be seen.
         if edits.hooks and isinstance(host.look("/usr/bin/env"), FileStat):
-            paths = {hook.path for hook in edits.hooks if hook.hook_name != "startContainer"}
-            self.absent_programs |= {
-                p for p in paths if p[:1] == "/" and host.look(p) is PathStatus.ABSENT
-            }
+            for hook in edits.hooks:
+                is_host_path = hook.hook_name != "startContainer" and hook.path.startswith("/")
+                if is_host_path and host.look(hook.path) is PathStatus.ABSENT:
+                    self.absent_programs.add(hook.path)
 
-    def about(self, edits: Edits) -> "HostPaths":
-        """The part that concerns these edits."""
+    def subset(self, edits: Edits) -> "HostPaths":
+        """Return a copy with only the paths that these edits refer to."""
         nodes = {node.source for node in edits.device_nodes}
         sources = {mount.host_path for mount in edits.mounts}
         return HostPaths(
@@ -58,49 +56,43 @@ class HostPaths:
         )
 
     def node(self, path: str) -> FileStat | PathStatus:
+        """Return what is at a device node's host path, or UNSEEN if it was not looked up."""
         return self.nodes.get(path, PathStatus.UNSEEN)
 
     def source(self, path: str) -> FileStat | PathStatus:
+        """Return what is at a mount's source, or UNSEEN if it was not looked up."""
         return self.sources.get(path, PathStatus.UNSEEN)
 
 
-def is_bind(mount: Mount) -> bool:
-    return mount.type in ("", "bind", "none") or bool({"bind", "rbind"} & set(mount.options))
+def library_dir_mounts(container: Edits) -> list[Mount]:
+    """Return the mounts that may be directories of libraries, by name or by the loader's path."""
+    searched = set(ld_library_path(container)).union(*map(nvidia.ldcache_folders, container.hooks))
+
+    def may_hold_libraries(path: str) -> bool:
+        is_searched = any(path + subdir in searched for subdir in _LIBRARY_SUBDIRS)
+        return is_searched or bool(_LIBRARY_DIR_NAME.fullmatch(posixpath.basename(path)))
+
+    mounts = (mount for mount in container.mounts if mount.is_bind)
+    return [m for m in mounts if may_hold_libraries(posixpath.normpath(m.container_path))]
 
 
-def library_holders(container: Edits) -> list[Mount]:
-    """The mounts that may be directories of libraries, by their names or the loader's settings."""
-    searched = set(library_path(container)).union(*map(nvidia.folders, container.hooks))
-    holders = []
-    for mount in filter(is_bind, container.mounts):
-        inside = posixpath.normpath(mount.container_path)
-        is_searched = any(inside + below in searched for below in _LIBRARY_SUBDIRS)
-        if is_searched or _LIBRARY_HOLDER.fullmatch(posixpath.basename(inside)):
-            holders.append(mount)
-    return holders
-
-
-def library_path(container: Edits) -> list[str]:
-    entries = nvidia.value_of(container.env, "LD_LIBRARY_PATH").split(":")
+def ld_library_path(container: Edits) -> list[str]:
+    entries = nvidia.getenv(container, "LD_LIBRARY_PATH").split(":")
     return [posixpath.normpath(entry) for entry in entries if entry]
 
 
-def loaded_driver(host: HostFiles) -> str:
-    """The kernel module's version, for when NVML cannot tell it. Empty if unknown."""
+def nvml_files(files: HostFiles, directory: str) -> list[str]:
+    """Return the paths in a directory that are NVML under any of its names."""
+    if isinstance(names := files.names_in(directory), PathStatus):
+        return []
+    return [f"{directory}/{name}" for name in names if name.startswith(nvidia.NVML)]
+
+
+def kernel_module_version(host: HostFiles) -> str:
+    """Return the version of the loaded driver without asking NVML, or "" if it is unknown."""
     for path in ("/sys/module/nvidia/version", "/proc/driver/nvidia/version"):
-        try:
-            if isinstance(host.look(path), FileStat) and (
-                match := DRIVER_VERSION.search(decode(host.read(path)))
-            ):
-                return match[0]
-        except OSError:
-            continue
+        if isinstance(host.look(path), FileStat):
+            with suppress(OSError):
+                if match := nvidia.DRIVER_VERSION.search(decode(host.read(path))):
+                    return match[0]
     return ""
-
-
-def _libraries_in(directory: str, host: HostFiles) -> list[str]:
-    found = []
-    for below in _LIBRARY_SUBDIRS:
-        if not isinstance(names := host.names_in(directory + below), PathStatus):
-            found += [f"{below}/{name}" for name in names if name.startswith(LIBRARY)]
-    return found

@@ -1,22 +1,23 @@
-"""An OCI config.json, read as a Go runtime reads it and otherwise left as it is."""
+"""Reads an OCI config.json as a Go runtime does, and keeps the parts that it does not know."""
 
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.cdi.validation import HOOK_STAGES
 from gpustat_svc.errors import InputError
-from gpustat_svc.formats.limits import MAX_OCI_VALUES, MAX_DEPTH, TOO_DEEP
+from gpustat_svc.formats.keys import match_key
+from gpustat_svc.formats.limits import MAX_DEPTH, MAX_OCI_VALUES, TOO_DEEP
 from gpustat_svc.text import quoted
 
 Config = dict[str, Any]
 
-REQUEST_PREFIX = "cdi.k8s.io/"
+CDI_ANNOTATION_PREFIX = "cdi.k8s.io/"
 
-# The parts that are read or changed, with their keys as the specification spells them.
+# The schema covers only what this package reads or changes. `[x]` stands for a list of x.
 _HOOK = {"path": str, "args": [str], "env": [str]}
-_SHAPE = {
+_SCHEMA = {
     "ociVersion": str,
     "process": {"env": [str], "user": {"uid": int, "gid": int, "additionalGids": [int]}},
     "mounts": [{"destination": str, "source": str, "type": str, "options": [str]}],
@@ -33,14 +34,14 @@ _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", int: "a whole
 
 
 def parse(text: str) -> Config:
-    """Empty text is a blank config. Raises InputError."""
+    """Return the config in a JSON text, or a blank one if the text is empty. Raises InputError."""
     if not text:
         return {"ociVersion": "1.0.2"}
     if text.startswith("\ufeff"):
         raise InputError("it starts with a byte order mark (BOM), which runtimes reject")
     try:
         config = json.loads(
-            text, object_pairs_hook=_object, parse_float=_real, parse_constant=_real
+            text, object_pairs_hook=_object, parse_float=_float, parse_constant=_float
         )
     except json.JSONDecodeError as error:
         cause = error.msg.lower().removesuffix(" at")
@@ -54,8 +55,7 @@ def parse(text: str) -> Config:
     except ValueError:
         raise InputError("a number is out of range") from None
     _check_size(config)
-    conformed: Config = _conform(config, _SHAPE, "")
-    return conformed
+    return cast(Config, _validate(config, _SCHEMA, ""))
 
 
 def dump(config: Config) -> str:
@@ -63,7 +63,7 @@ def dump(config: Config) -> str:
 
 
 def get(config: Config, *keys: str) -> Any:
-    """The value at a path, or None. To Go, a null is the same as an absent key."""
+    """Return the value under nested keys, or None. Go treats a null like an absent key."""
     value: Any = config
     for key in keys:
         value = (value or {}).get(key)
@@ -71,18 +71,18 @@ def get(config: Config, *keys: str) -> Any:
 
 
 def ensure(config: Config, *keys: str, empty: Any) -> Any:
-    """The value at a path, made `empty` if there is none."""
+    """Return the value under nested keys, after setting it to `empty` if there is none."""
     parent = ensure(config, *keys[:-1], empty={}) if keys[1:] else config
     if parent.get(keys[-1]) is None:
         parent[keys[-1]] = empty
     return parent[keys[-1]]
 
 
-def requests(config: Config) -> list[str]:
-    """The CDI devices that its annotations ask for. Runtimes trim no spaces from these."""
+def requested_devices(config: Config) -> list[str]:
+    """Return the CDI devices that annotations ask for. Like runtimes, this trims no spaces."""
     names = []
     for key, value in (config.get("annotations") or {}).items():
-        if key.startswith(REQUEST_PREFIX):
+        if key.startswith(CDI_ANNOTATION_PREFIX):
             if not isinstance(value, str):
                 raise InputError(f"the annotation {quoted(key)} must be a string")
             names += value.split(",")
@@ -90,7 +90,7 @@ def requests(config: Config) -> list[str]:
 
 
 def contents(config: Config) -> Edits:
-    """What the container has, in the terms that the checks use."""
+    """Return the container's variables, device nodes, mounts and hooks, for the checks."""
     nodes = [
         DeviceNode(
             path=node.get("path") or "",
@@ -121,46 +121,44 @@ def contents(config: Config) -> Edits:
 def _object(pairs: list[tuple[str, Any]]) -> Config:
     result: Config = {}
     for key, value in pairs:
-        # Go merges repeated objects and lists in ways that no author can have meant.
+        # Go would merge a repeated object or list with the first, which is surely a mistake.
         if key in result and isinstance(value, dict | list):
             raise InputError(f"the key {quoted(key)} is given twice")
         result[key] = value
     return result
 
 
-def _real(text: str) -> float:
+def _float(text: str) -> float:
+    """Return a finite number. Python would accept NaN and Infinity, which Go refuses."""
     if not math.isfinite(value := float(text)):
         raise ValueError(text)
     return value
 
 
 def _check_size(config: Any) -> None:
+    """Raise InputError if the config is too deep or has too many values."""
     level, count = [config], 0
     for _ in range(MAX_DEPTH + 1):
         if (count := count + len(level)) > MAX_OCI_VALUES:
-            raise InputError(f"it passes the limit of {MAX_OCI_VALUES:,} values")
+            raise InputError(f"it is over the limit of {MAX_OCI_VALUES:,} values")
         if not (level := [value for value in level if isinstance(value, dict | list)]):
             return
         level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
     raise InputError(TOO_DEEP)
 
 
-def _conform(value: Any, shape: Any, path: str) -> Any:
-    """Check the types, and respell known keys: Go takes them in any case."""
-    kind = shape if isinstance(shape, type) else type(shape)
-    fits = type(value) is kind
-    if not fits:
+def _validate(value: Any, schema: Any, path: str) -> Any:
+    """Return the value with known keys in their proper case. Raises InputError on a wrong type."""
+    kind: Any = schema if isinstance(schema, type) else type(schema)
+    if type(value) is not kind:
         raise InputError(f"{path or 'the config'} must be {_TYPE_NAMES[kind]}")
-    if isinstance(shape, list):
-        return [_conform(item, shape[0], f"{path}[{at}]") for at, item in enumerate(value)]
-    if not isinstance(shape, dict):
+    if isinstance(schema, list):
+        return [_validate(item, schema[0], f"{path}[{at}]") for at, item in enumerate(value)]
+    if not isinstance(schema, dict):
         return value
-    spellings = {key.lower(): key for key in shape}
     pairs = []
     for written, item in value.items():
-        key = spellings.get(written.lower(), written)
-        known = key in shape and item is not None
-        pairs.append(
-            (key, _conform(item, shape[key], f"{path}.{key}".lstrip(".")) if known else item)
-        )
+        if (key := match_key(written, schema)) and item is not None:
+            item = _validate(item, schema[key], f"{path}.{key}".lstrip("."))
+        pairs.append((key or written, item))
     return _object(pairs)

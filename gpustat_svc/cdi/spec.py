@@ -1,4 +1,7 @@
-"""A CDI spec. Each field is its key in the file, with the underscores left out."""
+"""The contents of a CDI spec. Each field is read from the key that has its name in camelCase.
+
+The format is defined in https://github.com/cncf-tags/container-device-interface/blob/v1.1.0/SPEC.md
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +11,15 @@ from gpustat_svc.formats.limits import Uint32
 
 @dataclass(frozen=True, kw_only=True)
 class Located:
+    """A part of a spec that knows its line in the file, for error messages."""
+
     line: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceNode(Located):
+    """A device node to make in the container, at `path`."""
+
     path: str = ""
     host_path: str = ""
     type: str = ""
@@ -25,24 +32,34 @@ class DeviceNode(Located):
 
     @property
     def source(self) -> str:
+        """The node's path on the host."""
         return self.host_path or self.path
 
     @property
     def has_numbers(self) -> bool:
-        """Whether it needs none from the host. A pipe has none to need."""
+        """Whether the runtime needs no major and minor from the host. A pipe never does."""
         return bool(self.major) or self.type == "p"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mount(Located):
+    """A mount to add to the container."""
+
     host_path: str = ""
     container_path: str = ""
     options: tuple[str, ...] = ()
     type: str = ""
 
+    @property
+    def is_bind(self) -> bool:
+        """Whether `host_path` is a real path, unlike the source of a tmpfs mount, for example."""
+        return self.type in ("", "bind", "none") or bool({"bind", "rbind"} & set(self.options))
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpecHook(Located):
+    """A program for the runtime to run at the stage that `hook_name` names."""
+
     hook_name: str = ""
     path: str = ""
     args: tuple[str, ...] = ()
@@ -52,12 +69,16 @@ class SpecHook(Located):
 
 @dataclass(frozen=True, kw_only=True)
 class NetDevice(Located):
+    """A network interface to move from the host into the container."""
+
     host_interface_name: str = ""
     name: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class IntelRdt(Located):
+    """The container's cache and memory bandwidth settings, under Intel RDT."""
+
     clos_id: str = ""
     l3_cache_schema: str = ""
     mem_bw_schema: str = ""
@@ -67,7 +88,7 @@ class IntelRdt(Located):
 
 @dataclass(frozen=True, kw_only=True)
 class Edits(Located):
-    """Changes to a container. The checks also use it for all that a container has."""
+    """Changes to a container. The checks also use this class for a container's whole contents."""
 
     env: tuple[str, ...] = ()
     device_nodes: tuple[DeviceNode, ...] = ()
@@ -76,6 +97,11 @@ class Edits(Located):
     mounts: tuple[Mount, ...] = ()
     intel_rdt: IntelRdt | None = None
     additional_gids: tuple[Uint32, ...] = ()
+
+    @property
+    def bind_sources(self) -> list[str]:
+        """The host paths that are bind-mounted."""
+        return [mount.host_path for mount in self.mounts if mount.is_bind]
 
     def __add__(self, later: "Edits") -> "Edits":
         return Edits(
@@ -91,17 +117,22 @@ class Edits(Located):
 
 @dataclass(frozen=True, kw_only=True)
 class SpecDevice(Located):
+    """A device that a spec offers, with the edits that only this device needs."""
+
     name: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
     container_edits: Edits = Edits()
 
     @property
-    def sources(self) -> frozenset[str]:
+    def node_sources(self) -> frozenset[str]:
+        """The host paths of the device's own nodes."""
         return frozenset(node.source for node in self.container_edits.device_nodes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec(Located):
+    """A whole spec file. Its own `container_edits` are shared by all its devices."""
+
     cdi_version: str = ""
     kind: str = ""
     annotations: dict[str, str] = field(default_factory=dict)
@@ -110,12 +141,18 @@ class Spec(Located):
 
     @property
     def all_edits(self) -> list[Edits]:
+        """The shared edits, followed by those of each device."""
         return [self.container_edits, *(device.container_edits for device in self.devices)]
 
+    @property
+    def annotation_keys(self) -> list[str]:
+        """The keys of the spec's own annotations and of its devices'."""
+        return [*self.annotations, *(key for device in self.devices for key in device.annotations)]
+
     @cached_property
-    def names_by_sources(self) -> dict[frozenset[str], list[str]]:
-        """Devices with the same nodes are one device under several names."""
+    def names_by_node_sources(self) -> dict[frozenset[str], list[str]]:
+        """The names of the devices with each set of nodes, which are aliases of one another."""
         names: dict[frozenset[str], list[str]] = {}
         for device in self.devices:
-            names.setdefault(device.sources, []).append(device.name)
+            names.setdefault(device.node_sources, []).append(device.name)
         return names

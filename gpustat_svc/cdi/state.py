@@ -1,15 +1,16 @@
-"""The node's CDI state at one moment. Taking it reads files; asking it things does not."""
+"""The node's CDI state at one moment, and the report on it that GetConfig returns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from gpustat_svc.cdi import checks, nvidia, validation
-from gpustat_svc.cdi.advice import GENERATE, ranked
+from gpustat_svc.cdi.advice import GENERATE_COMMAND
 from gpustat_svc.cdi.checks import own_container, specs
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.host_paths import HostPaths, loaded_driver
-from gpustat_svc.cdi.mapping import UUID, Inventory, is_visible, match_devices
+from gpustat_svc.cdi.host_paths import HostPaths, kernel_module_version
+from gpustat_svc.cdi.mapping import UUID, Inventory, devices_behind, is_visible
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import Edits
@@ -22,42 +23,41 @@ from gpustat_svc.v1.finding_pb2 import Finding
 
 
 class CdiState:
+    """The specs, the visible CDI devices, and what the host has at the paths that they name.
+
+    Only the constructor reads files. `own_files` are the files of this process's container, and
+    are given only if NVML failed to load there.
+    """
+
     def __init__(
-        self,
-        directories: Sequence[str],
-        registry: Registry,
-        inventory: Inventory,
-        host: HostFiles,
-        container: HostFiles | None,
+        self, registry: Registry, inventory: Inventory, host: HostFiles, own_files: HostFiles | None
     ) -> None:
-        self.directories = directories
         self.registry = registry
         self.inventory = inventory
-        self.driver_version = inventory.driver_version or loaded_driver(host)
+        self.driver_version = inventory.driver_version or kernel_module_version(host)
         self.devices = {n: d for n, d in registry.devices.items() if is_visible(d, inventory)}
         self.uuids = {
-            name: [unit.uuid for unit in match_devices(definition, inventory).devices]
+            name: [device.uuid for device in devices_behind(definition, inventory)]
             for name, definition in self.devices.items()
         }
-        self._own_libraries = own_container.find_libraries(container) if container else None
-        # By spec: the container that each of its devices would make, and all their parts as one.
-        self._containers: dict[str, dict[Edits, None]] = {}
+        self._own_libraries = own_container.find_libraries(own_files) if own_files else None
+        # Each spec's path maps to the container that each of its devices would make.
+        self._containers: dict[str, list[Edits]] = defaultdict(list)
         for definition in registry.devices.values():
-            self._containers.setdefault(definition.file.path, {})[self._shown_part(definition)] = (
-                None
-            )
-        self._parts = {path: _union(list(found)) for path, found in self._containers.items()}
+            self._containers[definition.file.path].append(self._checked_edits(definition))
+        self._unions = {path: _union(containers) for path, containers in self._containers.items()}
         self.host_paths = HostPaths()
-        for parts in self._parts.values():
-            self.host_paths.gather(parts, host)
+        for union in self._unions.values():
+            self.host_paths.look_up(union, host)
 
     @cached_property
     def default_report(self) -> Cdi:
-        """For runc and crun."""
+        """The report for runc and crun."""
         return self.report(ContainerRuntime())
 
     def report(self, runtime: ContainerRuntime) -> Cdi:
-        cdi = Cdi(spec_dirs=map(valid_unicode, self.directories))
+        """Return the specs, the visible devices, and the findings under this runtime."""
+        cdi = Cdi(spec_dirs=map(valid_unicode, self.registry.directories))
         for path, _priority, (spec, error, _denied) in self.registry.files:
             cdi.specs.add(
                 path=self.redact(path),
@@ -73,29 +73,30 @@ class CdiState:
         return cdi
 
     def redacted_findings(self, findings: Iterable[Finding]) -> list[Finding]:
-        """As callers get them."""
-        return ranked(
-            Finding(
-                code=finding.code,
-                severity=finding.severity,
-                subject=self.redact(finding.subject),
-                message=self.redact(finding.message),
-                fix=self.redact(finding.fix),
+        """Return findings as callers get them: redacted, distinct, and the most severe first."""
+        distinct = {}
+        for found in findings:
+            subject, message, fix = map(self.redact, (found.subject, found.message, found.fix))
+            distinct[found.code, subject, message] = Finding(
+                code=found.code, severity=found.severity, subject=subject, message=message, fix=fix
             )
-            for finding in findings
-        )
+        return sorted(distinct.values(), key=lambda finding: -finding.severity)
 
     def redact(self, text: str) -> str:
-        """Without UUIDs that may be of hidden GPUs: a path or a quoted fault can hold any."""
+        """Return the text without any UUID that may be a hidden GPU's.
+
+        File names and errors that quote a spec can hold any UUID.
+        """
         text = valid_unicode(text)
         if not self.inventory.has_hidden_gpus:
             return text
-        visible = {unit.uuid for unit in self.inventory.devices}
+        visible = {device.uuid for device in self.inventory.devices}
         return UUID.sub(lambda match: match[0] if match[0] in visible else "(a UUID)", text)
 
     def check_device_set(self, file: SpecFile) -> Iterator[Finding]:
-        shown = [definition for definition in self.devices.values() if definition.file is file]
-        return specs.check_device_set(file, shown, self.inventory)
+        """Yield a finding if a spec's visible devices no longer match the node's GPUs."""
+        visible = [definition for definition in self.devices.values() if definition.file is file]
+        return specs.check_device_set(file, visible, self.inventory)
 
     def _findings(self, runtime: ContainerRuntime) -> Iterator[Finding]:
         if self._own_libraries is not None:
@@ -104,33 +105,35 @@ class CdiState:
         yield from specs.check_conflicts(self.registry, self.inventory)
         for file in self.registry.files:
             yield from specs.check_file(file, self.registry)
-            if parts := self._parts.get(file.path):
-                context = CheckContext(
-                    file.path, parts, runtime, self.host_paths, self.driver_version
-                )
-                for container in self._containers[file.path]:
-                    yield from checks.of_container(replace(context, container=container))
-                yield from checks.of_parts(context)
+            if union := self._unions.get(path := file.path):
+                context = CheckContext(path, union, runtime, self.host_paths, self.driver_version)
+                for container in dict.fromkeys(self._containers[path]):
+                    yield from checks.check_container(replace(context, container=container))
+                yield from checks.check_entries(context)
                 yield from self.check_device_set(file)
         if not (self.registry.files or self.registry.findings):
-            places = " or ".join(self.directories)
-            fix = f"NVIDIA's own runtime needs none. For others, run {GENERATE}."
+            places = " or ".join(self.registry.directories)
+            fix = f"NVIDIA's own runtime needs none. For other runtimes, run {GENERATE_COMMAND}."
             yield note(Code.NO_SPECS, places, f"There is no CDI spec in {places}.", fix)
-        if not self.inventory.readable and any(map(nvidia.has_gpu, self._parts.values())):
-            message = "Not every GPU can be read, so the specs were not compared with them."
-            yield note(Code.NOT_CHECKED, "GPUs", message, "`gpustat-svc show` tells what is amiss.")
+        if not self.inventory.readable and any(map(nvidia.has_gpu, self._unions.values())):
+            message = "Not every GPU can be read, so the specs were not compared with the GPUs."
+            yield note(Code.NOT_CHECKED, "GPUs", message, "Run `gpustat-svc show` to see why.")
 
-    def _shown_part(self, definition: Definition) -> Edits:
-        """A hidden device's libraries are still checked: they are no GPU's in particular."""
+    def _checked_edits(self, definition: Definition) -> Edits:
+        """Return a device's edits, without the nodes of particular GPUs if the device is hidden.
+
+        The libraries and hooks of a hidden device are still checked, since all GPUs share them.
+        """
         edits = definition.edits
         if definition.name in self.devices:
             return edits
-        nodes = tuple(node for node in edits.device_nodes if not nvidia.is_per_gpu(node))
+        nodes = tuple(filter(nvidia.is_shared_node, edits.device_nodes))
         mounts = tuple(m for m in edits.mounts if nvidia.gpu_minor(nvidia.as_node(m)) is None)
         return replace(edits, device_nodes=nodes, mounts=mounts)
 
 
 def _union(containers: list[Edits]) -> Edits:
+    """Return every variable, node, mount and hook of these containers, each once."""
     return Edits(
         env=tuple(dict.fromkeys(entry for c in containers for entry in c.env)),
         device_nodes=tuple(dict.fromkeys(node for c in containers for node in c.device_nodes)),

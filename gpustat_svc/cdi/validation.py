@@ -1,4 +1,4 @@
-"""Which specs the Go library loads. It stops at the first fault, and so does `faults`' caller."""
+"""Decides whether the Go library would load a spec, and whether the spec follows CDI's rules."""
 
 import re
 from collections.abc import Iterator
@@ -24,35 +24,37 @@ _ANNOTATION = re.compile(
 
 
 def minimum_version(spec: Spec) -> tuple[str, str]:
-    """The oldest version that has all that the spec uses, and what needs it."""
-    return next(_needs(spec, spec.all_edits), (VERSIONS[0], ""))
+    """Return the oldest version with every feature that the spec uses, and the newest feature."""
+    return _required_version(spec, spec.all_edits)
 
 
 def load_errors(spec: Spec) -> Iterator[str]:
+    """Yield the reasons why the library would refuse the spec, in the order that it checks them."""
     version = spec.cdi_version.removeprefix("v")
     if version not in VERSIONS:
         known = ", ".join(VERSIONS)
         yield f"invalid version {quoted(spec.cdi_version)}: cdiVersion must be one of {known}"
         return
-    # The library's loops see only the last device's mounts and nodes.
-    needed, why = next(_needs(spec, spec.all_edits[:1] + spec.all_edits[-1:]), (version, ""))
+    # The library's version check misses the mounts and nodes of every device but the last:
+    # https://github.com/cncf-tags/container-device-interface/blob/v1.1.0/specs-go/version.go
+    needed, feature = _required_version(spec, [spec.container_edits, spec.all_edits[-1]])
     if VERSIONS.index(version) < VERSIONS.index(needed):
-        yield f"cdiVersion is {version}, but {why} needs at least {needed}"
+        yield f"cdiVersion is {version}, but {feature} needs at least {needed}"
     vendor, _, device_class = spec.kind.partition("/")
     if not (_KIND_PART.fullmatch(vendor) and _KIND_PART.fullmatch(device_class)):
         yield (
             f"kind {quoted(spec.kind)} is not vendor/class, as in nvidia.com/gpu: each half starts "
             "with a letter, ends with a letter or digit, and has at least two characters"
         )
-    yield from _edit_faults(spec.container_edits)
+    yield from _edit_errors(spec.container_edits)
     lines: dict[str, int] = {}
     for device in spec.devices:
         name = quoted(device.name)
         if not _DEVICE_NAME.fullmatch(device.name):
-            yield _at(device, f"the name {name} is not letters and digits, with _-.: only between")
+            yield _at(device, f"the name {name} must be letters and digits, with _-.: only inside")
         if device.container_edits == Edits():
             yield _at(device, "this device has no containerEdits")
-        yield from _edit_faults(device.container_edits)
+        yield from _edit_errors(device.container_edits)
         if device.name in lines:
             yield _at(device, f"this device has the name of the one on line {lines[device.name]}")
         lines[device.name] = device.line
@@ -61,17 +63,16 @@ def load_errors(spec: Spec) -> Iterator[str]:
 
 
 def conformance_errors(spec: Spec) -> Iterator[str]:
-    """What CDI's specification forbids, but the library lets pass."""
+    """Yield what CDI's specification forbids in a spec that the library loads anyway."""
     vendor, _, device_class = spec.kind.partition("/")
     if len(vendor) > 253 or len(device_class) > 63:
-        yield "kind is longer than 253 characters of vendor or 63 of class"
-    needed, why = minimum_version(spec)
+        yield "kind has a vendor of over 253 characters or a class of over 63"
+    needed, feature = minimum_version(spec)
     if VERSIONS.index(needed) > VERSIONS.index(spec.cdi_version.removeprefix("v")):
-        yield f"{why} needs cdiVersion {needed}, as newer runtimes insist"
-    for annotations in (spec.annotations, *(device.annotations for device in spec.devices)):
-        for key in annotations:
-            if not _ANNOTATION.fullmatch(key.lower()):
-                yield f"the annotation key {quoted(key)} is not a Kubernetes-style name"
+        yield f"{feature} needs cdiVersion {needed}, which newer runtimes enforce"
+    for key in spec.annotation_keys:
+        if not _ANNOTATION.fullmatch(key.lower()):
+            yield f"the annotation key {quoted(key)} is not a Kubernetes-style name"
     for hook in (hook for edits in spec.all_edits for hook in edits.hooks):
         if not hook.path.startswith("/"):
             yield _at(hook, f"the hook's path {quoted(hook.path)} is not absolute")
@@ -79,46 +80,42 @@ def conformance_errors(spec: Spec) -> Iterator[str]:
             yield _at(hook, "the hook's timeout is not above zero")
 
 
-def _needs(spec: Spec, searched: list[Edits]) -> Iterator[tuple[str, str]]:
-    """Newest first. Only `searched` are looked at for mounts and nodes."""
+def _required_version(spec: Spec, searched: list[Edits]) -> tuple[str, str]:
+    """Return what `minimum_version` does, but count only the mounts and nodes in `searched`."""
     rdts = [edits.intel_rdt for edits in spec.all_edits if edits.intel_rdt]
-    if any(edits.net_devices for edits in spec.all_edits):
-        yield "1.1.0", "netDevices"
-    if any(rdt.schemata is not None or rdt.enable_monitoring for rdt in rdts):
-        yield "1.1.0", "intelRdt's schemata or enableMonitoring"
-    if rdts:
-        yield "0.7.0", "intelRdt"
-    if any(edits.additional_gids for edits in spec.all_edits):
-        yield "0.7.0", "additionalGids"
-    if spec.annotations or any(device.annotations for device in spec.devices):
-        yield "0.6.0", "an annotation"
-    if "." in spec.kind.partition("/")[2]:
-        yield "0.6.0", "a dot in the class"
-    if any(re.match("[0-9]", device.name) for device in spec.devices):
-        yield "0.5.0", "a device name that starts with a digit"
-    if any(node.host_path for edits in searched for node in edits.device_nodes):
-        yield "0.5.0", "a device node's hostPath"
-    if any(mount.type for edits in searched for mount in edits.mounts):
-        yield "0.4.0", "a mount's type"
+    nodes = (node for edits in searched for node in edits.device_nodes)
+    names = (device.name for device in spec.devices)
+    features = [
+        ("1.1.0", "netDevices", any(edits.net_devices for edits in spec.all_edits)),
+        ("1.1.0", "intelRdt's schemata", any(rdt.schemata is not None for rdt in rdts)),
+        ("1.1.0", "intelRdt's enableMonitoring", any(rdt.enable_monitoring for rdt in rdts)),
+        ("0.7.0", "intelRdt", bool(rdts)),
+        ("0.7.0", "additionalGids", any(edits.additional_gids for edits in spec.all_edits)),
+        ("0.6.0", "an annotation", bool(spec.annotation_keys)),
+        ("0.6.0", "a dot in the class", "." in spec.kind.partition("/")[2]),
+        ("0.5.0", "a name that starts with a digit", any(re.match("[0-9]", n) for n in names)),
+        ("0.5.0", "a device node's hostPath", any(node.host_path for node in nodes)),
+        ("0.4.0", "a mount's type", any(m.type for edits in searched for m in edits.mounts)),
+    ]
+    return next(((version, name) for version, name, used in features if used), (VERSIONS[0], ""))
 
 
-def _edit_faults(edits: Edits) -> Iterator[str]:
-    yield from _env_faults(edits, edits.env)
+def _edit_errors(edits: Edits) -> Iterator[str]:
+    yield from _env_errors(edits, edits.env)
     for node in edits.device_nodes:
         if not node.path:
             yield _at(node, "this device node has no path")
         if node.type not in ("", "b", "c", "u", "p"):
             yield _at(node, f"the type {quoted(node.type)} is not b, c, u or p")
         if node.permissions.strip("rwm"):
-            yield _at(node, f"the permissions {quoted(node.permissions)} are not drawn from rwm")
+            yield _at(node, f"the permissions {quoted(node.permissions)} may have only r, w and m")
     for hook in edits.hooks:
         if hook.hook_name not in HOOK_STAGES:
-            yield _at(
-                hook, f"hookName {quoted(hook.hook_name)} is none of {', '.join(HOOK_STAGES)}"
-            )
+            stages = ", ".join(HOOK_STAGES)
+            yield _at(hook, f"hookName {quoted(hook.hook_name)} is not one of {stages}")
         if not hook.path:
             yield _at(hook, "this hook has no path")
-        yield from _env_faults(hook, hook.env)
+        yield from _env_errors(hook, hook.env)
     for mount in edits.mounts:
         if not (mount.host_path and mount.container_path):
             yield _at(mount, "a mount needs both hostPath and containerPath")
@@ -134,11 +131,12 @@ def _edit_faults(edits: Edits) -> Iterator[str]:
         seen |= names
 
 
-def _env_faults(place: Located, env: tuple[str, ...]) -> Iterator[str]:
+def _env_errors(part: Located, env: tuple[str, ...]) -> Iterator[str]:
     for entry in env:
         if entry.find("=") <= 0:
-            yield _at(place, f"the env entry {quoted(entry)} is not NAME=value")
+            yield _at(part, f"the env entry {quoted(entry)} is not NAME=value")
 
 
-def _at(place: Located, fault: str) -> str:
-    return f"line {place.line}: {fault}"
+def _at(part: Located, error: str) -> str:
+    """Return the error with the line of the part that it is about."""
+    return f"line {part.line}: {error}"

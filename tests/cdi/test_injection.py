@@ -376,7 +376,7 @@ def test_any_config_is_refused_or_takes_an_injection(document):
     )
     try:
         config = oci.parse(json.dumps(document))
-        oci.requests(config)
+        oci.requested_devices(config)
     except InputError:
         return
     injection.apply(config, edits, lambda _path: PathStatus.UNSEEN)

@@ -148,7 +148,7 @@ def test_ways_to_save_the_same_spec(text):
             "from 0 to 4,294,967,295, not -1",
         ),
         (with_edits("{deviceNodes: [{path: /a, major: yes}]}"), "not true"),
-        (with_edits("{hooks: [{hookName: createcontainer, path: /a}]}"), "is none of prestart"),
+        (with_edits("{hooks: [{hookName: createcontainer, path: /a}]}"), "is not one of prestart"),
         (with_edits("{hooks: [{hookName: prestart}]}"), "this hook has no path"),
         (with_edits("{hooks: [{hookName: prestart, path: /a, env: [a]}]}"), "the env entry 'a'"),
         (with_edits("{intelRdt: {closID: a/b}}"), "closID 'a/b'"),

@@ -1,4 +1,4 @@
-"""Why a container cannot use its GPU. Each check is a plain function of a `CheckContext`."""
+"""Finds out why a container cannot use its GPU. The checks yield findings, and do no I/O."""
 
 from collections.abc import Iterator
 
@@ -7,18 +7,18 @@ from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.v1.finding_pb2 import Finding
 
 
-def of_container(context: CheckContext) -> Iterator[Finding]:
-    """The checks that need one container's whole contents."""
-    yield from library.check(context)
+def check_container(context: CheckContext) -> Iterator[Finding]:
+    """Run the checks that need the whole contents of exactly one container."""
+    yield from library.check_loadable(context)
     yield from paths.check_uvm(context)
 
 
-def of_parts(context: CheckContext) -> Iterator[Finding]:
-    """The checks that judge each node, mount or hook alone, so a whole spec can be one context."""
+def check_entries(context: CheckContext) -> Iterator[Finding]:
+    """Run the checks of single nodes, mounts and hooks, which can cover a whole spec at once."""
     yield from library.check_version(context)
     yield from paths.check_mounts(context)
     yield from paths.check_hooks(context)
     yield from paths.check_nodes(context)
-    yield from paths.check_seen(context)
+    yield from paths.check_unseen(context)
     if context.runtime.gvisor:
         yield from gvisor.check(context)

@@ -1,6 +1,8 @@
+"""The input of the container checks."""
+
 from dataclasses import dataclass
 
-from gpustat_svc.cdi.advice import HOW_TO_SEE
+from gpustat_svc.cdi.advice import MOUNT_HOST_ROOT
 from gpustat_svc.cdi.host_paths import HostPaths
 from gpustat_svc.cdi.runtime import ContainerRuntime
 from gpustat_svc.cdi.spec import DeviceNode, Edits
@@ -8,18 +10,19 @@ from gpustat_svc.cdi.spec import DeviceNode, Edits
 
 @dataclass(frozen=True)
 class CheckContext:
-    """A container, and all that is known of where it would run."""
+    """A container, and what is known of the runtime and the host that it would run on."""
 
-    subject: str  # What to call it in findings: a spec's path, or "the container".
+    subject: str  # Findings call the container by this: a spec's path, or "the container".
     container: Edits
     runtime: ContainerRuntime
     host_paths: HostPaths
-    driver_version: str  # Empty if unknown.
-    # What to do about paths that were not seen.
-    how_to_see: str = HOW_TO_SEE
-    # Nodes that a config has by their numbers alone. Their paths say nothing of the host's.
-    numbered: frozenset[DeviceNode] = frozenset()
+    driver_version: str  # It is empty if unknown.
+    # This is the fix to suggest for host paths that could not be seen.
+    unseen_fix: str = MOUNT_HOST_ROOT
+    # An OCI config gives these nodes by their numbers, so their paths on the host are unknown.
+    nodes_without_source: frozenset[DeviceNode] = frozenset()
 
     @property
     def host_nodes(self) -> list[DeviceNode]:
-        return [node for node in self.container.device_nodes if node not in self.numbered]
+        """The container's device nodes whose paths on the host are known."""
+        return [n for n in self.container.device_nodes if n not in self.nodes_without_source]

@@ -1,14 +1,11 @@
-"""Whether the host still has what a container's mounts and device nodes refer to."""
+"""Checks that the host still has what a container's mounts, hooks and device nodes refer to."""
 
 import posixpath
-import stat
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.advice import GENERATE, REGENERATE
+from gpustat_svc.cdi.advice import GENERATE_COMMAND, REGENERATE
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.host_paths import LIBRARY, is_bind
-from gpustat_svc.cdi.spec import DeviceNode
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note
 from gpustat_svc.hostfs.host import FileStat, PathStatus
@@ -19,101 +16,79 @@ _MAKE_NODES = "Run nvidia-smi and `nvidia-modprobe -u -c 0` on the host, to make
 
 
 def check_mounts(context: CheckContext) -> Iterator[Finding]:
-    sources = (mount.host_path for mount in context.container.mounts if is_bind(mount))
-    if gone := [path for path in sources if context.host_paths.source(path) is PathStatus.ABSENT]:
-        gone.sort(key=lambda path: LIBRARY not in path)
-        yield error(
-            Code.MOUNT_SOURCE_MISSING,
-            gone[0],
-            f"The host has no {short_list(gone)}, to mount as {context.subject} asks.",
-            f"Put it back, or start the driver's container. Otherwise, run {GENERATE}.",
-        )
-    for mount in context.container.mounts:
-        found = context.host_paths.source(mount.host_path)
-        named = posixpath.basename(mount.host_path).startswith(LIBRARY)
-        if named and isinstance(found, FileStat) and stat.S_ISDIR(found.mode):
-            yield error(
-                Code.MOUNT_SOURCE_MISSING,
-                mount.host_path,
-                f"On the host, {mount.host_path} is a directory, and not the library.",
-                "`docker -v` makes one of a missing source. Remove it, and reinstall the driver.",
-            )
+    sources = {path: context.host_paths.source(path) for path in context.container.bind_sources}
+    if missing := [path for path, found in sources.items() if found is PathStatus.ABSENT]:
+        missing.sort(key=lambda path: nvidia.NVML not in path)  # The message names NVML first.
+        message = f"The host has no {short_list(missing)}, which {context.subject} mounts."
+        fix = f"Put it back, or start the driver's container. Otherwise, run {GENERATE_COMMAND}."
+        yield error(Code.MOUNT_SOURCE_MISSING, missing[0], message, fix)
+    for path, found in sources.items():
+        is_nvml = posixpath.basename(path).startswith(nvidia.NVML)
+        if is_nvml and isinstance(found, FileStat) and found.is_directory:
+            message = f"On the host, {path} is a directory, and not the library."
+            fix = "Remove it and reinstall the driver. `docker -v` makes such directories."
+            yield error(Code.MOUNT_SOURCE_MISSING, path, message, fix)
 
 
 def check_hooks(context: CheckContext) -> Iterator[Finding]:
     running = (hook for hook in context.container.hooks if not context.runtime.why_skipped(hook))
-    if gone := [hook.path for hook in running if hook.path in context.host_paths.absent_programs]:
-        yield error(
-            Code.HOOK_MISSING,
-            gone[0],
-            f"The host has no {short_list(gone)}, to run as a hook of {context.subject}.",
-            f"Install it, or if it has moved, run {GENERATE}.",
-        )
+    if missing := [h.path for h in running if h.path in context.host_paths.absent_programs]:
+        message = f"The host has no {short_list(missing)}, which {context.subject} runs as a hook."
+        fix = f"Install it, or if it has moved, run {GENERATE_COMMAND}."
+        yield error(Code.HOOK_MISSING, missing[0], message, fix)
 
 
 def check_nodes(context: CheckContext) -> Iterator[Finding]:
-    gone, unusable = [], []
+    """Yield findings for nodes that the host lacks, or has with another type or other numbers."""
+    missing, wrong_type = [], []
     for node in dict.fromkeys(context.host_nodes):
         found = context.host_paths.node(node.source)
-        # With these, a runtime makes the node without a look at the host.
-        self_sufficient = node.type and node.has_numbers
-        if found is PathStatus.ABSENT:
-            if not self_sufficient or node.path.startswith("/dev/nvidia"):
-                gone.append(node.source)
-        elif isinstance(found, FileStat):
-            if not self_sufficient and (
-                not found.node_type or node.type not in ("", found.node_type)
-            ):
-                unusable.append(node.source)
-            elif _is_stale(node, found):
-                yield error(
-                    Code.DEVICE_NUMBER_STALE,
-                    node.source,
-                    f"{node.source} is {node.major}:{node.minor} in {context.subject}, but "
-                    f"{found.major}:{found.minor} on the host: a different device.",
-                    f"They can change at each boot, so keep specs out of /etc. {REGENERATE}.",
-                )
-    if gone:
-        message = f"The host has no {short_list(gone)}, which {context.subject} needs."
-        yield error(
-            Code.DEVICE_NODE_MISSING, gone[0], message, f"{_MAKE_NODES} Otherwise, run {GENERATE}."
-        )
-    if unusable:
-        yield error(
-            Code.DEVICE_NODE_MISSING,
-            unusable[0],
-            f"On the host, {short_list(unusable)} is not the kind of device node that {context.subject} "
-            "needs. Runtimes follow no symlink there.",
-            f"Remove what stands in its place. {_MAKE_NODES}",
-        )
-
-
-def check_seen(context: CheckContext) -> Iterator[Finding]:
-    container, host_paths = context.container, context.host_paths
-    nodes = [n.source for n in context.host_nodes if host_paths.node(n.source) is PathStatus.UNSEEN]
-    sources = [mount.host_path for mount in container.mounts if is_bind(mount)]
-    if unseen := nodes + [path for path in sources if host_paths.source(path) is PathStatus.UNSEEN]:
+        # Given a node's type and numbers, a runtime makes it without looking at the host.
+        needs_host = not (node.type and node.has_numbers)
+        if found is PathStatus.ABSENT and (needs_host or node.path.startswith("/dev/nvidia")):
+            missing.append(node.source)
+        if not isinstance(found, FileStat):
+            continue
+        if needs_host and not (found.node_type and node.type in ("", found.node_type)):
+            wrong_type.append(node.source)
+        elif node.major and found.major and (node.major, node.minor) != (found.major, found.minor):
+            message = (
+                f"{node.source} is {node.major}:{node.minor} in {context.subject}, but "
+                f"{found.major}:{found.minor} on the host, so the container gets another device."
+            )
+            fix = f"The numbers can change at each boot, so keep specs out of /etc. {REGENERATE}"
+            yield error(Code.DEVICE_NUMBER_STALE, node.source, message, fix)
+    if missing:
+        message = f"The host has no {short_list(missing)}, which {context.subject} needs."
+        fix = f"{_MAKE_NODES} Otherwise, run {GENERATE_COMMAND}."
+        yield error(Code.DEVICE_NODE_MISSING, missing[0], message, fix)
+    if wrong_type:
         message = (
-            f"Not seen on the host, and so not checked for {context.subject}: {short_list(unseen)}."
+            f"On the host, {short_list(wrong_type)} is not the kind of device node that "
+            f"{context.subject} needs. Runtimes do not follow a symlink to a node."
         )
-        yield note(Code.NOT_CHECKED, context.subject, message, context.how_to_see)
+        fix = f"Remove what is at that path. {_MAKE_NODES}"
+        yield error(Code.DEVICE_NODE_MISSING, wrong_type[0], message, fix)
+
+
+def check_unseen(context: CheckContext) -> Iterator[Finding]:
+    """Yield a note on the paths that the other checks skipped because they could not be seen."""
+    host, sources = context.host_paths, context.container.bind_sources
+    unseen = [n.source for n in context.host_nodes if host.node(n.source) is PathStatus.UNSEEN]
+    unseen += [path for path in sources if host.source(path) is PathStatus.UNSEEN]
+    if unseen:
+        message = f"The host's {short_list(unseen)} could not be seen to check {context.subject}."
+        yield note(Code.NOT_CHECKED, context.subject, message, context.unseen_fix)
 
 
 def check_uvm(context: CheckContext) -> Iterator[Finding]:
-    container = context.container
-    if not nvidia.has_node(container, nvidia.CONTROL) or nvidia.has_node(container, nvidia.UVM):
+    """Yield an error if a container with a GPU lacks /dev/nvidia-uvm, which CUDA needs."""
+    container, uvm = context.container, nvidia.UVM_NODE
+    if not nvidia.has_node(container, nvidia.CONTROL_NODE) or nvidia.has_node(container, uvm):
         return
-    mounted = any(m.container_path == "/dev" and is_bind(m) for m in container.mounts)
-    needs_none = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL)
-    if not (mounted or needs_none or context.runtime.legacy_request(container)):
-        yield error(
-            Code.UVM_NOT_IN_SPEC,
-            context.subject,
-            f"There is no {nvidia.UVM} in {context.subject}, so NVML can work, but not CUDA.",
-            f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}.",
-        )
-
-
-def _is_stale(node: DeviceNode, found: FileStat) -> bool:
-    recorded = (node.major, node.minor)
-    return bool(node.major and found.major) and recorded != (found.major, found.minor)
+    mounts_dev = any(mount.container_path == "/dev" and mount.is_bind for mount in container.mounts)
+    needs_no_uvm = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL_NODE)
+    if not (mounts_dev or needs_no_uvm or context.runtime.legacy_request(container)):
+        message = f"There is no {uvm} in {context.subject}, so NVML can work, but CUDA cannot."
+        fix = f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}"
+        yield error(Code.UVM_NOT_IN_SPEC, context.subject, message, fix)
