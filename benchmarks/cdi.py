@@ -1,4 +1,4 @@
-"""What CDI specs cost."""
+"""Measures the time to load a CDI spec, to refuse a hostile one, and to notice a change."""
 
 import json
 import time
@@ -16,8 +16,8 @@ from tests.cdi.host import LIB, mount
 from tests.harness import eventually
 
 SPEC_BYTES = 150_000
-# Each is as large as a file may be, or would be far larger.
-HOSTILE = {
+# The first two are as large as a file may be. The third would expand to far more.
+HOSTILE_SPECS = {
     "8 MiB of values": b"[" + b"a," * ((4 << 20) - 1) + b"]",
     "8 MiB of nesting": b"- " * (4 << 20),
     "aliases": b"a0: &a0 x\n"
@@ -33,8 +33,8 @@ def specs(rig: Rig) -> Iterator[Figure]:
         milliseconds = 1000 * latency(partial(parse, text.encode()), ROUNDS)
         yield Figure(f"Loading a {len(text) // 1000} kB spec in {name}", milliseconds, " ms", 200)
 
-    times = {name: latency(partial(parse, data), 1) for name, data in HOSTILE.items()}
-    assert all("limit" in parse(data).error for data in HOSTILE.values())
+    times = {name: latency(partial(parse, data), 1) for name, data in HOSTILE_SPECS.items()}
+    assert all("limit" in parse(data).error for data in HOSTILE_SPECS.values())
     worst = max(times, key=times.__getitem__)
     yield Figure("Refusing the worst of three hostile specs", times[worst], " s", 2, detail=worst)
 
@@ -45,9 +45,9 @@ def specs(rig: Rig) -> Iterator[Figure]:
     for number in range(ROUNDS):
         spec["kind"] = f"example.com/gpu{number}"
         (directory / "spec.yaml").write_text(yaml.safe_dump(spec))
-        began = time.monotonic()
+        started = time.monotonic()
         eventually(lambda: [s.kind for s in client.config().cdi.specs] == [spec["kind"]])
-        delays.append(time.monotonic() - began)
+        delays.append(time.monotonic() - started)
     detail = f"GetConfig then takes {1000 * latency(client.config, 200):.2f} ms"
     yield Figure("A change to that spec shows in GetConfig", max(delays), " s", 2, detail=detail)
 

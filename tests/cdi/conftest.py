@@ -10,7 +10,7 @@ def host(machine):
 
 
 @pytest.fixture
-def local(machine):
+def run_local(machine):
     """Runs `doctor` or `inject` on the machine. Keyword arguments are environment variables."""
 
     def command(*arguments, **variables):

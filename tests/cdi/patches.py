@@ -8,6 +8,8 @@ from gpustat_svc.hostfs.host import HostFiles
 
 
 def log_each_parse():
+    """Print the thread of each parse, and look for changes often so that the test waits less."""
+    monitor.POLL_INTERVAL_SECONDS = 0.05
     parse = registry.parse
 
     def logging_parse(data):

@@ -1,4 +1,7 @@
-"""Each way in which a node's CDI goes wrong, and what `doctor` says of it."""
+"""The findings for each way in which a node's CDI setup can be wrong.
+
+The tables run in this process. Tests that use the `doctor` fixture run the real command.
+"""
 
 import shutil
 
@@ -6,29 +9,40 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from gpustat_svc.cdi.checks import own_container
-from gpustat_svc.cdi.runtime import ContainerRuntime
+from gpustat_svc.cdi.mapping import Inventory
+from gpustat_svc.cdi.registry import SpecScanner
+from gpustat_svc.cdi.runtime import ContainerRuntime, parse_runtime
+from gpustat_svc.cdi.state import CdiState
 from gpustat_svc.hostfs.host import HostFiles
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
-from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, troubles
+from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, problem_codes
 from tests.double.machine import Error, Mig, uuid_of
 from tests.harness import refused, run
 
 SONAME = f"{LIB}/libnvidia-ml.so.1"
 
 
-def runsc(release):
+def runsc(release="", **details):
+    return Runtime(name="runsc", release=release, **details)
+
+
+def runsc_options(release):
     return ["--runtime", "runsc", "--runtime-release", release]
 
 
 @pytest.fixture
-def doctor(local):
+def doctor(run_local):
+    """Runs `doctor --json`, checks its exit status, and returns its findings."""
+
     def findings(*options, **variables):
-        result = local("doctor", "--json", *options, **variables)
+        result = run_local("doctor", "--json", *options, **variables)
         assert result.stderr == ""
         config = Parse(result.stdout, GetConfigResponse())
         found = [*config.server.findings, *config.cdi.findings]
         assert all(finding.fix and finding.subject for finding in found)
-        assert result.returncode == any(finding.severity == 3 for finding in found)
+        assert result.returncode == any(finding.severity == SEVERITY_ERROR for finding in found)
         return found
 
     return findings
@@ -110,7 +124,7 @@ def mig_turned_on(host, machine):
     machine.gpus[0].enable_mig({0: Mig(uuid_of(0, "MIG"))})
 
 
-def second_file(host, machine):
+def second_file_with_same_names(host, machine):
     host.save("/var/run/cdi/copy.yaml")
 
 
@@ -118,7 +132,7 @@ def version_too_low(host, machine):
     host.spec["cdiVersion"] = "0.3.0"
 
 
-def yml(host, machine):
+def yml_suffix(host, machine):
     host.save("/etc/cdi/nvidia.yml")
 
 
@@ -127,7 +141,7 @@ def relative_hook(host, machine):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "code"),
+    ("break_host", "code"),
     [
         (nvml_not_mounted, "NVML_NOT_MOUNTED"),
         (no_hook_links_it, "NVML_SONAME_MISSING"),
@@ -147,17 +161,44 @@ def relative_hook(host, machine):
         (gpu_removed, "DEVICE_SET_STALE"),
         (gpus_swapped, "DEVICE_SET_STALE"),
         (mig_turned_on, "DEVICE_SET_STALE"),
-        (second_file, "DEVICE_CONFLICT"),
+        (second_file_with_same_names, "DEVICE_CONFLICT"),
         (version_too_low, "SPEC_INVALID"),
-        (yml, "SPEC_IGNORED"),
+        (yml_suffix, "SPEC_IGNORED"),
         (relative_hook, "SPEC_NONCONFORMING"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_each_fault_gives_its_code_and_no_other(host, machine, doctor, spoil, code):
-    spoil(host, machine)
+def test_each_fault_gives_its_code_and_no_other(host, machine, break_host, code):
+    break_host(host, machine)
     host.save()
-    assert troubles(doctor()) == [code]
+    assert problem_codes(host.findings()) == [code]
+
+
+@pytest.mark.parametrize(
+    ("break_host", "code"),
+    [
+        (driver_upgraded, "DRIVER_VERSION_STALE"),
+        (gpus_swapped, "DEVICE_SET_STALE"),
+        (mig_turned_on, "DEVICE_SET_STALE"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_doctor_compares_the_spec_with_the_driver(host, machine, doctor, break_host, code):
+    break_host(host, machine)
+    assert problem_codes(doctor()) == [code]
+
+
+def test_doctor_does_not_expect_a_device_for_a_gpu_in_mig_mode(host, machine, doctor):
+    mig_on_without_devices(host, machine)
+    host.save()
+    assert doctor() == []
+
+
+def test_doctor_compares_the_spec_with_real_device_nodes(host, machine, doctor):
+    host.make_real_nodes()
+    major_changed(host, machine)
+    host.save()
+    assert problem_codes(doctor()) == ["DEVICE_NUMBER_STALE"]
 
 
 def stock(host, machine):
@@ -230,58 +271,66 @@ def wsl(host, machine):
     ],
     ids=lambda function: function.__name__,
 )
-def test_healthy_set_ups_give_no_warning(host, machine, doctor, arrange):
+def test_healthy_setups_give_no_warning(host, machine, arrange):
     arrange(host, machine)
     host.save()
-    assert {finding.code for finding in doctor()} <= {"NO_SPECS"}
+    assert {finding.code for finding in host.findings()} <= {"NO_SPECS"}
 
 
 @pytest.mark.parametrize(
-    ("options", "codes"),
+    ("runtime", "codes"),
     [
         (runsc("20260511.0"), ["NVML_SONAME_NEEDS_HOOK"]),
         (runsc("release-20260520.0"), ["GVISOR_HOOK_FAILS"]),
         (runsc("20260601.0"), []),
-        ([*runsc("20260601.0"), "--rootfs-type", "erofs"], ["NVML_SONAME_NEEDS_HOOK"]),
-        (["--runtime", "runsc"], []),
-        (["--runtime", "crun"], []),
+        (runsc("20260601.0", rootfs_type="erofs"), ["NVML_SONAME_NEEDS_HOOK"]),
+        (runsc(), []),
+        (Runtime(name="crun"), []),
     ],
-    ids=str,
+    ids=lambda value: " ".join(str(value).split()),
 )
-def test_the_stock_spec_under_each_runtime(host, doctor, options, codes):
-    assert troubles(doctor(*options)) == codes
+def test_the_stock_spec_under_each_runtime(host, runtime, codes):
+    assert problem_codes(host.findings(runtime)) == codes
 
 
-def test_the_advice_for_old_runsc_works(host, machine, doctor):
-    assert SONAME in by_code(doctor(*runsc("20250101.0")))["NVML_SONAME_NEEDS_HOOK"].fix
+def test_doctor_takes_the_type_of_the_root_file_system(host, doctor):
+    findings = doctor(*runsc_options("20260601.0"), "--rootfs-type", "erofs")
+    assert problem_codes(findings) == ["NVML_SONAME_NEEDS_HOOK"]
+
+
+def test_the_advice_for_old_runsc_works(host):
+    assert SONAME in by_code(host.findings(runsc("20250101.0")))["NVML_SONAME_NEEDS_HOOK"].fix
     host.shared["mounts"].append(mount(host.nvml, SONAME))
     host.save()
-    findings = doctor(*runsc("20250101.0"))
-    assert troubles(findings) == []
+    findings = host.findings(runsc("20250101.0"))
+    assert problem_codes(findings) == []
     assert "update-ldcache" in by_code(findings)["GVISOR_HOOK_SKIPPED"].message
     assert "/dev/nvidia-uvm-tools" in by_code(findings)["NODE_NOT_PROXIED"].message
 
 
-def test_new_runsc_still_fails_on_the_hook_when_nvidia_ctk_runs_it(host, doctor):
+def test_new_runsc_still_fails_on_the_hook_when_nvidia_ctk_runs_it(host):
     host.shared["hooks"][1] = hook("hook", "disable-device-node-modification", program="nvidia-ctk")
     host.save()
-    assert troubles(doctor(*runsc("20260801.0"))) == ["GVISOR_HOOK_FAILS"]
+    assert problem_codes(host.findings(runsc("20260801.0"))) == ["GVISOR_HOOK_FAILS"]
 
 
 def test_gvisor_supports_neither_mig_nor_every_driver(machine, doctor, tmp_path):
     mig_turned_on(None, machine)
     CdiHost(machine)
     drivers = tmp_path / "drivers"
-    options = [*runsc("20260801.0"), "--supported-drivers", drivers]
+    options = [*runsc_options("20260801.0"), "--supported-drivers", drivers]
     drivers.write_bytes(b"\xef\xbb\xbf580.95.5\r\n\r\n590.48.01\r\n")
-    assert troubles(doctor(*options)) == ["GVISOR_MIG_UNSUPPORTED"]
+    assert problem_codes(doctor(*options)) == ["GVISOR_MIG_UNSUPPORTED"]
     drivers.write_text("580.65.06\n")
-    assert troubles(doctor(*options)) == ["GVISOR_DRIVER_UNSUPPORTED", "GVISOR_MIG_UNSUPPORTED"]
+    assert problem_codes(doctor(*options)) == [
+        "GVISOR_DRIVER_UNSUPPORTED",
+        "GVISOR_MIG_UNSUPPORTED",
+    ]
 
 
 def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor):
     machine.uninstall()
-    assert troubles(doctor()) == ["NVML_NOT_FOUND"]
+    assert problem_codes(doctor()) == ["NVML_NOT_FOUND"]
     host.write(
         "/proc/driver/nvidia/version",
         "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.67  Tue\n",
@@ -291,7 +340,7 @@ def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor)
 
 def test_what_cannot_be_seen_is_not_called_missing(host, machine, doctor):
     shutil.rmtree(host.path("/usr"))
-    for node in host.path("/dev").iterdir():  # As under a mount of / that is not recursive.
+    for node in host.path("/dev").iterdir():  # A mount of / that is not recursive looks like this.
         node.unlink()
     assert {finding.code for finding in doctor()} == {"NOT_CHECKED"}
 
@@ -311,17 +360,17 @@ def test_specs_and_mig_devices_that_cannot_be_seen_are_not_called_absent(machine
     assert [(f.code, f.subject) for f in doctor()] == [("NOT_CHECKED", "/var/run/cdi")]
 
 
-def test_no_release_of_runsc_is_advised_for_a_stage_that_none_runs(host, doctor):
+def test_the_fix_for_a_start_container_hook_is_to_change_its_stage(host):
     host.shared["hooks"] = [{"hookName": "startContainer", "path": "/sbin/ldconfig"}]
     host.save()
-    assert troubles(doctor()) == []
-    finding = by_code(doctor(*runsc("20260801.0")))["NVML_SONAME_NEEDS_HOOK"]
+    assert problem_codes(host.findings()) == []
+    finding = by_code(host.findings(runsc("20260801.0")))["NVML_SONAME_NEEDS_HOOK"]
     assert finding.fix.startswith("Make it a createContainer hook")
 
 
 def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, machine, doctor):
     del machine.gpus[:2]
-    assert troubles(doctor(NVIDIA_VISIBLE_DEVICES="2,3")) == []
+    assert problem_codes(doctor(NVIDIA_VISIBLE_DEVICES="2,3")) == []
 
 
 @pytest.mark.parametrize(
@@ -338,40 +387,49 @@ def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, ma
         ({SONAME: "ELF"}, ContainerRuntime(), []),
     ],
 )
-def test_from_inside_the_failing_container(host, files, runtime, codes):
+def test_the_checks_of_the_servers_own_container(host, files, runtime, codes):
     host.path(host.nvml).unlink()
     for path, text in files.items():
         host.write(path, text)
-    assert (
-        troubles(own_container.check(own_container.find_libraries(HostFiles(host.root)), runtime))
-        == codes
-    )
+    libraries = own_container.find_libraries(host.files())
+    assert problem_codes(own_container.check(libraries, runtime)) == codes
     host.path("/dev/nvidiactl").unlink()
-    assert own_container.find_libraries(HostFiles(host.root)) is None
+    assert own_container.find_libraries(host.files()) is None
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "codes"),
+    ("name", "runtime", "codes"),
     [
-        ("nvidia-x86-oak.json", [], []),
+        ("nvidia-x86-oak.json", None, []),
         ("nvidia-x86-oak.json", runsc("20260101.0"), ["NVML_SONAME_NEEDS_HOOK"]),
-        ("nvidia-ctk-a100x8.yaml", [], ["UVM_NOT_IN_SPEC"]),
+        ("nvidia-ctk-a100x8.yaml", None, ["UVM_NOT_IN_SPEC"]),
         ("nvidia-ctk-a100x8.yaml", runsc("20260520.0"), ["GVISOR_HOOK_FAILS", "UVM_NOT_IN_SPEC"]),
-        ("jetson-jp5-orin-nano.yaml", [], []),
-        ("jetson-jp6-orin.yaml", [], []),
+        ("jetson-jp5-orin-nano.yaml", None, []),
+        ("jetson-jp6-orin.yaml", None, []),
         ("jetson-jp6-orin.yaml", runsc("20260801.0"), ["NODE_NOT_PROXIED"]),
     ],
 )
-def test_real_specs(corpus, machine, doctor, name, options, codes):
+def test_real_specs_without_their_hosts(corpus, tmp_path, name, runtime, codes):
+    shutil.copy(corpus / "cdi" / name, tmp_path)
+    files = HostFiles(tmp_path)
+    state = CdiState(SpecScanner().scan(files, ["/"]), Inventory(), files, None)
+    findings = state.report(parse_runtime(runtime or Runtime())).findings
+    assert problem_codes(findings) == codes
+    assert all(finding.fix and finding.subject for finding in findings)
+
+
+def test_doctor_checks_a_real_spec_while_the_driver_is_down(corpus, machine, doctor):
     machine.break_calls(Error.DRIVER_NOT_LOADED)
     (machine.directory / "etc/cdi").mkdir(parents=True)
-    shutil.copy(corpus / "cdi" / name, machine.directory / "etc/cdi")
-    assert troubles(doctor(*options)) == sorted([*codes, "DRIVER_NOT_LOADED"])
+    shutil.copy(corpus / "cdi/nvidia-ctk-a100x8.yaml", machine.directory / "etc/cdi")
+    assert problem_codes(doctor()) == ["DRIVER_NOT_LOADED", "UVM_NOT_IN_SPEC"]
 
 
-def test_the_report_has_a_fix_under_each_finding(host, local):
-    assert local("doctor").stdout.endswith("\nNo errors or warnings.\n")
-    lines = local("doctor", *runsc("20260101.0"), CUDA_VISIBLE_DEVICES="0,x").stdout.splitlines()
+def test_the_report_has_a_fix_under_each_finding(host, run_local):
+    assert run_local("doctor").stdout.endswith("\nNo errors or warnings.\n")
+    lines = run_local(
+        "doctor", *runsc_options("20260101.0"), CUDA_VISIBLE_DEVICES="0,x"
+    ).stdout.splitlines()
     assert [line for line in lines if line[:1].isalpha()][:3] == ["Driver", "Visibility", "CDI"]
     for label in ("  error NVML_SONAME_NEEDS_HOOK", "  warning ENTRY_INVALID"):
         assert lines[lines.index(label) + 2].startswith("    Fix: ")
@@ -384,7 +442,7 @@ def test_bad_runtime_options_get_one_line(machine, tmp_path):
     for options, words in [
         (["--runtime", "kata"], "'runc', 'crun', 'runsc'"),
         (["--runtime-release", "20260520.0"], "add --runtime runsc"),
-        (runsc("latest"), "write it like 20260520.0"),
+        (runsc_options("latest"), "write it like 20260520.0"),
         (["--runtime", "runsc", "--supported-drivers", tmp_path / "drivers"], "'Usage:' is not"),
         (["--runtime", "runsc", "--supported-drivers", tmp_path / "absent"], "No such file"),
     ]:

@@ -5,8 +5,6 @@ import shutil
 
 import grpc
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.cdi import injection, oci
@@ -14,57 +12,62 @@ from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
 from gpustat_svc.errors import InputError
 from gpustat_svc.hostfs.host import PathStatus
 from gpustat_svc.v1.config_pb2 import Runtime
-from tests.cdi.host import UVM_MAJOR, by_code, troubles
+from tests.cdi.host import UVM_MAJOR, by_code, problem_codes
 from tests.harness import refused
 
 GPU = "nvidia.com/gpu="
 RUNSC = Runtime(name="runsc", release="20260801.0", supported_drivers=["580.95.05"])
+SHARED_NUMBERS = [(195, 255), (UVM_MAJOR, 0), (UVM_MAJOR, 1)]
+MISSING_MOUNT = {"destination": "/data", "source": "/usr/gone", "type": "bind"}
 FUSE = {"path": "/dev/fuse", "type": "c", "major": 10, "minor": 229, "fileMode": 438, "x": None}
 
 
-def previewed(server, *arguments, **details):
-    response = server.client.preview_injection(*arguments, **details)
-    return json.loads(response.oci_config_json), response
+def numbers_of(entries):
+    return [(entry["major"], entry["minor"]) for entry in entries]
 
 
-def test_one_two_four_or_all_devices(host, serve):
-    server = serve()
-    for names, minors in [
-        ("2", [2]),
-        ("3,0", [3, 0]),
-        ("0,1,2,3", [0, 1, 2, 3]),
-        ("all", [0, 1, 2, 3]),
-    ]:
-        config, response = previewed(server, [GPU + name for name in names.split(",")])
-        numbers = [(195, 255), (UVM_MAJOR, 0), (UVM_MAJOR, 1), *((195, minor) for minor in minors)]
-        linux = config["linux"]
-        assert [(node["major"], node["minor"]) for node in linux["devices"]] == numbers
-        assert [(rule["major"], rule["minor"]) for rule in linux["resources"]["devices"]] == numbers
-        added = response.injection
-        assert [node.host_path for node in added.device_nodes[3:]] == [
-            f"/dev/nvidia{n}" for n in minors
-        ]
-        assert [mount.container_path for mount in added.mounts] == [host.nvml, host.cuda]
-        assert added.env == ["NVIDIA_VISIBLE_DEVICES=void"]
-        assert [hook.stage for hook in added.hooks] == ["createContainer"] * 2
-        assert (list(response.findings), list(response.runtime_flags)) == ([], [])
+@pytest.mark.parametrize(
+    ("names", "minors"),
+    [("2", [2]), ("3,0", [3, 0]), ("0,1,2,3", [0, 1, 2, 3]), ("all", [0, 1, 2, 3])],
+)
+def test_one_two_four_or_all_devices(host, names, minors):
+    config, response = host.preview(*(GPU + name for name in names.split(",")))
+    numbers = [*SHARED_NUMBERS, *((195, minor) for minor in minors)]
+    assert numbers_of(config["linux"]["devices"]) == numbers
+    assert numbers_of(config["linux"]["resources"]["devices"]) == numbers
+    added = response.injection
+    assert [n.host_path for n in added.device_nodes[3:]] == [f"/dev/nvidia{n}" for n in minors]
+    assert [mount.container_path for mount in added.mounts] == [host.nvml, host.cuda]
+    assert added.env == ["NVIDIA_VISIBLE_DEVICES=void"]
+    assert [hook.stage for hook in added.hooks] == ["createContainer"] * 2
+    assert (list(response.findings), list(response.runtime_flags)) == ([], [])
 
 
-def test_it_agrees_with_another_injectors_real_result(corpus, host, serve):
+def test_a_server_takes_the_numbers_from_real_device_nodes(host, serve):
+    host.make_real_nodes()
+    response = serve().client.preview_injection([GPU + "3", GPU + "0"])
+    linux = json.loads(response.oci_config_json)["linux"]
+    numbers = [*SHARED_NUMBERS, (195, 3), (195, 0)]
+    assert numbers_of(linux["devices"]) == numbers_of(linux["resources"]["devices"]) == numbers
+    assert {(node["type"], node["fileMode"]) for node in linux["devices"]} == {("c", 0o600)}
+    assert not response.findings
+
+
+def test_the_result_matches_that_of_a_real_injector(corpus, host):
     shutil.copy(corpus / "cdi/nvidia-x86-oak.json", host.path("/var/run/cdi/nvidia.yaml"))
     host.add_node("/dev/nvidia-uvm", 249, 0)
     host.add_node("/dev/nvidia-uvm-tools", 249, 1)
     base, target = (corpus / f"cdi/oci/oak-{name}.config.json" for name in ("base", "target"))
-    config, _response = previewed(serve(), GPU + "all", oci_config=base.read_text())
+    config, _response = host.preview(GPU + "all", config=base.read_text())
     expected = json.loads(target.read_text())
-    # That injector orders mounts in its own way, and is older than the filling of modes.
+    # That injector orders mounts in its own way, and does not fill in file modes.
     assert {node.pop("fileMode") for node in config["linux"]["devices"]} == {0o600}
     for result in (config, expected):
         result["mounts"].sort(key=lambda mount: mount["destination"])
     assert config == expected
 
 
-def test_every_kind_of_edit_and_all_else_is_kept(host, serve):
+def test_every_kind_of_edit_is_applied_and_the_rest_is_kept(host):
     host.spec["cdiVersion"] = "1.1.0"
     host.spec["containerEdits"] = {
         "env": ["A=shared", "B=shared"],
@@ -90,7 +93,7 @@ def test_every_kind_of_edit_and_all_else_is_kept(host, serve):
         "linux": {"devices": [FUSE], "resources": {"memory": {"limit": 2**64 - 1}}},
         "unknown": {"é": [None, 1.5]},
     }
-    config, _response = previewed(serve(), [GPU + "0"], oci_config=before)
+    config, _response = host.preview(GPU + "0", config=before)
     owner = {"fileMode": 0o600, "uid": 1000}
     assert config == {
         "process": {
@@ -139,18 +142,26 @@ def test_every_kind_of_edit_and_all_else_is_kept(host, serve):
     }
 
 
-async def test_annotations_are_requests_and_a_repeat_repeats_only_the_rule(host, serve):
-    config = {"annotations": {"cdi.k8s.io/plugin_1": f"{GPU}1,{GPU}2", "other": GPU + "3"}}
-    async with AsyncClient(serve().address) as client:
-        response = await client.preview_injection([GPU + "0", GPU + "0"], oci_config=config)
-    linux = json.loads(response.oci_config_json)["linux"]
+def test_annotations_request_devices_and_a_repeat_adds_only_a_cgroup_rule(host):
+    before = {"annotations": {"cdi.k8s.io/plugin_1": f"{GPU}1,{GPU}2", "other": GPU + "3"}}
+    config, _response = host.preview(GPU + "0", GPU + "0", config=before)
+    linux = config["linux"]
     assert [node["minor"] for node in linux["devices"][3:]] == [0, 1, 2]
     assert [rule["minor"] for rule in linux["resources"]["devices"][3:]] == [0, 0, 1, 2]
 
 
-def test_numbers_that_only_the_host_knows_are_not_made_up(host, serve):
+async def test_the_async_client_sends_devices_a_config_and_a_runtime(host, serve):
+    config = {"annotations": {"cdi.k8s.io/plugin_1": GPU + "1"}}
+    async with AsyncClient(serve().address) as client:
+        response = await client.preview_injection([GPU + "0"], oci_config=config, runtime=RUNSC)
+    nodes = json.loads(response.oci_config_json)["linux"]["devices"]
+    assert [node["path"] for node in nodes[3:]] == ["/dev/nvidia0", "/dev/nvidia1"]
+    assert (response.runtime_flags, problem_codes(response.findings)) == (["--nvproxy=true"], [])
+
+
+def test_numbers_that_only_the_host_knows_are_not_made_up(host):
     shutil.rmtree(host.path("/dev"))
-    config, response = previewed(serve(), GPU + "1")
+    config, response = host.preview(GPU + "1")
     assert config["linux"]["devices"][1] == {"path": "/dev/nvidia-uvm", "type": "c"}
     assert [rule["minor"] for rule in config["linux"]["resources"]["devices"]] == [255, 1]
     assert {finding.code for finding in response.findings} == {"NOT_CHECKED"}
@@ -179,38 +190,35 @@ def test_an_unresolvable_name_gets_the_reason_and_the_nearest(host, serve):
         assert words in str(caught.value)
 
 
-def test_runsc_gets_its_flag_and_keeps_every_device_of_a_gpu_container(host, serve):
-    server = serve()
+def test_runsc_gets_its_flag_and_keeps_every_device_of_a_gpu_container(host):
     base = {"linux": {"devices": [FUSE]}}
-    plain, _response = previewed(server, GPU + "0", oci_config=base)
-    config, response = previewed(server, GPU + "0", oci_config=base, runtime=RUNSC)
+    plain, _response = host.preview(GPU + "0", config=base)
+    config, response = host.preview(GPU + "0", config=base, runtime=RUNSC)
     assert (config, config["linux"]["devices"][0]) == (plain, FUSE)
-    assert (response.runtime_flags, troubles(response.findings)) == (["--nvproxy=true"], [])
+    assert (response.runtime_flags, problem_codes(response.findings)) == (["--nvproxy=true"], [])
 
     legacy = base | {
         "hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]},
         "process": {"env": ["NVIDIA_VISIBLE_DEVICES=0"]},
     }
     for ready in (plain, legacy):
-        config, response = previewed(server, oci_config=ready, runtime=RUNSC)
+        config, response = host.preview(config=ready, runtime=RUNSC)
         assert (config, response.runtime_flags) == (ready, ["--nvproxy=true"])
-        assert troubles(response.findings) == []
+        assert problem_codes(response.findings) == []
 
 
-def test_runsc_clears_the_devices_of_a_container_without_gpus(host, serve):
-    server = serve()
+def test_runsc_clears_the_devices_of_a_container_without_gpus(host):
     base = {"linux": {"devices": [FUSE]}, "hostname": "kept"}
-    config, response = previewed(server, oci_config=base, runtime="runsc")
+    config, response = host.preview(config=base, runtime=Runtime(name="runsc"))
     assert config == {"linux": {"devices": []}, "hostname": "kept"}
-    assert (response.runtime_flags, troubles(response.findings)) == ([], ["DEVICES_CLEARED"])
-    assert previewed(server, oci_config=base)[0] == base
-    assert previewed(server, oci_config=base, runtime="runsc", check_only=True)[0] == base
+    assert (response.runtime_flags, problem_codes(response.findings)) == ([], ["DEVICES_CLEARED"])
+    assert host.preview(config=base)[0] == base
+    assert host.preview(config=base, runtime=Runtime(name="runsc"), check_only=True)[0] == base
 
 
-def test_check_only_diagnoses_and_changes_nothing(host, serve):
-    server = serve()
-    injected, _response = previewed(server, GPU + "0")
-    hook_path = {"hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]}}
+def test_check_only_diagnoses_and_changes_nothing(host):
+    injected, _response = host.preview(GPU + "0")
+    legacy_hook = {"hooks": {"prestart": [{"path": "/usr/bin/nvidia-container-runtime-hook"}]}}
 
     def env(*entries):
         return {"process": {"env": list(entries)}}
@@ -227,7 +235,7 @@ def test_check_only_diagnoses_and_changes_nothing(host, serve):
             old_runsc,
             [],
         ),
-        (hook_path, None, []),
+        (legacy_hook, None, []),
         (
             {"mounts": [{"source": "/dev/nvidia0", "destination": "/dev/nvidia0"}]},
             None,
@@ -235,58 +243,66 @@ def test_check_only_diagnoses_and_changes_nothing(host, serve):
         ),
         ({"annotations": {"cdi.k8s.io/a": "k8s.device-plugin.nvidia.com/mofed=all"}}, None, []),
         (
-            hook_path | env("NVIDIA_VISIBLE_DEVICES=0", "NVIDIA_DRIVER_CAPABILITIES=compute"),
+            legacy_hook | env("NVIDIA_VISIBLE_DEVICES=0", "NVIDIA_DRIVER_CAPABILITIES=compute"),
             None,
             ["NVML_NOT_MOUNTED"],
         ),
-        (hook_path | env("NVIDIA_VISIBLE_DEVICES=0:1"), RUNSC, ["GVISOR_MIG_UNSUPPORTED"]),
+        (legacy_hook | env("NVIDIA_VISIBLE_DEVICES=0:1"), RUNSC, ["GVISOR_MIG_UNSUPPORTED"]),
         ({"annotations": {"cdi.k8s.io/a": GPU + "9"}}, None, ["CDI_NOT_INJECTED"]),
     ]:
         text = json.dumps(config, indent="\t").replace("\n", "\r\n")
-        response = server.client.preview_injection(
-            oci_config=text, runtime=runtime, check_only=True
-        )
-        assert (troubles(response.findings), response.oci_config_json) == (codes, text)
+        _config, response = host.preview(config=text, runtime=runtime, check_only=True)
+        assert (problem_codes(response.findings), response.oci_config_json) == (codes, text)
         assert not response.injection.ListFields()
 
 
-def test_only_the_local_command_probes_a_configs_own_paths(host, serve, local, tmp_path):
-    server = serve()
-    config, _response = previewed(server, GPU + "0")
-    config["mounts"].append({"destination": "/data", "source": "/usr/gone", "type": "bind"})
+def test_a_configs_own_paths_are_checked_only_when_probing(host):
+    config, _response = host.preview(GPU + "0")
+    config["mounts"].append(MISSING_MOUNT)
     config["linux"]["devices"][1]["major"] = 510
-    findings = server.client.preview_injection(oci_config=config, check_only=True).findings
-    assert list(by_code(findings)) == ["NOT_CHECKED"]
+    _config, response = host.preview(config=config, check_only=True)
+    assert list(by_code(response.findings)) == ["NOT_CHECKED"]
+    _config, response = host.preview(config=config, check_only=True, probe=True)
+    assert [f.code for f in response.findings] == ["MOUNT_SOURCE_MISSING", "DEVICE_NUMBER_STALE"]
 
+
+def test_inject_probes_a_configs_own_paths_and_a_server_does_not(host, serve, run_local, tmp_path):
+    config, _response = host.preview(GPU + "0")
     path = tmp_path / "config.json"
     path.write_text(json.dumps(config))
-    result = local("inject", "--check", "--config", path, "--json")
+    assert run_local("inject", "--check", "--config", path).stdout == "No errors or warnings.\n"
+
+    config["mounts"].append(MISSING_MOUNT)
+    findings = serve().client.preview_injection(oci_config=config, check_only=True).findings
+    assert list(by_code(findings)) == ["NOT_CHECKED"]
+
+    path.write_text(json.dumps(config))
+    result = run_local("inject", "--check", "--config", path, "--json")
     codes = [finding["code"] for finding in json.loads(result.stdout)["findings"]]
-    assert (result.returncode, codes) == (1, ["MOUNT_SOURCE_MISSING", "DEVICE_NUMBER_STALE"])
+    assert (result.returncode, codes) == (1, ["MOUNT_SOURCE_MISSING"])
     assert json.loads(path.read_text()) == config
 
 
-def test_a_configs_nodes_are_traced_to_the_host_by_spec_and_number(host, local, tmp_path):
+def test_a_configs_nodes_are_traced_to_the_host_by_spec_and_number(host):
     host.add_node("/dev/video0", 81, 0)
     for edits in (host.shared, *(device["containerEdits"] for device in host.spec["devices"])):
         for node in edits["deviceNodes"]:
             node["hostPath"] = f"/run/nvidia/driver{node['path']}"
-    host.path("/run/nvidia/driver/dev").mkdir(parents=True)
-    for node in host.path("/dev").glob("nvidia*"):
-        node.rename(host.path("/run/nvidia/driver/dev") / node.name)
+    for node in list(host.path("/dev").glob("nvidia*")):
+        host.move_node(f"/dev/{node.name}", f"/run/nvidia/driver/dev/{node.name}")
     host.save()
-    config = json.loads(json.loads(local("inject", GPU + "3", "--json").stdout)["oci_config_json"])
+    config, _response = host.preview(GPU + "3")
     config["linux"]["devices"][-1]["path"] = "/dev/nvidia0"
     config["linux"]["devices"].append({"path": "/dev/video0", "type": "c", "major": 81, "minor": 2})
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    check = ["inject", "--check", "--config", tmp_path / "config.json"]
-    assert local(*check).stdout == "No errors or warnings.\n"
+    _config, response = host.preview(config=config, check_only=True, probe=True)
+    assert not response.findings
     host.path("/run/nvidia/driver/dev/nvidia3").unlink()
-    assert "has no /run/nvidia/driver/dev/nvidia3" in local(*check).stdout
+    _config, response = host.preview(config=config, check_only=True, probe=True)
+    assert "has no /run/nvidia/driver/dev/nvidia3" in response.findings[0].message
 
 
-def test_inject_lists_what_it_adds(host, local):
-    result = local("inject", GPU + "0", GPU + "2", "--runtime", "runsc")
+def test_inject_lists_what_it_adds(host, run_local):
+    result = run_local("inject", GPU + "0", GPU + "2", "--runtime", "runsc")
     lines = result.stdout.splitlines()
     assert result.returncode == 0
     assert {
@@ -316,7 +332,7 @@ def test_bad_input_to_inject_gets_one_line(host, machine, tmp_path):
         assert words in refused("inject", GPU + "0", "--config", path, **variables)
 
 
-def test_bad_requests_are_named(simulated):
+def test_a_bad_request_gets_its_cause(simulated):
     for details, words in [
         ({"devices": ["a/b=c"] * 257}, "the limit is 256"),
         ({"devices": "a/b=c", "oci_config": "{}", "check_only": True}, "takes no devices"),
@@ -354,19 +370,33 @@ def test_a_config_that_runtimes_reject_is_explained(text, words):
     assert words in str(caught.value)
 
 
-KEYS = "process env user uid additionalGids mounts destination options hooks prestart args linux "
-KEYS += "devices path major resources annotations cdi.k8s.io/a netDevices ENV"
-anything = st.recursive(
-    st.none() | st.booleans() | st.integers(-1, 200) | st.sampled_from(["", "/a", "\ud800"]),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)
-    ),
-)
+FULL_CONFIG = {
+    "process": {"env": ["B=1"], "user": {"uid": 1, "additionalGids": [1]}},
+    "mounts": [{"destination": "/a", "options": ["ro"]}],
+    "hooks": {"prestart": [{"path": "/a", "args": ["a"], "ENV": ["B=1"]}]},
+    "annotations": {"cdi.k8s.io/a": "a/b=c"},
+    "linux": {
+        "devices": [{"path": "/a", "major": 1}],
+        "resources": {"devices": [{}]},
+        "netDevices": {"a": {}},
+    },
+}
+ODD_VALUES = [None, True, False, -1, 0, 200, "", "/a", "\ud800", [], [None], [[]], {}, {"a": None}]
+ODD_VALUES += [{"env": None, "ENV": ["B=1"]}, {"env": ["B=1"], "ENV": None}, FULL_CONFIG]
 
 
-@given(st.dictionaries(st.sampled_from(KEYS.split()), anything))
-def test_any_config_is_refused_or_takes_an_injection(document):
+def with_each_value_replaced(tree, replacements):
+    """Yield a copy of the tree for each way to replace, remove or append one value."""
+    yield from replacements
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield {other: tree[other] for other in tree if other != key}
+            yield from (tree | {key: new} for new in with_each_value_replaced(value, replacements))
+    elif isinstance(tree, list):
+        yield from ([*tree, new] for new in with_each_value_replaced(tree[0], replacements))
+
+
+def test_any_value_at_any_place_in_a_config_is_refused_or_takes_an_injection():
     edits = Edits(
         env=("A=1",),
         device_nodes=(DeviceNode(path="/dev/nvidia0"),),
@@ -374,11 +404,12 @@ def test_any_config_is_refused_or_takes_an_injection(document):
         hooks=(SpecHook(hook_name="prestart", path="/a"),),
         additional_gids=(5,),
     )
-    try:
-        config = oci.parse(json.dumps(document))
-        oci.requested_devices(config)
-    except InputError:
-        return
-    injection.apply(config, edits, lambda _path: PathStatus.UNSEEN)
-    after = oci.contents(oci.parse(oci.dump(config)))
-    assert (after.env[-1], after.device_nodes[-1].path) == ("A=1", "/dev/nvidia0")
+    for document in with_each_value_replaced(FULL_CONFIG, ODD_VALUES):
+        try:
+            config = oci.parse(json.dumps(document))
+            oci.requested_devices(config)
+        except InputError:
+            continue
+        injection.apply(config, edits, lambda _path: PathStatus.UNSEEN)
+        after = oci.contents(oci.parse(oci.dump(config)))
+        assert (after.env[-1], after.device_nodes[-1].path) == ("A=1", "/dev/nvidia0"), document

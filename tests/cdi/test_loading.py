@@ -1,11 +1,12 @@
-"""Which files load. The verdicts are the Go library's, at version 1.1.0."""
+"""Which spec files load. The expected results are those of the Go library at version 1.1.0."""
 
 import csv
 import json
+from random import Random
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpustat_svc.cdi import validation
@@ -76,7 +77,7 @@ def test_the_documented_differences_from_go(written, read):
 @pytest.mark.parametrize(
     ("written", "mode"), [("0666", 438), ("0o666", 438), ("666", 666), ("438.0", 438)]
 )
-def test_numbers(written, mode):
+def test_integers_are_read_as_in_go(written, mode):
     spec = load(with_edits(f"{{deviceNodes: [{{path: /a, fileMode: {written}}}]}}")).spec
     assert spec.container_edits.device_nodes[0].file_mode == mode
 
@@ -161,7 +162,7 @@ def test_ways_to_save_the_same_spec(text):
     ],
     ids=lambda value: str(value)[-30:],
 )
-def test_a_fault_is_told_with_its_place_and_cause(text, error):
+def test_an_error_has_its_place_and_cause(text, error):
     assert error in load(text).error
 
 
@@ -186,7 +187,7 @@ def test_each_feature_needs_its_version(text, needed):
     assert f"needs at least {needed}" in load(text.replace("1.1.0", older)).error
 
 
-def test_host_path_counts_only_on_the_last_device_but_is_still_a_lapse():
+def test_host_path_counts_only_on_the_last_device_but_is_still_nonconforming():
     device = "- name: b\n  containerEdits: {deviceNodes: [{path: /a, hostPath: /b}]}\n"
     head = HEAD.replace("1.1.0", "0.3.0")
     assert "needs at least 0.5.0" in load(head + DEVICES + device).error
@@ -195,10 +196,10 @@ def test_host_path_counts_only_on_the_last_device_but_is_still_a_lapse():
     assert "needs cdiVersion 0.5.0" in next(validation.conformance_errors(spec))
 
 
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
+ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]\n" for n in range(1, 30)
 )
-LADDER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 100))
+ALIAS_CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 100))
 
 
 @pytest.mark.parametrize(
@@ -207,8 +208,8 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1
         (GOOD + "#" * (8 << 20), "8 MiB"),
         ("[" * 1_000_000, "64 levels"),
         ("- " * 100_000, "64 levels"),
-        (LADDER, "64 levels"),
-        (BOMB, "with aliases expanded"),
+        (ALIAS_CHAIN, "64 levels"),
+        (ALIAS_BOMB, "with aliases expanded"),
         (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 100}]", "with aliases expanded"),
     ],
     ids=[
@@ -220,49 +221,34 @@ LADDER = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1
         "long by aliases",
     ],
 )
-def test_what_is_too_big_is_refused_by_name(text, limit):
+def test_a_file_over_a_limit_is_refused_with_that_limit(text, limit):
     assert limit in load(text).error
 
 
-RICH = with_edits(
+FULL_SPEC = with_edits(
     "{deviceNodes: [{path: /dev/a, major: 1, uid: 0}], additionalGids: [1], intelRdt: {closID: a},"
     " hooks: [&h {hookName: prestart, path: /a, args: [b], timeout: 1}, {<<: *h}]}"
 )
-PIECES = [
+FRAGMENTS = [
     *"[]{}:,-?&*!|>%@`'\"#\\\t\n\r\0\ufeff\u2028",
-    "<<: ",
-    "!!int ",
-    "!!binary ",
-    "!%ff ",
-    "*h",
-]
-PIECES += [
-    "null",
-    "9" * 5000,
-    ".nan",
-    "1e400",
-    r'"\ud800"',
-    r'"\U00110000"',
-    "---\n",
-    "%YAML 9.9\n",
+    *("<<: ", "!!int ", "!!binary ", "!%ff ", "*h", "null", "9" * 5000, ".nan", "1e400"),
+    *(r'"\ud800"', r'"\U00110000"', "---\n", "%YAML 9.9\n"),
 ]
 
 
-@settings(max_examples=1000)
-@given(
-    st.lists(
-        st.tuples(st.integers(0, len(RICH)), st.integers(0, 6), st.sampled_from(PIECES)), max_size=3
-    )
-)
-def test_no_damage_escapes_as_an_exception(changes):
-    text = RICH
-    for at, length, piece in changes:
-        text = text[:at] + piece + text[at + length :]
-    spec, error, _denied = load(text)
-    assert error or (spec.devices and spec.kind)
-    f"{spec}{error}".encode()
+def test_a_damaged_spec_never_raises_an_exception():
+    # Hypothesis takes several times as long to draw these cases as the parser takes to read them.
+    random = Random(0)
+    for _ in range(1000):
+        text = FULL_SPEC
+        for _ in range(random.randint(1, 3)):
+            start = random.randint(0, len(FULL_SPEC))
+            text = text[:start] + random.choice(FRAGMENTS) + text[start + random.randint(0, 6) :]
+        spec, error, _denied = load(text)
+        assert error or (spec.devices and spec.kind), text
+        f"{spec}{error}".encode()  # This fails on a surrogate, which protobuf would refuse too.
 
 
 @given(st.binary())
-def test_bytes_at_random_are_refused(data):
+def test_random_bytes_are_refused(data):
     assert parse(data).error

@@ -18,11 +18,12 @@ NAMESPACE = "apiVersion: v1\nkind: Namespace\nmetadata: {name: gpu}\n"
 
 
 def shared(text, key=""):
+    """Return the advertised name and the replica count of each resource that a config shares."""
     config = find_config(text if isinstance(text, bytes) else text.encode(), key)
-    return {name: tuple(advert) for name, advert in config.shared.items()}
+    return {name: tuple(resource) for name, resource in config.shared.items()}
 
 
-SAVED = {
+ENCODINGS = {
     "plain": str.encode,
     "BOM": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
@@ -30,7 +31,7 @@ SAVED = {
     "no last line end": lambda text: text.rstrip().encode(),
     "comments": lambda text: f"# GPUs\n\n{text}\n# end\n".encode(),
 }
-KEPT = {
+LAYOUTS = {
     "bare": CONFIG,
     "JSON": json.dumps(yaml.safe_load(CONFIG), indent=2),
     "short name": CONFIG.replace("nvidia.com/", ""),
@@ -47,10 +48,10 @@ KEPT = {
 }
 
 
-@pytest.mark.parametrize("saved", SAVED)
-@pytest.mark.parametrize("kept", KEPT)
-def test_one_config_however_it_is_kept_and_saved(kept, saved):
-    assert shared(SAVED[saved](KEPT[kept])) == {GPU: (GPU, 4)}
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_config_reads_the_same_in_every_layout_and_encoding(layout, encoding):
+    assert shared(ENCODINGS[encoding](LAYOUTS[layout])) == {GPU: (GPU, 4)}
 
 
 @pytest.mark.parametrize(
@@ -82,13 +83,13 @@ def test_one_config_however_it_is_kept_and_saved(kept, saved):
         ("# nothing\n", "empty"),
     ],
 )
-def test_an_invalid_config_is_named_as_such(text, cause):
+def test_an_invalid_config_gets_its_cause(text, cause):
     with pytest.raises(InputError) as error:
         shared(text)
     assert cause in str(error.value)
 
 
-def test_a_key_chooses_and_must_exist():
+def test_a_key_chooses_a_config_and_must_exist():
     text = config_map(default=CONFIG, big=times(8))
     assert shared(text, "big") == {GPU: (GPU, 8)}
     with pytest.raises(InputError, match=r"no config named 'huge' \(it has 'default', 'big'\)"):
@@ -106,13 +107,13 @@ def test_a_key_chooses_and_must_exist():
         ("resources: {gpus: [{pattern: '*', name: a}]}\n", "`resources` outside `sharing`"),
     ],
 )
-def test_what_the_plugin_ignores_is_ignored_and_told(more, ignored):
+def test_what_the_plugin_ignores_is_ignored_and_reported(more, ignored):
     assert shared(CONFIG + more) == {GPU: (GPU, 4)}
     (clause,) = find_config((CONFIG + more).encode(), "").ignored
     assert ignored in clause
 
 
-def test_a_config_that_comes_to_nothing_is_told_of():
+def test_a_config_that_has_no_effect_is_reported():
     for text, clause in ((f"version: v1\n---\n{CONFIG}", "nothing after"), ("# to do", "is empty")):
         config = find_config(config_map(any=text).encode(), "")
         assert (config.shared, clause in config.ignored[0]) == ({}, True)
@@ -126,7 +127,7 @@ def test_mps_wins_and_may_rename():
     assert config.ignored == ["line 3: `mps` overrides `timeSlicing`"]
 
 
-def test_helms_mig_strategy_beats_the_configs():
+def test_the_mig_strategy_in_helm_values_overrides_that_in_the_config():
     inner = CONFIG + "flags: {migStrategy: none}\n"
     values = shelved("migStrategy: mixed\nconfig:\n  map:\n", 4, a=inner)
     assert find_config(values.encode(), "").mig_strategy == "mixed"
@@ -162,7 +163,7 @@ def as_object(kind, section):
     return yaml.safe_dump({"kind": kind, section: {"labels": given}})
 
 
-@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -179,8 +180,8 @@ def as_object(kind, section):
         as_object("NodeFeature", "spec"),
     ],
 )
-def test_one_set_of_labels_however_it_is_kept_and_saved(text, saved):
-    found = labels.parse(SAVED[saved](text))
+def test_labels_read_the_same_in_every_layout_and_encoding(text, encoding):
+    found = labels.parse(ENCODINGS[encoding](text))
     assert (found.device_count, found.resources) == (2, {GPU: (GPU, 4)})
     assert found.strategy == SharingStrategy.SHARING_STRATEGY_TIME_SLICING
 
@@ -202,7 +203,7 @@ def test_labels_of_a_renamed_resource_of_mig_and_of_gke():
         (NAMESPACE, "one Node or NodeFeature"),
     ],
 )
-def test_invalid_labels(text, cause):
+def test_invalid_labels_get_their_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         labels.parse(text.encode())
 
@@ -216,19 +217,19 @@ TREES = st.recursive(
 )
 
 
-def grafted(tree, path, graft):
-    """The tree with one value replaced, wherever `path` leads."""
+def with_value(tree, path, value):
+    """Return the tree with a new value at the place that the positions in `path` lead to."""
     if not path or not tree or not isinstance(tree, dict | list):
-        return graft
+        return value
     key = list(tree)[path[0] % len(tree)] if isinstance(tree, dict) else path[0] % len(tree)
-    tree[key] = grafted(tree[key], path[1:], graft)
+    tree[key] = with_value(tree[key], path[1:], value)
     return tree
 
 
-@given(st.sampled_from([*KEPT.values()]), st.lists(st.integers(0, 3), max_size=6), TREES)
-def test_any_value_anywhere_gives_a_result_or_a_message(text, path, graft):
+@given(st.sampled_from([*LAYOUTS.values()]), st.lists(st.integers(0, 3), max_size=6), TREES)
+def test_any_value_anywhere_gives_a_result_or_a_message(text, path, value):
     data = yaml.safe_dump(
-        grafted(next(yaml.safe_load_all(text.replace("\ufeff", ""))), path, graft)
+        with_value(next(yaml.safe_load_all(text.replace("\ufeff", ""))), path, value)
     ).encode()
     try:
         assert all(count >= 1 for _name, count in shared(data).values())
