@@ -146,14 +146,18 @@ class Account:
 
     def write_sharing(self, placement_time_ns: int | None) -> None:
         """Set the `sharing` field of each device."""
-        usage, available, adverts = self._usage(), self.available_bytes, self._placements.adverts
+        usage, available, advertised = (
+            self._usage(),
+            self.available_bytes,
+            self._placements.advertised,
+        )
         uses = [*usage.by_lease.values(), *(used for _uuid, _workload, used in usage.by_workload)]
         occupied = bool(self.closed_by or self.occupant())
         for device in self.devices:
             sharing = device.sharing
             sharing.CopyFrom(pb.Sharing(available_bytes=available))
-            if adverts is not None:
-                sharing.resource_name, sharing.replica_count = adverts.get(device.uuid, ("", 0))
+            if advertised is not None:
+                sharing.resource_name, sharing.replica_count = advertised.get(device.uuid, ("", 0))
             if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
                 sharing.idle = not occupied
             if self.usable_bytes is not None and not is_mig_parent(device):

@@ -11,7 +11,6 @@ from gpustat_svc.cli.options import file_setting, log_option, setting, tls_optio
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.common.pem import PemFiles
-from gpustat_svc.errors import StartError
 
 
 def _default_memory(text: str) -> int:
@@ -87,7 +86,5 @@ def extender(
     cache = ClusterCache(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
     try:
         uvloop.run(serve(cache, listen, kubeconfig, insecure))
-    except StartError as error:
-        raise click.UsageError(str(error)) from error
     except ApiError as error:
         raise CommandError(f"Cannot list the pods and nodes: {error}", EXIT_UNAVAILABLE) from error

@@ -89,7 +89,7 @@ class Pipeline:
         # 2. Index: give each GPU its permanent index, and list those that have vanished.
         gpus = self._index.assign(reading)
 
-        # 3. Filter: drop what CUDA_VISIBLE_DEVICES has_hidden_gpus, so that no later step can reveal it.
+        # 3. Filter: drop what CUDA_VISIBLE_DEVICES hides, so that no later step can reveal it.
         gpus = self.visibility.apply(gpus, reading.driver_version, self._index.synthetic_indices)
 
         # 4. Health: judge each GPU by this reading and by its earlier faults.

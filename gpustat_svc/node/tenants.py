@@ -66,9 +66,9 @@ class Tenants:
 
     def open_ledger(self, gpus: Sequence[Gpu]) -> Ledger:
         """Return the accounts of the visible devices, with their workloads but no leases yet."""
-        seen_driver = self._filtering.HasField("total_system_gpus")
-        all_shown = not self._filtering.filtering_active
-        self.replicas.look_at(gpus, all_shown=all_shown, seen_driver=seen_driver)
+        driver_was_read = self._filtering.HasField("total_system_gpus")
+        all_visible = not self._filtering.filtering_active
+        self.replicas.set_gpus(gpus, all_visible=all_visible, driver_was_read=driver_was_read)
         return Ledger(gpus, self._attributions, self.replicas.placements, self.replicas.asked_at_ns)
 
     async def identify_owner(self, reservation: Reservation, process: ProcessRef | None) -> None:

@@ -20,16 +20,16 @@ nvidia.com/gpu.sharing-strategy=time-slicing
 """
 
 
-def shelved(heading, indent, **configs):
+def nested_configs(heading, indent, **configs):
     """Return YAML with each config as a block scalar under a heading."""
     blocks = (f"{key}: |\n{textwrap.indent(text, '  ')}" for key, text in configs.items())
     return heading + textwrap.indent("".join(blocks), " " * indent)
 
 
 def config_map(**configs):
-    return shelved("apiVersion: v1\nkind: ConfigMap\ndata:\n", 2, **configs)
+    return nested_configs("apiVersion: v1\nkind: ConfigMap\ndata:\n", 2, **configs)
 
 
-def times(count):
+def config_with_replicas(count):
     """Return `CONFIG` with another number of replicas."""
     return CONFIG.replace("4", str(count))

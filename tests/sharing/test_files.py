@@ -11,7 +11,7 @@ from gpustat_svc.errors import InputError
 from gpustat_svc.sharing.replicas import labels
 from gpustat_svc.sharing.replicas.manifests import find_config
 from gpustat_svc.v1.config_pb2 import SharingStrategy
-from tests.sharing.samples import CONFIG, LABELS, config_map, shelved, times
+from tests.sharing.samples import CONFIG, LABELS, config_map, config_with_replicas, nested_configs
 
 GPU = "nvidia.com/gpu"
 NAMESPACE = "apiVersion: v1\nkind: Namespace\nmetadata: {name: gpu}\n"
@@ -38,12 +38,14 @@ LAYOUTS = {
     "other case": CONFIG.replace("timeSlicing", "timeslicing"),
     "repeated key": CONFIG.replace("      replicas", "      replicas: 9\n      replicas"),
     "ConfigMap": config_map(any=CONFIG),
-    "default key": config_map(other=times(2), default=CONFIG),
+    "default key": config_map(other=config_with_replicas(2), default=CONFIG),
     "manifests": f"---\n{NAMESPACE}---\n{config_map(a='x: 1')}\n---\n{config_map(any=CONFIG)}---\n",
     "joined files": f"{NAMESPACE}\ufeff---\n{config_map(any=CONFIG)}---\nconfig: {{name: x}}\n",
     "List": yaml.safe_dump({"kind": "List", "items": [yaml.safe_load(config_map(any=CONFIG))]}),
-    "Helm": shelved("config:\n  default: b\n  map:\n", 4, a=times(2), b=CONFIG),
-    "Operator": shelved("devicePlugin:\n  config:\n    data:\n", 6, any=CONFIG),
+    "Helm": nested_configs(
+        "config:\n  default: b\n  map:\n", 4, a=config_with_replicas(2), b=CONFIG
+    ),
+    "Operator": nested_configs("devicePlugin:\n  config:\n    data:\n", 6, any=CONFIG),
     "GKE": '{"GPUSharingConfig": {"GPUSharingStrategy": "mps", "MaxSharedClientsPerGPU": 4}}',
 }
 
@@ -57,13 +59,16 @@ def test_a_config_reads_the_same_in_every_layout_and_encoding(layout, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (times(0), "line 6: replicas must be a whole number from 2 to 1,000,000, not 0"),
-        (times(1), "from 2 to 1,000,000, not 1"),
-        (times(2.5), "not 2.5"),
-        (times("yes"), "not true"),
-        (times(10**12), "not 1000000000000"),
-        (times('"4"'), "replicas must be a number without quotes, not the text '4'"),
-        (config_map(any=times(1)), "in 'any', line 10: replicas"),
+        (
+            config_with_replicas(0),
+            "line 6: replicas must be a whole number from 2 to 1,000,000, not 0",
+        ),
+        (config_with_replicas(1), "from 2 to 1,000,000, not 1"),
+        (config_with_replicas(2.5), "not 2.5"),
+        (config_with_replicas("yes"), "not true"),
+        (config_with_replicas(10**12), "not 1000000000000"),
+        (config_with_replicas('"4"'), "replicas must be a number without quotes, not the text '4'"),
+        (config_map(any=config_with_replicas(1)), "in 'any', line 10: replicas"),
         (CONFIG.replace("replicas", "Replicas"), "a resource needs `replicas`"),
         (CONFIG.replace("v1", "v2"), "version must be v1"),
         (CONFIG.replace("/gpu", "/" + "g" * 60), "63 characters"),
@@ -73,13 +78,13 @@ def test_a_config_reads_the_same_in_every_layout_and_encoding(layout, encoding):
         (CONFIG + "flags: {migStrategy: both}\n", "none, single or mixed"),
         ("sharing: {timeSlicing: {resources: []}}", "needs a list of `resources`"),
         (CONFIG.replace("  timeS", "\ttimeS"), "a tab indents"),
-        (f"{CONFIG}---\n{times(2)}", "2 of its documents"),
+        (f"{CONFIG}---\n{config_with_replicas(2)}", "2 of its documents"),
         (config_map(a=CONFIG, b=CONFIG), "('a', 'b'); name one with --device-plugin-config-key"),
         (config_map(any=CONFIG).replace(" |", ""), "put |- after its colon"),
         ("config: {name: slicing}", "only name a ConfigMap"),
         (NAMESPACE, "no ConfigMap with `data`, only the kinds 'Namespace'"),
         ("a: b", "no device plugin config"),
-        (times(49).replace("timeSlicing", "mps"), "MPS allows 48"),
+        (config_with_replicas(49).replace("timeSlicing", "mps"), "MPS allows 48"),
         ("# nothing\n", "empty"),
     ],
 )
@@ -90,7 +95,7 @@ def test_an_invalid_config_gets_its_cause(text, cause):
 
 
 def test_a_key_chooses_a_config_and_must_exist():
-    text = config_map(default=CONFIG, big=times(8))
+    text = config_map(default=CONFIG, big=config_with_replicas(8))
     assert shared(text, "big") == {GPU: (GPU, 8)}
     with pytest.raises(InputError, match=r"no config named 'huge' \(it has 'default', 'big'\)"):
         shared(text, "huge")
@@ -129,7 +134,7 @@ def test_mps_wins_and_may_rename():
 
 def test_the_mig_strategy_in_helm_values_overrides_that_in_the_config():
     inner = CONFIG + "flags: {migStrategy: none}\n"
-    values = shelved("migStrategy: mixed\nconfig:\n  map:\n", 4, a=inner)
+    values = nested_configs("migStrategy: mixed\nconfig:\n  map:\n", 4, a=inner)
     assert find_config(values.encode(), "").mig_strategy == "mixed"
 
 

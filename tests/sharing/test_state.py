@@ -13,7 +13,7 @@ from tests.double.machine import Mig, uuid_of
 from tests.harness import eventually, first, run
 from tests.sharing import patches
 from tests.sharing.kubelet import GPU, replicas
-from tests.sharing.samples import CONFIG, LABELS, config_map, times
+from tests.sharing.samples import CONFIG, LABELS, config_map, config_with_replicas
 
 EXCEED = "REPLICAS_EXCEED_PHYSICAL"
 
@@ -67,7 +67,7 @@ def test_with_no_source_the_state_is_unset(serve):
 
 def test_99_replicas_of_one_gpu_are_reported_with_a_warning(machine, serve, write):
     del machine.gpus[1:]
-    server = serve("--device-plugin-config", write("config", times(99)))
+    server = serve("--device-plugin-config", write("config", config_with_replicas(99)))
     assert summary(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 1, 99)
     (finding,) = state(server).findings
     assert finding.code == EXCEED
@@ -81,7 +81,7 @@ def test_99_replicas_of_one_gpu_are_reported_with_a_warning(machine, serve, writ
 def test_the_most_trusted_source_that_works_is_used(machine, serve, kubelet, write):
     kubelet.advertise(machine.gpus, 10)
     kubelet.allocatable["example.com/nic"] = ["0", "1", "GPU-a0"]
-    config = write("config", times(8))
+    config = write("config", config_with_replicas(8))
     write(f"machine{DEFAULT_LABELS}", LABELS.replace("count=2", "count=4"))
     server = serve("--kubelet-socket", f"unix://{kubelet.path}", "--device-plugin-config", config)
     assert summary(server) == ("KUBELET", "TIME_SLICING", 4, 40)
@@ -91,7 +91,7 @@ def test_the_most_trusted_source_that_works_is_used(machine, serve, kubelet, wri
     kubelet.close()
     eventually(lambda: summary(server) == ("PLUGIN_CONFIG", "TIME_SLICING", 4, 32))
     assert "KUBELET_UNREACHABLE" in finding_codes(server)
-    write("config", times(1))
+    write("config", config_with_replicas(1))
     eventually(lambda: summary(server) == ("NODE_LABELS", "TIME_SLICING", 4, 16))
     assert finding_codes(server)[0] == "PLUGIN_CONFIG_INVALID"
     assert server.fresh().gpus[3].sharing.replica_count == 4
@@ -165,14 +165,14 @@ def test_resources_follow_the_mig_strategy_and_renaming(machine, serve, write, s
 
 
 def test_a_mounted_config_map_follows_the_nodes_label(serve, write):
-    write("mounted/small", times(2))
-    directory = write("mounted/large", times(8)).parent
+    write("mounted/small", config_with_replicas(2))
+    directory = write("mounted/large", config_with_replicas(8)).parent
     labels = write("labels", "nvidia.com/device-plugin.config=small")
     server = serve("--device-plugin-config", directory, "--node-labels", labels)
     assert summary(server)[3] == 8
     write("labels", "nvidia.com/device-plugin.config=large")
     eventually(lambda: summary(server)[3] == 32)
-    write("mounted/large", times(9))
+    write("mounted/large", config_with_replicas(9))
     eventually(lambda: summary(server)[3] == 36)
 
 
@@ -239,7 +239,7 @@ def test_a_new_placement_time_alone_is_not_streamed_as_a_change(machine, serve, 
 
 def test_doctor_reports_the_state_and_fails_for_an_invalid_config(machine, write):
     machine.save()
-    path = write("config", config_map(a=CONFIG + "      rename: x\n", b=times(0)))
+    path = write("config", config_map(a=CONFIG + "      rename: x\n", b=config_with_replicas(0)))
 
     def doctor(key):
         options = ("--device-plugin-config", path, "--device-plugin-config-key", key)

@@ -38,7 +38,7 @@ class Placements:
     """
 
     # From the most trusted source, or None if there is no source.
-    adverts: Mapping[str, AdvertisedResource] | None = None
+    advertised: Mapping[str, AdvertisedResource] | None = None
     holders: Mapping[str, Mapping[kubelet.PodName, int]] = field(default_factory=dict)
     # While the kubelet is unreachable, the devices that were held according to its last answer.
     maybe_held: frozenset[str] = frozenset()
@@ -80,16 +80,16 @@ class ReplicaMonitor:
                     self.ready.set()
                 await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
-    def look_at(self, gpus: Sequence[Gpu], *, all_shown: bool, seen_driver: bool) -> None:
+    def set_gpus(self, gpus: Sequence[Gpu], *, all_visible: bool, driver_was_read: bool) -> None:
         """Record a reading's visible GPUs, and recompute if the set of devices has changed.
 
-        `all_shown` means that no GPU is filtered out, and `seen_driver` that the driver has been
+        `all_visible` means that no GPU is filtered out, and `driver_was_read` that the driver has been
         read at least once.
         """
         ids = [(g.uuid, g.minor_number, [(d.uuid, d.profile) for d in g.mig_devices]) for g in gpus]
-        if (ids, seen_driver) != self._layout:
-            self._layout, self._gpus = (ids, seen_driver), gpus
-            self._all_shown, self._seen_driver = all_shown, seen_driver
+        if (ids, driver_was_read) != self._layout:
+            self._layout, self._gpus = (ids, driver_was_read), gpus
+            self._all_shown, self._seen_driver = all_visible, driver_was_read
             self._recompute(lambda: None)
 
     def report(self) -> TimeSlicing:
@@ -138,9 +138,9 @@ class ReplicaMonitor:
         advertised = _by_uuid(allocatable or {}, uuids)
         sources = report.source_reports(advertised, files, gpus)
         if self._seen_driver:
-            self._report = report.from_gpus(sources, files, gpus, all_shown=self._all_shown)
+            self._report = report.from_gpus(sources, files, gpus, all_visible=self._all_shown)
         else:
-            self._report = report.from_files(sources, files, all_shown=self._all_shown)
+            self._report = report.from_files(sources, files, all_visible=self._all_shown)
         findings = self._report.findings
         if gpus and allocatable is not None and not advertised:
             findings.append(report.nothing_advertised(sources))

@@ -54,9 +54,9 @@ def source_reports(
 
 
 def from_gpus(
-    sources: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_shown: bool
+    sources: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_visible: bool
 ) -> pb.TimeSlicing:
-    """Return the time-slicing state of the visible GPUs. `all_shown` means that none is hidden."""
+    """Return the time-slicing state of the visible GPUs. `all_visible` means that none is hidden."""
     state = pb.TimeSlicing(physical_gpu_count=len(gpus))
     if not sources:
         return state
@@ -68,13 +68,13 @@ def from_gpus(
     state.advertised_device_count = sum(r.replica_count for r in sources[0].advertised.values())
     _summarize(state, sources)
     state.findings.extend(_disagreements(sources))
-    if all_shown:
+    if all_visible:
         state.findings.extend(_unmatched(files, gpus))
     return state
 
 
 def from_files(
-    sources: Sequence[SourceReport], files: SharingFiles, *, all_shown: bool
+    sources: Sequence[SourceReport], files: SharingFiles, *, all_visible: bool
 ) -> pb.TimeSlicing:
     """Return the time-slicing state from the files alone, if the driver has never been read."""
     state, config, labels = pb.TimeSlicing(), files.config, files.labels
@@ -83,7 +83,7 @@ def from_files(
     resources = config.shared if config else labels.resources if labels else {}
     for name, replica_count in sorted(resources.values()):
         state.resources.add(name=name, replica_count=replica_count)
-    if all_shown and labels and labels.device_count and labels.mig_strategy in ("", "none"):
+    if all_visible and labels and labels.device_count and labels.mig_strategy in ("", "none"):
         state.physical_gpu_count = labels.device_count
         replica_count = resources.get(GPU, AdvertisedResource(GPU)).replica_count
         state.advertised_device_count = min(labels.device_count * replica_count, (1 << 31) - 1)
