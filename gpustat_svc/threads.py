@@ -15,7 +15,7 @@ class Job(futures.Future[T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.started_at = time.monotonic()
+        self.submitted_at = time.monotonic()
         self.finished_at: float | None = None
 
     def wait(self, seconds: float) -> bool:
@@ -43,7 +43,7 @@ class JobThread:
         return job
 
     def close(self) -> None:
-        """Let the thread exit once it has run the jobs that are queued."""
+        """Let the thread exit once it has run the queued jobs. None may be submitted later."""
         self._jobs.put(None)
 
     def _run(self) -> None:

@@ -66,7 +66,7 @@ def preview(
     for file in {definition.file.path: definition.file for definition in definitions}.values():
         findings += state.check_device_set(file)
     has_gpu = nvidia.has_gpu(container)
-    if request.check_only and not (has_gpu or runtime.legacy_request(container)):
+    if request.check_only and not (has_gpu or runtime.legacy_visible_devices(container)):
         findings.append(_no_gpu_finding(names))
 
     response = PreviewInjectionResponse(injection=_summary(edits))

@@ -18,9 +18,9 @@ MAX_DRIVERS = 1024
 # This NVIDIA hook stops a runsc container from starting: https://github.com/google/gvisor/issues/13283
 FAILING_HOOK = "disable-device-node-modification"
 # Each constant is the date of the first runsc release that behaves as its name says.
-TAKES_CDI_HOOK_AS_REQUEST = 20260406
-RUNS_CREATE_CONTAINER_HOOKS = 20260520
-SKIPS_FAILING_HOOK = 20260601
+TAKES_CDI_HOOK_AS_REQUEST_SINCE = 20260406
+RUNS_CREATE_CONTAINER_HOOKS_SINCE = 20260520
+SKIPS_FAILING_HOOK_SINCE = 20260601
 
 _RELEASE = re.compile(r"(?:runsc version )?(?:release-)?(20[0-9]{6})(?:\.[0-9]+)?(?:-\S+)?")
 _DRIVER = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}")
@@ -48,23 +48,27 @@ class ContainerRuntime:
             return None
         if self.erofs:
             return "runsc runs no createContainer hook on an EROFS root"
-        if not self.is_at_least(RUNS_CREATE_CONTAINER_HOOKS):
-            return f"runsc before {RUNS_CREATE_CONTAINER_HOOKS}.0 runs no createContainer hook"
+        if not self.is_at_least(RUNS_CREATE_CONTAINER_HOOKS_SINCE):
+            first_release = f"{RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0"
+            return f"runsc before {first_release} runs no createContainer hook"
         return None
 
     def fails_on(self, hook: SpecHook) -> bool:
         """Return whether a hook stops the container from starting under this runtime."""
-        skipped = self.is_at_least(SKIPS_FAILING_HOOK) and nvidia.program(hook) == nvidia.CDI_HOOK
+        skipped = (
+            self.is_at_least(SKIPS_FAILING_HOOK_SINCE) and nvidia.program(hook) == nvidia.CDI_HOOK
+        )
         runs = self.gvisor and not self.why_skipped(hook)
         return runs and nvidia.action(hook) == FAILING_HOOK and not skipped
 
-    def legacy_request(self, container: Edits) -> str | None:
+    def legacy_visible_devices(self, container: Edits) -> str | None:
         """Return the NVIDIA_VISIBLE_DEVICES value that nvidia-container-cli will act on, if any.
 
         That program adds device nodes and libraries which the config does not list.
         """
         values = nvidia.values_of(container.env, nvidia.VISIBLE_DEVICES)
-        if self.gvisor and self.is_at_least(TAKES_CDI_HOOK_AS_REQUEST) and _has_cdi_hook(container):
+        is_recent_runsc = self.gvisor and self.is_at_least(TAKES_CDI_HOOK_AS_REQUEST_SINCE)
+        if is_recent_runsc and _has_cdi_hook(container):
             # runsc disregards the `void` that the spec appended, and uses the image's value.
             values = values[:-1] if values[-1:] == ["void"] else values
         elif not nvidia.has_legacy_hook(container):

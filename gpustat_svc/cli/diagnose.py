@@ -10,7 +10,7 @@ import click
 from gpustat_svc.cli import values
 from gpustat_svc.cli.oneshot import ask_once
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
-from gpustat_svc.cli.output import EXIT_NO, EXIT_UNAVAILABLE, CommandError, print_json
+from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, EXIT_UNAVAILABLE, CommandError, print_json
 from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.findings import all_findings
 from gpustat_svc.node.settings import NodeSettings
@@ -105,4 +105,4 @@ def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -
 
 def _exit_on_error(findings: Iterable[Finding]) -> None:
     if any(finding.severity == SEVERITY_ERROR for finding in findings):
-        sys.exit(EXIT_NO)
+        sys.exit(EXIT_NEGATIVE_ANSWER)

@@ -9,7 +9,7 @@ import click
 
 from gpustat_client import Client
 from gpustat_svc.cli.options import client_options, demand_options, filter_options, json_option
-from gpustat_svc.cli.output import EXIT_NO, print_json, print_notice
+from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, print_json, print_notice
 from gpustat_svc.errors import VerdictCode
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
@@ -34,7 +34,7 @@ def fit(client: Client, as_json: bool, **demand: Any) -> None:
 
         print_view(fit_view(response, demand["gpu_count"]))
     if not response.fits:
-        sys.exit(EXIT_NO)
+        sys.exit(EXIT_NEGATIVE_ANSWER)
 
 
 def find_fit_after_grace(client: Client, **demand: Any) -> FindFitResponse:

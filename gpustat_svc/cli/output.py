@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from gpustat_client import GpuStatsError
 from gpustat_svc.text import printable
 
-EXIT_NO = 1  # The demand does not fit, or a check found errors.
+EXIT_NEGATIVE_ANSWER = 1  # The demand does not fit, or a check found errors.
 EXIT_BAD_INPUT = 2
 EXIT_UNAVAILABLE = 3
 EXIT_INTERRUPTED = 130

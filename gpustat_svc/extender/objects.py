@@ -14,23 +14,25 @@ _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)")
 
 
 class GpuPod(NamedTuple):
-    """The fields of a Pod that affect admission."""
+    """The fields of a Pod that decide whether the extender lets it onto a node."""
 
     uid: str
     namespace: str
     name: str
     node: str  # Empty until the pod is bound.
-    replicas: Mapping[str, int]  # The request for each GPU resource. Empty for a finished pod.
+    # How many of each GPU resource it requests, shared or not. Empty for a finished pod.
+    replicas: Mapping[str, int]
     memory: int | None  # Bytes for each replica, from the annotation or else from the default.
     invalid_annotation: str  # The annotation in quotes, if it is present but is not a size.
     start_time: float | None
     priority: int
-    scheduler_error: bool  # The last scheduling attempt ended in an error.
+    # The last scheduling attempt ended in an error, after which the scheduler preempts nothing.
+    scheduler_error: bool
     nominated: bool  # The scheduler is preempting other pods for this one.
 
 
 class GpuNode(NamedTuple):
-    """The fields of a Node that affect admission. Each mapping has only nonzero GPU resources."""
+    """The fields of a Node that the extender uses. Each mapping has only nonzero GPU resources."""
 
     name: str
     address: str
@@ -92,7 +94,7 @@ def _pod_requests(spec: Json) -> dict[str, int]:
     sidecars: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for container in spec.get("initContainers") or ():
-        peak |= sidecars + _container_requests(container)
+        peak |= sidecars + _container_requests(container)  # For Counters, | takes the maximum.
         if container.get("restartPolicy") == "Always":
             sidecars += _container_requests(container)
     return dict(peak | sum(map(_container_requests, spec.get("containers") or ()), sidecars))

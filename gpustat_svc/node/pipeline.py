@@ -27,7 +27,7 @@ from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Snapshot, Xid
 
 # In these situations the driver is polled at least this often, whatever --interval says.
 PERIOD_WITH_QUEUE_SECONDS = 0.1  # Freed memory should go to the next waiter quickly.
-PERIOD_WHILE_LATE_SECONDS = 0.25  # A GPU that missed a reading should soon prove hung or healthy.
+PERIOD_WHILE_LATE_SECONDS = 0.25  # A GPU that did not answer in time should soon be asked again.
 PERIOD_WHILE_FAILING_SECONDS = 1.0  # The end of an outage or a hang should soon be noticed.
 
 
@@ -36,8 +36,10 @@ class Pipeline:
 
     def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
         self._reads = SingleFlight()
-        self.poller = Poller(self._reads.request, settings.interval)
-        callbacks = SourceCallbacks(self._on_xid, self._reads.request)
+        # Each part that can need a new reading gets this function, which returns at once.
+        request_reading = self._reads.request
+        self.poller = Poller(request_reading, settings.interval)
+        callbacks = SourceCallbacks(self._on_xid, request_reading)
         self._source: Source = (
             SimulatedSource() if settings.simulate else NvmlSource(callbacks, settings.pause_file)
         )
@@ -45,10 +47,10 @@ class Pipeline:
         self.visibility = Visibility(environment, settings.visibility_rule)
         self._health = HealthTracker(settings.fatal_xids)
         self.tenants = Tenants(settings, self.visibility.state)
-        self.leases = Leases(settings.lease_grace, self._reads.request)
+        self.leases = Leases(settings.lease_grace, request_reading)
         self._listeners: list[Callable[[Publication], None]] = []
         self._latest: Publication | None = None
-        # The last publication of the reading before the latest. Rates are computed against it.
+        # This comes from the reading before the latest, so that /metrics can compute rates.
         self.previous: Publication | None = None
         self._constant_fields = Snapshot(
             # In a pod, the host name is the pod's. By convention, NODE_NAME holds the node's.
@@ -95,7 +97,7 @@ class Pipeline:
         # 4. Health: judge each GPU by this reading and by its earlier faults.
         self._health.update(gpus, sample_time_ns)
 
-        # 5. Tenants: open an account for each device, with the pods and jobs that use it.
+        # 5. Tenants: add up each device's memory in an account, by the pods and jobs that use it.
         ledger = self.tenants.open_ledger(gpus)
 
         # 6. Leases: charge the held ones to the accounts, and serve the queue from what is left.
@@ -107,7 +109,10 @@ class Pipeline:
         self._publish(header, ledger, started_at)
 
     def _on_xid(self, uuid: str, xid: Xid) -> None:
-        """Repeat steps 4 to 7 on the latest reading, because a faulty GPU can hang the next one."""
+        """Publish an XID at once, by repeating steps 4 to 7 on the latest reading.
+
+        A new reading could take seconds, because calls to a faulty GPU often hang.
+        """
         is_new, latest = self._health.add_xid(uuid, xid), self._latest
         # An XID on a hidden GPU must not even change the sequence number.
         if is_new and latest and any(gpu.uuid == uuid for gpu in latest.gpus):

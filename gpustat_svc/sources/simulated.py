@@ -44,8 +44,8 @@ _JOBS = {
     ],
     6: [_Job(47_902, "python3", "batch", 38_420, 85, 100, 31)],
 }
-_OVERHEATED = 6
-_MIG_GPU = 7
+_OVERHEATED_INDEX = 6
+_MIG_INDEX = 7
 # Profile, GPU instance, size in MiB, and what runs there.
 _MIG_DEVICES = (
     ("3g.40gb", 2, 40_192, _Job(55_140, "tritonserver", "serving", 22_480, 20, 70, 11)),
@@ -71,7 +71,7 @@ class SimulatedSource:
         for index in range(len(BUSES)):
             gpu = reading.gpus.add(index=index)
             _fill_constants(gpu)
-            load = self._run_mig_jobs(gpu, now) if index == _MIG_GPU else self._run_jobs(gpu, now)
+            load = self._run_mig_jobs(gpu, now) if index == _MIG_INDEX else self._run_jobs(gpu, now)
             used_bytes = sum(process.used_bytes for process in gpu.processes)
             _fill_memory(gpu.memory, TOTAL_MIB, RESERVED_MIB, used_bytes)
             self._fill_sensors(gpu, load, now - self._read_at)
@@ -79,6 +79,7 @@ class SimulatedSource:
         return reading
 
     def _run_jobs(self, gpu: pb.Gpu, now: float) -> float:
+        """Add a GPU's processes and utilization, and return its load between 0 and 1."""
         for job in _JOBS.get(gpu.index, ()):
             percent = round(min(100, max(0, job.load(now) + self._noise.gauss(0, 2))))
             _add_process(gpu, job, now, "")
@@ -90,6 +91,7 @@ class SimulatedSource:
         return utilization.gpu_percent / 100
 
     def _run_mig_jobs(self, gpu: pb.Gpu, now: float) -> float:
+        """Add a GPU's MIG devices and their processes, and return its load between 0 and 1."""
         load = 0.0
         for profile, instance, mib, job in _MIG_DEVICES:
             device = gpu.mig_devices.add(uuid=_uuid("MIG", profile), profile=profile)
@@ -103,13 +105,15 @@ class SimulatedSource:
 
     def _fill_sensors(self, gpu: pb.Gpu, load: float, elapsed: float) -> None:
         """Set the power, temperature and clocks that match a load between 0 and 1."""
-        overheated = gpu.index == _OVERHEATED
-        watts = IDLE_WATTS + load * (390 if overheated else 615) + self._noise.uniform(-3, 3)
+        overheated = gpu.index == _OVERHEATED_INDEX
+        # The overheated GPU is throttled, so it is hotter but draws less power at the same load.
+        added_watts, added_celsius = (390, 58) if overheated else (615, 39)
+        watts = IDLE_WATTS + load * added_watts + self._noise.uniform(-3, 3)
         self._joules[gpu.index] += watts * elapsed
         gpu.power.draw_watts = round(watts, 2)
         gpu.power.limit_watts = LIMIT_WATTS
         gpu.power.energy_joules = round(self._joules[gpu.index], 3)
-        gpu.thermal.gpu_celsius = round(31 + load * (58 if overheated else 39))
+        gpu.thermal.gpu_celsius = round(31 + load * added_celsius)
         gpu.thermal.memory_celsius = gpu.thermal.gpu_celsius + 5
         gpu.clocks.memory_mhz = 2619
         if overheated:
@@ -129,7 +133,7 @@ def _fill_constants(gpu: pb.Gpu) -> None:
     gpu.minor_number = gpu.index
     gpu.compute_capability = "9.0"
     gpu.compute_mode = pb.COMPUTE_MODE_DEFAULT
-    gpu.mig_enabled = gpu.index == _MIG_GPU
+    gpu.mig_enabled = gpu.index == _MIG_INDEX
     gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
     gpu.errors.pcie_replay_count = 0
     rows = gpu.errors.remapped_rows

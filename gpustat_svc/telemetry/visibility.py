@@ -71,7 +71,8 @@ class Visibility:
     ) -> list[Gpu]:
         """Return the visible GPUs among all of the node's, and update `state`.
 
-        `synthetic_indices` are indices that only this server uses, so no entry can mean them.
+        `synthetic_indices` are those that `DeviceIndex` made up for GPUs that appeared later. CUDA
+        does not know them, so no entry can mean them.
         """
         self._synthetic_indices = synthetic_indices
         layout = [(gpu.uuid, gpu.name, [d.uuid for d in gpu.mig_devices]) for gpu in gpus]
@@ -93,6 +94,7 @@ class Visibility:
         self._visible = set(chosen.devices)
         visible_ids = _gpu_ids(chosen.devices)
         state.visible_gpu_ids[:] = visible_ids
+        # These are the visible GPUs that a CUDA program would find too, in the order it finds them.
         state.cuda_gpu_ids[:] = [index for index in _gpu_ids(cuda.devices) if index in visible_ids]
         state.total_system_gpus = len(gpus)
         state.visible_gpu_count = len(visible_ids)
@@ -141,7 +143,7 @@ class Visibility:
         """Return the device that an entry names, or the code of its problem."""
         # An entry keeps its first match, so a GPU that appears later cannot change its meaning.
         found = self._first_matches.get(entry) or by_index_or_uuid(entry, gpus)
-        if found is None:
+        if found is None:  # It is neither an index nor a UUID. One that matches nothing gives [].
             return Code.ENTRY_INVALID
         if entry.isdecimal() and int(entry) in self._synthetic_indices:
             return Code.ENTRY_ABSENT
@@ -161,7 +163,11 @@ def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
 
 
 def _usable_together(devices: list[DeviceRef], gpus: Sequence[Gpu], driver: str) -> list[DeviceRef]:
-    """Return the devices that remain after CUDA's limits on the MIG devices of one process."""
+    """Return the devices that remain after CUDA's limits on the MIG devices of one process.
+
+    An older driver allows one MIG device, and then no other device. A newer one allows one compute
+    instance of each GPU instance.
+    """
     branch = driver.partition(".")[0]
     if branch.isdecimal() and int(branch) < MANY_MIG_DEVICES_SINCE:
         return [device for device in devices if device.mig_uuid][:1] or devices

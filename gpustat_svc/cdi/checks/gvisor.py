@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
 from gpustat_svc.cdi.checks.context import CheckContext
-from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK, parse_driver_version
+from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK_SINCE, parse_driver_version
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
 from gpustat_svc.text import short_list
@@ -22,7 +22,7 @@ _MIG_REQUEST = re.compile(r"MIG-|[0-9]:[0-9]")
 
 def check(context: CheckContext) -> Iterator[Finding]:
     yield from _check_hooks(context)
-    request = context.runtime.legacy_request(context.container)
+    request = context.runtime.legacy_visible_devices(context.container)
     if request or nvidia.has_gpu(context.container):
         yield from _check_nodes(context, request or "")
         yield from _check_driver(context)
@@ -33,8 +33,8 @@ def _check_hooks(context: CheckContext) -> Iterator[Finding]:
     if any(map(runtime.fails_on, hooks)):
         message = f"This runsc runs the {FAILING_HOOK} hook in {subject}, and then fails to start."
         fix = (
-            f"Use runsc {SKIPS_FAILING_HOOK}.0 or later, which skips it when nvidia-cdi-hook runs "
-            f"it. Or generate the spec with --disable-hook {FAILING_HOOK}."
+            f"Use runsc {SKIPS_FAILING_HOOK_SINCE}.0 or later, which skips it when nvidia-cdi-hook "
+            f"runs it. Or generate the spec with --disable-hook {FAILING_HOOK}."
         )
         yield error(Code.GVISOR_HOOK_FAILS, subject, message, fix)
     for why in dict.fromkeys(filter(None, map(runtime.why_skipped, hooks))):

@@ -1,6 +1,6 @@
-"""Checks whether a program in the container can load NVML.
+"""Checks whether a program in the container can load NVML, and the right version of it.
 
-That takes three things: the file is mounted, it has the name libnvidia-ml.so.1, and the loader
+Loading takes three things: the file is mounted, it has the name libnvidia-ml.so.1, and the loader
 searches its directory. NVIDIA's specs leave the last two to createContainer hooks, which older
 releases of runsc skip: https://github.com/google/gvisor/pull/13034
 """
@@ -14,8 +14,8 @@ from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.host_paths import ld_library_path, library_dir_mounts
 from gpustat_svc.cdi.nvidia import NVML, SONAME
 from gpustat_svc.cdi.runtime import (
-    RUNS_CREATE_CONTAINER_HOOKS,
-    SKIPS_FAILING_HOOK,
+    RUNS_CREATE_CONTAINER_HOOKS_SINCE,
+    SKIPS_FAILING_HOOK_SINCE,
     parse_driver_version,
 )
 from gpustat_svc.cdi.spec import SpecHook
@@ -33,7 +33,7 @@ LOADER_DIRS = (*(f"/usr{path}" for path in _SYSTEM_DIRS), *_SYSTEM_DIRS, *_CUDA_
 
 def check_loadable(context: CheckContext) -> Iterator[Finding]:
     """Yield the reason why a container with a GPU cannot load NVML, if there is one."""
-    if context.runtime.legacy_request(context.container):
+    if context.runtime.legacy_visible_devices(context.container):
         yield from _check_capabilities(context)
     elif nvidia.has_gpu(context.container):
         files = _nvml_paths(context)
@@ -87,10 +87,11 @@ def _nvml_paths(context: CheckContext) -> list[str]:
 def _explain_not_mounted(context: CheckContext) -> Finding:
     host_paths = context.host_paths
     directories = {mount.host_path for mount in library_dir_mounts(context.container)}
-    unsearched = sorted(directories - host_paths.libraries.keys())
-    if unseen := [path for path in unsearched if host_paths.source(path) is not PathStatus.ABSENT]:
-        message = f"No mount names NVML, but it may be in {short_list(unseen)}, which was not seen."
-        return note(Code.NOT_CHECKED, unseen[0], message, context.unseen_fix)
+    unlisted = sorted(directories - host_paths.libraries.keys())
+    # A directory that could not be listed may hold the library, unless it is known to be absent.
+    if unknown := [path for path in unlisted if host_paths.source(path) is not PathStatus.ABSENT]:
+        message = f"NVML may be in {short_list(unknown)}, which cannot be listed from here."
+        return note(Code.NOT_CHECKED, unknown[0], message, context.unseen_fix)
     message = f"There are GPU device nodes in {context.subject}, but no mount provides {SONAME}."
     if nvidia.is_tegra(context.container):
         fix = "This is normal on a Jetson before JetPack 6, which has no NVML."
@@ -104,15 +105,18 @@ def _explain_not_loadable(context: CheckContext, files: list[str]) -> Finding:
     subject, hooks = context.subject, context.container.hooks
     mount_again = f"mount the library a second time as {_soname_path(files[0])}"
     if _can_load(context, files, hooks):
-        stage, remedy = "startContainer", "Make it a createContainer hook, under"
-        if _can_load(context, files, [hook for hook in hooks if hook.hook_name != stage]):
-            stage = "createContainer"
-            remedy = "Use a root that is not EROFS, with" if context.runtime.erofs else "Upgrade to"
+        runsc = f"runsc {RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0 or later"
+        runsc += f" (best, {SKIPS_FAILING_HOOK_SINCE}.0)"
+        if not _can_load(context, files, [h for h in hooks if h.hook_name != "startContainer"]):
+            stage, remedy = "startContainer", f"Make it a createContainer hook, under {runsc}."
+        elif context.runtime.erofs:
+            stage, remedy = "createContainer", f"Use a root that is not EROFS, with {runsc}."
+        else:
+            stage, remedy = "createContainer", f"Upgrade to {runsc}."
         why = context.runtime.why_skipped(SpecHook(hook_name=stage))
         message = f"In {subject}, programs find {SONAME} only once a hook has run, and {why}."
         fix = (
-            f"{remedy} runsc {RUNS_CREATE_CONTAINER_HOOKS}.0 or later (best, "
-            f"{SKIPS_FAILING_HOOK}.0). Or {mount_again}, with its directory in LD_LIBRARY_PATH; "
+            f"{remedy} Or {mount_again}, with its directory in LD_LIBRARY_PATH; "
             "libcuda.so.1 needs the same."
         )
         return error(Code.NVML_SONAME_NEEDS_HOOK, subject, message, fix)
@@ -120,7 +124,7 @@ def _explain_not_loadable(context: CheckContext, files: list[str]) -> Finding:
         message = f"In {subject}, {SONAME} is in {short_list(directories)}, off the loader's path."
         fix = "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder."
         return warning(Code.NVML_NOT_ON_PATH, subject, message, fix)
-    message = f"In {subject}, programs load {SONAME}, but nothing gives {files[0]} that name."
+    message = f"In {subject}, programs ask for {SONAME}, but nothing gives {files[0]} that name."
     fix = f"Keep the spec's update-ldcache and create-symlinks hooks, or {mount_again}."
     return error(Code.NVML_SONAME_MISSING, subject, message, fix)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpustat_svc.cdi.checks.library import LOADER_DIRS
 from gpustat_svc.cdi.host_paths import nvml_files
 from gpustat_svc.cdi.nvidia import CONTROL_NODE, NVML, SONAME
-from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS, ContainerRuntime
+from gpustat_svc.cdi.runtime import RUNS_CREATE_CONTAINER_HOOKS_SINCE, ContainerRuntime
 from gpustat_svc.cdi.spec import SpecHook
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error
@@ -35,7 +35,7 @@ def check(libraries: list[str], runtime: ContainerRuntime) -> Iterator[Finding]:
     elif not any(path.endswith(SONAME) for path in libraries):
         why = runtime.why_skipped(SpecHook(hook_name="createContainer"))
         code = Code.NVML_SONAME_NEEDS_HOOK if why else Code.NVML_SONAME_MISSING
-        why = why or f"runsc before {RUNS_CREATE_CONTAINER_HOOKS}.0 skips it"
+        why = why or f"runsc before {RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0 skips it"
         message = (
             f"This container has {libraries[0]}, but not under the name {SONAME}. A "
             f"createContainer hook should have linked it; {why}."

@@ -88,7 +88,7 @@ def check_uvm(context: CheckContext) -> Iterator[Finding]:
         return
     mounts_dev = any(mount.container_path == "/dev" and mount.is_bind for mount in container.mounts)
     needs_no_uvm = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL_NODE)
-    if not (mounts_dev or needs_no_uvm or context.runtime.legacy_request(container)):
+    if not (mounts_dev or needs_no_uvm or context.runtime.legacy_visible_devices(container)):
         message = f"There is no {uvm} in {context.subject}, so NVML can work, but CUDA cannot."
         fix = f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}"
         yield error(Code.UVM_NOT_IN_SPEC, context.subject, message, fix)

@@ -28,12 +28,12 @@ def read_locally(environment: Mapping[str, str]) -> list[str] | None:
     return _uuids(Visibility(environment, "cuda").apply(reading.gpus, reading.driver_version))
 
 
-def narrowed(
+def narrow_selectors(
     devices: Sequence[str], local: Sequence[str] | None, client: Client, config: GetConfigResponse
 ) -> Sequence[str]:
-    """Return selectors for those of `devices` that the user may use. No devices means all.
+    """Return selectors for those of `devices` that the user may use.
 
-    `local` is the result of `read_locally`.
+    An empty `devices` selects all of the server's. `local` is the result of `read_locally`.
     """
     if config.server.simulated:
         local = None
@@ -47,8 +47,9 @@ def narrowed(
     if not (allowed := [uuid for uuid in offered if uuid in local]):
         value = os.environ.get(VARIABLE)
         limit = "the driver" if value is None else f"{VARIABLE}={quoted(value)}"
-        which = "those asked for" if devices else "the server's"
-        raise click.UsageError(f"Of the GPUs that {limit} allows here, none is among {which}.")
+        which = "asked for" if devices else "served by this server"
+        raise click.UsageError(f"None of the GPUs that {limit} allows here is {which}.")
+    # If nothing limits the user, the selectors stay as given, so that they match later devices too.
     return devices if allowed == offered and VARIABLE not in os.environ else allowed
 
 

@@ -64,7 +64,9 @@ def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) 
         )
     if config.server.simulated:
         print_notice("The server is simulated, so the GPUs that it grants do not exist.")
-    demand["devices"] = allowed_devices.narrowed(demand["devices"], local_uuids, client, config)
+    demand["devices"] = allowed_devices.narrow_selectors(
+        demand["devices"], local_uuids, client, config
+    )
     if no_wait:
         # A server that has just started would refuse the lease even if its GPUs are free.
         find_fit_after_grace(client, **demand)

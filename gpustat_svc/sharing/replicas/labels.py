@@ -38,9 +38,9 @@ class Labels:
     mig_strategy: str = ""
     # This names the config in the plugin's ConfigMap that applies to this node.
     config_key: str = ""
-    # This counts the nvidia.com/gpu devices of one GPU model, even if the node has several models.
+    # This is the label nvidia.com/gpu.count. On a node with several GPU models it counts only one.
     device_count: int | None = None
-    # The keys are the resources' names before any renaming.
+    # The keys are the resources' names without the `.shared` that `renameByDefault` adds.
     resources: dict[str, AdvertisedResource] = field(default_factory=dict)
 
 
@@ -48,10 +48,11 @@ def parse(data: bytes) -> Labels:
     """Return the labels in `key=value` lines, a Node or a NodeFeature. Raises InputError."""
     text = decode_document(data)
     given = _parse_object(text) if _YAML_OR_JSON.search(text) else _parse_lines(text)
+    strategy = given.get(f"{GPU}.sharing-strategy", "")
     labels = Labels(
         config_key=given.get(f"{PREFIX}device-plugin.config", ""),
         device_count=_number(given, f"{GPU}.count"),
-        strategy=_STRATEGIES.get(given.get(f"{GPU}.sharing-strategy", ""), Labels.strategy),
+        strategy=_STRATEGIES.get(strategy, SHARING_STRATEGY_UNSPECIFIED),
     )
     if (mig_strategy := given.get(f"{PREFIX}mig.strategy", "")) in MIG_STRATEGIES:
         labels.mig_strategy = mig_strategy
@@ -60,14 +61,16 @@ def parse(data: bytes) -> Labels:
         is_nvidia_resource = resource == GPU or resource.startswith(f"{PREFIX}mig-")
         # A GPU in MIG mode has 0 replicas, and is left out.
         if is_nvidia_resource and attribute == "replicas" and (count := _number(given, key)):
-            # The product of a shared resource ends in -SHARED unless the resource was renamed.
+            # Sharing is marked in one of two ways: the product label ends in -SHARED, or else the
+            # resource's name ends in `.shared`. Without a product label, the first is assumed.
             product = given.get(f"{resource}.product", "-SHARED")
             suffix = SHARED if count > 1 and not product.endswith("-SHARED") else ""
             labels.resources[resource] = AdvertisedResource(resource + suffix, count)
     if count := _number(given, f"{_GKE_PREFIX}max-shared-clients-per-gpu"):
+        # GKE advertises MIG devices as nvidia.com/gpu too, as NVIDIA's `single` strategy does.
         labels.resources, labels.mig_strategy = {GPU: AdvertisedResource(GPU, count)}, "single"
         strategy = given.get(f"{_GKE_PREFIX}gpu-sharing-strategy", "")
-        labels.strategy = GKE_STRATEGIES.get(strategy, Labels.strategy)
+        labels.strategy = GKE_STRATEGIES.get(strategy, SHARING_STRATEGY_UNSPECIFIED)
     return labels
 
 
@@ -101,7 +104,7 @@ def _parse_lines(text: str) -> dict[str, str]:
 
 
 def _parse_object(text: str) -> dict[str, str]:
-    """Return the labels of a Node or a NodeFeature, or those in a bare mapping."""
+    """Return the labels of a Node or a NodeFeature, or those in `{key: value}` form."""
     # The import is here so that a node with a plain labels file never loads PyYAML.
     from gpustat_svc.sharing.replicas.manifests import load_objects
 

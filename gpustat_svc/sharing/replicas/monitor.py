@@ -83,8 +83,8 @@ class ReplicaMonitor:
     def set_gpus(self, gpus: Sequence[Gpu], *, all_visible: bool, driver_was_read: bool) -> None:
         """Record a reading's visible GPUs, and recompute if the set of devices has changed.
 
-        `all_visible` means that no GPU is filtered out, and `driver_was_read` that the driver has been
-        read at least once.
+        `all_visible` means that no GPU is filtered out, and `driver_was_read` that the driver has
+        been read at least once.
         """
         ids = [(g.uuid, g.minor_number, [(d.uuid, d.profile) for d in g.mig_devices]) for g in gpus]
         if (ids, driver_was_read) != self._layout:

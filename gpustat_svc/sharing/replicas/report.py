@@ -56,7 +56,7 @@ def source_reports(
 def from_gpus(
     sources: Sequence[SourceReport], files: SharingFiles, gpus: Sequence[Gpu], *, all_visible: bool
 ) -> pb.TimeSlicing:
-    """Return the time-slicing state of the visible GPUs. `all_visible` means that none is hidden."""
+    """Return the time-slicing state of the visible GPUs. `all_visible` means none is hidden."""
     state = pb.TimeSlicing(physical_gpu_count=len(gpus))
     if not sources:
         return state

@@ -50,7 +50,7 @@ class GpuReader:
             job = self._last.job
             if job.finished_at is None:
                 return None
-            if job.finished_at - job.started_at > max(GRACE_SECONDS, self._last.grace):
+            if job.finished_at - job.submitted_at > max(GRACE_SECONDS, self._last.grace):
                 self._penalty_ends_at = job.finished_at + STALL_PENALTY_SECONDS
             has_stalled = time.monotonic() < self._penalty_ends_at
             grace = GRACE_AFTER_STALL_SECONDS if has_stalled else GRACE_SECONDS
@@ -61,7 +61,7 @@ class GpuReader:
     def timed_out(self) -> pb.Gpu:
         """Return this GPU's entry for a reading that it did not answer in time."""
         assert self._last
-        hung = time.monotonic() - self._last.job.started_at >= UNRESPONSIVE_AFTER_SECONDS
+        hung = time.monotonic() - self._last.job.submitted_at >= UNRESPONSIVE_AFTER_SECONDS
         condition = conditions.UNRESPONSIVE if hung else None
         return self._unreadable(condition, pb.MISSING_REASON_TIMED_OUT)
 

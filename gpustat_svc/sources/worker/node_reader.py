@@ -71,7 +71,7 @@ class NodeReader:
             self._count_job = self._thread.submit(self._init_and_count)
         job = self._count_job
         timeout = INIT_TIMEOUT_SECONDS if self._versions is None else UNRESPONSIVE_AFTER_SECONDS
-        while not job.done() and time.monotonic() < job.started_at + timeout:
+        while not job.done() and time.monotonic() < job.submitted_at + timeout:
             self._wait_briefly(job)
         return job.result() if job.done() else outages.unresponsive(self._current_call())
 
@@ -134,11 +134,13 @@ def _deadline(pending: GpuRead, reads: list[GpuRead]) -> float:
     for job, probe, _grace in reads:
         if job.finished_at is not None and was_read(job.result()):
             last_finish = max(last_finish, job.finished_at)
-            step_seconds = max(step_seconds, (job.finished_at - job.started_at) / probe.step_count)
+            step_seconds = max(
+                step_seconds, (job.finished_at - job.submitted_at) / probe.step_count
+            )
     if not last_finish:
         return max(read.probe.last_step_at for read in reads) + UNRESPONSIVE_AFTER_SECONDS
     # A GPU with many MIG devices has more steps, so it is on time while it keeps half the speed.
-    expected = pending.job.started_at + 2 * step_seconds * pending.probe.step_count
+    expected = pending.job.submitted_at + 2 * step_seconds * pending.probe.step_count
     return max(last_finish, expected) + pending.grace
 
 

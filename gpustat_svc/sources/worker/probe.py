@@ -58,24 +58,28 @@ def with_fallback(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
 class Probe:
     """One read of one GPU, which samplers fill in step by step.
 
-    Each step is a `with probe.step(field):` block. If it fails, the field is listed in
-    `Gpu.missing` and the read goes on. Another thread watches the count of steps, to tell a slow
+    Each step is a `with probe.step(field):` block. If it fails, the block swallows the error and
+    lists the field in `Gpu.missing`. Another thread watches the count of steps, to tell a slow
     read from a stuck one.
+
+    `field_scopes` is about another kind of field. It has the IDs to ask nvmlDeviceGetFieldValues
+    for, each with its scope, which is for example the number of a link.
     """
 
     def __init__(self, index: int, field_scopes: Mapping[int, int]) -> None:
         self.gpu = pb.Gpu(index=index)
         self.handle: Handle = None
         self.mig_handles: dict[str, Handle] = {}  # By UUID.
-        self.step_count = self.success_count = 0
+        self.step_count = 0
+        self.success_count = 0  # The steps that did not fail.
         self.last_step_at = time.monotonic()
-        self._field = ""
-        self._optional = False
+        self._step_path = ""
+        self._step_is_optional = False
         self._field_scopes = field_scopes
         self._field_values: dict[int, Any] = {}
 
     def open(self) -> None:
-        """Look up the GPU's handle and UUID, which are not kept: indices can shift."""
+        """Look up the GPU's handle and UUID. Every read does so, because indices can shift."""
         self.handle = pynvml.nvmlDeviceGetHandleByIndex(self.gpu.index)
         self.gpu.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
 
@@ -84,7 +88,7 @@ class Probe:
 
         Nothing is listed as missing if there is no field, or if an optional step is unsupported.
         """
-        self._field, self._optional = field, optional
+        self._step_path, self._step_is_optional = field, optional
         return self
 
     def __enter__(self) -> None:
@@ -102,8 +106,10 @@ class Probe:
         if code == pynvml.NVML_ERROR_RESET_REQUIRED:
             self.add_condition(conditions.RESET_REQUIRED)
         reason = _MISSING_REASONS.get(code, pb.MISSING_REASON_FAILED)
-        if self._field and not (self._optional and reason == pb.MISSING_REASON_UNSUPPORTED):
-            self.add_missing(self._field, reason)
+        if self._step_path and not (
+            self._step_is_optional and reason == pb.MISSING_REASON_UNSUPPORTED
+        ):
+            self.add_missing(self._step_path, reason)
         return True
 
     def add_missing(self, field: str, reason: pb.MissingReason.ValueType) -> None:

@@ -10,7 +10,8 @@ def read(probe: Probe) -> None:
     with probe.step("utilization.gpu_percent"):
         rates = pynvml.nvmlDeviceGetUtilizationRates(handle)
         utilization.gpu_percent = within(rates.gpu, 0, 100)
-    if rates is None:  # One call gives both percentages, so both are missing for one reason.
+    if rates is None:
+        # The step has caught the call's error. That call gives both percentages.
         probe.add_missing("utilization.memory_percent", probe.gpu.missing[-1].reason)
     else:
         with probe.step("utilization.memory_percent"):
