@@ -21,7 +21,7 @@ run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where 
 
 test: .venv/.installed-test ## Run the tests. They need no GPU.
 	$(BIN)/python -m compileall -q gpustat_svc clients/python # Once, and not in every worker.
-	$(BIN)/pytest -n 8 $(ARGS) # Most tests wait for timers, so there are more processes than cores.
+	$(BIN)/pytest -n 6 $(ARGS) # Most tests wait for timers, so there are more processes than cores.
 
 test-install: .venv/.installed-test ## Install a wheel and a git URL into clean environments.
 	$(BIN)/pytest -n 2 -m install $(ARGS)

@@ -18,6 +18,16 @@ from tests.harness import Server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+_is_first_test = True
+
+
+def pytest_runtest_setup(item):
+    # The control plane's tests run in one process, and take longer than all others together take
+    # in the rest. So those give way to them. A process only ever gets that group as its first work.
+    global _is_first_test
+    if _is_first_test and not item.get_closest_marker("xdist_group"):
+        os.nice(5)
+    _is_first_test = False
 
 
 @pytest.fixture
