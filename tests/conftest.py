@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,8 @@ from tests.harness import Server  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background jobs ignore SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 _is_first_test = True
 
 
