@@ -33,8 +33,9 @@ class ChildProcess:
         """Check that the program exists, so that a typo fails before any wait in the queue."""
         self._command = command
         self._pid = 0
-        self._exited = self._interrupted = False
-        self._lock = threading.Lock()  # Guards the three fields above.
+        self._exited = False
+        self._lock = threading.Lock()  # Guards the two fields above.
+        self._interrupted = threading.Event()
         self._original_mask: set[int | signal.Signals] = set()
         name = command[0]
         if not shutil.which(name):
@@ -88,7 +89,8 @@ class ChildProcess:
         A shell abandons a loop only if its job was killed by SIGINT, and not if the job exited
         with status 130: https://www.cons.org/cracauer/sigint.html
         """
-        if self._interrupted and status == EXIT_SIGNAL_BASE + signal.SIGINT:
+        # The child gets Ctrl-C at the same time, and can exit before our own thread has seen it.
+        if status == EXIT_SIGNAL_BASE + signal.SIGINT and self._interrupted.wait(0.25):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
 
@@ -99,8 +101,9 @@ class ChildProcess:
             # The terminal sends Ctrl-C to the child as well. It is not forwarded, because many
             # programs treat a second SIGINT as a request to abort without cleaning up.
             from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in _KEYBOARD_SIGNALS
+            if from_keyboard and info.si_signo == signal.SIGINT:
+                self._interrupted.set()
             with self._lock, suppress(PermissionError):
-                self._interrupted |= from_keyboard and info.si_signo == signal.SIGINT
                 if not self._pid:
                     self.reraise_interrupt(EXIT_SIGNAL_BASE + info.si_signo)
                     os._exit(EXIT_SIGNAL_BASE + info.si_signo)
