@@ -99,6 +99,13 @@ class Code(_NamedEnum):
     NOTHING_ADVERTISED = auto()
     NO_SHARING_SOURCE = auto()
 
+    # Findings about hearing XIDs, and about the state database.
+    XIDS_UNHEARD = auto()
+    KERNEL_LOG_UNREADABLE = auto()
+    STATE_DAMAGED = auto()
+    STATE_TOO_NEW = auto()
+    STATE_UNAVAILABLE = auto()
+
 
 class ConditionCode(_NamedEnum):
     """The code of a GPU's health `Condition`. An XID's code is XID_ followed by its number."""
@@ -113,6 +120,29 @@ class ConditionCode(_NamedEnum):
     THERMAL_SLOWDOWN = auto()
     POWER_BRAKE = auto()
     DEVICE_GONE = auto()
+    GPU_UNAVAILABLE = auto()
+    CORDONED = auto()
+    HEALTH_CHECK_FAILED = auto()
+    IMEX_RECOVERY = auto()
+    FABRIC_NOT_READY = auto()
+    FABRIC_FAILED = auto()
+    FABRIC_DEGRADED = auto()
+    NVLINK_DOWN = auto()
+    PAGE_RETIREMENT_PENDING = auto()
+    REPAIR_PENDING = auto()
+
+
+class EventCode(_NamedEnum):
+    """The code of an `Event`, unless it is that of an XID, an outage or a health state."""
+
+    FAULTS_CLEARED = auto()
+    DRIVER_RECOVERED = auto()
+    CORDONED = auto()
+    UNCORDONED = auto()
+    LEASE_GRANTED = auto()
+    LEASE_RECLAIMED = auto()
+    LEASE_RELEASED = auto()
+    PROCESS_ENDED = auto()
 
 
 class VerdictCode(_NamedEnum):

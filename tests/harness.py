@@ -1,5 +1,6 @@
 """Runs the real command in a process of its own, for tests and benchmarks."""
 
+import functools
 import json
 import os
 import re
@@ -35,12 +36,19 @@ HTTP = ("--http", "127.0.0.1:0")
 _NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+@functools.cache
+def _state_homes():
+    """A directory that is removed when this process exits."""
+    return tempfile.TemporaryDirectory(prefix="gpustat-state-", ignore_cleanup_errors=True)
+
+
 def environment(**changes):
     """Return this process's environment, without the variables that affect the product."""
     prefixes = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
-    prefixes += ("NODE_NAME", "KUBE", "HELM_")
+    prefixes += ("NODE_NAME", "KUBE", "HELM_", "STATE_DIRECTORY", "SUDO_USER")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
-    return kept | changes
+    # No command may find the state of the person who runs the tests, or that of another test.
+    return kept | {"XDG_STATE_HOME": tempfile.mkdtemp(dir=_state_homes().name)} | changes
 
 
 def run(*arguments, command=None, **variables):

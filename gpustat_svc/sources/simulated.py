@@ -60,7 +60,9 @@ class SimulatedSource:
     def __init__(self) -> None:
         self._noise = random.Random(0)
         self._read_at = time.monotonic()
-        self._joules = [2.0e8 + 1.0e7 * index for index in range(len(BUSES))]
+        # The counters start above where an earlier server left them, or a restart would count as
+        # a reset of the GPUs.
+        self._joules = [LIMIT_WATTS * self._read_at + 1.0e7 * index for index in range(len(BUSES))]
 
     async def run(self) -> None:
         await anyio.sleep_forever()
@@ -136,11 +138,15 @@ def _fill_constants(gpu: pb.Gpu) -> None:
     gpu.mig_enabled = gpu.index == _MIG_INDEX
     gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
     gpu.errors.pcie_replay_count = 0
+    gpu.errors.recovery_action, gpu.errors.repair_pending = 0, False
+    gpu.fabric.CopyFrom(pb.Fabric(state=3, status=0, health_mask=0x1AA, health_summary=1))
+    gpu.nvlink_up_count = 0 if gpu.mig_enabled else 18
     rows = gpu.errors.remapped_rows
     rows.corrected_count = rows.uncorrected_count = 0
     rows.failed = gpu.vgpu_licensed = False
     gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
-    gpu.missing.add(field="thermal.fan_percent", reason=pb.MISSING_REASON_UNSUPPORTED)
+    for field in ("thermal.fan_percent", "errors.page_retirement_pending"):
+        gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)
 
 
 def _add_process(gpu: pb.Gpu, job: _Job, now: float, mig_uuid: str) -> int:

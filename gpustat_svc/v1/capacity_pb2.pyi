@@ -178,6 +178,7 @@ class Lease(google.protobuf.message.Message):
     UUIDS_FIELD_NUMBER: builtins.int
     ATTRIBUTED_FIELD_NUMBER: builtins.int
     FAULTS_FIELD_NUMBER: builtins.int
+    XIDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """A secret that only the holder knows. It is needed to reclaim the lease."""
     attributed: builtins.bool
@@ -190,6 +191,10 @@ class Lease(google.protobuf.message.Message):
     def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.snapshot_pb2.Condition]:
         """What is wrong with the leased devices now. A fault never ends a lease."""
 
+    @property
+    def xids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.snapshot_pb2.Xid]:
+        """The recent XIDs of the leased GPUs since the grant, an application's own included."""
+
     def __init__(
         self,
         *,
@@ -197,9 +202,10 @@ class Lease(google.protobuf.message.Message):
         uuids: collections.abc.Iterable[builtins.str] | None = ...,
         attributed: builtins.bool | None = ...,
         faults: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Condition] | None = ...,
+        xids: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Xid] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "id", b"id", "uuids", b"uuids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "id", b"id", "uuids", b"uuids", "xids", b"xids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_attributed", b"_attributed"]) -> typing.Literal["attributed"] | None: ...
 
 global___Lease = Lease

@@ -27,37 +27,39 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from gpustat_svc.v1 import finding_pb2 as gpustat__svc_dot_v1_dot_finding__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpustat_svc/v1/config.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cgpustat_svc/v1/finding.proto\"\xe4\x01\n\x06Server\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x18\n\x10listen_addresses\x18\x02 \x03(\t\x12\x30\n\rpoll_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\nstart_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsimulated\x18\x05 \x01(\x08\x12)\n\x08\x66indings\x18\x06 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\x12\x0f\n\x07\x62oot_id\x18\x07 \x01(\t\"\x84\x03\n\x0cGpuFiltering\x12!\n\x14\x63uda_visible_devices\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0fvisible_gpu_ids\x18\x02 \x03(\x05\x12\x1d\n\x10\x66iltering_active\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x11total_system_gpus\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x1e\n\x11visible_gpu_count\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x14\n\x0c\x63uda_gpu_ids\x18\x06 \x03(\x05\x12#\n\x16nvidia_visible_devices\x18\x07 \x01(\tH\x04\x88\x01\x01\x12)\n\x08\x66indings\x18\x08 \x03(\x0b\x32\x17.gpustat_svc.v1.FindingB\x17\n\x15_cuda_visible_devicesB\x13\n\x11_filtering_activeB\x14\n\x12_total_system_gpusB\x14\n\x12_visible_gpu_countB\x19\n\x17_nvidia_visible_devices\"\x97\x01\n\x03\x43\x64i\x12\x11\n\tspec_dirs\x18\x01 \x03(\t\x12&\n\x05specs\x18\x02 \x03(\x0b\x32\x17.gpustat_svc.v1.CdiSpec\x12*\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x19.gpustat_svc.v1.CdiDevice\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"^\n\x07\x43\x64iSpec\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x17\n\x0fminimum_version\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\";\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tspec_path\x18\x02 \x01(\t\x12\r\n\x05uuids\x18\x03 \x03(\t\"X\n\x07Runtime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\x12\x19\n\x11supported_drivers\x18\x03 \x03(\t\x12\x13\n\x0brootfs_type\x18\x04 \x01(\t\"\x9f\x01\n\tInjection\x12\x32\n\x0c\x64\x65vice_nodes\x18\x01 \x03(\x0b\x32\x1c.gpustat_svc.v1.InjectedPath\x12,\n\x06mounts\x18\x02 \x03(\x0b\x32\x1c.gpustat_svc.v1.InjectedPath\x12\x0b\n\x03\x65nv\x18\x03 \x03(\t\x12#\n\x05hooks\x18\x04 \x03(\x0b\x32\x14.gpustat_svc.v1.Hook\"9\n\x0cInjectedPath\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\"1\n\x04Hook\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x03 \x03(\t\"\xe7\x02\n\x0bTimeSlicing\x12\x13\n\x06\x61\x63tive\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x31\n\x08strategy\x18\x02 \x01(\x0e\x32\x1f.gpustat_svc.v1.SharingStrategy\x12\x1f\n\x12physical_gpu_count\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12$\n\x17\x61\x64vertised_device_count\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x31\n\tresources\x18\x05 \x03(\x0b\x32\x1e.gpustat_svc.v1.SharedResource\x12-\n\x06source\x18\x06 \x01(\x0e\x32\x1d.gpustat_svc.v1.SharingSource\x12)\n\x08\x66indings\x18\x07 \x03(\x0b\x32\x17.gpustat_svc.v1.FindingB\t\n\x07_activeB\x15\n\x13_physical_gpu_countB\x1a\n\x18_advertised_device_count\"D\n\x0eSharedResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05uuids\x18\x02 \x03(\t\x12\x15\n\rreplica_count\x18\x03 \x01(\x05*\xa9\x01\n\x0fSharingStrategy\x12 \n\x1cSHARING_STRATEGY_UNSPECIFIED\x10\x00\x12\x19\n\x15SHARING_STRATEGY_NONE\x10\x01\x12!\n\x1dSHARING_STRATEGY_TIME_SLICING\x10\x02\x12\x18\n\x14SHARING_STRATEGY_MPS\x10\x03\x12\x1c\n\x18SHARING_STRATEGY_UNKNOWN\x10\x04*\x8d\x01\n\rSharingSource\x12\x1e\n\x1aSHARING_SOURCE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SHARING_SOURCE_KUBELET\x10\x01\x12 \n\x1cSHARING_SOURCE_PLUGIN_CONFIG\x10\x02\x12\x1e\n\x1aSHARING_SOURCE_NODE_LABELS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpustat_svc/v1/config.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cgpustat_svc/v1/finding.proto\"\xe4\x01\n\x06Server\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x18\n\x10listen_addresses\x18\x02 \x03(\t\x12\x30\n\rpoll_interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\nstart_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsimulated\x18\x05 \x01(\x08\x12)\n\x08\x66indings\x18\x06 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\x12\x0f\n\x07\x62oot_id\x18\x07 \x01(\t\"d\n\x10HealthMonitoring\x12\x11\n\tstate_dir\x18\x01 \x01(\t\x12\x12\n\nkernel_log\x18\x02 \x01(\t\x12)\n\x08\x66indings\x18\x03 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"\x84\x03\n\x0cGpuFiltering\x12!\n\x14\x63uda_visible_devices\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x17\n\x0fvisible_gpu_ids\x18\x02 \x03(\x05\x12\x1d\n\x10\x66iltering_active\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x11total_system_gpus\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x1e\n\x11visible_gpu_count\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x14\n\x0c\x63uda_gpu_ids\x18\x06 \x03(\x05\x12#\n\x16nvidia_visible_devices\x18\x07 \x01(\tH\x04\x88\x01\x01\x12)\n\x08\x66indings\x18\x08 \x03(\x0b\x32\x17.gpustat_svc.v1.FindingB\x17\n\x15_cuda_visible_devicesB\x13\n\x11_filtering_activeB\x14\n\x12_total_system_gpusB\x14\n\x12_visible_gpu_countB\x19\n\x17_nvidia_visible_devices\"\x97\x01\n\x03\x43\x64i\x12\x11\n\tspec_dirs\x18\x01 \x03(\t\x12&\n\x05specs\x18\x02 \x03(\x0b\x32\x17.gpustat_svc.v1.CdiSpec\x12*\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x19.gpustat_svc.v1.CdiDevice\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"^\n\x07\x43\x64iSpec\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x17\n\x0fminimum_version\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\";\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tspec_path\x18\x02 \x01(\t\x12\r\n\x05uuids\x18\x03 \x03(\t\"X\n\x07Runtime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07release\x18\x02 \x01(\t\x12\x19\n\x11supported_drivers\x18\x03 \x03(\t\x12\x13\n\x0brootfs_type\x18\x04 \x01(\t\"\x9f\x01\n\tInjection\x12\x32\n\x0c\x64\x65vice_nodes\x18\x01 \x03(\x0b\x32\x1c.gpustat_svc.v1.InjectedPath\x12,\n\x06mounts\x18\x02 \x03(\x0b\x32\x1c.gpustat_svc.v1.InjectedPath\x12\x0b\n\x03\x65nv\x18\x03 \x03(\t\x12#\n\x05hooks\x18\x04 \x03(\x0b\x32\x14.gpustat_svc.v1.Hook\"9\n\x0cInjectedPath\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\"1\n\x04Hook\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x03 \x03(\t\"\xe7\x02\n\x0bTimeSlicing\x12\x13\n\x06\x61\x63tive\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x31\n\x08strategy\x18\x02 \x01(\x0e\x32\x1f.gpustat_svc.v1.SharingStrategy\x12\x1f\n\x12physical_gpu_count\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12$\n\x17\x61\x64vertised_device_count\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x31\n\tresources\x18\x05 \x03(\x0b\x32\x1e.gpustat_svc.v1.SharedResource\x12-\n\x06source\x18\x06 \x01(\x0e\x32\x1d.gpustat_svc.v1.SharingSource\x12)\n\x08\x66indings\x18\x07 \x03(\x0b\x32\x17.gpustat_svc.v1.FindingB\t\n\x07_activeB\x15\n\x13_physical_gpu_countB\x1a\n\x18_advertised_device_count\"D\n\x0eSharedResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05uuids\x18\x02 \x03(\t\x12\x15\n\rreplica_count\x18\x03 \x01(\x05*\xa9\x01\n\x0fSharingStrategy\x12 \n\x1cSHARING_STRATEGY_UNSPECIFIED\x10\x00\x12\x19\n\x15SHARING_STRATEGY_NONE\x10\x01\x12!\n\x1dSHARING_STRATEGY_TIME_SLICING\x10\x02\x12\x18\n\x14SHARING_STRATEGY_MPS\x10\x03\x12\x1c\n\x18SHARING_STRATEGY_UNKNOWN\x10\x04*\x8d\x01\n\rSharingSource\x12\x1e\n\x1aSHARING_SOURCE_UNSPECIFIED\x10\x00\x12\x1a\n\x16SHARING_SOURCE_KUBELET\x10\x01\x12 \n\x1cSHARING_SOURCE_PLUGIN_CONFIG\x10\x02\x12\x1e\n\x1aSHARING_SOURCE_NODE_LABELS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.config_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SHARINGSTRATEGY']._serialized_start=1870
-  _globals['_SHARINGSTRATEGY']._serialized_end=2039
-  _globals['_SHARINGSOURCE']._serialized_start=2042
-  _globals['_SHARINGSOURCE']._serialized_end=2183
+  _globals['_SHARINGSTRATEGY']._serialized_start=1972
+  _globals['_SHARINGSTRATEGY']._serialized_end=2141
+  _globals['_SHARINGSOURCE']._serialized_start=2144
+  _globals['_SHARINGSOURCE']._serialized_end=2285
   _globals['_SERVER']._serialized_start=143
   _globals['_SERVER']._serialized_end=371
-  _globals['_GPUFILTERING']._serialized_start=374
-  _globals['_GPUFILTERING']._serialized_end=762
-  _globals['_CDI']._serialized_start=765
-  _globals['_CDI']._serialized_end=916
-  _globals['_CDISPEC']._serialized_start=918
-  _globals['_CDISPEC']._serialized_end=1012
-  _globals['_CDIDEVICE']._serialized_start=1014
-  _globals['_CDIDEVICE']._serialized_end=1073
-  _globals['_RUNTIME']._serialized_start=1075
-  _globals['_RUNTIME']._serialized_end=1163
-  _globals['_INJECTION']._serialized_start=1166
-  _globals['_INJECTION']._serialized_end=1325
-  _globals['_INJECTEDPATH']._serialized_start=1327
-  _globals['_INJECTEDPATH']._serialized_end=1384
-  _globals['_HOOK']._serialized_start=1386
-  _globals['_HOOK']._serialized_end=1435
-  _globals['_TIMESLICING']._serialized_start=1438
-  _globals['_TIMESLICING']._serialized_end=1797
-  _globals['_SHAREDRESOURCE']._serialized_start=1799
-  _globals['_SHAREDRESOURCE']._serialized_end=1867
+  _globals['_HEALTHMONITORING']._serialized_start=373
+  _globals['_HEALTHMONITORING']._serialized_end=473
+  _globals['_GPUFILTERING']._serialized_start=476
+  _globals['_GPUFILTERING']._serialized_end=864
+  _globals['_CDI']._serialized_start=867
+  _globals['_CDI']._serialized_end=1018
+  _globals['_CDISPEC']._serialized_start=1020
+  _globals['_CDISPEC']._serialized_end=1114
+  _globals['_CDIDEVICE']._serialized_start=1116
+  _globals['_CDIDEVICE']._serialized_end=1175
+  _globals['_RUNTIME']._serialized_start=1177
+  _globals['_RUNTIME']._serialized_end=1265
+  _globals['_INJECTION']._serialized_start=1268
+  _globals['_INJECTION']._serialized_end=1427
+  _globals['_INJECTEDPATH']._serialized_start=1429
+  _globals['_INJECTEDPATH']._serialized_end=1486
+  _globals['_HOOK']._serialized_start=1488
+  _globals['_HOOK']._serialized_end=1537
+  _globals['_TIMESLICING']._serialized_start=1540
+  _globals['_TIMESLICING']._serialized_end=1899
+  _globals['_SHAREDRESOURCE']._serialized_start=1901
+  _globals['_SHAREDRESOURCE']._serialized_end=1969
 # @@protoc_insertion_point(module_scope)

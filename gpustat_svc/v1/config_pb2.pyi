@@ -113,6 +113,36 @@ class Server(google.protobuf.message.Message):
 global___Server = Server
 
 @typing.final
+class HealthMonitoring(google.protobuf.message.Message):
+    """Where the server hears of faults and keeps them, and what is wrong now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_DIR_FIELD_NUMBER: builtins.int
+    KERNEL_LOG_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    state_dir: builtins.str
+    """Empty if faults and events are kept only in memory."""
+    kernel_log: builtins.str
+    """Empty unless the kernel log is being read."""
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]:
+        """One for each condition of each GPU, with the condition's code. Then any
+        problems with hearing XIDs, or with the state database.
+        """
+
+    def __init__(
+        self,
+        *,
+        state_dir: builtins.str = ...,
+        kernel_log: builtins.str = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "kernel_log", b"kernel_log", "state_dir", b"state_dir"]) -> None: ...
+
+global___HealthMonitoring = HealthMonitoring
+
+@typing.final
 class GpuFiltering(google.protobuf.message.Message):
     """How the server's CUDA_VISIBLE_DEVICES limits the GPUs that it shows."""
 

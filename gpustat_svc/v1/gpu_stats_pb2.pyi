@@ -9,8 +9,10 @@ import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import gpustat_svc.v1.capacity_pb2
 import gpustat_svc.v1.config_pb2
+import gpustat_svc.v1.events_pb2
 import gpustat_svc.v1.finding_pb2
 import gpustat_svc.v1.snapshot_pb2
 import typing
@@ -147,6 +149,7 @@ class GetConfigResponse(google.protobuf.message.Message):
     GPU_FILTERING_FIELD_NUMBER: builtins.int
     CDI_FIELD_NUMBER: builtins.int
     TIME_SLICING_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
     @property
     def server(self) -> gpustat_svc.v1.config_pb2.Server: ...
     @property
@@ -155,6 +158,8 @@ class GetConfigResponse(google.protobuf.message.Message):
     def cdi(self) -> gpustat_svc.v1.config_pb2.Cdi: ...
     @property
     def time_slicing(self) -> gpustat_svc.v1.config_pb2.TimeSlicing: ...
+    @property
+    def health(self) -> gpustat_svc.v1.config_pb2.HealthMonitoring: ...
     def __init__(
         self,
         *,
@@ -162,9 +167,10 @@ class GetConfigResponse(google.protobuf.message.Message):
         gpu_filtering: gpustat_svc.v1.config_pb2.GpuFiltering | None = ...,
         cdi: gpustat_svc.v1.config_pb2.Cdi | None = ...,
         time_slicing: gpustat_svc.v1.config_pb2.TimeSlicing | None = ...,
+        health: gpustat_svc.v1.config_pb2.HealthMonitoring | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server", "time_slicing", b"time_slicing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "server", b"server", "time_slicing", b"time_slicing"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "health", b"health", "server", b"server", "time_slicing", b"time_slicing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cdi", b"cdi", "gpu_filtering", b"gpu_filtering", "health", b"health", "server", b"server", "time_slicing", b"time_slicing"]) -> None: ...
 
 global___GetConfigResponse = GetConfigResponse
 
@@ -334,7 +340,7 @@ class HoldLeaseResponse(google.protobuf.message.Message):
 
     @property
     def granted(self) -> gpustat_svc.v1.capacity_pb2.Lease:
-        """Sent when the lease is granted, and again whenever its faults change."""
+        """Sent when the lease is granted, and again whenever its faults or XIDs change."""
 
     def __init__(
         self,
@@ -347,3 +353,62 @@ class HoldLeaseResponse(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["waiting", "granted"] | None: ...
 
 global___HoldLeaseResponse = HoldLeaseResponse
+
+@typing.final
+class ListEventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_TIME_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """The most events to return. Zero, or more than 1,000, means 1,000."""
+    page_token: builtins.str
+    """The next_page_token of the previous response."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Leave out the events before this time. Unset means all that are kept."""
+
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in GpuFilter. Outages are listed whichever devices are named."""
+
+    def __init__(
+        self,
+        *,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "page_size", b"page_size", "page_token", b"page_token", "start_time", b"start_time"]) -> None: ...
+
+global___ListEventsRequest = ListEventsRequest
+
+@typing.final
+class ListEventsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.events_pb2.Event]: ...
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]:
+        """Why events may be missing, such as a problem with the state database."""
+
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[gpustat_svc.v1.events_pb2.Event] | None = ...,
+        next_page_token: builtins.str = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "findings", b"findings", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListEventsResponse = ListEventsResponse

@@ -67,6 +67,11 @@ class GpuStatsStub(object):
                 request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.SerializeToString,
                 response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.FromString,
                 _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/gpustat_svc.v1.GpuStats/ListEvents',
+                request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
 
 
 class GpuStatsServicer(object):
@@ -90,7 +95,7 @@ class GpuStatsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetConfig(self, request, context):
-        """Returns the filtering, CDI and time-slicing state. Answers without a driver too.
+        """Returns the filtering, CDI, time-slicing and health state. Answers without a driver too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +117,13 @@ class GpuStatsServicer(object):
 
     def HoldLease(self, request, context):
         """Reserves GPU memory for as long as the call stays open.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """Returns one page of the stored events, oldest first. Answers without a driver too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +161,11 @@ def add_GpuStatsServicer_to_server(servicer, server):
                     servicer.HoldLease,
                     request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.FromString,
                     response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -316,6 +333,33 @@ class GpuStats(object):
             '/gpustat_svc.v1.GpuStats/HoldLease',
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseRequest.SerializeToString,
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.HoldLeaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/ListEvents',
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

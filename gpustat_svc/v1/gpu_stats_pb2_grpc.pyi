@@ -40,7 +40,7 @@ class GpuStatsStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
+    """Returns the filtering, CDI, time-slicing and health state. Answers without a driver too."""
 
     PreviewInjection: grpc.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
@@ -59,6 +59,12 @@ class GpuStatsStub:
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
     ]
     """Reserves GPU memory for as long as the call stays open."""
+
+    ListEvents: grpc.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.ListEventsRequest,
+        gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse,
+    ]
+    """Returns one page of the stored events, oldest first. Answers without a driver too."""
 
 class GpuStatsAsyncStub:
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -82,7 +88,7 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse,
     ]
-    """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
+    """Returns the filtering, CDI, time-slicing and health state. Answers without a driver too."""
 
     PreviewInjection: grpc.aio.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.PreviewInjectionRequest,
@@ -101,6 +107,12 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
     ]
     """Reserves GPU memory for as long as the call stays open."""
+
+    ListEvents: grpc.aio.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.ListEventsRequest,
+        gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse,
+    ]
+    """Returns one page of the stored events, oldest first. Answers without a driver too."""
 
 class GpuStatsServicer(metaclass=abc.ABCMeta):
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -130,7 +142,7 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         request: gpustat_svc.v1.gpu_stats_pb2.GetConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.GetConfigResponse]]:
-        """Returns the filtering, CDI and time-slicing state. Answers without a driver too."""
+        """Returns the filtering, CDI, time-slicing and health state. Answers without a driver too."""
 
     @abc.abstractmethod
     def PreviewInjection(
@@ -155,5 +167,13 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse], collections.abc.AsyncIterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse]]:
         """Reserves GPU memory for as long as the call stays open."""
+
+    @abc.abstractmethod
+    def ListEvents(
+        self,
+        request: gpustat_svc.v1.gpu_stats_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse]]:
+        """Returns one page of the stored events, oldest first. Answers without a driver too."""
 
 def add_GpuStatsServicer_to_server(servicer: GpuStatsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

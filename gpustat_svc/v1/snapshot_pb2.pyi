@@ -51,9 +51,9 @@ class _HealthStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     HEALTH_STATE_DEGRADED: _HealthState.ValueType  # 2
     """Usable, but slowed down or in need of attention."""
     HEALTH_STATE_UNHEALTHY: _HealthState.ValueType  # 3
-    """Lost, hung or faulty: give it no work."""
+    """Lost, hung, faulty or cordoned: give it no work."""
     HEALTH_STATE_UNKNOWN: _HealthState.ValueType  # 4
-    """The driver cannot be read, or this GPU was late for the reading."""
+    """The driver cannot be read, this GPU was late for the reading, or its health queries fail."""
 
 class HealthState(_HealthState, metaclass=_HealthStateEnumTypeWrapper): ...
 
@@ -62,9 +62,9 @@ HEALTH_STATE_HEALTHY: HealthState.ValueType  # 1
 HEALTH_STATE_DEGRADED: HealthState.ValueType  # 2
 """Usable, but slowed down or in need of attention."""
 HEALTH_STATE_UNHEALTHY: HealthState.ValueType  # 3
-"""Lost, hung or faulty: give it no work."""
+"""Lost, hung, faulty or cordoned: give it no work."""
 HEALTH_STATE_UNKNOWN: HealthState.ValueType  # 4
-"""The driver cannot be read, or this GPU was late for the reading."""
+"""The driver cannot be read, this GPU was late for the reading, or its health queries fail."""
 global___HealthState = HealthState
 
 class _MissingReason:
@@ -278,6 +278,8 @@ class Gpu(google.protobuf.message.Message):
     MISSING_FIELD_NUMBER: builtins.int
     NVLINK_FIELD_NUMBER: builtins.int
     VGPU_LICENSED_FIELD_NUMBER: builtins.int
+    FABRIC_FIELD_NUMBER: builtins.int
+    NVLINK_UP_COUNT_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
     that was taken. Neither filtering nor the loss of another GPU renumbers it.
@@ -293,6 +295,8 @@ class Gpu(google.protobuf.message.Message):
     mig_enabled: builtins.bool
     vgpu_licensed: builtins.bool
     """True if some vGPU feature has a licence. It is also false where none is needed."""
+    nvlink_up_count: builtins.int
+    """The NVLinks that are up. One that sleeps to save power counts as up."""
     @property
     def health(self) -> global___Health: ...
     @property
@@ -319,6 +323,10 @@ class Gpu(google.protobuf.message.Message):
 
     @property
     def nvlink(self) -> global___NvLink: ...
+    @property
+    def fabric(self) -> global___Fabric:
+        """Unset on a GPU that belongs to no NVSwitch fabric."""
+
     def __init__(
         self,
         *,
@@ -343,9 +351,11 @@ class Gpu(google.protobuf.message.Message):
         missing: collections.abc.Iterable[global___Missing] | None = ...,
         nvlink: global___NvLink | None = ...,
         vgpu_licensed: builtins.bool | None = ...,
+        fabric: global___Fabric | None = ...,
+        nvlink_up_count: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -356,6 +366,8 @@ class Gpu(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_minor_number", b"_minor_number"]) -> typing.Literal["minor_number"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_up_count", b"_nvlink_up_count"]) -> typing.Literal["nvlink_up_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pci_bus_id", b"_pci_bus_id"]) -> typing.Literal["pci_bus_id"] | None: ...
     @typing.overload
@@ -528,10 +540,19 @@ class ErrorCounts(google.protobuf.message.Message):
     ECC_UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
     PCIE_REPLAY_COUNT_FIELD_NUMBER: builtins.int
     REMAPPED_ROWS_FIELD_NUMBER: builtins.int
+    RECOVERY_ACTION_FIELD_NUMBER: builtins.int
+    PAGE_RETIREMENT_PENDING_FIELD_NUMBER: builtins.int
+    REPAIR_PENDING_FIELD_NUMBER: builtins.int
     ecc_corrected_count: builtins.int
     """Counted since the driver was loaded."""
     ecc_uncorrected_count: builtins.int
     pcie_replay_count: builtins.int
+    recovery_action: builtins.int
+    """The nvmlDeviceGpuRecoveryAction_t that the driver asks for. 0 is none."""
+    page_retirement_pending: builtins.bool
+    """Faulty memory pages will be retired at the next reboot."""
+    repair_pending: builtins.bool
+    """A memory channel or a group of cores (TPC) will be replaced at the next reset."""
     @property
     def remapped_rows(self) -> global___RemappedRows: ...
     def __init__(
@@ -541,15 +562,24 @@ class ErrorCounts(google.protobuf.message.Message):
         ecc_uncorrected_count: builtins.int | None = ...,
         pcie_replay_count: builtins.int | None = ...,
         remapped_rows: global___RemappedRows | None = ...,
+        recovery_action: builtins.int | None = ...,
+        page_retirement_pending: builtins.bool | None = ...,
+        repair_pending: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_pcie_replay_count", b"_pcie_replay_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "pcie_replay_count", b"pcie_replay_count", "remapped_rows", b"remapped_rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_pcie_replay_count", b"_pcie_replay_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "pcie_replay_count", b"pcie_replay_count", "remapped_rows", b"remapped_rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count"]) -> typing.Literal["ecc_corrected_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_uncorrected_count", b"_ecc_uncorrected_count"]) -> typing.Literal["ecc_uncorrected_count"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_page_retirement_pending", b"_page_retirement_pending"]) -> typing.Literal["page_retirement_pending"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pcie_replay_count", b"_pcie_replay_count"]) -> typing.Literal["pcie_replay_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_recovery_action", b"_recovery_action"]) -> typing.Literal["recovery_action"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_repair_pending", b"_repair_pending"]) -> typing.Literal["repair_pending"] | None: ...
 
 global___ErrorCounts = ErrorCounts
 
@@ -610,6 +640,44 @@ class NvLink(google.protobuf.message.Message):
 global___NvLink = NvLink
 
 @typing.final
+class Fabric(google.protobuf.message.Message):
+    """The GPU's registration with the fabric, as in nvmlGpuFabricInfo_v3_t.
+    Health.conditions says in words what these numbers mean.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    HEALTH_MASK_FIELD_NUMBER: builtins.int
+    HEALTH_SUMMARY_FIELD_NUMBER: builtins.int
+    state: builtins.int
+    """1 is not started, 2 in progress, and 3 completed. The other fields are set only then."""
+    status: builtins.int
+    """The nvmlReturn_t of the registration. 0 is success."""
+    health_mask: builtins.int
+    """These two are unset on older drivers."""
+    health_summary: builtins.int
+    def __init__(
+        self,
+        *,
+        state: builtins.int = ...,
+        status: builtins.int | None = ...,
+        health_mask: builtins.int | None = ...,
+        health_summary: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_health_mask", b"_health_mask", "_health_summary", b"_health_summary", "_status", b"_status", "health_mask", b"health_mask", "health_summary", b"health_summary", "status", b"status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_health_mask", b"_health_mask", "_health_summary", b"_health_summary", "_status", b"_status", "health_mask", b"health_mask", "health_summary", b"health_summary", "state", b"state", "status", b"status"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_health_mask", b"_health_mask"]) -> typing.Literal["health_mask"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_health_summary", b"_health_summary"]) -> typing.Literal["health_summary"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_status", b"_status"]) -> typing.Literal["status"] | None: ...
+
+global___Fabric = Fabric
+
+@typing.final
 class Health(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -643,9 +711,12 @@ class Condition(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
     code: builtins.str
     """A stable code, such as GPU_LOST, UNRESPONSIVE or XID_79."""
     message: builtins.str
+    remedy: builtins.str
+    """What to do about it."""
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -654,9 +725,10 @@ class Condition(google.protobuf.message.Message):
         code: builtins.str = ...,
         message: builtins.str = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        remedy: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "start_time", b"start_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "remedy", b"remedy", "start_time", b"start_time"]) -> None: ...
 
 global___Condition = Condition
 
@@ -668,7 +740,10 @@ class Xid(google.protobuf.message.Message):
 
     CODE_FIELD_NUMBER: builtins.int
     EVENT_TIME_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
     code: builtins.int
+    message: builtins.str
+    """What the XID means, such as "the GPU fell off the bus"."""
     @property
     def event_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     def __init__(
@@ -676,9 +751,10 @@ class Xid(google.protobuf.message.Message):
         *,
         code: builtins.int = ...,
         event_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        message: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["event_time", b"event_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "event_time", b"event_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "event_time", b"event_time", "message", b"message"]) -> None: ...
 
 global___Xid = Xid
 

@@ -22,6 +22,7 @@ def build(without=(), wide_entries=False):
         draft = library.with_suffix(f".{os.getpid()}")  # Tests run in several processes.
         command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-pthread", "-O1", "-Wall"]
         command += [f"-I{Path(header).parent}", f"-Wl,-soname,{SONAME}", "-o", draft]
+        command += ["-Wno-deprecated-declarations"]
         command += ["-DWIDE_ENTRIES"] * wide_entries + sorted(HERE.glob("*.c"))
         script = draft.with_name(f"{draft.name}.map")
         script.write_text(f"{{ local: {''.join(f'{name}; ' for name in without)}_none; }};")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -25,6 +26,12 @@ class Error(IntEnum):
     RESET_REQUIRED = 16
     LIB_RM_VERSION_MISMATCH = 18
     UNKNOWN = 999
+
+
+class EventType(IntEnum):
+    XID = 0x8
+    GPU_UNAVAILABLE = 0x4000
+    RECOVERY_ACTION = 0x8000
 
 
 def memory(total=80 * GIB, reserved=512 * MIB, used=0):
@@ -91,8 +98,13 @@ class Gpu:
     nvlink_kib: object = (0, 0)  # In each direction: a count, and its growth each second.
     licences: object = ()  # Whether each vGPU feature is licensed.
     recovery_action: object = 0
+    page_retirement_pending: object = 0
+    repairs_pending: object = (0, 0)  # Of a memory channel, and of a TPC.
+    fabric: object = (3, 0, 0x1AA, 1)  # State, status, health mask, health summary.
+    nvlinks: object = (1,) * 18  # The state of each: 0 is down, 1 active and 2 asleep.
+    nvlink_field: Error | None = None  # Set where only the older call works.
     compute_mode: object = 0
-    event_types: object = 0xFF
+    event_types: object = 0xFFFF
     processes: list = field(default_factory=list)
     mig_mode: object = (0, 0)
     mig_slots: dict = field(default_factory=dict)
@@ -133,6 +145,12 @@ class Gpu:
             "Field/139": self.nvlink_kib,
             "GridLicensableFeatures": self.licences,
             "Field/230": self.recovery_action,
+            "RetiredPagesPendingStatus": self.page_retirement_pending,
+            "RepairStatus": self.repairs_pending,
+            "GpuFabricInfo": self.fabric,
+            "Field/91": self.nvlinks if isinstance(self.nvlinks, Error) else len(self.nvlinks),
+            "Field/165": self.nvlink_field or self.nvlinks,
+            "NvLinkState": self.nvlinks,
             "ComputeMode": self.compute_mode,
             "SupportedEventTypes": self.event_types,
             "MigMode": self.mig_mode,
@@ -165,6 +183,7 @@ class Machine:
 
     def __init__(self, directory, gpu_count=4):
         self.directory = directory
+        self.state_dir = directory / "state"
         self.gpus = [numbered_gpu(number) for number in range(gpu_count)]
         self.driver_version = "580.95.05"
         self.cuda_version = 13000
@@ -177,7 +196,11 @@ class Machine:
 
     @property
     def environment(self):
-        return {"NVML_DOUBLE": str(self.directory), "LD_LIBRARY_PATH": str(self._library.parent)}
+        return {
+            "NVML_DOUBLE": str(self.directory),
+            "LD_LIBRARY_PATH": str(self._library.parent),
+            "STATE_DIRECTORY": str(self.state_dir),
+        }
 
     def install(self, **variant):
         self._library.unlink(missing_ok=True)
@@ -227,8 +250,17 @@ class Machine:
         self.repair()
 
     def raise_xid(self, gpu, code):
+        self.raise_event(gpu, EventType.XID, code)
+
+    def raise_event(self, gpu, event_type, data=0):
         with (self.directory / "xids").open("a") as file:
-            file.write(f"{gpu.uuid} {code}\n")
+            file.write(f"{gpu.uuid} {data} {event_type.value}\n")
+
+    def reboot(self):
+        """Give the host a new boot ID."""
+        path = self.directory / "proc/sys/kernel/random/boot_id"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{uuid.uuid4()}\n")
 
     def save(self):
         rows = {

@@ -166,6 +166,40 @@ nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t d, unsigned *corrected, unsi
     return status;
 }
 
+NUMBER(RetiredPagesPendingStatus, nvmlEnableState_t)
+
+nvmlReturn_t nvmlDeviceGetRepairStatus(nvmlDevice_t d, nvmlRepairStatus_t *out) {
+    if (out->version != nvmlRepairStatus_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    ASK(d, "RepairStatus");
+    out->bChannelRepairPending = a.at[0], out->bTpcRepairPending = a.at[1];
+    return status;
+}
+
+/* The answer is the state, status, health mask and summary. An older driver has fewer of them. */
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t d, nvmlGpuFabricInfoV_t *out) {
+    ASK(d, "GpuFabricInfo");
+    int is_v3 = out->version == nvmlGpuFabricInfo_v3;
+    if (a.count < 3 + is_v3 || (!is_v3 && out->version != nvmlGpuFabricInfo_v2))
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    memset(&out->state, 0xEE, 4); /* The padding after the state is not to be trusted. */
+    out->state = a.at[0], out->status = a.at[1], out->healthMask = a.at[2];
+    if (is_v3) out->healthSummary = a.at[3];
+    return status;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t d, nvmlGpuFabricInfo_t *out) {
+    ASK(d, "GpuFabricInfo");
+    out->state = a.at[0], out->status = a.at[1];
+    return status;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t d, unsigned link, nvmlEnableState_t *active) {
+    ASK(d, "NvLinkState");
+    if (link >= a.count) return NVML_ERROR_INVALID_ARGUMENT;
+    *active = a.at[link] == NVML_NVLINK_STATE_ACTIVE;
+    return status;
+}
+
 static nvmlReturn_t field_value(nvmlDevice_t d, nvmlFieldValue_t *field) {
     ASK_AT(d, "Field", field->fieldId);
     if (field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX ||
@@ -184,7 +218,22 @@ static nvmlReturn_t field_value(nvmlDevice_t d, nvmlFieldValue_t *field) {
     return status;
 }
 
+/* The answer has one number for each link. */
+static void link_states(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
+    Answer a;
+    nvmlReturn_t status = ask((const char *)d, "Field/165", &a);
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        int exists = !status && field->scopeId < a.count;
+        field->nvmlReturn = status || exists ? status : NVML_ERROR_INVALID_ARGUMENT;
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+        field->value.uiVal = exists ? a.at[field->scopeId] : ~0U;
+    }
+}
+
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
+    if (count < 1) return NVML_ERROR_INVALID_ARGUMENT;
+    if (fields->fieldId == NVML_FI_DEV_NVLINK_GET_STATE)
+        return link_states(d, count, fields), NVML_SUCCESS;
     for (int i = 0; i < count; i++) fields[i].nvmlReturn = field_value(d, &fields[i]);
     return NVML_SUCCESS;
 }
@@ -266,12 +315,15 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t d, nvmlProcessUtilizat
     return status;
 }
 
-/* Events: lines of "<device> <xid>" appended to $NVML_DOUBLE/xids. As in NVML, there is no history. */
+/* Events: lines of "<device> <data> <type>" appended to $NVML_DOUBLE/xids. As in NVML, there is no
+ * history.
+ */
 
 struct nvmlEventSet_st {
     FILE *file;
     int changes;
     nvmlDevice_t devices[1024];
+    unsigned long long types[1024];
     unsigned count;
 };
 
@@ -290,7 +342,8 @@ nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *out) {
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t d, unsigned long long types, nvmlEventSet_t set) {
     ASK(d, "SupportedEventTypes");
     if (types & ~a.at[0]) return NVML_ERROR_NOT_SUPPORTED;
-    set->devices[__atomic_fetch_add(&set->count, 1, __ATOMIC_SEQ_CST)] = d;
+    unsigned slot = __atomic_fetch_add(&set->count, 1, __ATOMIC_SEQ_CST);
+    set->types[slot] = types, set->devices[slot] = d;
     return status;
 }
 
@@ -300,12 +353,17 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
         while (read(set->changes, line, sizeof line) > 0) continue;
         clearerr(set->file);
         while (fgets(line, sizeof line, set->file)) {
-            if (sscanf(line, "%127s %llu", device, &event->eventData) != 2) abort();
+            if (!strchr(line, '\n')) { /* A write that crosses a page can be seen in part. */
+                fseek(set->file, -(long)strlen(line), SEEK_CUR);
+                break;
+            }
+            if (sscanf(line, "%127s %llu %llu", device, &event->eventData, &event->eventType) != 3)
+                abort();
             event->device = handle_of(device);
-            event->eventType = nvmlEventTypeXidCriticalError;
             event->gpuInstanceId = event->computeInstanceId = 0xFFFFFFFF;
             for (unsigned i = 0; i < set->count; i++)
-                if (set->devices[i] == event->device) return NVML_SUCCESS;
+                if (set->devices[i] == event->device && set->types[i] & event->eventType)
+                    return NVML_SUCCESS;
         }
     } while (poll(&(struct pollfd){set->changes, POLLIN}, 1, ms) > 0);
     return NVML_ERROR_TIMEOUT;

@@ -45,6 +45,17 @@ def within(value: int, low: int, high: int) -> int:
     return value
 
 
+def field_number(value: Any) -> int:
+    """Return the number in an nvmlFieldValue_t, or raise the NVMLError that it holds."""
+    if value.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # The driver predates the field.
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    if value.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(value.nvmlReturn)
+    member = _VALUE_MEMBERS[within(value.valueType, 0, len(_VALUE_MEMBERS) - 1)]
+    number: int = getattr(value.value, member)
+    return number
+
+
 def with_fallback(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
     """Return the result of `new`, or that of `old` on a driver where `new` fails."""
     try:
@@ -106,9 +117,8 @@ class Probe:
         if code == pynvml.NVML_ERROR_RESET_REQUIRED:
             self.add_condition(conditions.RESET_REQUIRED)
         reason = _MISSING_REASONS.get(code, pb.MISSING_REASON_FAILED)
-        if self._step_path and not (
-            self._step_is_optional and reason == pb.MISSING_REASON_UNSUPPORTED
-        ):
+        is_excused = self._step_is_optional and reason == pb.MISSING_REASON_UNSUPPORTED
+        if self._step_path and not is_excused:
             self.add_missing(self._step_path, reason)
         return True
 
@@ -128,10 +138,4 @@ class Probe:
         if not self._field_values:
             values = pynvml.nvmlDeviceGetFieldValues(self.handle, list(self._field_scopes.items()))
             self._field_values = dict(zip(self._field_scopes, values, strict=True))
-        value = self._field_values[field_id]
-        if value.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # The driver predates the field.
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        if value.nvmlReturn != pynvml.NVML_SUCCESS:
-            raise pynvml.NVMLError(value.nvmlReturn)
-        member = _VALUE_MEMBERS[within(value.valueType, 0, len(_VALUE_MEMBERS) - 1)]
-        return int(within(getattr(value.value, member), low, high))
+        return int(within(field_number(self._field_values[field_id]), low, high))
