@@ -1,0 +1,1 @@
+"""The state that outlasts the server: faults, cordons and events, in one SQLite database."""
