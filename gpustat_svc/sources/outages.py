@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error
+from gpustat_svc.sources.conditions import STALL_ADVICE
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _LIBRARY = "libnvidia-ml.so.1"
@@ -57,7 +58,7 @@ def call_failed(call: str, cause: str) -> Finding:
 
 def unresponsive(call: str) -> Finding:
     message = f"The driver hangs: {call} did not return."
-    return error(Code.NVML_UNRESPONSIVE, call, message, _READ_KERNEL_LOG)
+    return error(Code.NVML_UNRESPONSIVE, call, message, STALL_ADVICE)
 
 
 def worker_died(how: str) -> Finding:
