@@ -57,5 +57,5 @@ def as_error(finding: Finding) -> ServiceError:
 
 
 def all_findings(config: GetConfigResponse) -> list[Finding]:
-    parts = (config.server, config.gpu_filtering, config.cdi, config.time_slicing)
+    parts = (config.server, config.health, config.gpu_filtering, config.cdi, config.time_slicing)
     return [finding for part in parts for finding in part.findings]

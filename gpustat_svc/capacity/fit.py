@@ -7,7 +7,7 @@ from gpustat_svc.capacity.account import Account, Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.capacity.ledger import Candidate, Ledger
 from gpustat_svc.errors import VerdictCode
-from gpustat_svc.model.devices import is_mig_parent
+from gpustat_svc.model.devices import is_late, is_mig_parent
 from gpustat_svc.text import format_mib, short_list
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import Verdict
@@ -116,7 +116,7 @@ def _why_closed(account: Account, demand: ParsedDemand) -> str:
     if account.closed_by == VerdictCode.UNHEALTHY:
         return f"is unhealthy ({short_list(c.code for c in account.gpu.health.conditions)})"
     if account.closed_by == VerdictCode.NO_READING:
-        return "cannot be read just now"
+        return "cannot be read just now" if is_late(account.gpu) else "fails its health checks"
     if account.closed_by == VerdictCode.PROHIBITED:
         return "has the compute mode Prohibited"
     if not account.gpu.mig_devices:
@@ -149,6 +149,8 @@ def _is_worth_holding_back(
     """Return whether the device would take the demand once its current users have left."""
     if code in (VerdictCode.UNHEALTHY, VerdictCode.PROHIBITED):
         return False
+    if code == VerdictCode.NO_READING:  # Failing health checks may last, but lateness will not.
+        return account.closed_by != VerdictCode.NO_READING or is_late(account.gpu)
     if demand.query.healthy_only and account.gpu.health.state == pb.HEALTH_STATE_DEGRADED:
         return False
     if code in (VerdictCode.BUSY, VerdictCode.FILTERED, VerdictCode.USE_UNKNOWN):

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpustat_svc.capacity.account import Reservation
@@ -11,7 +12,7 @@ from gpustat_svc.errors import ServiceError, bad_request
 from gpustat_svc.sharing.attribution.owners import owners_of
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
-from gpustat_svc.v1.snapshot_pb2 import Workload
+from gpustat_svc.v1.snapshot_pb2 import Workload, Xid
 
 # Names go into every snapshot, so they are limited, to the length of Kubernetes' longest names.
 MAX_NAME_LENGTH = 253
@@ -62,6 +63,9 @@ class LeaseRequest:
     tried: bool = False  # It has failed to fit in at least one reading.
     arrived_at: float = 0.0
     position_sent_at: float = 0.0
+    granted_at: float = 0.0
+    # The XIDs that its GPUs had at the grant. They were some earlier user's.
+    earlier_xids: Sequence[Xid] = ()
     released_at: float | None = None
 
 

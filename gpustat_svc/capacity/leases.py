@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import filterfalse, islice
+from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
@@ -17,20 +18,27 @@ from gpustat_svc.capacity.fit import Fit, fits_beside_leases
 from gpustat_svc.capacity.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.capacity.scheduling_pass import SchedulingPass
-from gpustat_svc.errors import Code, ServiceError, VerdictCode
+from gpustat_svc.errors import Code, EventCode, ServiceError, VerdictCode
 from gpustat_svc.findings import as_error
 from gpustat_svc.sources.conditions import DEVICE_GONE
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
-from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot, Xid
 
 MAX_LISTED_WAITERS = 20
 # The first FRONT_OF_QUEUE waiters are sent their position this often. To keep a long queue cheap,
 # the period of each later waiter grows with its position.
 POSITION_PERIOD_SECONDS = 1.0
 FRONT_OF_QUEUE = 50
+
+
+class LeaseChange(NamedTuple):
+    """A lease that was granted, reclaimed or released."""
+
+    code: EventCode
+    request: LeaseRequest
 
 
 class Leases:
@@ -56,9 +64,11 @@ class Leases:
         self._arrivals: dict[str, LeaseRequest] = {}  # Not yet granted, refused or queued.
         self._queue: dict[str, LeaseRequest] = {}
         self._held: dict[str, LeaseRequest] = {}
-        # These two are by device UUID. A capacity is kept while its device cannot be read.
+        # These three are by device UUID. A capacity is kept while its device cannot be read.
         self._capacities: dict[str, int] = {}
         self._faults: Mapping[str, Sequence[Condition]] = {}
+        self._xids: Mapping[str, Sequence[Xid]] = {}
+        self._changes: list[LeaseChange] = []  # Those of the current call of `apply`.
         self._positions_due_at = -math.inf
         self._pass: SchedulingPass  # The pass of the latest reading. `apply` sets it.
 
@@ -110,13 +120,13 @@ class Leases:
         self._arrivals.clear()
         self._queue.clear()
 
-    def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> None:
+    def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> list[LeaseChange]:
         """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
-        self._held = {
-            request.id: request
-            for request in self._held.values()
-            if request.released_at is None or request.released_at > started_at
-        }
+        self._changes = []
+        for request in list(self._held.values()):
+            if request.released_at is not None and request.released_at <= started_at:
+                del self._held[request.id]
+                self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
         self.releasing = any(request.released_at is not None for request in self._held.values())
         for request in self._held.values():
             for uuid in request.uuids:
@@ -132,6 +142,7 @@ class Leases:
         if self.has_queue:
             self._serve(header.error, started_at)
         self._list_waiters(header)
+        return self._changes
 
     def _serve(self, outage: Finding, now: float) -> None:
         """Serve the reclaims of the grace period, then the queue, and then the other arrivals."""
@@ -219,7 +230,10 @@ class Leases:
         return self._grant(request, request.reclaims)
 
     def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
-        request.uuids = tuple(uuids)
+        request.uuids, request.granted_at = tuple(uuids), self._clock()
+        request.earlier_xids = self._xids_on(uuids)
+        code = EventCode.LEASE_RECLAIMED if request.reclaims else EventCode.LEASE_GRANTED
+        self._changes.append(LeaseChange(code, request))
         self._dequeue(request)
         self._held[request.id] = request
         self._pass.add_lease(request.reservation, uuids)
@@ -247,14 +261,19 @@ class Leases:
         for uuid in request.uuids:
             faults = self._faults.get(uuid, [DEVICE_GONE])
             lease.faults.extend(fault for fault in faults if fault not in lease.faults)
+        lease.xids.extend(x for x in self._xids_on(request.uuids) if x not in request.earlier_xids)
         request.responses.put(HoldLeaseResponse(granted=lease))
 
+    def _xids_on(self, uuids: Sequence[str]) -> list[Xid]:
+        return [xid for uuid in uuids for xid in self._xids.get(uuid, ())]
+
     def _update_faults(self, ledger: Ledger, outage: Finding) -> None:
-        """Record each device's faults, and send the grants again if any have changed."""
+        """Record each device's faults and XIDs, and send the grants again if any have changed."""
         shared = [Condition(code=outage.code, message=outage.message)] if outage.code else []
         faults = {uuid: [*shared, *a.gpu.health.conditions] for uuid, a in ledger.by_uuid.items()}
-        before, self._faults = self._faults, faults
-        if faults != before:
+        xids = {uuid: list(a.gpu.health.recent_xids) for uuid, a in ledger.by_uuid.items()}
+        before, self._faults, self._xids = (self._faults, self._xids), faults, xids
+        if (faults, xids) != before:
             for request in self._held.values():
                 self._send_grant(request)
 

@@ -1,4 +1,4 @@
-"""How a process identifies itself to the server when it asks for a lease."""
+"""How a process identifies itself to the server when it asks for a lease, or cordons a GPU."""
 
 import getpass
 import os
@@ -17,15 +17,18 @@ def process_ref(pid: int) -> ProcessRef:
     return ProcessRef(pid=pid, boot_id=proc.boot_id(), pid_namespace=proc.pid_namespace())
 
 
+def user_name() -> str:
+    try:
+        return getpass.getuser()[:MAX_NAME_LENGTH]
+    except (KeyError, OSError):  # A container's user may have no name.
+        return str(os.getuid())
+
+
 def holder_name(program: str | None = None) -> str:
     """Return a name to show for a lease, such as "alice: train.py (4121)".
 
     The program's arguments are left out, because they may hold secrets.
     """
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # A container's user may have no name.
-        user = str(os.getuid())
     name = Path(program or sys.argv[0]).name[:MAX_NAME_LENGTH]
     name = "python" if name in ("", "-", "-c") else name
-    return valid_unicode(f"{user[:MAX_NAME_LENGTH]}: {name} ({os.getpid()})")
+    return valid_unicode(f"{user_name()}: {name} ({os.getpid()})")

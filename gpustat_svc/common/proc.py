@@ -23,6 +23,11 @@ def boot_id(root: Path = Path("/")) -> str:
         return ""
 
 
+def host_boot_id(host_root: Path | None) -> str:
+    """Return the boot ID under a host root, or else this process's own."""
+    return (boot_id(host_root) if host_root else "") or boot_id()
+
+
 def pid_namespace() -> int:
     """Return the inode of this process's PID namespace, or 0 if it is unknown."""
     try:
@@ -38,3 +43,11 @@ def is_host_pid(pid: int) -> bool:
     that exists in the container is ambiguous: https://github.com/NVIDIA/nvidia-docker/issues/1483
     """
     return pid_namespace() == HOST_PID_NAMESPACE or not os.path.lexists(f"/proc/{pid}")
+
+
+def in_gvisor() -> bool:
+    """Return whether this process runs in a gVisor sandbox, whose kernel has a fixed build date.
+
+    See https://github.com/google/gvisor/blob/master/pkg/sentry/syscalls/linux/linux64.go
+    """
+    return os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gpustat_svc.errors import ConditionCode
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
     HEALTH_STATE_HEALTHY,
@@ -71,3 +72,11 @@ def memory_groups(gpu: Gpu) -> list[Sequence[Gpu | MigDevice]]:
 
 def is_usable(gpu: Gpu) -> bool:
     return gpu.health.state in (HEALTH_STATE_HEALTHY, HEALTH_STATE_DEGRADED)
+
+
+def is_late(gpu: Gpu) -> bool:
+    """Return whether a GPU's health is unknown only because the latest reading lacks it."""
+    codes = (condition.code for condition in gpu.health.conditions)
+    return (
+        gpu.health.state == HEALTH_STATE_UNKNOWN and ConditionCode.HEALTH_CHECK_FAILED not in codes
+    )

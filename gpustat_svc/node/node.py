@@ -17,17 +17,19 @@ from gpustat_svc.cdi.state import CdiState
 from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.findings import as_error
 from gpustat_svc.hostfs.host import in_container
+from gpustat_svc.node.event_query import event_query
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.pipeline import Pipeline
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.telemetry.publication import Publication, View
-from gpustat_svc.telemetry.query import Query
+from gpustat_svc.telemetry.query import Query, parse_query
 from gpustat_svc.telemetry.selection import selector_error
 from gpustat_svc.telemetry.state_logger import StateLogger
 from gpustat_svc.telemetry.stream import Stream, StreamOptions
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 T = TypeVar("T")
 
@@ -101,6 +103,23 @@ class Node:
         with self.pipeline.leases.hold(request) as responses:
             yield responses
 
+    async def list_events(self, request: pb.ListEventsRequest) -> pb.ListEventsResponse:
+        query = await self._resolve_cdi_names(parse_query(GpuFilter(devices=request.devices), ()))
+        pipeline, header = self.pipeline, (publication := await self.pipeline.get()).header
+        # An unreadable GPU's events are the ones most wanted, so it is listed as it last was.
+        gpus = [gpu for gpu in publication.gpus if gpu.uuid]
+        gpus += pipeline.health.unreadable_gpus(publication.gpus, header)
+        outages = [header.error] if header.error.code and not gpus else []
+        if error := selector_error(gpus, query, "devices"):
+            raise as_error(header.error) if outages else error
+        wanted = event_query(request, header.hostname, gpus, query, pipeline.visibility)
+        page, findings = await pipeline.state.read_events(wanted)
+        return pb.ListEventsResponse(
+            events=page.events.values(),
+            next_page_token=str(max(page.events)) if page.is_full else "",
+            findings=[*outages, *findings],
+        )
+
     async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
         checked_runtime = parse_runtime(runtime)
         if not (state := await self._cdi.current_state(await self._inventory())):
@@ -109,11 +128,13 @@ class Node:
             cdi = await self._in_cdi_thread(state.report, checked_runtime)
         else:
             cdi = state.default_report
-        header, tenants = (await self.pipeline.get()).header, self.pipeline.tenants
+        publication = await self.pipeline.get()
+        header, tenants = publication.header, self.pipeline.tenants
         config = pb.GetConfigResponse(
             gpu_filtering=self.pipeline.visibility.state,
             cdi=cdi,
             time_slicing=tenants.replicas.report(),
+            health=self.pipeline.health.report(publication),
         )
         server = config.server
         server.boot_id = tenants.attributor.boot_id

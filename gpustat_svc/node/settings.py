@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpustat_svc.telemetry.health import FATAL_XIDS
+from gpustat_svc.health.xids import FATAL_XIDS
 from gpustat_svc.telemetry.visibility import Rule
 
 # These bounds apply to --interval and to the interval of a stream.
@@ -28,3 +28,7 @@ class NodeSettings:
     lease_grace: float = 3.0
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     max_streams: int = 4096
+    state_dir: Path | None = None  # None keeps faults and events only in memory.
+    kernel_log: Path | None = None
+    # This is for `doctor`, which must neither change the state nor take lines out of a FIFO.
+    read_only: bool = False

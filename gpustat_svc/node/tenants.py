@@ -14,7 +14,7 @@ from gpustat_svc.sharing.replicas.config_files import SharingPaths
 from gpustat_svc.sharing.replicas.monitor import ReplicaMonitor
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import GpuFiltering
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 # How long the first reading waits for the kubelet, so that it does not show held GPUs as idle.
 STARTUP_TIMEOUT_SECONDS = 3.0
@@ -44,21 +44,21 @@ class Tenants:
         # The first reading waits for the replicas anyway, so a change before it needs no other.
         await self.replicas.run(lambda: request_reading() if self._started else None)
 
-    async def look_up_processes(self, reading: Snapshot) -> None:
+    async def look_up_processes(self, gpus: Sequence[Gpu], *, simulated: bool) -> None:
         """Fill in each process's name, user and workload. This waits only for a short time."""
         if not self._started:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self.replicas.ready.wait()
             self._started = True
-        processes = [process for gpu in reading.gpus for process in gpu.processes]
-        if reading.simulated:  # Simulated PIDs may belong to unrelated processes on this host.
+        processes = [process for gpu in gpus for process in gpu.processes]
+        if simulated:  # Simulated PIDs may belong to unrelated processes on this host.
             workloads = {p.pid: p.workload if p.HasField("workload") else None for p in processes}
             self._attributions = {
                 pid: Attribution(owners_of(workload), workload, certain=True)
                 for pid, workload in workloads.items()
             }
             return
-        await self._names.fill(reading.gpus)
+        await self._names.fill(gpus)
         self._attributions = await self.attributor.cache.get({p.pid for p in processes})
         for process in processes:
             if workload := self._attributions[process.pid].workload:

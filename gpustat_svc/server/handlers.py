@@ -48,6 +48,7 @@ class GpuStatsService:
             "PreviewInjection": _unary(self._preview_injection),
             "FindFit": _unary(self._find_fit),
             "HoldLease": _streaming(self._hold_lease),
+            "ListEvents": _unary(self._list_events),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
@@ -73,6 +74,10 @@ class GpuStatsService:
         request = requests.decode(pb.HoldLeaseRequest, raw)
         owner = request.process if request.HasField("process") else None
         return self.node.hold_lease(parse_lease_request(request), owner)
+
+    async def _list_events(self, raw: bytes) -> bytes:
+        request = requests.decode(pb.ListEventsRequest, raw)
+        return (await self.node.list_events(request)).SerializeToString()
 
 
 def _unary(respond: Callable[[bytes], Awaitable[bytes]]) -> MethodHandler:

@@ -7,15 +7,32 @@ with only the health conditions that the driver reports. node/pipeline.py prepar
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from gpustat_svc.v1.snapshot_pb2 import Snapshot, Xid
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+
+class LogLine(NamedTuple):
+    """Identifies a line of the kernel log, so that a later server can resume after it."""
+
+    sequence: int  # The kernel's number for it within one boot, or -1 if it has none.
+    text: str  # Empty if nothing tells it from another line with the same words.
+    is_backlog: bool  # It was already there when the log was opened.
+
+
+class DriverEvent(NamedTuple):
+    """An XID, or the driver's notice that a GPU has become unavailable."""
+
+    device: str  # NVML gives the GPU's UUID, and the kernel log its PCI address.
+    xid: int | None  # None for the notice.
+    time_ns: int
+    at: float  # The same moment on the monotonic clock.
+    log_line: LogLine | None = None
 
 
 class SourceCallbacks(NamedTuple):
     """What a source calls when something happens between two readings."""
 
-    # The driver reported an XID on the GPU with this UUID.
-    on_xid: Callable[[str, Xid], None] = lambda _uuid, _xid: None
-    # The source failed or recovered, so the latest reading is out of date.
+    on_event: Callable[[DriverEvent], None] = lambda _event: None
+    # The latest reading is out of date, as when the source has failed or recovered.
     on_change: Callable[[], None] = lambda: None
 
 

@@ -10,8 +10,11 @@ from collections.abc import Iterator
 READ_REQUEST = b"r"
 
 READING = 1  # The payload is a Snapshot.
-XID = 2  # The payload is a Gpu with only its UUID and one entry in health.recent_xids.
+# The payload is a Gpu with only its UUID and one entry in health.recent_xids. Without that entry,
+# the GPU has become unavailable.
+EVENT = 2
 HEARTBEAT = 3  # There is no payload. A read is slow, but the worker is alive.
+CHANGE = 4  # There is no payload. A GPU's recovery action has changed.
 HEARTBEAT_INTERVAL_SECONDS = 1.0
 
 _HEADER = struct.Struct("<BI")

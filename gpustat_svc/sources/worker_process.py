@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from gpustat_svc.common.files import decode
 from gpustat_svc.sources import outages, wire
-from gpustat_svc.sources.source import SourceCallbacks
+from gpustat_svc.sources.source import DriverEvent, SourceCallbacks
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 # A busy worker sends a heartbeat every second, so this much silence means that it is frozen.
@@ -105,9 +105,14 @@ class WorkerProcess:
         for kind, payload in wire.take_frames(self._received):
             if kind == wire.READING:
                 self._finish_read(payload)
-            elif kind == wire.XID:
+            elif kind == wire.EVENT:
                 gpu = Gpu.FromString(payload)
-                self._callbacks.on_xid(gpu.uuid, gpu.health.recent_xids[0])
+                xid = next((xid.code for xid in gpu.health.recent_xids), None)
+                self._callbacks.on_event(
+                    DriverEvent(gpu.uuid, xid, time.time_ns(), time.monotonic())
+                )
+            elif kind == wire.CHANGE:
+                self._callbacks.on_change()
         if self._response:
             self._restart_watchdog()
         return True

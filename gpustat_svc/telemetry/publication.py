@@ -8,13 +8,14 @@ from gpustat_svc.telemetry.projection import keep_only
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.selection import select, selector_error, summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Snapshot
 
 # This limits the memory that callers with many different filters can use between two readings.
 MAX_VIEWS = 256
 
 # A GPU's health state and condition codes. A change in these is sent to streams at once.
 HealthSummary = tuple[int, tuple[str, ...]]
+HEALTHY: HealthSummary = (HEALTH_STATE_HEALTHY, ())
 
 
 class View:

@@ -24,8 +24,7 @@ _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_byt
 
 def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     if query.devices:
-        named = {device for text in query.devices for device in _matches(text, gpus) or ()}
-        gpus = restrict(gpus, named)
+        gpus = restrict(gpus, named_devices(gpus, query.devices))
     if query.healthy_only:
         gpus = [gpu for gpu in gpus if gpu.health.state == HEALTH_STATE_HEALTHY]
     if query.max_utilization_percent is not None:
@@ -40,11 +39,17 @@ def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     return gpus
 
 
-def selector_error(gpus: Sequence[Gpu], query: Query) -> ServiceError | None:
+def named_devices(gpus: Sequence[Gpu], selectors: Sequence[str]) -> set[DeviceRef]:
+    return {device for text in selectors for device in _matches(text, gpus) or ()}
+
+
+def selector_error(
+    gpus: Sequence[Gpu], query: Query, field: str = "filter.devices"
+) -> ServiceError | None:
     """Return the error for the first selector that does not name exactly one device, if any."""
     for text in query.devices:
         found = _matches(text, gpus)
-        subject = f"filter.devices: {quoted(text)}"
+        subject = f"{field}: {quoted(text)}"
         if not text:
             return bad_request(f"{subject} is empty.")
         if not found:

@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Mapping
 
-from gpustat_svc.telemetry.publication import HealthSummary, Publication
+from gpustat_svc.telemetry.publication import HEALTHY, HealthSummary, Publication
 from gpustat_svc.telemetry.visibility import VARIABLE
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, HealthState
-
-_HEALTHY: HealthSummary = (HEALTH_STATE_HEALTHY, ())
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +59,7 @@ class StateLogger:
     def _record_health(self, publication: Publication) -> None:
         before, self._health_summaries = self._health_summaries, publication.health_summaries
         for gpu in publication.gpus:
-            if self._health_summaries[gpu.index] == before.get(gpu.index, _HEALTHY):
+            if self._health_summaries[gpu.index] == before.get(gpu.index, HEALTHY):
                 continue
             state = gpu.health.state
             levels = {HEALTH_STATE_HEALTHY: logging.INFO, HEALTH_STATE_UNHEALTHY: logging.ERROR}

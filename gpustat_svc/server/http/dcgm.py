@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.server.http.exposition import Exposition, Labels, MetricDesc
 from gpustat_svc.server.http.fields import field_value
-from gpustat_svc.telemetry.health import XID_MEANINGS
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory
 
@@ -100,9 +99,8 @@ def _memory_by_instance(gpu: Gpu) -> Iterator[tuple[Labels, Memory]]:
 def _add_xid(out: Exposition, gpu: Gpu, labels: Labels) -> None:
     """Add the latest XID, or 0 if there was none. Add nothing if XIDs cannot be read."""
     if gpu.health.recent_xids:
-        code = gpu.health.recent_xids[-1].code
-        meaning = XID_MEANINGS.get(code, f"XID {code}")
-        out.add(_XID, {**labels, "err_code": str(code), "err_msg": meaning}, code)
+        xid = gpu.health.recent_xids[-1]
+        out.add(_XID, {**labels, "err_code": str(xid.code), "err_msg": xid.message}, xid.code)
     elif all(missing.field not in ("health.recent_xids", "errors") for missing in gpu.missing):
         out.add(_XID, {**labels, "err_code": "0", "err_msg": "No Error"}, 0)
 

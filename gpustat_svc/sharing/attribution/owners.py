@@ -61,7 +61,7 @@ class Attributor:
         self._host_root = host_root
         self._proc = host_root / "proc"
         self._thread = JobThread("attribution")
-        self.boot_id = proc.boot_id(host_root) or proc.boot_id()
+        self.boot_id = proc.host_boot_id(host_root)
         self.cache = PidCache(self._thread, self._look_up, Attribution())
 
     async def verify(self, process: ProcessRef) -> Attribution | None:

@@ -1,4 +1,4 @@
-"""Receives XID events from NVML."""
+"""Receives XIDs from NVML, and its events for an unavailable GPU and a new recovery action."""
 
 import ctypes
 import threading
@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pynvml
 
+from gpustat_svc.sources import wire
 from gpustat_svc.sources.worker.probe import Handle
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
@@ -15,17 +16,19 @@ WAIT_TIMEOUT_MS = 500
 # nvml.h allows a wait to time out early, and it can fail at once. Neither must cause a busy loop.
 MIN_WAIT_SECONDS = 0.05
 _XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
+_UNAVAILABLE_EVENT = pynvml.nvmlEventTypeGpuUnavailableError
+_RECOVERY_EVENT = pynvml.nvmlEventTypeGpuRecoveryAction
 _UNKNOWN_XID = 999  # What nvml.h gives for an XID that it cannot name.
 
 
-class XidListener:
+class EventListener:
     """Waits for XIDs on a thread of its own, so that they arrive even while reads hang.
 
-    Each is passed to `on_xid` as a `Gpu` that holds only its UUID and that XID.
+    `send` gets the kind and payload of a frame for the server.
     """
 
-    def __init__(self, on_xid: Callable[[Gpu], None]) -> None:
-        self._on_xid = on_xid
+    def __init__(self, send: Callable[[int, bytes], None]) -> None:
+        self._send = send
         self._event_set: Handle | None = None
         self._event_set_lock = threading.Lock()
         # An event names its GPU only by the handle, so UUIDs are kept by the handle's address.
@@ -36,12 +39,13 @@ class XidListener:
         """Subscribe to a GPU's XIDs, unless that is already done. Raises NVMLError."""
         if self._uuids.get(_address(handle)) == uuid:
             return
-        if not pynvml.nvmlDeviceGetSupportedEventTypes(handle) & _XID_EVENT:
+        if not (supported := pynvml.nvmlDeviceGetSupportedEventTypes(handle)) & _XID_EVENT:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         with self._event_set_lock:
             if self._event_set is None:
                 self._event_set = pynvml.nvmlEventSetCreate()
-        pynvml.nvmlDeviceRegisterEvents(handle, _XID_EVENT, self._event_set)
+        types = supported & (_XID_EVENT | _UNAVAILABLE_EVENT | _RECOVERY_EVENT)
+        pynvml.nvmlDeviceRegisterEvents(handle, types, self._event_set)
         self._uuids[_address(handle)] = uuid
 
     def start(self) -> None:
@@ -61,11 +65,17 @@ class XidListener:
         except pynvml.NVMLError:
             time.sleep(max(0, began + MIN_WAIT_SECONDS - time.monotonic()))
             return
-        if event.eventType & _XID_EVENT and (uuid := self._uuids.get(_address(event.device))):
+        if not (uuid := self._uuids.get(_address(event.device))):
+            return
+        if event.eventType & _XID_EVENT:
             gpu = Gpu(uuid=uuid)
             code = event.eventData if event.eventData < 1 << 31 else _UNKNOWN_XID
-            gpu.health.recent_xids.add(code=code).event_time.FromNanoseconds(time.time_ns())
-            self._on_xid(gpu)
+            gpu.health.recent_xids.add(code=code)
+            self._send(wire.EVENT, gpu.SerializeToString())
+        if event.eventType & _UNAVAILABLE_EVENT:
+            self._send(wire.EVENT, Gpu(uuid=uuid).SerializeToString())
+        if event.eventType & _RECOVERY_EVENT:  # The event does not say what the new action is.
+            self._send(wire.CHANGE, b"")
 
 
 def _address(handle: Handle) -> int | None:

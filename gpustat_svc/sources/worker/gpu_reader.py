@@ -7,7 +7,7 @@ import pynvml
 
 from gpustat_svc.model.devices import unreadable_gpu
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.worker.events import XidListener
+from gpustat_svc.sources.worker.events import EventListener
 from gpustat_svc.sources.worker.probe import NVML_FAILURES, GpuLostError, Probe, nvml_code
 from gpustat_svc.sources.worker.samplers import FIELD_SCOPES, SAMPLERS, Group
 from gpustat_svc.threads import Job, JobThread
@@ -33,7 +33,7 @@ class GpuRead(NamedTuple):
 class GpuReader:
     """Runs the samplers for one GPU, one read at a time."""
 
-    def __init__(self, index: int, xids: XidListener) -> None:
+    def __init__(self, index: int, xids: EventListener) -> None:
         self._index = index
         self._xids = xids
         self._thread = JobThread(f"gpu{index}")

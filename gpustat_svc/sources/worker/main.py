@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 
 from gpustat_svc.sources import wire
-from gpustat_svc.sources.worker.events import XidListener
+from gpustat_svc.sources.worker.events import EventListener
 from gpustat_svc.sources.worker.node_reader import NodeReader
 
 _PR_SET_PDEATHSIG = 1
@@ -29,7 +29,7 @@ def main() -> None:
         with send_lock:
             server.sendall(wire.frame(kind, payload))
 
-    xids = XidListener(lambda gpu: send(wire.XID, gpu.SerializeToString()))
+    xids = EventListener(send)
     reader = NodeReader(xids, lambda: send(wire.HEARTBEAT))
     with suppress(ConnectionError):
         send(wire.HEARTBEAT)  # This ends the longer timeout that the server allows for start-up.

@@ -9,7 +9,7 @@ import pynvml
 
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import outages, wire
-from gpustat_svc.sources.worker.events import XidListener
+from gpustat_svc.sources.worker.events import EventListener
 from gpustat_svc.sources.worker.gpu_reader import UNRESPONSIVE_AFTER_SECONDS, GpuRead, GpuReader
 from gpustat_svc.sources.worker.probe import NVML_FAILURES, nvml_code, within
 from gpustat_svc.threads import Job, JobThread
@@ -34,7 +34,7 @@ _OUTAGES = {
 class NodeReader:
     """Takes readings. NVML is only called on other threads, so a hang can always be reported."""
 
-    def __init__(self, xids: XidListener, send_heartbeat: Callable[[], None]) -> None:
+    def __init__(self, xids: EventListener, send_heartbeat: Callable[[], None]) -> None:
         self._xids = xids
         self._send_heartbeat = send_heartbeat
         self._heartbeat_due_at = 0.0

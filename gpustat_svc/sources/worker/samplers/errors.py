@@ -1,21 +1,17 @@
-"""Samples a GPU's error counters, remapped memory rows and the driver's recovery action."""
+"""Samples a GPU's error counters, its memory repairs, and the driver's recovery action."""
 
 import pynvml
 
 from gpustat_svc.sources import conditions
-from gpustat_svc.sources.worker.probe import MAX_COUNTER, Probe, within
+from gpustat_svc.sources.worker.probe import Probe, within
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED
 
 RECOVERY_ACTION = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
 FIELD_VALUES = {RECOVERY_ACTION: 0}
 MAX_32_BIT_COUNTER = (1 << 32) - 2
 
-_RECOVERY_ACTIONS = {
-    pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET: "a GPU reset",
-    pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT: "a reboot of the node",
-    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_P2P: "peer-to-peer traffic to be drained",
-    pynvml.NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET: "the GPU to be drained and reset",
-}
+# Without these fields, the conditions that they would have shown are unknown as well.
+_SOURCES_OF_FAULTS = ("errors.remapped_rows", "errors.recovery_action")
 
 
 def read(probe: Probe) -> None:
@@ -32,10 +28,15 @@ def read(probe: Probe) -> None:
         replays = pynvml.nvmlDeviceGetPcieReplayCounter(handle)
         errors.pcie_replay_count = within(replays, 0, MAX_32_BIT_COUNTER)
     _read_remapped_rows(probe)
-    with probe.step(conditions.FIELD, optional=True):
-        if action := probe.field_value(RECOVERY_ACTION, -MAX_COUNTER, MAX_COUNTER):
-            words = _RECOVERY_ACTIONS.get(action, f"recovery action {action}")
-            probe.add_condition(conditions.recovery_required(words))
+    with probe.step("errors.recovery_action"):
+        errors.recovery_action = probe.field_value(RECOVERY_ACTION, 0, MAX_32_BIT_COUNTER)
+    with probe.step("errors.page_retirement_pending"):
+        errors.page_retirement_pending = bool(pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle))
+    with probe.step("errors.repair_pending"):
+        errors.repair_pending = any(pynvml.nvmlDeviceGetRepairStatus(handle))
+    for missing in list(probe.gpu.missing):
+        if missing.field in _SOURCES_OF_FAULTS and missing.reason != MISSING_REASON_UNSUPPORTED:
+            probe.add_missing(conditions.FIELD, missing.reason)
 
 
 def _read_remapped_rows(probe: Probe) -> None:
@@ -49,7 +50,3 @@ def _read_remapped_rows(probe: Probe) -> None:
         rows = probe.gpu.errors.remapped_rows
         rows.corrected_count, rows.uncorrected_count = corrected, uncorrected
         rows.failed = bool(failed)
-        return
-    # The step failed, so the two conditions that it would have shown are unknown as well.
-    if (reason := probe.gpu.missing[-1].reason) != MISSING_REASON_UNSUPPORTED:
-        probe.add_missing(conditions.FIELD, reason)
