@@ -34,7 +34,7 @@ def silent_port():
 
 @pytest.mark.parametrize(
     "method",
-    ["__init__", "snapshot", "watch", "config", "preview_injection", "find_fit", "lease", "close"],
+    ["__init__", *(name for name in vars(Client) if not name.startswith("_"))],
 )
 def test_both_clients_take_the_same_arguments(method):
     sync, aio = (inspect.signature(getattr(kind, method)) for kind in (Client, AsyncClient))

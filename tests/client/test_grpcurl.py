@@ -69,3 +69,9 @@ def test_find_fit(example):
 
 def test_hold_lease(example):
     assert len(example("hold-lease.sh")["granted"]["uuids"]) == 1
+
+
+def test_list_events(example):
+    # The simulated node's GPU 6 is overheated from the start.
+    event = example("list-events.sh")["events"][0]
+    assert (event["index"], event["kind"], event["code"]) == (6, "EVENT_KIND_HEALTH", "DEGRADED")

@@ -12,7 +12,7 @@ from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import run_lease
-from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -85,11 +85,24 @@ class AsyncClient(BaseClient):
                 await asyncio.sleep(policy.delay_after(result))
 
     async def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
-        """Return the server's settings, and its visibility, CDI and time-slicing state.
+        """Return the server's settings, and its visibility, CDI, time-slicing and health state.
 
         See `Client.config` for the argument.
         """
         return await self._call((await self._stub()).GetConfig, _requests.config(runtime))
+
+    async def events(
+        self, *, since: Since | None = None, devices: Devices = ()
+    ) -> pb.ListEventsResponse:
+        """Return the stored events, oldest first, from all pages of ListEvents together.
+
+        See `Client.events` for the arguments.
+        """
+        request, whole = _requests.list_events(since, devices), pb.ListEventsResponse()
+        while True:
+            page = await self._call((await self._stub()).ListEvents, request)
+            if not _requests.add_page(whole, page, request):
+                return whole
 
     async def preview_injection(
         self,

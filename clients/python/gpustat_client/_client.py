@@ -14,7 +14,7 @@ from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import LeaseThread
-from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -105,7 +105,7 @@ class Client(BaseClient):
                 return
 
     def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
-        """Return the server's settings, and its visibility, CDI and time-slicing state.
+        """Return the server's settings, and its visibility, CDI, time-slicing and health state.
 
         This call succeeds during a driver outage too.
 
@@ -114,6 +114,18 @@ class Client(BaseClient):
                 `Runtime` message.
         """
         return self._call(self._stub().GetConfig, _requests.config(runtime))
+
+    def events(self, *, since: Since | None = None, devices: Devices = ()) -> pb.ListEventsResponse:
+        """Return the stored events, oldest first, from all pages of ListEvents together.
+
+        Args:
+            since: A datetime, or how long ago to start. The default is all that the server keeps.
+            devices: See `snapshot`. Outages of the driver are listed whichever devices are named.
+        """
+        request, whole = _requests.list_events(since, devices), pb.ListEventsResponse()
+        while _requests.add_page(whole, self._call(self._stub().ListEvents, request), request):
+            pass
+        return whole
 
     def preview_injection(
         self,

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
@@ -61,6 +61,7 @@ class LeaseSession:
     on_lost: OnLost | None
     _policy: ReconnectPolicy | None = None  # There are no retries before the first response.
     _lease: HeldLease | None = None
+    _logged_xids: set[int] = field(default_factory=set)
 
     def handle_response(self, response: HoldLeaseResponse) -> None:
         """Apply a response from the server, and publish it if the caller is still waiting."""
@@ -96,11 +97,17 @@ class LeaseSession:
         # From now on, a new call reclaims the same devices instead of joining the queue.
         self.request.reclaim.CopyFrom(grant)
         self.request.reclaim.ClearField("faults")
+        self.request.reclaim.ClearField("xids")
         is_first_grant = self._lease is None
         lease = self._lease = self._lease or HeldLease(tuple(grant.uuids))
         for fault in grant.faults:
             if all(fault.code != known.code for known in lease.faults):
                 log.warning("A leased GPU has a fault, %s: %s", fault.code, fault.message)
+        for xid in grant.xids:
+            is_fault = any(fault.code == f"XID_{xid.code}" for fault in grant.faults)
+            if not is_fault and xid.code not in self._logged_xids:
+                self._logged_xids.add(xid.code)
+                log.warning("A leased GPU had XID %d: %s.", xid.code, xid.message)
         lease.attributed, lease.faults, lease.held = grant.attributed, tuple(grant.faults), True
         if is_first_grant:
             self.publish(lease)

@@ -5,8 +5,9 @@ The server validates the values, so that every client gets the same errors.
 
 import json
 import os
+import time
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
@@ -24,6 +25,7 @@ Fields = Iterable[str] | str
 OciConfig = Mapping[str, Any] | str
 Owner = Workload | int
 Seconds = float | timedelta
+Since = Seconds | datetime
 
 
 def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
@@ -100,6 +102,27 @@ def lease(
     else:
         request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
     return request
+
+
+def list_events(since: Since | None, devices: Devices) -> pb.ListEventsRequest:
+    request = pb.ListEventsRequest(devices=_as_list(devices))
+    if isinstance(since, datetime):
+        request.start_time.FromDatetime(since.astimezone())  # A naive time is a local one.
+    elif since is not None:
+        request.start_time.FromNanoseconds(
+            time.time_ns() - int(timeout_seconds(since, "since") * 1e9)
+        )
+    return request
+
+
+def add_page(
+    whole: pb.ListEventsResponse, page: pb.ListEventsResponse, request: pb.ListEventsRequest
+) -> bool:
+    """Add a page to the whole, set the request to the next, and return whether there is one."""
+    whole.events.extend(page.events)
+    whole.findings.extend(finding for finding in page.findings if finding not in whole.findings)
+    request.page_token = page.next_page_token
+    return bool(page.next_page_token)
 
 
 def _as_list(value: Devices) -> list[str]:
