@@ -14,11 +14,12 @@ from tests.harness import eventually, run
 GOLDEN = Path(__file__).parent / "golden"
 # These patterns match what differs between runs, and each has its placeholder.
 VOLATILE = [
-    (r"\d{4}-\d\d-\d\d[ T][\d:.]+Z?", "TIME"),
+    (r"\d{4}-\d\d-\d\d[ T][\d:]+(\.\d+)?Z?", "TIME"),
     (r'"sequence": "\d+"', '"sequence": "N"'),
     (r'(?<="hostname": ")[^"]*|^\S+(?=  driver)', "HOST"),
     (r"127\.0\.0\.1:\d+", "ADDRESS"),
     (r'(?<="boot_id": ")[^"]*', "BOOT"),
+    (r'/[^\s"]+/machine/state', "STATE_DIR"),
 ]
 
 

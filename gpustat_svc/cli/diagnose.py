@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gpustat_svc.cli import values
+from gpustat_svc.cli import options, values
 from gpustat_svc.cli.oneshot import ask_once
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, EXIT_UNAVAILABLE, CommandError, print_json
@@ -21,24 +21,28 @@ from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionRequ
 
 if TYPE_CHECKING:
     from gpustat_svc.node.node import Node
+    from gpustat_svc.telemetry.publication import Publication
 
 T = TypeVar("T")
 
 
 @click.command()
 @node_options
+@options.state_dir_option
+@options.kernel_log_option
 @runtime_options
 @json_option
 def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
-    """Check the driver, visibility, CDI specs and time-slicing, and say how to fix any fault."""
-    config, driver = _ask_node(node_settings, lambda node: _config_and_driver(node, runtime))
+    """Check the driver, the GPUs' health, visibility, CDI and time-slicing, and suggest fixes."""
+    options.add_default_paths(node_settings)
+    config, latest = _ask_node(node_settings, lambda node: _config_and_latest(node, runtime))
     if as_json:
         print_json(config)
     else:
         from gpustat_svc.cli.render.diagnosis import doctor_view
         from gpustat_svc.cli.render.screen import print_view
 
-        print_view(doctor_view(config, driver))
+        print_view(doctor_view(config, latest.header.driver_version, latest.gpus))
     _exit_on_error(all_findings(config))
 
 
@@ -87,8 +91,10 @@ def inject(
     _exit_on_error(response.findings)
 
 
-async def _config_and_driver(node: "Node", runtime: Runtime) -> tuple[GetConfigResponse, str]:
-    return await node.config([], runtime), (await node.pipeline.get()).header.driver_version
+async def _config_and_latest(
+    node: "Node", runtime: Runtime
+) -> tuple[GetConfigResponse, "Publication"]:
+    return await node.config([], runtime), await node.pipeline.get()
 
 
 def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -> T:
@@ -96,7 +102,7 @@ def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -
     from gpustat_svc.node.node import Node
 
     try:
-        return ask_once(Node(NodeSettings(**settings), os.environ), ask)
+        return ask_once(Node(NodeSettings(**settings, read_only=True), os.environ), ask)
     except ServiceError as error:
         if error.code == Code.NOT_CHECKED:
             raise CommandError(str(error), EXIT_UNAVAILABLE) from error

@@ -12,14 +12,19 @@ from gpustat_svc.cli import output
 from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
-from gpustat_svc.cli.query import config, show, watch
+from gpustat_svc.cli.maintenance import clear_faults, cordon, uncordon
+from gpustat_svc.cli.query import config, events, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
 from gpustat_svc.errors import StartError
 
 
 @click.group(
-    commands=[serve, show, watch, config, fit, run, doctor, inject, extender],
+    commands=[
+        *(serve, extender),
+        *(show, watch, events, config, fit, run),
+        *(doctor, inject, cordon, uncordon, clear_faults),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")

@@ -5,6 +5,9 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
+from gpustat_svc.sources.source import SourceCallbacks
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
 
 class _Service(Protocol):
     async def run(self) -> None: ...
@@ -28,3 +31,10 @@ def ask_once(service: S, ask: Callable[[S], Awaitable[T]]) -> T:
     # The command reports problems itself, so the server's log would only repeat them.
     logging.getLogger("gpustat_svc").setLevel(logging.CRITICAL)
     return asyncio.run(main())
+
+
+def read_nvml() -> Snapshot:
+    """Return one reading of every GPU that this process can open."""
+    from gpustat_svc.sources.nvml import NvmlSource
+
+    return ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)

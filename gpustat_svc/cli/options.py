@@ -1,6 +1,7 @@
 """Groups of options that several commands share, as decorators."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
@@ -12,6 +13,7 @@ from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import logs, values
 from gpustat_svc.common.address import DEFAULT_ADDRESS, Address, parse_address
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.state.location import default_directory
 from gpustat_svc.telemetry.query import MAX_SELECTORS
 from gpustat_svc.telemetry.visibility import Rule
 from gpustat_svc.text import valid_unicode
@@ -47,17 +49,32 @@ log_option = setting(
     "--log-format", type=click.Choice(list(logs.FORMATS)), default="text", help="The log's format."
 )
 
+state_dir_option = setting(
+    "--state-dir",
+    type=values.path,
+    metavar="DIR",
+    help="Where faults, cordons and events are kept.  "
+    "[default: $STATE_DIRECTORY, or ~/.local/state/gpustat-svc]",
+)
+kernel_log_option = setting(
+    "--kernel-log",
+    type=values.path,
+    metavar="PATH",
+    help="Also read XIDs from this device, file or FIFO.  [default: /dev/kmsg, if it can be read]",
+)
+devices_option = click.option(
+    "--devices",
+    type=values.devices,
+    multiple=True,
+    callback=values.flatten,
+    metavar="LIST",
+    help="Only these indices, UUIDs, PCI bus IDs, CDI names or replica IDs, such as 0,2.",
+)
+
 # These options reach the command under the names of the client's keyword arguments, so the command
 # can collect them with ** and pass them on.
 filter_options = _combine(
-    click.option(
-        "--devices",
-        type=values.devices,
-        multiple=True,
-        callback=lambda _context, _option, lists: [name for names in lists for name in names],
-        metavar="LIST",
-        help="Only these indices, UUIDs, PCI bus IDs, CDI names or replica IDs, such as 0,2.",
-    ),
+    devices_option,
     click.option(
         "--min-free",
         "min_free_bytes",
@@ -131,6 +148,15 @@ node_options = _combine(
         "key=value lines or a Node manifest.  [default: GPU Feature Discovery's, if it exists]",
     ),
 )
+
+
+def add_default_paths(settings: dict[str, Any]) -> None:
+    """Set the state directory and the kernel log of a real node, unless they are given."""
+    from gpustat_svc.sources import kernel_log
+
+    settings["state_dir"] = settings["state_dir"] or default_directory(os.environ)
+    host_root = settings["host_root"] or Path("/")
+    settings["kernel_log"] = settings["kernel_log"] or kernel_log.default_path(host_root)
 
 
 def tls_options(command: Command) -> Command:

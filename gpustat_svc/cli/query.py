@@ -1,4 +1,4 @@
-"""The commands that query a server: `show`, `watch` and `config`."""
+"""The commands that query a server: `show`, `watch`, `events` and `config`."""
 
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli import values
-from gpustat_svc.cli.options import client_options, filter_options, json_option
+from gpustat_svc.cli.options import client_options, devices_option, filter_options, json_option
 from gpustat_svc.cli.output import print_json, print_notice
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
 
@@ -67,6 +67,32 @@ def watch(client: Client, interval: float | None, as_json: bool, **selection: An
                 screen.show(snapshot)
             else:
                 print_json(WatchSnapshotsResponse(snapshot=snapshot))
+
+
+@click.command()
+@client_options
+@click.option(
+    "--since",
+    type=values.age,
+    default="24h",
+    show_default=True,
+    metavar="DURATION",
+    help="How far back to go, such as 30m, 12h or 7d.",
+)
+@devices_option
+@json_option
+def events(client: Client, since: float, devices: list[str], as_json: bool) -> None:
+    """Print what has happened: XIDs, health changes, outages, cordons, leases, ended processes."""
+    response = client.events(since=since, devices=devices)
+    for finding in response.findings:
+        print_notice(f"Events may be missing. {finding.message}")
+    if as_json:
+        print_json(response)
+    else:
+        from gpustat_svc.cli.render.events import events_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(events_view(response.events))
 
 
 @click.command()

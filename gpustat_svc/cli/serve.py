@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from gpustat_svc.cli import logs, values
+from gpustat_svc.cli import logs, options, values
 from gpustat_svc.cli.options import address_setting, file_setting, log_option, node_options, setting
 from gpustat_svc.common.address import DEFAULT_ADDRESS, Address
 from gpustat_svc.node.settings import NodeSettings
@@ -35,6 +35,9 @@ from gpustat_svc.node.settings import NodeSettings
     help="How long after startup only previous holders can get leases.",
 )
 @node_options
+@options.state_dir_option
+@setting("--no-state", is_flag=True, help="Keep faults and events only in memory.")
+@options.kernel_log_option
 @setting(
     "--fatal-xids",
     type=values.xids,
@@ -61,6 +64,7 @@ def serve(
     tls_key: Path | None,
     tls_client_ca: Path | None,
     insecure: bool,
+    no_state: bool,
     log_format: str,
     **node_settings: Any,
 ) -> None:
@@ -75,6 +79,12 @@ def serve(
 
     if node_settings["simulate"] and node_settings["pause_file"]:
         raise click.UsageError("--pause-file has no effect with --simulate, which uses no driver.")
+    if no_state and node_settings["state_dir"]:
+        raise click.UsageError("Give either --state-dir or --no-state.")
+    if not node_settings["simulate"]:
+        options.add_default_paths(node_settings)
+    if no_state:
+        node_settings["state_dir"] = None
     logs.set_up(log_format)
     allow_many_connections()
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.

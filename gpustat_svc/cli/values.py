@@ -15,10 +15,18 @@ from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE_SECONDS = 600.0
+MAX_AGE_SECONDS = 366 * 86400
 MAX_SIZE_BYTES = (1 << 63) - 1
 
 _QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
-_MILLISECONDS_PER_UNIT = {"": 1000, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+_MILLISECONDS_PER_UNIT = {
+    "": 1000,
+    "ms": 1,
+    "s": 1000,
+    "m": 60_000,
+    "h": 3_600_000,
+    "d": 86_400_000,
+}
 # A bare G is not accepted, because Kubernetes reads it as 10^9 but Slurm and Docker as 2^30.
 _BYTES_PER_UNIT = {"b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -37,13 +45,18 @@ def grace(text: str) -> float:
     return _duration(text, 0, MAX_GRACE_SECONDS)
 
 
+def age(text: str) -> float:
+    """Return the seconds in a time that has passed, such as 12h."""
+    return _duration(text, 0.001, MAX_AGE_SECONDS)
+
+
 def _duration(text: str, minimum: float, maximum: float) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _MILLISECONDS_PER_UNIT:
-        raise ValueError(f"{quoted(text)} is not a duration such as 250ms or 2s.")
+        raise ValueError(f"{quoted(text)} is not a duration such as 250ms, 2s or 12h.")
     seconds = float(Decimal(match[1]) * _MILLISECONDS_PER_UNIT[match[2]] / 1000)
     if not minimum <= seconds <= maximum:
-        raise ValueError(f"{quoted(text)} is not between {minimum:g}s and {maximum:g}s.")
+        raise ValueError(f"{quoted(text)} is not between {minimum:g}s and {maximum:.0f}s.")
     return seconds
 
 
@@ -73,6 +86,11 @@ def devices(text: str) -> list[str]:
     if not (entries := valid_unicode(text).replace(",", " ").split()):
         raise ValueError(f"{quoted(text)} names no device.")
     return entries
+
+
+def flatten(_context: click.Context, _parameter: click.Parameter, lists: Any) -> list[str]:
+    """Return all entries of an option that is repeated and takes a list each time."""
+    return [entry for entries in lists for entry in entries]
 
 
 def xids(text: str) -> tuple[int, ...]:

@@ -430,7 +430,8 @@ def test_the_report_has_a_fix_under_each_finding(host, run_local):
     lines = run_local(
         "doctor", *runsc_options("20260101.0"), CUDA_VISIBLE_DEVICES="0,x"
     ).stdout.splitlines()
-    assert [line for line in lines if line[:1].isalpha()][:3] == ["Driver", "Visibility", "CDI"]
+    titles = [line for line in lines if line[:1].isalpha()]
+    assert titles[:4] == ["Driver", "Health", "Visibility", "CDI"]
     for label in ("  error NVML_SONAME_NEEDS_HOOK", "  warning ENTRY_INVALID"):
         assert lines[lines.index(label) + 2].startswith("    Fix: ")
     assert lines[-1] == "1 error, 1 warning, but not all was checked."

@@ -14,7 +14,7 @@ import yaml
 
 import gpustat_client
 from gpustat_svc.cli.main import cli
-from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, VerdictCode
+from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, Error, Mig, uuid_of
@@ -57,7 +57,8 @@ def test_commands_and_options():
 
 
 def test_codes_and_their_statuses():
-    names = {f"{type(code).__name__}.{code}" for code in (*Code, *ConditionCode, *VerdictCode)}
+    codes = (*Code, *ConditionCode, *EventCode, *VerdictCode)
+    names = {f"{type(code).__name__}.{code}" for code in codes}
     statuses = {f"Code.{code} has the status {status}" for code, status in GRPC_STATUSES.items()}
     assert_still_offered("codes", names | statuses)
 
@@ -97,7 +98,7 @@ def test_metric_names_and_labels(machine, serve, kubelet):
     eventually(
         lambda: all(p.HasField("workload") for g in server.fresh().gpus for p in g.processes)
     )
-    machine.raise_xid(gpu, 63)
+    machine.raise_xid(gpu, 54)
     with server.client.lease(GIB, devices=0, owner=Workload(slurm_job_id="9")):
         eventually(lambda: server.fresh().gpus[0].health.conditions)
         surface = metrics_surface(fetch(url)[1])

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -50,6 +52,10 @@ def finding_label(item: Finding) -> Text:
 def finding(item: Finding) -> Text:
     """Return a finding's label, message and fix as one line."""
     return Text.assemble(finding_label(item), ": ", text(f"{item.message} {item.fix}".strip()))
+
+
+def local_time(time: Timestamp) -> str:
+    return f"{datetime.fromtimestamp(time.seconds):%Y-%m-%d %H:%M:%S}"
 
 
 def mebibytes(message: Any, name: str) -> Text:

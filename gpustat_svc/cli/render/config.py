@@ -8,7 +8,7 @@ from rich.text import Text
 from gpustat_svc.cli.render import cells
 from gpustat_svc.findings import all_findings
 from gpustat_svc.sharing.replicas.report import SOURCE_NAMES, STRATEGY_NAMES
-from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, Server, TimeSlicing
+from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, HealthMonitoring, Server, TimeSlicing
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 
 # Each row is a label and its value.
@@ -17,11 +17,20 @@ Rows = Iterator[tuple[str, str]]
 
 def config_view(config: GetConfigResponse) -> Group:
     """Return the server's settings, visibility, CDI and time-slicing state, then its findings."""
-    rows = [*_server_rows(config.server), *filtering_rows(config.gpu_filtering)]
-    rows += [*cdi_rows(config.cdi), *sharing_rows(config.time_slicing)]
+    rows = [*_server_rows(config.server), *health_rows(config.health)]
+    rows += [
+        *filtering_rows(config.gpu_filtering),
+        *cdi_rows(config.cdi),
+        *sharing_rows(config.time_slicing),
+    ]
     table = cells.key_value_table(rows)
     findings = [cells.finding(finding) for finding in all_findings(config)]
     return Group(table, Text(), *findings) if findings else Group(table)
+
+
+def health_rows(health: HealthMonitoring) -> Rows:
+    yield "State directory", health.state_dir or "none, so a restart forgets faults and events"
+    yield "Kernel log", health.kernel_log or "not read"
 
 
 def filtering_rows(filtering: GpuFiltering) -> Rows:

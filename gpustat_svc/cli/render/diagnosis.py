@@ -10,20 +10,22 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, sharing_rows
+from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, health_rows, sharing_rows
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionResponse
+from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 
-def doctor_view(config: GetConfigResponse, driver_version: str) -> Group:
+def doctor_view(config: GetConfigResponse, driver_version: str, gpus: Sequence[Gpu]) -> Group:
     """Return a section for each subject, with its state and its findings, and then a summary."""
     state = "cannot be read" if config.server.findings else f"works, driver {driver_version}"
     parts = []
     for title, rows, findings in (
         ("Driver", [("NVML", state)], config.server.findings),
+        ("Health", [*_gpu_rows(gpus), *health_rows(config.health)], config.health.findings),
         ("Visibility", filtering_rows(config.gpu_filtering), config.gpu_filtering.findings),
         ("CDI", cdi_rows(config.cdi), config.cdi.findings),
         ("Time-slicing", sharing_rows(config.time_slicing), config.time_slicing.findings),
@@ -46,6 +48,12 @@ def injection_view(response: PreviewInjectionResponse) -> Group:
     # The first finding follows the title directly, without its blank line.
     findings = _section("Findings", *list(_findings(response.findings))[1:])
     return Group(*parts, *findings, _summary(response.findings))
+
+
+def _gpu_rows(gpus: Iterable[Gpu]) -> Iterator[tuple[str, str]]:
+    for gpu in gpus:
+        codes = ", ".join(condition.code for condition in gpu.health.conditions)
+        yield f"GPU {gpu.index}", cells.health(gpu.health.state).plain + (codes and f" ({codes})")
 
 
 def _section(title: str, *parts: RenderableType) -> list[RenderableType]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -24,6 +23,8 @@ MIN_COLUMN_WIDTHS = {"GPU": 3, "Health": 9, "GiB": 9, "Util": 4, "Temp": 4, "Pow
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 20
 MIN_HISTORY_WIDTH, MAX_HISTORY_WIDTH = 7, 40
 MIN_NAME_WIDTH = 9
+# An XID that does not affect health is shown for this long. After that, `events` still has it.
+SHOW_XIDS_FOR_SECONDS = 3600
 
 NO_MATCH = "No GPU matches."
 NO_VISIBLE_MATCH = "No visible GPU matches. `gpustat-svc config` tells which are visible."
@@ -58,7 +59,7 @@ class SnapshotView:
             return
         yield Text()
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
-        if conditions := list(_condition_lines(snapshot.gpus)):
+        if conditions := list(_condition_lines(snapshot)):
             yield Group(Text(), *conditions)
         for table in (tenant_table(snapshot), waiter_table(snapshot), _process_table(snapshot)):
             if table.row_count:
@@ -126,8 +127,7 @@ def _heading(snapshot: Snapshot) -> Text:
         parts.append(text("SIMULATED", "bold magenta"))
     parts.append(text(f"driver {snapshot.driver_version or cells.UNKNOWN}"))
     parts.append(text(f"CUDA {snapshot.cuda_version or cells.UNKNOWN}"))
-    sample_time = datetime.fromtimestamp(snapshot.sample_time.seconds)
-    parts.append(text(f"{sample_time:%Y-%m-%d %H:%M:%S}"))
+    parts.append(text(cells.local_time(snapshot.sample_time)))
     if snapshot.filtering_active:
         parts.append(text("filtered by CUDA_VISIBLE_DEVICES", "dim"))
     return Text("  ").join(parts)
@@ -142,13 +142,20 @@ def _power(gpu: Gpu) -> Text:
     return Text.assemble(draw, "/", limit, "W")
 
 
-def _condition_lines(gpus: Sequence[Gpu]) -> Iterator[Text]:
-    """Yield a line for each health condition, and for each GPU whose processes are unknown."""
-    for gpu in gpus:
+def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
+    """Yield a line for each condition and recent XID, and each GPU whose processes are unknown."""
+    for gpu in snapshot.gpus:
         style = cells.health(gpu.health.state).style
         for condition in gpu.health.conditions:
             label = text(f"GPU {gpu.index} {condition.code}:", str(style))
-            yield Text.assemble(label, " ", text(condition.message))
+            details = f"Since {cells.local_time(condition.start_time)}. {condition.remedy}"
+            yield Text.assemble(label, " ", text(condition.message), " ", text(details, "dim"))
+        codes = {condition.code for condition in gpu.health.conditions}
+        for xid in {xid.code: xid for xid in gpu.health.recent_xids}.values():
+            age = snapshot.sample_time.seconds - xid.event_time.seconds
+            if f"XID_{xid.code}" not in codes and age < SHOW_XIDS_FOR_SECONDS:
+                when = cells.local_time(xid.event_time)
+                yield text(f"GPU {gpu.index} had XID {xid.code} at {when}: {xid.message}.", "dim")
         # Without this line, a GPU whose processes are unknown would look idle.
         if gpu.HasField("memory") and any(m.field == "processes" for m in gpu.missing):
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")

@@ -10,8 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import click
 
 from gpustat_client import Client
-from gpustat_svc.cli.oneshot import ask_once
-from gpustat_svc.sources.source import SourceCallbacks
+from gpustat_svc.cli.oneshot import read_nvml
 from gpustat_svc.telemetry.visibility import VARIABLE, Visibility
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
@@ -20,9 +19,7 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 def read_locally(environment: Mapping[str, str]) -> list[str] | None:
     """Return the UUIDs that a CUDA program would find here, or None if NVML cannot be read."""
-    from gpustat_svc.sources.nvml import NvmlSource
-
-    reading = ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)
+    reading = read_nvml()
     if reading.HasField("error"):
         return None
     return _uuids(Visibility(environment, "cuda").apply(reading.gpus, reading.driver_version))

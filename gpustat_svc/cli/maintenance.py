@@ -1,0 +1,135 @@
+"""The commands that write to the state database: `cordon`, `uncordon` and `clear-faults`.
+
+They need no server. Every server that uses the directory notices the change by itself.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from gpustat_svc.cli import values
+from gpustat_svc.cli.known_gpus import find_gpus
+from gpustat_svc.cli.options import state_dir_option
+from gpustat_svc.cli.output import print_line
+from gpustat_svc.common import identity
+from gpustat_svc.errors import EventCode
+from gpustat_svc.state.location import default_directory
+from gpustat_svc.state.records import Change, Cordon, Operation, Records
+from gpustat_svc.text import printable, valid_unicode
+from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
+
+MAX_REASON_LENGTH = 500
+
+_devices = click.argument(
+    "devices",
+    nargs=-1,
+    required=True,
+    type=values.devices,
+    callback=values.flatten,
+    metavar="DEVICE...",
+)
+
+
+class _Outcome(NamedTuple):
+    """What a command does to one GPU. Without changes, the event is only printed."""
+
+    changes: list[Change]
+    event: Event
+
+
+@click.command()
+@_devices
+@click.option("--reason", default="", metavar="TEXT", help="Why. Everyone who asks will see it.")
+@state_dir_option
+def cordon(devices: list[str], reason: str, state_dir: Path | None) -> None:
+    """Keep new work off these GPUs, until `uncordon`. Running work goes on.
+
+    Name each GPU by its index in `show`, its UUID or its PCI bus ID.
+    """
+    if len(reason) > MAX_REASON_LENGTH:
+        limit = f"the limit is {MAX_REASON_LENGTH}"
+        raise click.UsageError(f"--reason has {len(reason)} characters; {limit}.")
+
+    def decide(uuid: str, _records: Records) -> _Outcome:
+        record = Cordon(uuid, time.time_ns(), _user(), valid_unicode(reason).strip())
+        event = Event(kind=EVENT_KIND_CORDON, code=EventCode.CORDONED, message=record.message)
+        return _Outcome([Change(Operation.PUT, record)], event)
+
+    _apply(devices, state_dir, decide)
+
+
+@click.command()
+@_devices
+@state_dir_option
+def uncordon(devices: list[str], state_dir: Path | None) -> None:
+    """Let cordoned GPUs take work again."""
+
+    def decide(uuid: str, records: Records) -> _Outcome:
+        if not (record := records.cordons.get(uuid)):
+            return _Outcome([], Event(message="It is not cordoned."))
+        message = f"Uncordoned by {_user()}."
+        event = Event(kind=EVENT_KIND_CORDON, code=EventCode.UNCORDONED, message=message)
+        return _Outcome([Change(Operation.DELETE, record)], event)
+
+    _apply(devices, state_dir, decide)
+
+
+@click.command("clear-faults")
+@_devices
+@state_dir_option
+def clear_faults(devices: list[str], state_dir: Path | None) -> None:
+    """Forget these GPUs' stored faults, such as fatal XIDs. Use it once they are repaired.
+
+    A cordon stays, and so does any fault that the driver still reports.
+    """
+
+    def decide(uuid: str, records: Records) -> _Outcome:
+        if not (faults := records.faults(uuid)):
+            return _Outcome([], Event(message="It has no stored faults."))
+        message = f"{_user()} cleared {', '.join(faults)}."
+        event = Event(kind=EVENT_KIND_HEALTH, code=EventCode.FAULTS_CLEARED, message=message)
+        return _Outcome([Change(Operation.DELETE, fault) for fault in faults.values()], event)
+
+    _apply(devices, state_dir, decide)
+
+
+def _apply(
+    selectors: list[str], state_dir: Path | None, decide: Callable[[str, Records], _Outcome]
+) -> None:
+    """Change all the named GPUs in one transaction, and then print what was done to each."""
+    # The import is here so that the commands which only query a server never load SQLite.
+    from gpustat_svc.state.database import StateDatabase, StateError
+    from gpustat_svc.state.event_table import row_of
+
+    database = StateDatabase(state_dir or default_directory(os.environ))
+    try:
+        database_id, records = database.load()
+        # A cordon in the caller's own directory would look like a success, and have no effect.
+        if not (database_id or state_dir or os.environ.get("STATE_DIRECTORY")):
+            raise click.UsageError(
+                f"No server has used {database.path.parent}. Give the --state-dir that "
+                "`gpustat-svc config` shows, such as /var/lib/gpustat-svc."
+            )
+        gpus = find_gpus(selectors, records)
+        changes, rows, lines = [], [], []
+        for gpu in gpus:
+            own_changes, event = decide(gpu.uuid, records)
+            event.uuid, event.index = gpu.uuid, gpu.index
+            event.event_time.FromNanoseconds(now := time.time_ns())
+            changes += own_changes
+            rows += [row_of(event, writer=now)] if own_changes else []
+            lines.append(printable(f"GPU {gpu.index} ({gpu.uuid}): {event.message}"))
+        if changes:
+            database.write(changes, rows)
+    except StateError as error:
+        raise click.ClickException(str(error)) from error
+    print_line("\n".join(lines))
+
+
+def _user() -> str:
+    """Return the person who runs this command, even if that is through sudo."""
+    return valid_unicode(os.environ.get("SUDO_USER") or identity.user_name())
