@@ -11,6 +11,7 @@ import pytest
 from gpustat_client import GpuStatsError
 from gpustat_svc.common.proc import HOST_PID_NAMESPACE
 from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.v1.snapshot_pb2 import Fabric
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of
 from tests.harness import codes, eventually, missing
 from tests.launcher import COMMAND
@@ -182,10 +183,36 @@ def test_older_drivers_are_read_through_their_older_calls(machine, serve):
     assert gpu.clocks.throttle_reasons == ["sw_power_cap", "0x8000"]
     assert missing(gpu) == NO_FAN | {
         "errors.remapped_rows": "UNSUPPORTED",
+        "errors.recovery_action": "UNSUPPORTED",
         "nvlink": "UNSUPPORTED",
         "thermal.memory_celsius": "UNSUPPORTED",
         "health.recent_xids": "UNSUPPORTED",
     }
+    assert gpu.nvlink_up_count == 18
+
+
+def test_the_fabric_is_read_in_the_newest_form_that_the_driver_has(machine, serve):
+    answers = [(3, 0, 0x1AA, 1), (3, 0, 0xAA), (3, 0), (0, 999, 0, 0)]
+    for gpu, answer in zip(machine.gpus, answers, strict=True):
+        gpu.fabric = answer
+    gpus = serve().fresh().gpus
+    assert [gpu.fabric for gpu in gpus[:3]] == [
+        Fabric(state=3, status=0, health_mask=0x1AA, health_summary=1),
+        Fabric(state=3, status=0, health_mask=0xAA),
+        Fabric(state=3, status=0),
+    ]
+    assert not gpus[3].HasField("fabric")
+    assert missing(gpus[3]) == NO_FAN | {"fabric": "UNSUPPORTED"}
+
+
+def test_nvlinks_count_as_up_unless_they_are_inactive(machine, serve):
+    hopper, ampere, linkless, old_linkless = machine.gpus
+    hopper.nvlinks = (1, 2, 3, 0)
+    ampere.nvlinks, ampere.nvlink_field = (1, 1, 0), Error.NOT_SUPPORTED
+    linkless.nvlinks, old_linkless.nvlinks = (), Error.NOT_SUPPORTED
+    gpus = serve().fresh().gpus
+    assert [gpu.nvlink_up_count for gpu in gpus[:3]] == [3, 2, 0]
+    assert missing(gpus[3]) == NO_FAN | {"nvlink_up_count": "UNSUPPORTED"}
 
 
 def test_an_unprivileged_mig_parent_still_yields_its_devices(machine, serve):

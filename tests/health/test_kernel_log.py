@@ -1,0 +1,219 @@
+"""The kernel log as a source of XIDs. A file or FIFO stands in for /dev/kmsg."""
+
+import itertools
+import os
+import signal
+import time
+
+import pytest
+
+from gpustat_svc.sources.kernel_log import parse_line
+from tests.double.machine import Error
+from tests.harness import eventually, run
+from tests.health.snapshots import (
+    HEALTHY,
+    UNHEALTHY,
+    event_codes,
+    finding_codes,
+    health_of,
+    wait_for_codes,
+    xids,
+)
+
+XID = "NVRM: Xid (PCI:0000:3b:00): 119, pid=7, name=python3, Timeout waiting for RPC from GSP0!"
+
+
+class Log:
+    """Writes lines about the double's GPUs, in the form of /dev/kmsg or without any prefix."""
+
+    def __init__(self, path, form):
+        self.path, self._form, self._sequences = path, form, itertools.count(1)
+        if form == "fifo":
+            os.mkfifo(path)
+        # Opening a FIFO for reading too keeps this from waiting for the server.
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+
+    def line(self, xid, index=0):
+        prefix = f"4,{next(self._sequences)},{time.monotonic_ns() // 1000},-;"
+        text = f"NVRM: Xid (PCI:0000:{0x18 + index:02x}:00): {xid}, pid=7, name=python3, Details\n"
+        return text if self._form == "plain" else prefix + text
+
+    def write(self, *lines):
+        os.write(self._fd, "".join(lines).encode())
+
+    def raise_xid(self, xid, index=0):
+        self.write(self.line(xid, index))
+
+    def close(self):
+        os.close(self._fd)
+
+
+@pytest.fixture
+def log(tmp_path, request):
+    yield (log := Log(tmp_path / "kmsg", getattr(request, "param", "kmsg")))
+    log.close()
+
+
+@pytest.fixture
+def watch(serve, log):
+    """Starts servers on the log, and waits for their first reading."""
+
+    def start(*arguments, **variables):
+        server = serve("--kernel-log", log.path, "--interval", "1h", *arguments, **variables)
+        server.fresh()
+        return server
+
+    return start
+
+
+def xid_events(server):
+    return [(index, code) for index, code in event_codes(server) if code.startswith("XID_")]
+
+
+@pytest.mark.parametrize(
+    ("line", "xid"),
+    [
+        (f"4,912,5000,-;{XID}", 119),
+        (f"4,912,5000,-,caller=T1;{XID}\r", 119),
+        (XID, 119),
+        (f"[ 5123.000456] {XID}", 119),
+        (f"<4>[ 5123.000456] {XID}", 119),
+        (f"[Fri Dec 25 03:00:00 2026] {XID}", 119),
+        (f"Dec  5 03:00:00 node1 kernel: [ 5123.000456] {XID}", 119),
+        (f"2026-12-25T03:00:00+00:00 node1 kernel: {XID}", 119),
+        ("4,1,1,-;NVRM: Xid (0000:3B:00): 31, Ch 00000008", 31),
+        (
+            "4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79, pid='<unknown>', GPU has fallen off the bus.",
+            79,
+        ),
+        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00 GPU-I:05 GPU-CI:00): 94, pid=7, Contained", 94),
+        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 45, pid=7, caused by previous Xid 79", 45),
+        ("4,1,1,-;NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", 79),
+        (r"4,1,1,-;NVRM: The NVIDIA GPU 0000:3b:00.0\x0aNVRM: has\x0aNVRM: fallen off the bus", 79),
+        (f"12,1,1,-;{XID}", None),
+        (f"<12>[ 5123.000456] {XID}", None),
+        (f'5,1,1,-;audit: name="/tmp/ kernel: {XID}"', None),
+        (f"Dec 25 03:00:00 node1 alice: {XID}", None),
+        ("4,1,1,-;NVRM: GPU at PCI:0000:3b:00: GPU-a0c0ffee", None),
+        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79000000000, pid=7", None),
+    ],
+)
+def test_the_forms_of_a_line(line, xid):
+    event = parse_line(line, None, is_backlog=False)
+    assert (event and (event.device, event.xid)) == (xid and ("0000:3b:00", xid))
+
+
+@pytest.mark.parametrize("log", ["kmsg", "plain", "fifo"], indirect=True)
+def test_an_xid_that_only_the_log_has_makes_its_gpu_unhealthy(watch, log):
+    server = watch()
+    assert server.client.config().health.kernel_log == str(log.path)
+    log.write("6,1,1,-;eth0: link up\n SUBSYSTEM=net\n\n", "\0" * 20_000 + "\n", log.line(119, 2))
+    wait_for_codes(server, ["XID_119"], 2)
+    assert server.fresh().summary.healthy_count == 3
+
+
+def test_an_xid_that_both_sources_report_is_one_event(machine, watch, log):
+    server = watch()
+    machine.raise_xid(machine.gpus[0], 79)
+    wait_for_codes(server, ["XID_79"])
+    lost = "4,99,1,-;NVRM: GPU 0000:18:00.0: GPU has fallen off the bus.\n"
+    log.write(log.line(79), lost, log.line(31))
+    eventually(lambda: 31 in xids(server.fresh()))
+    assert xid_events(server) == [(0, "XID_79"), (0, "XID_31")]
+
+
+@pytest.mark.parametrize("log", ["kmsg", "plain", "fifo"], indirect=True)
+def test_old_lines_are_history_and_those_from_while_the_server_was_away_count(watch, log):
+    log.raise_xid(79)
+    server = watch()
+    assert health_of(server.fresh()) == (HEALTHY, [])
+    assert xid_events(server) == [(0, "XID_79")]
+    server.stop(signal.SIGKILL)
+
+    log.raise_xid(119)
+    log.raise_xid(120, 1)
+    server = watch()
+    snapshot = server.client.snapshot()
+    assert [health_of(snapshot, n) for n in (0, 1)] == [
+        (UNHEALTHY, [f"XID_{n}"]) for n in (119, 120)
+    ]
+    assert xid_events(server) == [(0, "XID_79"), (0, "XID_119"), (1, "XID_120")]
+
+
+@pytest.mark.parametrize("log", ["kmsg", "plain", "fifo"], indirect=True)
+def test_a_line_that_was_read_does_not_bring_a_cleared_fault_back(machine, watch, log):
+    server = watch()
+    log.write(line := log.line(119))
+    wait_for_codes(server, ["XID_119"])
+    server.stop()
+    run("clear-faults", 0, **machine.environment)
+    server = watch()
+    if log.path.is_fifo():  # This is what `cat /dev/kmsg` does at each start.
+        log.write(line)
+    log.raise_xid(31)
+    eventually(lambda: 31 in xids(server.fresh()))
+    assert health_of(server.fresh()) == (HEALTHY, [])
+    assert xid_events(server) == [(0, "XID_119"), (0, "XID_31")]
+
+
+def test_after_a_reboot_the_sequence_numbers_start_again(machine, watch, log):
+    machine.reboot()
+    server = watch()
+    log.write(*(log.line(119) for _ in range(5)))
+    wait_for_codes(server, ["XID_119"])
+    server.stop()
+    machine.reboot()
+    log.path.write_text("4,2,1,-;NVRM: Xid (PCI:0000:18:00): 143, pid=7\n")
+    assert health_of(watch().fresh()) == (UNHEALTHY, ["XID_143"])
+
+
+def test_an_xid_during_a_pause_is_not_cleared_by_a_reset_that_may_have_come_first(
+    machine, watch, log, tmp_path
+):
+    server = watch("--pause-file", pause := tmp_path / "pause")
+    pause.touch()
+    eventually(lambda: server.client.config().server.findings)
+    machine.gpus[0].millijoules = 10
+    machine.save()
+    log.raise_xid(143)
+    eventually(lambda: xid_events(server))
+    pause.unlink()
+    assert health_of(eventually(server.fresh)) == (UNHEALTHY, ["XID_143"])
+
+
+def test_a_line_is_matched_to_a_gpu_that_was_lost_before_the_server_started(machine, watch, log):
+    watch().stop()
+    log.raise_xid(79, 3)
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[3])
+    assert xid_events(watch()) == [(3, "XID_79")]
+
+
+def test_a_storm_does_not_hide_a_fatal_xid_and_a_hidden_gpus_lines_stay_hidden(watch, log):
+    watch(CUDA_VISIBLE_DEVICES="0").stop()
+    log.write(log.line(119), log.line(79, 1), *(log.line(31) for _ in range(20_000)))
+    server = watch(CUDA_VISIBLE_DEVICES="0")
+    wait_for_codes(server, ["XID_119"])
+    assert set(xid_events(server)) == {(0, "XID_119"), (0, "XID_31")}
+    assert "79" not in [word.strip(":.") for word in server.log.split()]
+
+
+def test_the_log_may_be_absent_at_first_and_rotated_later(serve, tmp_path, log):
+    server = serve("--kernel-log", path := tmp_path / "kern.log")
+    assert finding_codes(server) == ["KERNEL_LOG_UNREADABLE"]
+    assert "No such file" in server.log
+    path.write_text(log.line(119))
+    wait_for_codes(server, ["XID_119"])
+    eventually(lambda: finding_codes(server) == ["XID_119"])
+    path.rename(tmp_path / "kern.log.1")
+    path.write_text(log.line(120, 1) + "padding\n" * 50)
+    wait_for_codes(server, ["XID_120"], 1)
+    path.write_text(log.line(140, 2))
+    wait_for_codes(server, ["XID_140"], 2)
+
+
+def test_the_default_is_kmsg_under_the_host_root(machine, serve):
+    assert serve().client.config().health.kernel_log == ""
+    (machine.directory / "dev").mkdir()
+    (path := machine.directory / "dev/kmsg").touch()
+    assert serve().client.config().health.kernel_log == str(path)
+    assert serve("--simulate").client.config().health.kernel_log == ""
