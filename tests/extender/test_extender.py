@@ -134,6 +134,9 @@ def test_a_shared_node_is_rejected_for_each_kind_of_agent_failure(cluster):
     eventually(lambda: not rejection(cluster, node))
     with node.machine.broken(Error.GPU_IS_LOST, node.machine.gpus[1]):
         wait_for_rejection("unhealthy or cannot be read (GPU 1)")
+    run("cordon", 0, **node.machine.environment)
+    wait_for_rejection("unhealthy or cannot be read (GPU 0)")
+    run("uncordon", 0, **node.machine.environment)
     with node.machine.broken(Error.GPU_IS_LOST):
         wait_for_rejection("cannot read the driver")
     node.agent.process.send_signal(signal.SIGSTOP)
