@@ -32,14 +32,16 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         capabilities: { drop: [ALL] }
-      volumeMounts: &mounts
-        - { name: socket, mountPath: /run/gpustat }
+      volumeMounts:
+        - &mount { name: socket, mountPath: /run/gpustat }
+        - { name: state, mountPath: /var/lib/gpustat-svc } # Faults outlast a restart of the agent.
   containers:
     - name: program # Put your program here. Clients find the socket through GPUSTAT_SERVER.
       image: gpustat-svc:0.1.0
       args: [watch, --json]
       env: *socket
       securityContext: *confined
-      volumeMounts: *mounts
+      volumeMounts: [*mount]
   volumes:
     - { name: socket, emptyDir: {} }
+    - { name: state, emptyDir: {} }

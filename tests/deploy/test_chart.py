@@ -26,9 +26,11 @@ def test_the_agent_gets_only_the_host_access_that_its_features_need():
         paths = [volume["hostPath"]["path"] for volume in spec["volumes"] if "hostPath" in volume]
         return spec["securityContext"]["runAsUser"], spec["hostPID"], paths
 
-    assert host_access() == (0, True, ["/var/lib/kubelet/pod-resources", "/var/log/pods"])
+    state = "/var/lib/gpustat-svc"
+    assert host_access() == (0, True, [state, "/var/lib/kubelet/pod-resources", "/var/log/pods"])
     assert host_access(*NO_HOST_ACCESS) == (65534, False, [])
-    assert host_access(*NO_HOST_ACCESS, "--set=agent.cdi=true") == (0, False, ["/"])
+    assert host_access(*NO_HOST_ACCESS, "--set=agent.cdi=true") == (0, False, [state, "/"])
+    assert host_access(*NO_HOST_ACCESS, "--set=agent.stateDir=/gpu") == (65534, False, ["/gpu"])
 
 
 def test_a_node_selector_replaces_the_default():
@@ -41,6 +43,7 @@ def test_a_node_selector_replaces_the_default():
     [
         ("--set=image.tag=20261225", "tag"),
         ("--set-string=agent.tenants=false", "tenants"),
+        ("--set=agent.stateDir=relative", "stateDir"),
         ("--set=metrics.operator=true", "needs metrics.enabled"),
     ],
 )

@@ -76,7 +76,7 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         replacements["/run/pod-resources"] = str(node.kubelet.path.parent)
         agent = Container(pod_spec(objects, "DaemonSet"), "agent", root, objects, **replacements)
         (root / "device-plugin/any").write_text(CONFIG.replace("4", "100"))
-        variables = agent.variables | node.machine.environment
+        variables = node.machine.environment | agent.variables
         server = Server(root / "log", *agent.arguments[1:], **variables)
         cluster.callback(server.stop)
         assert agent.probe("liveness")
@@ -99,6 +99,9 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         assert 'Hostname="node1"' in scrape("gpustat-client-tls")
         with pytest.raises(OSError, match=r"."):  # An agent's key is not valid for a client.
             scrape("gpustat-agent-tls")
+        assert run("cordon", "0", **agent.variables).returncode == 0
+        eventually(lambda: "CORDONED" in run("show", **agent.variables).stdout)
+        assert (root / "state/state.db").exists()
         node.machine.break_calls("crash")
         eventually(lambda: not agent.probe("readiness"))
         assert agent.probe("liveness")

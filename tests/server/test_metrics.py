@@ -198,18 +198,26 @@ def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(
             process.kill()
 
 
-def test_alerts_for_an_outage_stale_readings_and_a_lease_overrun(promtool, tmp_path):
+def test_alerts_fire_for_problems_but_not_for_a_pause_or_a_cordon(promtool, tmp_path):
     series = {
         "GpuDriverUnreadable": ('gpustat_driver_error{code="NVML_NOT_FOUND"}', 1),
         "GpuReadingsStale": ("gpustat_sample_age_seconds", 500),
         "GpuLeaseOverrun": ("gpustat_lease_overrun_bytes", GIB),
-        "": ('gpustat_driver_error{code="PAUSED"}', 1),
+        "GpuHealthUnknown": ('gpustat_gpu_condition{UUID="a", code="HEALTH_CHECK_FAILED"}', 1),
+        "GpuUnhealthy": ('gpustat_gpu_health{UUID="b", state="unhealthy"}', 1),
     }
-    firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in series if name]
+    silent = [
+        ('gpustat_driver_error{code="PAUSED"}', 1),
+        ('gpustat_gpu_health{UUID="c", state="unhealthy"}', 1),
+        ('gpustat_gpu_condition{UUID="c", code="CORDONED"}', 1),
+    ]
+    firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in series]
     check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
     test = {
         "interval": "1m",
-        "input_series": [{"series": s, "values": f"{v}+0x20"} for s, v in series.values()],
+        "input_series": [
+            {"series": s, "values": f"{v}+0x20"} for s, v in (*series.values(), *silent)
+        ],
         "promql_expr_test": [check | {"exp_samples": firing}],
     }
     file = tmp_path / "test.yaml"

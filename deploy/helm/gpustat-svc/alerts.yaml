@@ -22,12 +22,22 @@ groups:
         annotations:
           summary: "The GPU readings of {{ $labels.instance }} are over two minutes old."
       - alert: GpuUnhealthy
-        expr: gpustat_gpu_health{state="unhealthy"} == 1
+        # Somebody already knows about a GPU that is cordoned.
+        expr: >-
+          gpustat_gpu_health{state="unhealthy"} == 1
+          unless on (instance, UUID) gpustat_gpu_condition{code="CORDONED"}
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} should get no work."
           description: "gpustat_gpu_condition has the cause."
+      - alert: GpuHealthUnknown
+        expr: gpustat_gpu_condition{code="HEALTH_CHECK_FAILED"}
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The health queries of GPU {{ $labels.gpu }} of {{ $labels.instance }} fail, so it gets no work."
+          description: "`gpustat-svc doctor` on that node gives a remedy."
       - alert: GpuDegraded
         expr: gpustat_gpu_health{state="degraded"} == 1
         for: 15m

@@ -28,6 +28,11 @@ agent:
   # Check the CDI specs. This mounts the host's / read-only, to see the files that they name.
   cdi: false
 
+  # The directory on each node that keeps faults, cordons and events. If it is empty, an agent with
+  # host access uses /var/lib/gpustat-svc. One without uses an emptyDir, which goes with its pod. If
+  # you set it for such an agent, create the directory first, owned by UID 65534.
+  stateDir: ""
+
   # The device plugin's ConfigMap, if it is in this namespace. With it, the agent can report
   # whether replicas use time-slicing or MPS.
   devicePluginConfig:

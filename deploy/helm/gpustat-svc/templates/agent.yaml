@@ -1,5 +1,6 @@
 {{- $agent := .Values.agent }}
 {{- $root := or $agent.placements $agent.tenants $agent.cdi }}
+{{- $stateDir := $agent.stateDir | default (ternary "/var/lib/gpustat-svc" "" $root) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -68,6 +69,8 @@ spec:
             - { name: NODE_NAME, valueFrom: { fieldRef: { fieldPath: spec.nodeName } } }
             # The probes and `kubectl exec` find the agent's socket through this variable.
             - { name: GPUSTAT_SERVER, value: "unix:/run/gpustat/gpustat.sock" }
+            # This is a variable and not an option, so that `kubectl exec ... cordon` finds it too.
+            - { name: STATE_DIRECTORY, value: /var/lib/gpustat-svc }
           ports:
             - { name: grpc, containerPort: {{ $agent.port }}, hostPort: {{ $agent.port }} }
             {{- if .Values.metrics.enabled }}
@@ -88,6 +91,7 @@ spec:
           securityContext: {{- include "gpustat.confined" . | nindent 12 }}
           volumeMounts:
             - { name: socket, mountPath: /run/gpustat }
+            - { name: state, mountPath: /var/lib/gpustat-svc }
             - { name: tls, mountPath: /etc/gpustat/tls, readOnly: true }
             {{- if $agent.placements }}
             - { name: pod-resources, mountPath: /run/pod-resources, readOnly: true }
@@ -102,6 +106,11 @@ spec:
             {{- end }}
       volumes:
         - { name: socket, emptyDir: {} }
+        {{- if $stateDir }}
+        - { name: state, hostPath: { path: {{ quote $stateDir }}, type: DirectoryOrCreate } }
+        {{- else }}
+        - { name: state, emptyDir: {} }
+        {{- end }}
         - name: tls
           secret: { secretName: {{ include "gpustat.agentSecret" . }}, defaultMode: 0440 }
         {{- if $agent.placements }}
