@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, extender, faults, footprint, leases, load, peers
+from benchmarks import cdi, extender, faults, footprint, leases, load, peers, state
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -22,6 +22,10 @@ BENCHMARKS = {
     "recovery": faults.recovery,
     "xid": faults.xid,
     "stop": faults.stop,
+    "writes": state.idle_writes,
+    "store": state.memory,
+    "pages": state.pages,
+    "cordon": state.cordon,
     "cdi": cdi.specs,
     "handover": leases.handover,
     "leases": leases.many_leases,
