@@ -14,6 +14,7 @@ from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, EXIT_UNAVAILABLE, Comma
 from gpustat_svc.errors import Code, ServiceError
 from gpustat_svc.findings import all_findings
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.state.location import servers_directory
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
@@ -34,6 +35,7 @@ T = TypeVar("T")
 @json_option
 def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
     """Check the driver, the GPUs' health, visibility, CDI and time-slicing, and suggest fixes."""
+    node_settings["state_dir"] = node_settings["state_dir"] or servers_directory(os.environ)
     options.add_default_paths(node_settings)
     config, latest = _ask_node(node_settings, lambda node: _config_and_latest(node, runtime))
     if as_json:

@@ -14,10 +14,10 @@ import click
 from gpustat_svc.cli import values
 from gpustat_svc.cli.known_gpus import find_gpus
 from gpustat_svc.cli.options import state_dir_option
-from gpustat_svc.cli.output import print_line
+from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.common import identity
 from gpustat_svc.errors import EventCode
-from gpustat_svc.state.location import default_directory
+from gpustat_svc.state.location import servers_directory
 from gpustat_svc.state.records import Change, Cordon, Operation, Records
 from gpustat_svc.text import printable, valid_unicode
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
@@ -105,14 +105,14 @@ def _apply(
     from gpustat_svc.state.database import StateDatabase, StateError
     from gpustat_svc.state.event_table import row_of
 
-    database = StateDatabase(state_dir or default_directory(os.environ))
+    database = StateDatabase(state_dir or servers_directory(os.environ))
     try:
         database_id, records = database.load()
         # A cordon in the caller's own directory would look like a success, and have no effect.
         if not (database_id or state_dir or os.environ.get("STATE_DIRECTORY")):
             raise click.UsageError(
                 f"No server has used {database.path.parent}. Give the --state-dir that "
-                "`gpustat-svc config` shows, such as /var/lib/gpustat-svc."
+                "`gpustat-svc config` shows."
             )
         gpus = find_gpus(selectors, records)
         changes, rows, lines = [], [], []
@@ -128,6 +128,8 @@ def _apply(
     except StateError as error:
         raise click.ClickException(str(error)) from error
     print_line("\n".join(lines))
+    if not records.gpus:
+        print_notice(f"No server has used {database.path.parent} yet. Check the --state-dir.")
 
 
 def _user() -> str:

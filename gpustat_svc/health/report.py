@@ -7,6 +7,7 @@ from gpustat_svc.errors import Code, ConditionCode
 from gpustat_svc.findings import note
 from gpustat_svc.health.tracker import HealthTracker
 from gpustat_svc.model.devices import is_late
+from gpustat_svc.sources import conditions
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_DENIED, Gpu
@@ -30,6 +31,15 @@ def condition_findings(gpus: Sequence[Gpu], tracker: HealthTracker) -> Iterator[
             )
         if is_late(gpu):
             yield note(Code.NOT_CHECKED, subject, f"{subject} could not be read.", "Try again.")
+
+
+def vanished_finding(gpu: Gpu) -> Finding:
+    """Return the finding for a GPU that failed, and that the driver has not listed since."""
+    message = f"{gpu.uuid}, which was GPU {gpu.index}, failed and is no longer listed."
+    lost = conditions.GPU_LOST
+    return Finding(
+        code=lost.code, severity=SEVERITY_ERROR, subject=gpu.uuid, message=message, fix=lost.remedy
+    )
 
 
 def unheard_xid_findings(gpus: Sequence[Gpu]) -> Iterator[Finding]:

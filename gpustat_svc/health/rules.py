@@ -25,6 +25,7 @@ _CONDITIONS_BY_FIELD = {
     "errors.recovery_action": {ConditionCode.RECOVERY_REQUIRED, ConditionCode.IMEX_RECOVERY},
     "errors.page_retirement_pending": {ConditionCode.PAGE_RETIREMENT_PENDING},
     "errors.repair_pending": {ConditionCode.REPAIR_PENDING},
+    "clocks.throttle_reasons": {ConditionCode.THERMAL_SLOWDOWN, ConditionCode.POWER_BRAKE},
     "fabric": {
         ConditionCode.FABRIC_NOT_READY,
         ConditionCode.FABRIC_FAILED,

@@ -45,7 +45,7 @@ class HealthTracker:
             history.faults.add_reading(gpu, time_ns, faults, node_has_mig=node_has_mig)
             if header.error.code not in _DRIVER_STAYS_OPEN:
                 # Otherwise a reset would clear a fault that the kernel log reports after it.
-                history.faults.signs = ResetSigns()
+                history.faults.signs = ResetSigns(link_count=history.faults.signs.link_count)
             history.add_reading(gpu, time_ns)
 
     def take_events(self, gpus: Sequence[Gpu]) -> None:

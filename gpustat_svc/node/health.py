@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import anyio
 
 from gpustat_svc.common import proc
+from gpustat_svc.errors import Code, ConditionCode
 from gpustat_svc.health import report
 from gpustat_svc.health.tracker import HealthTracker
 from gpustat_svc.node.settings import NodeSettings
@@ -21,6 +22,8 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 # How long the first reading waits for the stored faults and the kernel log's old lines.
 STARTUP_TIMEOUT_SECONDS = 2.0
+# After these faults, the driver may no longer list a GPU at all.
+_GONE_CODES = frozenset({"XID_79", ConditionCode.GPU_UNAVAILABLE})
 
 
 class NodeHealth:
@@ -51,6 +54,7 @@ class NodeHealth:
 
     async def run(self) -> None:
         if self._kernel_log:
+            await self._store.sync(STARTUP_TIMEOUT_SECONDS)  # The inbox needs the stored cursors.
             await self._kernel_log.run()
 
     def on_driver_event(self, event: DriverEvent) -> None:
@@ -92,26 +96,30 @@ class NodeHealth:
     def unreadable_gpus(
         self, gpus: Sequence[Gpu], header: Snapshot, boot_id: str | None = None
     ) -> list[Gpu]:
-        """Return the GPUs that this host had before, while the driver cannot say which it has.
+        """Return the GPUs that this host had before, but that the driver cannot identify now.
 
-        A server that hides any GPUs gets none, because it cannot tell whether these are its own.
+        One that is simply absent may be another container's, so it counts only if it is known to
+        have failed. A server that is kept from any GPU gets none, because they may not be its own.
         """
-        filtering = self._filtering
-        hides = filtering.filtering_active or filtering.nvidia_visible_devices not in ("", "all")
-        uuids = {gpu.uuid for gpu in gpus}
-        if hides or not (header.error.code or "" in uuids):
+        records, uuids = self._store.records, {gpu.uuid for gpu in gpus}
+        if uuids.issuperset(records.gpus) or self._hides_gpus(gpus, header):
             return []
+        is_incomplete = header.error.code or "" in uuids
         return [
             Gpu(uuid=known.uuid, index=known.gpu_index, pci_bus_id=known.pci_bus_id)
-            for known in self._store.records.gpus.values()
-            if known.hostname == self._hostname
+            for known in records.gpus.values()
+            if known.uuid not in uuids
+            and known.hostname == self._hostname
             and boot_id in (None, known.boot_id)
-            and known.uuid not in uuids
+            and (is_incomplete or not _GONE_CODES.isdisjoint(records.faults(known.uuid)))
         ]
 
     def report(self, publication: Publication) -> HealthMonitoring:
         gpus = () if publication.error_code else publication.gpus
         monitoring = HealthMonitoring(findings=report.condition_findings(gpus, self._tracker))
+        if not publication.error_code and all(gpu.uuid for gpu in gpus):
+            vanished = self.unreadable_gpus(gpus, publication.header, self._boot_id)
+            monitoring.findings.extend(map(report.vanished_finding, vanished))
         if self._settings.state_dir:
             monitoring.state_dir = valid_unicode(str(self._settings.state_dir.absolute()))
         if self._kernel_log and self._kernel_log.finding:
@@ -126,3 +134,11 @@ class NodeHealth:
     def _on_log_events(self, events: list[DriverEvent], is_caught_up: bool) -> None:
         self._tracker.inbox.add_from_log(events, is_caught_up)
         self.changed.set()
+
+    def _hides_gpus(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
+        codes = {header.error.code, *(c.code for gpu in gpus for c in gpu.health.conditions)}
+        return (
+            self._filtering.filtering_active
+            or self._filtering.nvidia_visible_devices not in ("", "all")
+            or not codes.isdisjoint((Code.DRIVER_DENIED, ConditionCode.ACCESS_DENIED))
+        )

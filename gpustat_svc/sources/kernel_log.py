@@ -28,6 +28,8 @@ MAX_LINE_BYTES = 8192
 POLL_INTERVAL_SECONDS = 0.2
 RETRY_INTERVAL_SECONDS = 1.0
 FELL_OFF_THE_BUS = 79
+# This is the `device` of the event for the first line of a boot, in a file that outlasts reboots.
+BOOT = "boot"
 
 _KMSG_PREFIX = r"(?P<priority>\d{1,4}),(?P<sequence>\d{1,18}),(?P<micros>\d{1,18}),[^;]*;"
 _SYSLOG_PREFIX = r"(?:\w{3} +\d+ |[\d-]{10}T)\S+ \S+ kernel: "
@@ -37,7 +39,8 @@ _XID = rf"Xid \((?:PCI:)?(?P<address>{_ADDRESS})[^)]*\): (?P<xid>\d{{1,4}})\b"
 _LOST = rf"(?:The NVIDIA )?GPU (?:at )?(?P<lost>{_ADDRESS}).*fallen off the bus"
 # The driver's words must come first, because other kernel messages quote text that users choose.
 _LINE = re.compile(
-    rf"(?:{_KMSG_PREFIX}|{_DMESG_PREFIX})NVRM: (?:{_XID}|{_LOST})", re.IGNORECASE | re.ASCII
+    rf"(?:{_KMSG_PREFIX}|{_DMESG_PREFIX})(?:NVRM: (?:{_XID}|{_LOST})|Linux version \d)",
+    re.IGNORECASE | re.ASCII,
 )
 
 log = logging.getLogger(__name__)
@@ -97,7 +100,7 @@ def pci_address(bus_id: str) -> str:
 
 
 def parse_line(text: str, offset: int | None, is_backlog: bool) -> DriverEvent | None:
-    """Return the XID that a line reports, if it does. `offset` is its place in a regular file."""
+    """Return the XID or boot that a line reports. `offset` is its place in a regular file."""
     if not (match := _LINE.match(text := text.strip())):
         return None
     # Programs can write to the log too, but never with the kernel's own facility, which is 0.
@@ -109,7 +112,7 @@ def parse_line(text: str, offset: int | None, is_backlog: bool) -> DriverEvent |
         line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
     now = time.monotonic()
     age = max(0, now - int(match["micros"]) / 1e6) if is_backlog and match["micros"] else 0
-    device = pci_address(match["address"] or match["lost"])
+    device = pci_address(address) if (address := match["address"] or match["lost"]) else BOOT
     xid = int(match["xid"] or FELL_OFF_THE_BUS)
     return DriverEvent(device, xid, time.time_ns() - round(age * 1e9), now - age, line)
 
@@ -124,7 +127,7 @@ def _follow(path: Path, is_backlog: bool) -> Iterator[tuple[list[DriverEvent], b
                 parsed = (
                     parse_line(decode(line), offset if is_regular else None, is_backlog)
                     for offset, line in lines
-                    if b"nvrm" in line.lower()
+                    if b"nvrm" in line.lower() or b"Linux version" in line
                 )
                 if events := [event for event in parsed if event]:
                     yield events, not is_backlog

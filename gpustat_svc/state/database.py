@@ -155,24 +155,18 @@ class StateDatabase:
                 opened.execute("PRAGMA cache_size = -256")  # In KiB.
                 opened.execute("PRAGMA synchronous = EXTRA")  # A cordon must outlast a power cut.
                 opened.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                if (is_empty := self._is_empty(opened)) and writing:
-                    for statement in _SCHEMA:
-                        opened.execute(statement)
-                    opened.execute("INSERT INTO database VALUES (?)", [secrets.token_hex(8)])
-                yield None if is_empty and not writing else opened
+                self._check_format(opened)
+                yield opened
                 opened.execute("COMMIT")
 
-    def _is_empty(self, connection: sqlite3.Connection) -> bool:
-        """Return whether the file is new, and raise unless it is that or of a format we know."""
+    def _check_format(self, connection: sqlite3.Connection) -> None:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             versions = f"format version {version}, and this release knows only {FORMAT_VERSION}"
             raise StateError(Code.STATE_TOO_NEW, f"{self.path} has {versions}.")
         tables = {name for (name,) in connection.execute("SELECT tbl_name FROM sqlite_master")}
-        is_ours = version == FORMAT_VERSION and tables >= {"database", "events", *_TABLES.values()}
-        if tables and not is_ours:
+        if version < FORMAT_VERSION or not tables >= {"database", "events", *_TABLES.values()}:
             raise sqlite3.DatabaseError("it lacks the tables of a state database")
-        return not tables
 
     def _create_file(self) -> None:
         """Create the file if need be, for the use of exactly those who may use its directory."""
@@ -180,11 +174,24 @@ class StateDatabase:
             return
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         directory = self.path.parent.stat()
-        self.path.touch(0o600)
-        with suppress(PermissionError):
-            self.path.chmod(directory.st_mode & 0o666)
-            if os.geteuid() == 0:  # Otherwise `sudo gpustat-svc cordon` would lock the server out.
-                os.chown(self.path, directory.st_uid, directory.st_gid)
+        # It is made under another name, so that an empty file can only be one that lost its data.
+        draft = self.path.with_name(f"{FILE_NAME}.new-{(database_id := secrets.token_hex(8))}")
+        try:
+            draft.touch(0o600)
+            with closing(sqlite3.connect(draft)) as connection, connection:
+                connection.execute("BEGIN")
+                for statement in _SCHEMA:
+                    connection.execute(statement)
+                connection.execute("INSERT INTO database VALUES (?)", [database_id])
+            with suppress(PermissionError):
+                draft.chmod(directory.st_mode & 0o666)
+                if os.geteuid() == 0:  # Or else `sudo gpustat-svc cordon` locks the server out.
+                    os.chown(draft, directory.st_uid, directory.st_gid)
+            if not self.path.exists():
+                draft.rename(self.path)
+        finally:
+            if draft.exists():
+                draft.unlink()
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -194,7 +201,8 @@ class StateDatabase:
         except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
             # sqlite3 raises this base class itself only for SQLITE_CORRUPT and SQLITE_NOTADB. The
             # text of its error cannot be decoded if it quotes a damaged schema.
-            if type(error) in (sqlite3.DatabaseError, UnicodeDecodeError):
+            is_corrupt = type(error) in (sqlite3.DatabaseError, UnicodeDecodeError)
+            if is_corrupt or "no such column" in str(error):
                 raise StateError(Code.STATE_DAMAGED, f"{self.path} is damaged: {error}.") from error
             cause = error.strerror if isinstance(error, OSError) else error
             message = f"Cannot {action} {self.path}: {cause}."

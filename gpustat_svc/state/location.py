@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+UNIT_DIRECTORY = Path("/var/lib/gpustat-svc")
+
 
 def default_directory(environment: Mapping[str, str]) -> Path:
     """Return the directory that systemd gives a service, or else the user's own.
@@ -17,3 +19,10 @@ def default_directory(environment: Mapping[str, str]) -> Path:
         # Path.home would raise for a container's user who has no home directory.
         home = Path(os.path.expanduser("~/.local/state"))  # noqa: PTH111
     return home / "gpustat-svc"
+
+
+def servers_directory(environment: Mapping[str, str]) -> Path:
+    """Return the default directory, or the systemd unit's if only that has been used."""
+    directory = default_directory(environment)
+    is_used = environment.get("STATE_DIRECTORY") or os.path.lexists(directory)
+    return UNIT_DIRECTORY if not is_used and os.path.lexists(UNIT_DIRECTORY) else directory

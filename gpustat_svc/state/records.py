@@ -85,6 +85,9 @@ class Change(NamedTuple):
     operation: Operation
     record: Record
 
+    def is_version_of(self, other: "Change") -> bool:
+        return self.record.time_ns == other.record.time_ns
+
 
 class Records:
     """All records at one moment, by GPU UUID. An instance is never changed."""

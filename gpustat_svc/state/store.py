@@ -51,6 +51,7 @@ class StateStore:
 
     def __init__(self, directory: Path | None, hostname: str, *, read_only: bool = False) -> None:
         self.records = Records()
+        self.is_loaded = not directory  # Until then, `records` lacks those on disk.
         self._database = StateDatabase(directory) if directory else None
         self._hostname = hostname
         self._listeners: list[Callable[[], None]] = []
@@ -195,7 +196,12 @@ class StateStore:
             raise
         self._events.remove(rows)
         self._saved = self._saved.after(changes.values())
-        self._changes = {k: c for k, c in self._changes.items() if changes.get(k) is not c}
+        for key, written in changes.items():
+            if (change := self._changes[key]) is written:
+                del self._changes[key]
+            elif change.operation is Operation.PUT and change.is_version_of(written):
+                # The record is now stored, so a later write must not bring it back once deleted.
+                self._changes[key] = Change(Operation.UPDATE, change.record)
         if len(rows) == MAX_EVENTS_PER_WRITE:
             self._write_due_at = 0
             self._wake.set()
@@ -217,6 +223,7 @@ class StateStore:
         self._moved_aside = warning(Code.STATE_DAMAGED, str(path), message, fix)
 
     def _set_saved(self, saved: Records) -> None:
+        self.is_loaded = True
         self._saved, self.records = saved, saved.after(self._changes.values())
         for listener in self._listeners:
             listener()

@@ -19,6 +19,7 @@ from tests.health.snapshots import (
     wait_for_codes,
     xids,
 )
+from tests.state.databases import locked
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 119, pid=7, name=python3, Timeout waiting for RPC from GSP0!"
 
@@ -124,7 +125,7 @@ def test_an_xid_that_both_sources_report_is_one_event(machine, watch, log):
 
 @pytest.mark.parametrize("log", ["kmsg", "plain", "fifo"], indirect=True)
 def test_old_lines_are_history_and_those_from_while_the_server_was_away_count(watch, log):
-    log.raise_xid(79)
+    log.write(log.line(79), log.line(79))
     server = watch()
     assert health_of(server.fresh()) == (HEALTHY, [])
     assert xid_events(server) == [(0, "XID_79")]
@@ -165,6 +166,37 @@ def test_after_a_reboot_the_sequence_numbers_start_again(machine, watch, log):
     machine.reboot()
     log.path.write_text("4,2,1,-;NVRM: Xid (PCI:0000:18:00): 143, pid=7\n")
     assert health_of(watch().fresh()) == (UNHEALTHY, ["XID_143"])
+
+
+@pytest.mark.parametrize("log", ["plain"], indirect=True)
+def test_in_a_file_that_outlasts_reboots_only_the_latest_boot_counts(machine, watch, log):
+    watch().stop()
+    log.write(log.line(79), "[    0.000000] Linux version 6.8.0\n", log.line(143, 1))
+    machine.reboot()
+    server = watch()
+    assert [health_of(server.fresh(), n) for n in (0, 1)] == [
+        (HEALTHY, []),
+        (UNHEALTHY, ["XID_143"]),
+    ]
+    assert xid_events(server) == [(0, "XID_79"), (1, "XID_143")]
+
+
+@pytest.mark.parametrize("log", ["plain"], indirect=True)
+def test_a_storm_while_the_server_is_away_does_not_make_it_lose_its_place(watch, log):
+    log.write(log.line(79), log.line(13))
+    watch().stop()
+    log.write(*(log.line(13) for _ in range(500)))
+    assert health_of(watch().fresh()) == (HEALTHY, [])
+
+
+def test_old_lines_wait_for_a_database_that_is_slow_to_open(machine, watch, log):
+    watch().stop()
+    log.raise_xid(119)
+    with locked(machine.state_dir):
+        server = watch()
+        log.raise_xid(120, 1)
+        wait_for_codes(server, ["XID_120"], 1)
+    wait_for_codes(server, ["XID_119"])
 
 
 def test_an_xid_during_a_pause_is_not_cleared_by_a_reset_that_may_have_come_first(

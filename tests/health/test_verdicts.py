@@ -69,6 +69,7 @@ def test_each_condition_comes_and_goes_with_its_cause(machine, serve):
         ("remapped_rows", (0, 1, 1, 0), "ROW_REMAP_PENDING"),
         ("ecc_uncorrected", 3, "ECC_UNCORRECTED"),
         ("recovery_action", 1, "RECOVERY_REQUIRED"),
+        ("throttle_mask", 0x20, "THERMAL_SLOWDOWN"),
         ("fabric", (2, 0, 0, 0), "FABRIC_NOT_READY"),
         ("page_retirement_pending", 1, "PAGE_RETIREMENT_PENDING"),
     ],
@@ -250,6 +251,15 @@ def test_a_gpu_whose_health_queries_fail_is_unknown_and_gets_no_work(machine, se
     assert not snapshot.gpus[0].sharing.idle
     with pytest.raises(GpuStatsError, match="fails its health checks"):
         server.client.lease(GIB, devices=0, wait=False).__enter__()
+
+
+def test_a_link_that_goes_down_while_the_worker_is_away_is_noticed(machine, serve):
+    server = serve()
+    server.fresh()
+    machine.gpus[0].nvlinks = (1,) * 12 + (0,) * 6
+    with machine.broken("crash"):
+        eventually(lambda: server.client.config().server.findings)
+    assert health_of(eventually(server.fresh)) == (DEGRADED, ["NVLINK_DOWN"])
 
 
 def test_links_that_are_down_by_design_are_no_fault(machine, serve):

@@ -3,7 +3,7 @@
 import itertools
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from gpustat_svc.state.database import StateDatabase
 from gpustat_svc.state.event_table import row_of
@@ -25,3 +25,10 @@ def add_events(directory, uuids, messages, age_ns=HOUR_NS // 2, code="PROCESS_EN
 def query(directory, statement):
     with closing(sqlite3.connect(directory / "state.db", timeout=30)) as connection, connection:
         return connection.execute(statement).fetchall()
+
+
+@contextmanager
+def locked(directory, kind="EXCLUSIVE"):
+    with closing(sqlite3.connect(directory / "state.db", timeout=30)) as connection:
+        connection.execute(f"BEGIN {kind}")
+        yield

@@ -1,5 +1,6 @@
 """Nothing is lost, and nothing stops the server, whatever happens to the database or its disk."""
 
+import asyncio
 import fcntl
 import os
 import random
@@ -13,10 +14,11 @@ import pytest
 
 from gpustat_svc.state import event_buffer
 from gpustat_svc.state.event_table import EventQuery
+from gpustat_svc.state.records import Fault
 from gpustat_svc.state.store import StateStore
 from gpustat_svc.v1.events_pb2 import Event
 from tests.double.machine import GIB, Process
-from tests.harness import eventually, refused, run
+from tests.harness import TIMEOUT_SECONDS, eventually, refused, run
 from tests.health.snapshots import (
     UNHEALTHY,
     event_codes,
@@ -28,7 +30,7 @@ from tests.health.snapshots import (
 from tests.launcher import COMMAND
 from tests.prerequisites import program
 from tests.state import patches
-from tests.state.databases import HOUR_NS, add_events, query
+from tests.state.databases import HOUR_NS, add_events, locked, query
 
 
 def state_findings(server):
@@ -79,6 +81,8 @@ def overwrite_events(path):
 DAMAGE = {
     "garbage": lambda path: path.write_bytes(random.Random(0).randbytes(30_000)),
     "cut short": lambda path: os.truncate(path, 6000),
+    "emptied": lambda path: os.truncate(path, 0),
+    "column renamed": lambda path: query(path.parent, "ALTER TABLE database RENAME id TO other"),
     "events overwritten": overwrite_events,
     "table dropped": lambda path: query(path.parent, "DROP TABLE cordons"),
     "invalid row": lambda path: query(path.parent, "UPDATE gpus SET gpu_index = 'x'"),
@@ -100,7 +104,7 @@ def test_a_damaged_file_is_moved_aside_and_what_can_be_read_is_kept(machine, ser
     machine.raise_xid(machine.gpus[1], 48)
     wait_for_codes(server, ["XID_48"], 1)
     server.stop()
-    is_readable = kind in ("events overwritten", "invalid row")
+    is_readable = kind in ("column renamed", "events overwritten", "invalid row")
     assert stored_faults(machine) == ["XID_48"] + ["XID_79"] * is_readable
 
 
@@ -207,6 +211,23 @@ def test_a_hanging_disk_delays_no_call_and_is_caught_up_with(machine, serve):
     wait_for_codes(late, ["XID_79"])
     eventually(lambda: not state_findings(server))
     assert stored_faults(machine) == ["XID_79"]
+
+
+async def test_a_fault_that_changes_while_it_is_written_can_still_be_cleared(tmp_path):
+    store, fault = StateStore(tmp_path, "host"), Fault("GPU-a", 1, "XID_79", 1, "boot", 5.0)
+    running = asyncio.create_task(store.run())
+    await store.sync(TIMEOUT_SECONDS)
+    with locked(tmp_path, "IMMEDIATE"):
+        store.put(fault)
+        await store.sync(0.3)
+        store.update(fault._replace(energy_joules=6.0), may_wait=True)
+    await store.sync(TIMEOUT_SECONDS)
+    query(tmp_path, "DELETE FROM faults")
+    await store.sync(TIMEOUT_SECONDS)
+    running.cancel()
+    await asyncio.wait([running])
+    assert not store.records.faults("GPU-a")
+    assert query(tmp_path, "SELECT * FROM faults") == []
 
 
 def test_storms_push_out_neither_faults_nor_cordons_nor_their_events(machine, serve):

@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from gpustat_client import GpuStatsError
+from gpustat_svc.state import location
 from tests.double.machine import GIB, Error, Machine, Mig, uuid_of
 from tests.harness import eventually, refused, run
 from tests.health.snapshots import (
@@ -148,9 +149,9 @@ def test_a_gpu_is_named_as_show_names_it_even_when_it_is_lost(machine, serve, co
     ]
 
 
-def test_a_gpu_can_be_cordoned_before_any_server_has_run(machine, serve, command):
+def test_a_gpu_can_be_cordoned_before_any_server_has_run(machine, serve):
     machine.save()
-    command("cordon", 2, **machine.environment)
+    assert "No server has used" in run("cordon", 2, **machine.environment).stderr
     assert health_of(serve().fresh(), 2) == (UNHEALTHY, ["CORDONED"])
 
 
@@ -239,3 +240,31 @@ def test_a_driver_that_is_down_at_the_start_loses_no_fault(machine, serve):
         assert {event.code for event in hiding.events} == {"DRIVER_NOT_LOADED"}
         assert [finding.code for finding in hiding.findings] == ["DRIVER_NOT_LOADED"]
     assert health_of(eventually(server.fresh)) == (UNHEALTHY, ["XID_79"])
+
+
+def test_a_gpu_that_fell_off_the_bus_is_still_reported_when_the_driver_omits_it(machine, serve):
+    server = with_fatal_xid(machine, serve())
+    machine.raise_xid(machine.gpus[3], 48)
+    wait_for_codes(server, ["XID_48"], 3)
+    server.stop()
+    lost, *machine.gpus, _in_another_container = machine.gpus
+    server = serve()
+    assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY")]
+    (finding,) = server.client.config().health.findings
+    assert (finding.code, finding.subject) == ("GPU_LOST", lost.uuid)
+
+
+def test_a_server_that_may_not_open_a_gpu_does_not_list_its_events(machine, serve):
+    with_fatal_xid(machine, serve()).stop()
+    machine.break_calls(Error.NO_PERMISSION, machine.gpus[0])
+    assert event_codes(serve()) == []
+
+
+def test_commands_find_the_units_directory_if_the_user_has_none(monkeypatch, tmp_path):
+    monkeypatch.setattr(location, "UNIT_DIRECTORY", unit := tmp_path / "unit")
+    own, variables = tmp_path / "gpustat-svc", {"XDG_STATE_HOME": str(tmp_path)}
+    assert location.servers_directory(variables) == own
+    unit.mkdir()
+    assert location.servers_directory(variables) == unit
+    own.mkdir()
+    assert location.servers_directory(variables) == own
