@@ -98,6 +98,7 @@ class Code(_NamedEnum):
     RESOURCE_UNMATCHED = auto()
     NOTHING_ADVERTISED = auto()
     NO_SHARING_SOURCE = auto()
+    PLACEMENT_UNKNOWN = auto()
 
     # Findings about hearing XIDs, and about the state database.
     XIDS_UNHEARD = auto()

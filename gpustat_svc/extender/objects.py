@@ -1,16 +1,14 @@
 """The extender's view of Pods and Nodes: their GPU resources and the gpu-memory annotation."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpustat_svc.kube.objects import MAX_QUANTITY, Json, internal_ip, parse_quantity, parse_time
+from gpustat_svc.model.resources import GPU_RESOURCE
 from gpustat_svc.text import quoted
 
 ANNOTATION = "gpu-memory"
-
-_GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)")
 
 
 class GpuPod(NamedTuple):
@@ -109,6 +107,6 @@ def _container_requests(container: Json) -> Counter[str]:
 
 def _gpu_resources(amounts: Json, if_invalid: int = 0) -> dict[str, int]:
     """Return the nonzero counts of the GPU resources in a resource list."""
-    parsed = {k: parse_quantity(str(v)) for k, v in amounts.items() if _GPU_RESOURCE.fullmatch(k)}
+    parsed = {k: parse_quantity(str(v)) for k, v in amounts.items() if GPU_RESOURCE.fullmatch(k)}
     counts = {name: if_invalid if count is None else count for name, count in parsed.items()}
     return {name: count for name, count in counts.items() if count}

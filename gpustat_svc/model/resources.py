@@ -1,5 +1,6 @@
 """The Kubernetes resource names under which NVIDIA's device plugin advertises devices."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from gpustat_svc.model.devices import is_mig_parent
@@ -8,6 +9,7 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu
 PREFIX = "nvidia.com/"
 GPU = PREFIX + "gpu"
 SHARED = ".shared"
+GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu(\.shared)?|mig-.+)")
 
 
 def resource_names(gpus: Sequence[Gpu], mig_strategy: str) -> Iterator[tuple[str, str]]:

@@ -13,12 +13,15 @@ from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu
 
 _INDEX = re.compile(r"[0-9]{1,9}")
 _UUID_PREFIX = re.compile(r"(GPU|MIG)-.+", re.IGNORECASE | re.ASCII)
+# A Jetson's UUID has no GPU- in front.
+BARE_UUID_PREFIX = re.compile(r"[0-9a-f]{8}-", re.IGNORECASE)
 # How drivers before R470 named a MIG device: its parent, GPU instance and compute instance.
 _MIG_PATH = re.compile(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})", re.IGNORECASE | re.ASCII)
 _PCI_BUS_ID = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.0)?", re.IGNORECASE)
 
-# NVIDIA's device plugin names a replica like GPU-…::7, and GKE's like nvidia0/vgpu3.
-_REPLICA = re.compile(r"(.+)(?:::|/vgpu)[0-9]{1,9}")
+# NVIDIA's device plugin names a replica like GPU-…::7, GKE's like nvidia0/vgpu3, and HAMi's like
+# GPU-…-3: https://github.com/Project-HAMi/HAMi/issues/1741
+_REPLICA = re.compile(r"(.+)(?:::|/vgpu|(?<=-[0-9a-f]{4}-[0-9a-f]{12})-)[0-9]{1,9}")
 _GKE_NAME = re.compile(r"nvidia[0-9]{1,9}(/gi[0-9]{1,9})?")
 
 
@@ -33,10 +36,10 @@ def by_index_or_uuid(text: str, gpus: Sequence[Gpu]) -> list[DeviceRef] | None:
     """Match an index, a UUID, or a prefix of a UUID."""
     if _INDEX.fullmatch(text):
         return [DeviceRef(gpu.index) for gpu in gpus if gpu.index == int(text)]
-    if not _UUID_PREFIX.fullmatch(text):
-        return None
     prefix = text.lower()
     found = [DeviceRef(gpu.index) for gpu in gpus if gpu.uuid.lower().startswith(prefix)]
+    if not _UUID_PREFIX.fullmatch(text):
+        return found if found and BARE_UUID_PREFIX.match(text) else None
     path = _MIG_PATH.fullmatch(text)
     for gpu in gpus:
         for device in gpu.mig_devices:

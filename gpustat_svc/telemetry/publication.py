@@ -48,7 +48,8 @@ class View:
             for sharing in (gpu.sharing, *(device.sharing for device in gpu.mig_devices)):
                 if sharing.HasField("placement_time"):
                     sharing.ClearField("placement_time")
-        return Snapshot(gpus=snapshot.gpus, error=snapshot.error).SerializeToString()
+        content = Snapshot(gpus=snapshot.gpus, error=snapshot.error, recovering=snapshot.recovering)
+        return content.SerializeToString()
 
 
 class Publication:

@@ -9,6 +9,7 @@ from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 MAX_SELECTORS = 256
+MAX_MODEL_LENGTH = 256
 
 
 class Query(NamedTuple):
@@ -19,6 +20,7 @@ class Query(NamedTuple):
     max_utilization_percent: int | None = None
     healthy_only: bool = False
     fields: tuple[str, ...] = ()
+    model: str = ""  # In lower case.
 
 
 def parse_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:
@@ -33,9 +35,12 @@ def parse_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:
             raise bad_request(
                 f"filter.max_utilization_percent is {max_utilization}; it must be from 0 to 100."
             )
+    if (length := len(gpu_filter.model)) > MAX_MODEL_LENGTH:
+        raise bad_request(f"filter.model has {length} characters; the limit is {MAX_MODEL_LENGTH}.")
+    model = gpu_filter.model.strip().lower()
     paths = tuple(sorted(set(fields)))
     for path in paths:
         if choices := unknown_field(path):
             raise bad_request(f"fields: {quoted(path)} is not a path within Gpu. {choices}")
     devices = tuple(dict.fromkeys(device.strip() for device in gpu_filter.devices))
-    return Query(devices, min_free, max_utilization, gpu_filter.healthy_only, paths)
+    return Query(devices, min_free, max_utilization, gpu_filter.healthy_only, paths, model)

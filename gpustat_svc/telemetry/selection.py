@@ -25,6 +25,8 @@ _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_byt
 def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
     if query.devices:
         gpus = restrict(gpus, named_devices(gpus, query.devices))
+    if query.model:
+        gpus = [gpu for gpu in gpus if query.model in gpu.name.lower()]
     if query.healthy_only:
         gpus = [gpu for gpu in gpus if gpu.health.state == HEALTH_STATE_HEALTHY]
     if query.max_utilization_percent is not None:

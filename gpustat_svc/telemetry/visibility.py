@@ -7,7 +7,7 @@ from typing import Literal
 
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import warning
-from gpustat_svc.model.selectors import DeviceRef, by_index_or_uuid, restrict
+from gpustat_svc.model.selectors import BARE_UUID_PREFIX, DeviceRef, by_index_or_uuid, restrict
 from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -102,7 +102,7 @@ class Visibility:
         state.findings.extend(chosen.findings)
         if set(lenient.devices) != set(cuda.devices):
             state.findings.append(_disagreement(state.cuda_visible_devices, lenient, cuda))
-        by_uuid = state.cuda_visible_devices.strip().startswith(_UUID_KINDS)
+        by_uuid = _is_uuid(state.cuda_visible_devices.strip(), gpus)
         mixed = len({gpu.name for gpu in gpus if gpu.name}) > 1
         if mixed and visible_ids and not by_uuid and not self._pci_order:
             state.findings.append(_ORDER_UNCERTAIN)
@@ -122,11 +122,11 @@ class Visibility:
     def _cuda(self, gpus: Sequence[Gpu], driver_version: str) -> _Selection:
         selection = _Selection()
         entries = [entry.strip() for entry in self.state.cuda_visible_devices.split(",")]
-        by_uuid = entries[0].startswith(_UUID_KINDS)  # The first entry sets the kind for all.
+        by_uuid = _is_uuid(entries[0], gpus)  # The first entry sets the kind for all.
         if not entries[-1]:
             entries.pop()
         for entry in entries:
-            name = _as_cuda_reads(entry, by_uuid)
+            name = _as_cuda_reads(entry, by_uuid, gpus)
             found = self._resolve(name, gpus) if name else Code.ENTRY_INVALID
             if isinstance(found, Code):
                 selection.reject(entry, found, "it ends the list")
@@ -153,10 +153,16 @@ class Visibility:
         return found[0] if restrict(gpus, found) else Code.ENTRY_ABSENT
 
 
-def _as_cuda_reads(entry: str, by_uuid: bool) -> str | None:
+def _is_uuid(text: str, gpus: Sequence[Gpu]) -> bool:
+    """Return whether a text starts like a UUID, or like one that this node prints without GPU-."""
+    bare = BARE_UUID_PREFIX.match(text)
+    return text.startswith(_UUID_KINDS) or bool(bare and by_index_or_uuid(bare[0], gpus))
+
+
+def _as_cuda_reads(entry: str, by_uuid: bool, gpus: Sequence[Gpu]) -> str | None:
     """Return the index or UUID that CUDA takes from an entry, or None if it is invalid."""
     if by_uuid:
-        return entry if entry.startswith(_UUID_KINDS) else None
+        return entry if _is_uuid(entry, gpus) else None
     # CUDA parses an index as strtol does, so "1gpu" and "1 2" are both 1.
     number = _LEADING_NUMBER.match(entry)
     return number[2] if number and (number[1] != "-" or number[2] == "0") else None

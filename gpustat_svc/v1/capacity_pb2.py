@@ -25,23 +25,23 @@ _sym_db = _symbol_database.Default()
 from gpustat_svc.v1 import snapshot_pb2 as gpustat__svc_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgpustat_svc/v1/capacity.proto\x12\x0egpustat_svc.v1\x1a\x1dgpustat_svc/v1/snapshot.proto\"\xd2\x01\n\x06\x44\x65mand\x12\x16\n\x0cmemory_bytes\x18\x01 \x01(\x03H\x00\x12\x16\n\x0cwhole_device\x18\x02 \x01(\x08H\x00\x12\x16\n\tgpu_count\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12)\n\x06\x66ilter\x18\x04 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12,\n\tplacement\x18\x05 \x01(\x0e\x32\x19.gpustat_svc.v1.Placement\x12\x11\n\tallow_mig\x18\x06 \x01(\x08\x42\x06\n\x04sizeB\x0c\n\n_gpu_count\"\x84\x01\n\x07Verdict\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x11\n\x04\x66its\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x61vailable_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\tB\x07\n\x05_fitsB\x12\n\x10_available_bytes\"A\n\nProcessRef\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x15\n\rpid_namespace\x18\x02 \x01(\x03\x12\x0f\n\x07\x62oot_id\x18\x03 \x01(\t\"F\n\x07Waiting\x12\x10\n\x08position\x18\x01 \x01(\x05\x12)\n\x08verdicts\x18\x02 \x03(\x0b\x32\x17.gpustat_svc.v1.Verdict\"\x98\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05uuids\x18\x02 \x03(\t\x12\x17\n\nattributed\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12)\n\x06\x66\x61ults\x18\x04 \x03(\x0b\x32\x19.gpustat_svc.v1.Condition\x12!\n\x04xids\x18\x05 \x03(\x0b\x32\x13.gpustat_svc.v1.XidB\r\n\x0b_attributed*P\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x12\n\x0ePLACEMENT_PACK\x10\x01\x12\x14\n\x10PLACEMENT_SPREAD\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dgpustat_svc/v1/capacity.proto\x12\x0egpustat_svc.v1\x1a\x1dgpustat_svc/v1/snapshot.proto\"\xd2\x01\n\x06\x44\x65mand\x12\x16\n\x0cmemory_bytes\x18\x01 \x01(\x03H\x00\x12\x16\n\x0cwhole_device\x18\x02 \x01(\x08H\x00\x12\x16\n\tgpu_count\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12)\n\x06\x66ilter\x18\x04 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12,\n\tplacement\x18\x05 \x01(\x0e\x32\x19.gpustat_svc.v1.Placement\x12\x11\n\tallow_mig\x18\x06 \x01(\x08\x42\x06\n\x04sizeB\x0c\n\n_gpu_count\"\xa2\x01\n\x07Verdict\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x11\n\x04\x66its\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x61vailable_bytes\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\x05index\x18\x06 \x01(\x05H\x02\x88\x01\x01\x42\x07\n\x05_fitsB\x12\n\x10_available_bytesB\x08\n\x06_index\"A\n\nProcessRef\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x15\n\rpid_namespace\x18\x02 \x01(\x03\x12\x0f\n\x07\x62oot_id\x18\x03 \x01(\t\"F\n\x07Waiting\x12\x10\n\x08position\x18\x01 \x01(\x05\x12)\n\x08verdicts\x18\x02 \x03(\x0b\x32\x17.gpustat_svc.v1.Verdict\"\x98\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05uuids\x18\x02 \x03(\t\x12\x17\n\nattributed\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12)\n\x06\x66\x61ults\x18\x04 \x03(\x0b\x32\x19.gpustat_svc.v1.Condition\x12!\n\x04xids\x18\x05 \x03(\x0b\x32\x13.gpustat_svc.v1.XidB\r\n\x0b_attributed*P\n\tPlacement\x12\x19\n\x15PLACEMENT_UNSPECIFIED\x10\x00\x12\x12\n\x0ePLACEMENT_PACK\x10\x01\x12\x14\n\x10PLACEMENT_SPREAD\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.capacity_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PLACEMENT']._serialized_start=722
-  _globals['_PLACEMENT']._serialized_end=802
+  _globals['_PLACEMENT']._serialized_start=752
+  _globals['_PLACEMENT']._serialized_end=832
   _globals['_DEMAND']._serialized_start=81
   _globals['_DEMAND']._serialized_end=291
   _globals['_VERDICT']._serialized_start=294
-  _globals['_VERDICT']._serialized_end=426
-  _globals['_PROCESSREF']._serialized_start=428
-  _globals['_PROCESSREF']._serialized_end=493
-  _globals['_WAITING']._serialized_start=495
-  _globals['_WAITING']._serialized_end=565
-  _globals['_LEASE']._serialized_start=568
-  _globals['_LEASE']._serialized_end=720
+  _globals['_VERDICT']._serialized_end=456
+  _globals['_PROCESSREF']._serialized_start=458
+  _globals['_PROCESSREF']._serialized_end=523
+  _globals['_WAITING']._serialized_start=525
+  _globals['_WAITING']._serialized_end=595
+  _globals['_LEASE']._serialized_start=598
+  _globals['_LEASE']._serialized_end=750
 # @@protoc_insertion_point(module_scope)

@@ -61,7 +61,7 @@ class Demand(google.protobuf.message.Message):
     whole_device: builtins.bool
     """Asks for idle devices that are shared with nobody. This works without a memory reading."""
     gpu_count: builtins.int
-    """The number of distinct devices. Unset means one."""
+    """The number of distinct devices. Unset means one. They are of one model if enough of one fit."""
     placement: global___Placement.ValueType
     allow_mig: builtins.bool
     """A demand for one device may be given a MIG device."""
@@ -97,12 +97,15 @@ class Verdict(google.protobuf.message.Message):
     AVAILABLE_BYTES_FIELD_NUMBER: builtins.int
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
     uuid: builtins.str
     fits: builtins.bool
     available_bytes: builtins.int
     code: builtins.str
     """A stable code for why the demand does not fit, such as TOO_SMALL, BUSY or UNHEALTHY."""
     message: builtins.str
+    index: builtins.int
+    """The index of the GPU, or of a MIG device's GPU."""
     def __init__(
         self,
         *,
@@ -111,13 +114,16 @@ class Verdict(google.protobuf.message.Message):
         available_bytes: builtins.int | None = ...,
         code: builtins.str = ...,
         message: builtins.str = ...,
+        index: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_fits", b"_fits", "available_bytes", b"available_bytes", "fits", b"fits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_fits", b"_fits", "available_bytes", b"available_bytes", "code", b"code", "fits", b"fits", "message", b"message", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_fits", b"_fits", "_index", b"_index", "available_bytes", b"available_bytes", "fits", b"fits", "index", b"index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_fits", b"_fits", "_index", b"_index", "available_bytes", b"available_bytes", "code", b"code", "fits", b"fits", "index", b"index", "message", b"message", "uuid", b"uuid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_available_bytes", b"_available_bytes"]) -> typing.Literal["available_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fits", b"_fits"]) -> typing.Literal["fits"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_index", b"_index"]) -> typing.Literal["index"] | None: ...
 
 global___Verdict = Verdict
 

@@ -292,11 +292,16 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     WORKLOAD_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
     RECLAIM_FIELD_NUMBER: builtins.int
+    ONLY_IF_HELD_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """A name to show to other users."""
     wait: builtins.bool
     """Queue until the demand fits; otherwise RESOURCE_EXHAUSTED, with the reasons.
     A demand that the node is too small for is FAILED_PRECONDITION either way.
+    """
+    only_if_held: builtins.bool
+    """With reclaim, ABORTED unless the server still has that lease. A client that
+    reads its grant late, as after being stopped, confirms it so before it starts work.
     """
     @property
     def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
@@ -321,9 +326,10 @@ class HoldLeaseRequest(google.protobuf.message.Message):
         workload: gpustat_svc.v1.snapshot_pb2.Workload | None = ...,
         wait: builtins.bool = ...,
         reclaim: gpustat_svc.v1.capacity_pb2.Lease | None = ...,
+        only_if_held: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["demand", b"demand", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "only_if_held", b"only_if_held", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["owner", b"owner"]) -> typing.Literal["process", "workload"] | None: ...
 
 global___HoldLeaseRequest = HoldLeaseRequest

@@ -106,11 +106,14 @@ class GpuFilter(google.protobuf.message.Message):
     MIN_FREE_BYTES_FIELD_NUMBER: builtins.int
     MAX_UTILIZATION_PERCENT_FIELD_NUMBER: builtins.int
     HEALTHY_ONLY_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     min_free_bytes: builtins.int
     """A MIG GPU is listed with those of its MIG devices that pass."""
     max_utilization_percent: builtins.int
     healthy_only: builtins.bool
     """Only HEALTH_STATE_HEALTHY."""
+    model: builtins.str
+    """Part of the GPU's name, in any letter case, such as "h100"."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Indices, UUIDs or unique UUID prefixes, MIG UUIDs, PCI bus IDs, CDI names
@@ -125,9 +128,10 @@ class GpuFilter(google.protobuf.message.Message):
         min_free_bytes: builtins.int | None = ...,
         max_utilization_percent: builtins.int | None = ...,
         healthy_only: builtins.bool = ...,
+        model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_utilization_percent", b"_max_utilization_percent", "_min_free_bytes", b"_min_free_bytes", "max_utilization_percent", b"max_utilization_percent", "min_free_bytes", b"min_free_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_utilization_percent", b"_max_utilization_percent", "_min_free_bytes", b"_min_free_bytes", "devices", b"devices", "healthy_only", b"healthy_only", "max_utilization_percent", b"max_utilization_percent", "min_free_bytes", b"min_free_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_utilization_percent", b"_max_utilization_percent", "_min_free_bytes", b"_min_free_bytes", "devices", b"devices", "healthy_only", b"healthy_only", "max_utilization_percent", b"max_utilization_percent", "min_free_bytes", b"min_free_bytes", "model", b"model"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_utilization_percent", b"_max_utilization_percent"]) -> typing.Literal["max_utilization_percent"] | None: ...
     @typing.overload
@@ -154,6 +158,7 @@ class Snapshot(google.protobuf.message.Message):
     FILTERING_ACTIVE_FIELD_NUMBER: builtins.int
     WAITERS_FIELD_NUMBER: builtins.int
     WAITER_COUNT_FIELD_NUMBER: builtins.int
+    RECOVERING_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Grows by one with each reading or other change, from 1 at server start."""
     hostname: builtins.str
@@ -166,6 +171,10 @@ class Snapshot(google.protobuf.message.Message):
     """True if the server's CUDA_VISIBLE_DEVICES is set, and so may hide GPUs."""
     waiter_count: builtins.int
     """The length of the whole queue."""
+    recovering: builtins.bool
+    """True during the grace period after the server's start or a stall. Leases may
+    then be missing from `sharing`, so no work should be placed by this snapshot.
+    """
     @property
     def sample_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the reading began."""
@@ -206,9 +215,10 @@ class Snapshot(google.protobuf.message.Message):
         filtering_active: builtins.bool = ...,
         waiters: collections.abc.Iterable[global___Waiter] | None = ...,
         waiter_count: builtins.int = ...,
+        recovering: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "sample_time", b"sample_time", "server_start_time", b"server_start_time", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "recovering", b"recovering", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -888,16 +898,23 @@ class Sharing(google.protobuf.message.Message):
     IDLE_FIELD_NUMBER: builtins.int
     RESOURCE_NAME_FIELD_NUMBER: builtins.int
     PLACEMENT_TIME_FIELD_NUMBER: builtins.int
+    HELD_BACK_FIELD_NUMBER: builtins.int
     replica_count: builtins.int
     """How many times the device is advertised. Unset when no source says."""
     unattributed_bytes: builtins.int
     """Used memory that no tenant accounts for."""
     available_bytes: builtins.int
-    """The most that a lease could get here: 0 on a device that takes no work, unset while unknown."""
+    """The most that a lease could get here: 0 on a device that takes no work or is
+    held back, and unset while unknown.
+    """
     idle: builtins.bool
-    """True if the device is usable, and has no lease, kubelet allocation or compute process."""
+    """True if the device is usable and not held back, and has no lease, kubelet
+    allocation or compute process.
+    """
     resource_name: builtins.str
     """The advertised resource, such as nvidia.com/gpu.shared."""
+    held_back: builtins.bool
+    """True if the device is kept for a request in the queue, so that no new lease can get it."""
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tenant]: ...
     @property
@@ -916,9 +933,10 @@ class Sharing(google.protobuf.message.Message):
         idle: builtins.bool | None = ...,
         resource_name: builtins.str = ...,
         placement_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        held_back: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_idle", b"_idle", "_replica_count", b"_replica_count", "_unattributed_bytes", b"_unattributed_bytes", "available_bytes", b"available_bytes", "idle", b"idle", "placement_time", b"placement_time", "replica_count", b"replica_count", "unattributed_bytes", b"unattributed_bytes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_idle", b"_idle", "_replica_count", b"_replica_count", "_unattributed_bytes", b"_unattributed_bytes", "available_bytes", b"available_bytes", "idle", b"idle", "placement_time", b"placement_time", "replica_count", b"replica_count", "resource_name", b"resource_name", "tenants", b"tenants", "unattributed_bytes", b"unattributed_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_idle", b"_idle", "_replica_count", b"_replica_count", "_unattributed_bytes", b"_unattributed_bytes", "available_bytes", b"available_bytes", "held_back", b"held_back", "idle", b"idle", "placement_time", b"placement_time", "replica_count", b"replica_count", "resource_name", b"resource_name", "tenants", b"tenants", "unattributed_bytes", b"unattributed_bytes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_available_bytes", b"_available_bytes"]) -> typing.Literal["available_bytes"] | None: ...
     @typing.overload
@@ -942,6 +960,8 @@ class Tenant(google.protobuf.message.Message):
     LEASE_HOLDER_FIELD_NUMBER: builtins.int
     LEASED_BYTES_FIELD_NUMBER: builtins.int
     WHOLE_DEVICE_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    OMITTED_LEASE_COUNT_FIELD_NUMBER: builtins.int
     replica_count: builtins.int
     """The number of replicas that the kubelet gave to the pod."""
     used_bytes: builtins.int
@@ -951,8 +971,16 @@ class Tenant(google.protobuf.message.Message):
     leased_bytes: builtins.int
     whole_device: builtins.bool
     """True if the lease is for the whole device, or the GPU is in exclusive mode."""
+    omitted_lease_count: builtins.int
+    """Set if the snapshot has no room to list every lease. This tenant is then the
+    sum of that many, and lease_holder only says so.
+    """
     @property
     def workload(self) -> global___Workload: ...
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When this server granted the lease, or gave it back after a restart."""
+
     def __init__(
         self,
         *,
@@ -962,9 +990,11 @@ class Tenant(google.protobuf.message.Message):
         lease_holder: builtins.str = ...,
         leased_bytes: builtins.int | None = ...,
         whole_device: builtins.bool = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        omitted_lease_count: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "leased_bytes", b"leased_bytes", "used_bytes", b"used_bytes", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "replica_count", b"replica_count", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "leased_bytes", b"leased_bytes", "start_time", b"start_time", "used_bytes", b"used_bytes", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "omitted_lease_count", b"omitted_lease_count", "replica_count", b"replica_count", "start_time", b"start_time", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_leased_bytes", b"_leased_bytes"]) -> typing.Literal["leased_bytes"] | None: ...
     @typing.overload

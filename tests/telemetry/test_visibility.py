@@ -128,3 +128,11 @@ def test_a_gpu_unreadable_at_start_keeps_its_index_while_others_come_and_go(mach
     machine.save()
     assert [(gpu.index, gpu.uuid) for gpu in server.fresh().gpus] == [(1, gpus[1].uuid)]
     assert server.client.config().gpu_filtering.total_system_gpus == 4
+
+
+@pytest.mark.parametrize("rule", ["lenient", "cuda"])
+def test_a_jetsons_uuid_is_accepted_as_it_is_printed(machine, serve, rule):
+    uuid = machine.gpus[1].uuid = "0d1e2f3a-4b5c-5d6e-8f70-8192a3b4c5d6"
+    server = serve("--visibility-rule", rule, CUDA_VISIBLE_DEVICES=uuid)
+    assert [gpu.index for gpu in server.fresh(devices=[uuid, uuid[:13].upper()]).gpus] == [1]
+    assert not server.client.config().gpu_filtering.findings

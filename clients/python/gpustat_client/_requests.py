@@ -37,13 +37,18 @@ def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
 
 
 def gpu_filter(
-    devices: Devices, min_free_bytes: int | None, max_percent: int | None, healthy_only: bool
+    devices: Devices,
+    min_free_bytes: int | None,
+    max_percent: int | None,
+    healthy_only: bool,
+    model: str,
 ) -> GpuFilter:
     return GpuFilter(
         devices=_as_list(devices),
         min_free_bytes=min_free_bytes,
         max_utilization_percent=max_percent,
         healthy_only=healthy_only,
+        model=model,
     )
 
 
