@@ -1,10 +1,15 @@
 """Whose each process is, and who shares each device."""
 
+import threading
+from types import SimpleNamespace
+
 import pytest
 
+from gpustat_svc.sharing.attribution import pid_cache
 from gpustat_svc.sharing.attribution.cgroups import workload_of
+from gpustat_svc.threads import JobThread
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
-from tests.harness import eventually, run
+from tests.harness import TIMEOUT_SECONDS, eventually, run
 from tests.sharing.kubelet import GPU, replicas
 from tests.sharing.pods import CID, UID, run_pod
 
@@ -136,3 +141,22 @@ def test_while_the_kubelet_is_away_a_held_gpu_is_not_called_idle(machine, serve,
     kubelet.pods.clear()
     kubelet.start()
     eventually(lambda: server.fresh().gpus[0].sharing.idle)
+
+
+async def test_names_stay_while_they_are_refreshed_but_not_if_that_hangs(monkeypatch):
+    clock, may_answer = SimpleNamespace(monotonic=lambda: now), threading.Event()
+    monkeypatch.setattr(pid_cache, "time", clock)
+    cache = pid_cache.PidCache(
+        JobThread("test"), lambda pids: may_answer.wait() and dict.fromkeys(pids, "name"), ""
+    )
+    now = 0
+    may_answer.set()
+    monkeypatch.setattr(pid_cache, "LOOKUP_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
+    assert await cache.get({1}) == {1: "name"}
+    monkeypatch.setattr(pid_cache, "LOOKUP_TIMEOUT_SECONDS", 0)
+    may_answer.clear()
+    names = []
+    for now in (60, 65, 71):  # noqa: B007
+        names.append((await cache.get({1}))[1])
+    may_answer.set()
+    assert names == ["name", "name", ""]

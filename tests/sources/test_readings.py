@@ -277,7 +277,7 @@ def test_processes_are_named_from_the_host_root(machine, serve):
         ("vllm", "training"),
         ("caf\ufffd", "4242"),
     ]
-    assert read.processes[2] == pb.Process(pid=FIRST_PID + 99, used_bytes=3 * GIB, sm_percent=0)
+    assert read.processes[2] == pb.Process(pid=FIRST_PID + 99, used_bytes=3 * GIB)
     assert missing(read)["processes.name"] == "FAILED"
 
 
@@ -316,3 +316,13 @@ def test_when_every_call_fails_the_old_figures_are_not_served(machine, serve, pe
     streamed = next(server.client.watch())
     assert [gpu.uuid for gpu in streamed.gpus] == [gpu.uuid for gpu in machine.gpus]
     assert not any(gpu.HasField("memory") for gpu in streamed.gpus)
+
+
+def test_no_samples_at_all_mean_zero_only_on_a_gpu_that_is_not_busy(machine, serve):
+    for gpu, percent in zip(machine.gpus, (100, 0), strict=False):
+        gpu.utilization = (percent, 0)
+        machine.add_process(gpu)
+    busy, quiet, *_others = serve().fresh().gpus
+    assert not busy.processes[0].HasField("sm_percent")
+    assert missing(busy)["processes.sm_percent"] == "UNSUPPORTED"
+    assert (quiet.processes[0].HasField("sm_percent"), quiet.processes[0].sm_percent) == (True, 0)

@@ -10,8 +10,8 @@ from gpustat_svc.threads import JobThread
 
 # This is short because PIDs are reused, processes rename themselves, and orphans get new parents.
 REFRESH_AFTER_SECONDS = 5.0
-# An entry that could not be refreshed is dropped at this age.
-EXPIRE_AFTER_SECONDS = 2 * REFRESH_AFTER_SECONDS
+# An entry is served while it is being refreshed, unless that has hung for this long.
+HUNG_AFTER_SECONDS = 10.0
 # How long a reading waits for a lookup. A slower one serves a later reading.
 LOOKUP_TIMEOUT_SECONDS = 0.1
 
@@ -42,9 +42,6 @@ class PidCache(Generic[T]):
         if self._job and self._job.done():
             found, self._job = self._job.result(), None
             self._entries |= {pid: (self._job_started_at, value) for pid, value in found.items()}
-        self._entries = {
-            pid: entry
-            for pid, entry in self._entries.items()
-            if pid in pids and now - entry[0] < EXPIRE_AFTER_SECONDS
-        }
+        is_hung = self._job and now - self._job_started_at >= HUNG_AFTER_SECONDS
+        self._entries = {pid: e for pid, e in self._entries.items() if pid in pids and not is_hung}
         return {pid: self._entries.get(pid, self._default)[1] for pid in pids}

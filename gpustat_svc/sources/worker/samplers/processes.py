@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import pynvml
@@ -11,11 +10,13 @@ import pynvml
 from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.sources.worker.probe import MAX_BYTES, Handle, Probe, within
 from gpustat_svc.sources.worker.samplers import memory
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Process
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Gpu, Process
 
 MAX_PID = (1 << 31) - 1
 # The driver samples each process about once a second, and leaves idle ones out.
 SAMPLE_WINDOW_SECONDS = 2.0
+# Below this utilization, it is believable that no process has a sample.
+BUSY_PERCENT = 10
 INITIAL_CAPACITY, MAX_PROCESS_COUNT = 32, 1 << 16
 _LIST_ATTEMPTS = 3
 # When there are no samples, pynvml raises an error with either of these codes.
@@ -68,7 +69,7 @@ def read(probe: Probe) -> None:
     if not all(process.HasField("used_bytes") for process in gpu.processes):
         probe.add_missing("processes.used_bytes", MISSING_REASON_UNSUPPORTED)
     with probe.step("processes.sm_percent"):
-        _read_utilization(probe.handle, gpu.processes)
+        _read_utilization(probe.handle, gpu)
     _read_memory_again(probe)
 
 
@@ -107,7 +108,8 @@ def _list_function(kind: str) -> tuple[Any, type[ctypes.Structure]]:
     return getattr(library, f"{name}_v3"), _WideProcessInfo if wide else _ProcessInfo
 
 
-def _read_utilization(handle: Handle, processes: Sequence[Process]) -> None:
+def _read_utilization(handle: Handle, gpu: Gpu) -> None:
+    processes = gpu.processes
     since = int((time.time() - SAMPLE_WINDOW_SECONDS) * 1e6)
     try:
         samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
@@ -120,6 +122,10 @@ def _read_utilization(handle: Handle, processes: Sequence[Process]) -> None:
     if latest and not any(process.pid in latest for process in processes):
         # In a container, some drivers list the container's PIDs but sample the host's, so 0% would
         # be a guess: https://github.com/Project-HAMi/HAMi-core/issues/112
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    if not latest and gpu.utilization.gpu_percent >= BUSY_PERCENT:
+        # Some process is computing, but the driver does not say which:
+        # https://github.com/Project-HAMi/HAMi/issues/2015
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
     for process in processes:
         process.sm_percent = latest.get(process.pid, 0)
