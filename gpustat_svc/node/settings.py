@@ -24,6 +24,7 @@ class NodeSettings:
     kubelet_socket: Path | None = None
     device_plugin_config: Path | None = None
     device_plugin_config_key: str | None = None
+    ignore_pod: tuple[str, ...] = ()
     node_labels: Path | None = None
     lease_grace: float = 3.0
     fatal_xids: tuple[int, ...] = FATAL_XIDS

@@ -32,7 +32,7 @@ class Tenants:
             settings.device_plugin_config_key or "",
             settings.node_labels,
         )
-        self.replicas = ReplicaMonitor(paths)
+        self.replicas = ReplicaMonitor(paths, settings.ignore_pod)
         self.attributor = Attributor(host_root)
         self._names = ProcessNames(host_root)
         self._filtering = filtering
@@ -64,11 +64,13 @@ class Tenants:
             if workload := self._attributions[process.pid].workload:
                 process.workload.CopyFrom(workload)
 
-    def open_ledger(self, gpus: Sequence[Gpu]) -> Ledger:
-        """Return the accounts of the visible devices, with their workloads but no leases yet."""
-        driver_was_read = self._filtering.HasField("total_system_gpus")
-        all_visible = not self._filtering.filtering_active
-        self.replicas.set_gpus(gpus, all_visible=all_visible, driver_was_read=driver_was_read)
+    def open_ledger(self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu] | None = None) -> Ledger:
+        """Return the accounts of the visible devices, with their workloads but no leases yet.
+
+        A new reading comes with `all_gpus`, so that a hidden GPU's pod is not taken for another's.
+        """
+        if all_gpus is not None:
+            self.replicas.set_gpus(gpus, all_gpus, self._filtering)
         return Ledger(gpus, self._attributions, self.replicas.placements, self.replicas.asked_at_ns)
 
     async def identify_owner(self, reservation: Reservation, process: ProcessRef | None) -> None:

@@ -100,7 +100,9 @@ def test_the_most_trusted_source_that_works_is_used(machine, serve, kubelet, wri
     kubelet.start()
     write("config", CONFIG)
     eventually(lambda: finding_codes(server) == [EXCEED] and summary(server)[0] == "KUBELET")
-    assert server.log.count("KUBELET_UNREACHABLE") == 1
+    # A call that is in flight when the kubelet stops fails with another cause than later ones.
+    lines = [line.partition(" ")[2] for line in server.log.splitlines() if "UNREACHABLE" in line]
+    assert 1 <= len(lines) == len(set(lines)) <= 2
 
 
 def test_the_strategy_is_unknown_with_only_the_kubelet(machine, serve, kubelet):

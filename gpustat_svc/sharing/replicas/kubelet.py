@@ -3,8 +3,9 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -21,6 +22,9 @@ CALL_TIMEOUT_SECONDS = 2.0
 ALLOCATABLE_INTERVAL_SECONDS = 2.0
 ALLOCATABLE_BYTES_PER_SECOND = 500_000
 DRA_DRIVER = "gpu.nvidia.com"
+# These pods of the GPU Operator claim every GPU with admin access, which the kubelet does not tell
+# from an ordinary claim: https://github.com/NVIDIA/gpu-operator/tree/main/manifests
+NVIDIAS_MONITORING_PODS = ("*/nvidia-dcgm-*", "*/nvidia-dra-validator-*")
 
 _SERVICE = "/v1.PodResourcesLister"
 _MAX_SOCKET_PATH_BYTES = 107
@@ -47,8 +51,8 @@ class PodResources(NamedTuple):
 
     # None if the kubelet does not support GetAllocatableResources.
     advertised: Mapping[str, AdvertisedResource] | None
-    # How many replicas of each device each pod holds.
-    holders: Mapping[str, Mapping[PodName, int]]
+    # How many replicas each pod holds, by the resource or DRA driver and then the ID.
+    holders: Mapping[tuple[str, str], Mapping[PodName, int]]
 
 
 class KubeletError(Exception):
@@ -62,8 +66,9 @@ class KubeletThrottledError(KubeletError):
 class KubeletClient:
     """A blocking client, for use by one thread. It reconnects after a failure."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, ignored_pods: Sequence[str]) -> None:
         self._path = path
+        self._ignored_pods = (*NVIDIAS_MONITORING_PODS, *ignored_pods)
         self._channel: grpc.Channel | None = None
         self._advertised: Mapping[str, AdvertisedResource] | None = None
         self._allocatable_due = 0.0
@@ -73,7 +78,8 @@ class KubeletClient:
         try:
             with ExitStack() as cleanup:
                 self._channel = self._channel or _open_channel(self._path, cleanup)
-                holders = _holders(PodList.FromString(_call(self._channel, "List")))
+                pod_list = PodList.FromString(_call(self._channel, "List"))
+                holders = _holders(pod_list, self._ignored_pods)
                 if time.monotonic() >= self._allocatable_due:
                     self._fetch_allocatable(self._channel)
                 return PodResources(self._advertised, holders)
@@ -137,15 +143,18 @@ def _advertised(allocatable: Allocatable) -> dict[str, AdvertisedResource]:
     return {device: AdvertisedResource(resource, count) for count, resource, device in counts}
 
 
-def _holders(pod_list: PodList) -> dict[str, Counter[PodName]]:
+def _holders(pod_list: PodList, ignored: Sequence[str]) -> dict[tuple[str, str], Counter[PodName]]:
     """Return the pods that hold each device, whether through a device plugin or through DRA."""
-    holders: defaultdict[str, Counter[PodName]] = defaultdict(Counter)
+    holders: defaultdict[tuple[str, str], Counter[PodName]] = defaultdict(Counter)
     for pod in pod_list.pods:
-        ids = {id_ for c in pod.containers for devices in c.devices for id_ in devices.ids}
+        given = (devices for container in pod.containers for devices in container.devices)
+        ids = {(devices.resource_name, id_) for devices in given for id_ in devices.ids}
         claimed = (device for c in pod.containers for claim in c.claims for device in claim.devices)
-        ids.update(f"{DRA_DRIVER}/{d.device_name}" for d in claimed if d.driver_name == DRA_DRIVER)
-        for replica_id in ids:
-            holders[without_replica(replica_id)][PodName(pod.namespace, pod.name)] += 1
+        names = [device.device_name for device in claimed if device.driver_name == DRA_DRIVER]
+        if names and not any(fnmatchcase(f"{pod.namespace}/{pod.name}", p) for p in ignored):
+            ids.update((DRA_DRIVER, f"{DRA_DRIVER}/{name}") for name in names)
+        for resource, replica_id in ids:
+            holders[resource, without_replica(replica_id)][PodName(pod.namespace, pod.name)] += 1
     return dict(holders)
 
 

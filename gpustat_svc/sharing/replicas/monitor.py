@@ -3,29 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import anyio
 
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import FindingLogger, warning
-from gpustat_svc.model.devices import mig_instance_ids
-from gpustat_svc.model.selectors import gke_names
 from gpustat_svc.sharing.replicas import kubelet, report
 from gpustat_svc.sharing.replicas.config_files import SharingFileReader, SharingFiles, SharingPaths
+from gpustat_svc.sharing.replicas.device_ids import Holdings, place_holders, uuids_by_device_id
 from gpustat_svc.sharing.replicas.source_report import AdvertisedResource
 from gpustat_svc.threads import JobThread
-from gpustat_svc.v1.config_pb2 import TimeSlicing
+from gpustat_svc.v1.config_pb2 import SHARING_STRATEGY_MPS, GpuFiltering, TimeSlicing
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 POLL_INTERVAL_SECONDS = 1.0
 # Other clients can use up the kubelet's rate limit. Its last answer then stays valid this long.
 THROTTLING_TIMEOUT_SECONDS = 5.0
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +36,17 @@ class Placements:
     # From the most trusted source, or None if there is no source.
     advertised: Mapping[str, AdvertisedResource] | None = None
     holders: Mapping[str, Mapping[kubelet.PodName, int]] = field(default_factory=dict)
-    # While the kubelet is unreachable, the devices that were held according to its last answer.
+    # The devices that an ID which cannot be placed could mean. While the kubelet is unreachable,
+    # also those that were held according to its last answer.
     maybe_held: frozenset[str] = frozenset()
+    uses_mps: bool = False  # The replicas are MPS clients.
 
 
 class ReplicaMonitor:
     """Keeps `placements` and the time-slicing report up to date."""
 
-    def __init__(self, paths: SharingPaths) -> None:
+    def __init__(self, paths: SharingPaths, ignored_pods: Sequence[str] = ()) -> None:
+        self._ignored_pods = ignored_pods
         self.placements = Placements()
         # The Unix time just before the kubelet call behind `placements`, or None without one.
         self.asked_at_ns: int | None = None
@@ -60,7 +59,8 @@ class ReplicaMonitor:
         self._kubelet_finding: Finding | None = None
         self._layout: object = None
         self._gpus: Sequence[Gpu] = ()
-        self._all_shown = self._seen_driver = False
+        self._all_gpus: Sequence[Gpu] = ()  # Hidden ones too, to recognise the IDs of those.
+        self._filtering = GpuFiltering()
         self._report = TimeSlicing()
         self._log = FindingLogger(log, "The time-slicing sources have no more warnings or errors.")
 
@@ -80,16 +80,17 @@ class ReplicaMonitor:
                     self.ready.set()
                 await asyncio.sleep(POLL_INTERVAL_SECONDS)
 
-    def set_gpus(self, gpus: Sequence[Gpu], *, all_visible: bool, driver_was_read: bool) -> None:
-        """Record a reading's visible GPUs, and recompute if the set of devices has changed.
-
-        `all_visible` means that no GPU is filtered out, and `driver_was_read` that the driver has
-        been read at least once.
-        """
-        ids = [(g.uuid, g.minor_number, [(d.uuid, d.profile) for d in g.mig_devices]) for g in gpus]
-        if (ids, driver_was_read) != self._layout:
-            self._layout, self._gpus = (ids, driver_was_read), gpus
-            self._all_shown, self._seen_driver = all_visible, driver_was_read
+    def set_gpus(
+        self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu], filtering: GpuFiltering
+    ) -> None:
+        """Record a reading's visible GPUs, and recompute if the set of devices has changed."""
+        ids = [
+            (gpu.uuid, gpu.minor_number, [(d.uuid, d.profile) for d in gpu.mig_devices])
+            for gpu in all_gpus
+        ]
+        if (layout := (ids, filtering.HasField("total_system_gpus"))) != self._layout:
+            self._layout, self._filtering = layout, filtering
+            self._gpus, self._all_gpus = gpus, all_gpus
             self._recompute(lambda: None)
 
     def report(self) -> TimeSlicing:
@@ -108,7 +109,7 @@ class ReplicaMonitor:
             return self._files or SharingFiles()
 
     async def _poll_kubelet(self, path: str, on_change: Callable[[], None]) -> None:
-        client = kubelet.KubeletClient(path)
+        client = kubelet.KubeletClient(path, self._ignored_pods)
         while True:
             previous = (self._pod_resources, self._kubelet_finding)
             # The extender trusts a placement only if this time is after the pod's start. A time
@@ -132,49 +133,45 @@ class ReplicaMonitor:
     def _recompute(self, on_change: Callable[[], None]) -> None:
         """Rebuild the report and `placements`, and call `on_change` if the placements differ."""
         files, gpus = self._files or SharingFiles(), self._gpus
-        uuids = _uuids_by_device_id(gpus)
-        holders = _by_uuid(self._pod_resources.holders, uuids)
+        uuids, all_visible = uuids_by_device_id(gpus), not self._filtering.filtering_active
+        holders, unplaced = self._holdings(set(uuids.values()))
         allocatable = None if self._kubelet_finding else self._pod_resources.advertised
-        advertised = _by_uuid(allocatable or {}, uuids)
+        listed = allocatable or {}
+        advertised = {uuid: listed[id_] for id_, uuid in uuids.items() if id_ in listed}
         sources = report.source_reports(advertised, files, gpus)
-        if self._seen_driver:
-            self._report = report.from_gpus(sources, files, gpus, all_visible=self._all_shown)
+        if self._filtering.HasField("total_system_gpus"):
+            self._report = report.from_gpus(sources, files, gpus, all_visible=all_visible)
         else:
-            self._report = report.from_files(sources, files, all_visible=self._all_shown)
+            self._report = report.from_files(sources, files, all_visible=all_visible)
         findings = self._report.findings
         if gpus and allocatable is not None and not advertised:
             findings.append(report.nothing_advertised(sources))
         elif not sources:
             findings.append(report.no_source(files))
+        if unplaced and not self._kubelet_finding:
+            findings.append(report.placement_unknown(sorted(unplaced)))
         findings.extend(filter(None, [*files.findings, self._kubelet_finding]))
         findings.sort(key=lambda finding: -finding.severity)
         if self._layout:
             self._log.record(findings)
         placements = Placements(sources[0].advertised if sources else None, holders)
+        placements.maybe_held = frozenset().union(*unplaced.values())
+        placements.uses_mps = self._report.strategy == SHARING_STRATEGY_MPS
         if self._kubelet_finding:
-            placements.holders, placements.maybe_held = {}, frozenset(holders)
+            placements.holders, placements.maybe_held = {}, placements.maybe_held.union(holders)
         if placements != self.placements:
             self.placements = placements
             on_change()
 
-
-def _uuids_by_device_id(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """Return a map from every ID that a device plugin or DRA driver may use to a device's UUID."""
-    uuids = {}
-    for gpu in gpus:
-        uuids[gpu.uuid] = gpu.uuid
-        if gpu.HasField("minor_number"):
-            uuids[f"{kubelet.DRA_DRIVER}/gpu-{gpu.minor_number}"] = gpu.uuid
-        for device in gpu.mig_devices:
-            legacy_id = "MIG-{}/{}/{}".format(gpu.uuid, *mig_instance_ids(device))
-            uuids[device.uuid] = uuids[legacy_id] = device.uuid
-        uuids |= {name: device.mig_uuid or gpu.uuid for name, device in gke_names([gpu])}
-    return uuids
-
-
-def _by_uuid(by_id: Mapping[str, T], uuids: Mapping[str, str]) -> dict[str, T]:
-    """Return the kubelet's entries keyed by UUID, without those of hidden or unknown devices."""
-    return {uuid: by_id[id_] for id_, uuid in uuids.items() if uuid and id_ in by_id}
+    def _holdings(self, visible: Set[str]) -> Holdings:
+        """Return what the kubelet's last answer says about the devices with these UUIDs."""
+        in_container = self._filtering.nvidia_visible_devices not in ("", "all")
+        is_whole_node = not in_container and all(gpu.uuid for gpu in self._all_gpus)
+        found = place_holders(self._pod_resources, self._all_gpus, is_whole_node=is_whole_node)
+        return Holdings(
+            {uuid: pods for uuid, pods in found.by_uuid.items() if uuid in visible},
+            {id_: uuids for id_, uuids in found.unplaced.items() if uuids & visible},
+        )
 
 
 def _unreachable(path: str, error: kubelet.KubeletError) -> Finding:

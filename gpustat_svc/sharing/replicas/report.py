@@ -112,6 +112,18 @@ def nothing_advertised(sources: Sequence[SourceReport]) -> Finding:
     return (warning if sources else note)(Code.NOTHING_ADVERTISED, "", message, fix)
 
 
+def placement_unknown(ids: Sequence[str]) -> Finding:
+    subject = short_list(ids)
+    message = (
+        f"The kubelet says that pods hold {subject}, but not which device that is. So no device "
+        "that it could be counts as idle."
+    )
+    fix = (
+        "Ask for memory rather than whole devices. For a monitoring pod's claim, use --ignore-pod."
+    )
+    return warning(Code.PLACEMENT_UNKNOWN, subject, message, fix)
+
+
 def _mig_strategy(files: SharingFiles) -> str:
     """Return the MIG strategy from the config, or else the labels, which reflect plugin flags."""
     strategies = (file.mig_strategy for file in (files.config, files.labels) if file)
