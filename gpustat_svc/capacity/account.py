@@ -11,8 +11,12 @@ attribution makes a device look fuller than it is, and never emptier.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from gpustat_svc.capacity import listing
 from gpustat_svc.errors import VerdictCode
 from gpustat_svc.model.devices import is_mig_parent
 from gpustat_svc.sharing.attribution.owners import Attribution, Owner, owners_of
@@ -25,6 +29,10 @@ from gpustat_svc.v1 import snapshot_pb2 as pb
 UNLISTED_PROCESS_BYTES = 256 << 20
 # Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
 MAX_DRIVER_RESERVE_BYTES = 1 << 30
+# This is nvidia-cuda-mps-server, cut to the length of a process name in Linux.
+MPS_SERVER_NAME = "nvidia-cuda-mps"
+# Names are cut to this length in messages, several of which must fit in one gRPC trailer.
+MAX_NAME_IN_MESSAGE = 48
 
 
 @dataclass(eq=False)
@@ -35,6 +43,7 @@ class Reservation:
     holder: str = ""
     owner: Owner | None = None
     workload: pb.Workload | None = None  # The owner itself, or the workload that it runs in.
+    start_time: Timestamp | None = None  # When it was granted.
 
 
 class _Usage(NamedTuple):
@@ -61,7 +70,10 @@ class Account:
         self.gpu = gpu
         self.devices = devices
         self.is_mig = devices[0] is not gpu
-        self.exclusive = gpu.compute_mode == pb.COMPUTE_MODE_EXCLUSIVE_PROCESS
+        # MPS runs in exclusive mode too, but its server is the one process, and has many clients.
+        is_exclusive_mode = gpu.compute_mode == pb.COMPUTE_MODE_EXCLUSIVE_PROCESS
+        self.exclusive = is_exclusive_mode and not _is_shared_by_mps(gpu, placements)
+        self.held_back = False  # It is kept for a waiter.
         self.closed_by = _closed_by(gpu, self.is_mig)
         memory = devices[0].memory
         self.usable_bytes = (
@@ -70,19 +82,22 @@ class Account:
         self.leased_bytes = 0
         self.leases: dict[Reservation, str] = {}  # Oldest first, each with its device's UUID.
         self.leased_whole = False  # A lease leaves nothing of the device for others.
+        self._largest_lease: Reservation | None = None
         self._attributions = attributions
         self._placements = placements
         mig_uuids = {device.uuid for device in devices} if self.is_mig else {""}
-        self._processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
+        self.processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
         self._processes_known = all(missing.field != "processes" for missing in gpu.missing)
-        self._owners = {owner for p in self._processes for owner in attributions[p.pid].owners}
+        self._owners = {owner for p in self.processes for owner in attributions[p.pid].owners}
         self._reserve_known = memory.HasField("reserved_bytes")
         # Memory and processes are read one after the other, and a process may grow in between.
-        self._used_bytes = max(memory.used_bytes, sum(p.used_bytes for p in self._processes))
+        self._used_bytes = max(memory.used_bytes, sum(p.used_bytes for p in self.processes))
         self._cached_usage: _Usage | None = None
 
     def add_lease(self, reservation: Reservation, uuid: str) -> None:
         self.leases[reservation] = uuid
+        if not self._largest_lease or (reservation.size or 0) > (self._largest_lease.size or 0):
+            self._largest_lease = reservation
         self.leased_bytes += reservation.size or 0
         self.leased_whole |= reservation.size is None or self.exclusive
         if self.is_used_by(reservation.owner):
@@ -90,6 +105,14 @@ class Account:
 
     def is_used_by(self, owner: Owner | None) -> bool:
         return owner in self._owners
+
+    def owners_of(self, process: pb.Process) -> tuple[Owner, ...]:
+        return self._attributions[process.pid].owners
+
+    @property
+    def unlisted_bytes(self) -> int:
+        """The used memory that the listed processes do not account for."""
+        return self._used_bytes - sum(process.used_bytes for process in self.processes)
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -99,7 +122,7 @@ class Account:
         """
         if self.usable_bytes is None or self._reserve_known:
             return self.usable_bytes
-        is_empty = self._processes_known and not self._processes and not self._has_unlisted_use()
+        is_empty = self._processes_known and not self.processes and not self._has_unlisted_use()
         return self.usable_bytes - self._used_bytes if is_empty else None
 
     @property
@@ -109,21 +132,39 @@ class Account:
         return self._processes_known and all(d.uuid not in maybe_held for d in self.devices)
 
     def occupant(self, requester: Reservation | None = None) -> str:
-        """Return what keeps the device from being idle, such as "a lease", or "" if nothing does.
+        """Return what keeps the device from being idle, in words, or "" if nothing does.
 
         The requester's own pod and processes do not count.
         """
         if self.leases:
-            return "a lease"
+            return _describe_lease(next(iter(self.leases)))
+        return self.occupant_among(self.processes, self.unlisted_bytes, requester)
+
+    def occupant_among(
+        self, processes: Sequence[pb.Process], unlisted_bytes: int, requester: Reservation | None
+    ) -> str:
+        """Return the same as `occupant`, if the device had no leases and only this use."""
         owner, workload = (requester.owner, requester.workload) if requester else (None, None)
         own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
         for pod in (pod for device in self.devices for pod in self._pods_on(device)):
             if pod != own_pod:
                 return f"the pod {pod.namespace}/{pod.name}"
-        for process in self._processes:
-            if not process.graphics_only and owner not in self._attributions[process.pid].owners:
-                return "a process"
-        return "a process that the driver does not list" if self._has_unlisted_use() else ""
+        others = [p for p in processes if not p.graphics_only and owner not in self.owners_of(p)]
+        if others:
+            return _describe_process(max(others, key=lambda process: process.used_bytes))
+        is_unlisted = self._has_unlisted_use() and unlisted_bytes > UNLISTED_PROCESS_BYTES
+        return "a process that the driver does not list" if is_unlisted else ""
+
+    @cached_property
+    def _largest_process(self) -> pb.Process | None:
+        return max(self.processes, key=lambda process: process.used_bytes, default=None)
+
+    def largest_user(self) -> str:
+        """Return the lease or process that takes the most memory, in words, or "" if none does."""
+        lease, process = self._largest_lease, self._largest_process
+        if lease and (not process or (lease.size or 0) >= process.used_bytes):
+            return _describe_lease(lease)
+        return _describe_process(process) if process else ""
 
     @property
     def available_bytes(self) -> int | None:
@@ -144,18 +185,16 @@ class Account:
         usage = self._divide_usage([*self.leases, reservation]) if absorbs_use else self._usage()
         return self._committed_bytes(usage) + reservation.size <= self.usable_bytes
 
-    def write_sharing(self, placement_time_ns: int | None) -> None:
-        """Set the `sharing` field of each device."""
-        usage, available, advertised = (
-            self._usage(),
-            self.available_bytes,
-            self._placements.advertised,
-        )
+    def write_sharing(self, placement_time_ns: int | None, max_lease_bytes: int) -> None:
+        """Set the `sharing` field of each device, whose leases may take this much of a snapshot."""
+        usage, advertised = self._usage(), self._placements.advertised
+        if (available := self.available_bytes) and self.held_back:
+            available = 0
         uses = [*usage.by_lease.values(), *(used for _uuid, _workload, used in usage.by_workload)]
-        occupied = bool(self.closed_by or self.occupant())
+        occupied = bool(self.closed_by or self.held_back or self.leases or self.occupant())
         for device in self.devices:
             sharing = device.sharing
-            sharing.CopyFrom(pb.Sharing(available_bytes=available))
+            sharing.CopyFrom(pb.Sharing(available_bytes=available, held_back=self.held_back))
             if advertised is not None:
                 sharing.resource_name, sharing.replica_count = advertised.get(device.uuid, ("", 0))
             if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
@@ -165,11 +204,13 @@ class Account:
             if placement_time_ns:
                 sharing.placement_time.FromNanoseconds(placement_time_ns)
             if usage.by_workload or self.leases or self._pods_on(device):
-                self._write_tenants(device, usage)
+                self._write_tenants(device, usage, max_lease_bytes // len(self.devices))
 
-    def _write_tenants(self, device: pb.Gpu | pb.MigDevice, usage: _Usage) -> None:
+    def _write_tenants(
+        self, device: pb.Gpu | pb.MigDevice, usage: _Usage, max_lease_bytes: int
+    ) -> None:
         # A tenant without processes is only known to use nothing if every process was attributed.
-        certain = all(self._attributions[process.pid].certain for process in self._processes)
+        certain = all(self._attributions[process.pid].certain for process in self.processes)
         no_use = 0 if certain and self._processes_known and not self._has_unlisted_use() else None
         tenants = device.sharing.tenants
         by_pod: defaultdict[PodName, list[pb.Tenant]] = defaultdict(list)
@@ -186,15 +227,19 @@ class Account:
                 workload = pb.Workload(pod_namespace=pod.namespace, pod_name=pod.name)
                 used = None if by_pod[pod] else no_use
                 tenants.add(workload=workload, replica_count=count, used_bytes=used)
-        for lease, uuid in self.leases.items():
-            if uuid == device.uuid:
-                tenants.add(
-                    lease_holder=lease.holder,
-                    leased_bytes=lease.size,
-                    whole_device=lease.size is None or self.exclusive,
-                    workload=lease.workload,
-                    used_bytes=usage.by_lease.get(lease, no_use) if lease.owner else None,
-                )
+        leases = (
+            pb.Tenant(
+                lease_holder=lease.holder,
+                leased_bytes=lease.size,
+                whole_device=lease.size is None or self.exclusive,
+                workload=lease.workload,
+                used_bytes=usage.by_lease.get(lease, no_use) if lease.owner else None,
+                start_time=lease.start_time,
+            )
+            for lease, uuid in self.leases.items()
+            if uuid == device.uuid
+        )
+        tenants.extend(listing.within(leases, max_lease_bytes))
 
     def _usage(self) -> _Usage:
         self._cached_usage = self._cached_usage or self._divide_usage(self.leases)
@@ -207,7 +252,7 @@ class Account:
             leases_by_owner[lease.owner].append(lease)
         leased: defaultdict[Owner, list[pb.Process]] = defaultdict(list)
         unleased: dict[tuple[str, tuple[Owner, ...]], tuple[pb.Workload, list[pb.Process]]] = {}
-        for process in self._processes:
+        for process in self.processes:
             owners, workload, _certain = self._attributions[process.pid]
             if nearest := next((owner for owner in owners if owner in leases_by_owner), None):
                 leased[nearest].append(process)
@@ -236,11 +281,28 @@ class Account:
 
     def _has_unlisted_use(self) -> bool:
         """Return whether so much memory has no listed process that there must be another."""
-        listed = _total_use(self._processes)
+        listed = _total_use(self.processes)
         threshold = UNLISTED_PROCESS_BYTES + (
             0 if self._reserve_known else MAX_DRIVER_RESERVE_BYTES
         )
         return listed is not None and self._used_bytes - listed > threshold
+
+
+def _describe_lease(lease: Reservation) -> str:
+    return f"a lease of {lease.holder[:MAX_NAME_IN_MESSAGE]}"
+
+
+def _describe_process(process: pb.Process) -> str:
+    """Return words such as "a process of alice, python3 (PID 4121)"."""
+    if not process.name:
+        return f"a process (PID {process.pid})"
+    return f"a process of {process.user[:MAX_NAME_IN_MESSAGE]}, {process.name} (PID {process.pid})"
+
+
+def _is_shared_by_mps(gpu: pb.Gpu, placements: Placements) -> bool:
+    resource = (placements.advertised or {}).get(gpu.uuid)
+    by_plugin = placements.uses_mps and resource and resource.replica_count > 1
+    return bool(by_plugin) or any(p.name.startswith(MPS_SERVER_NAME) for p in gpu.processes)
 
 
 def _total_use(processes: Sequence[pb.Process]) -> int | None:

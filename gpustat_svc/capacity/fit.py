@@ -1,11 +1,13 @@
 """Finds the devices on which a demand fits, and the reason why it does not fit on each other."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account, Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.capacity.ledger import Candidate, Ledger
+from gpustat_svc.capacity.placement import choose
+from gpustat_svc.capacity.unleased_use import UnleasedUse
 from gpustat_svc.errors import VerdictCode
 from gpustat_svc.model.devices import is_late, is_mig_parent
 from gpustat_svc.text import format_mib, short_list
@@ -16,11 +18,11 @@ MAX_REASONS = 8  # An error message gives the reasons for at most this many devi
 
 
 class Constraints(NamedTuple):
-    """What can keep a demand off a device, besides the state of its account."""
+    """What a demand is judged by, besides the state of each account."""
 
-    held_back: Collection[Account]  # These are kept for waiters that are ahead in the queue.
-    recovering: bool  # The grace period after a start is not over.
+    recovering: bool  # The grace period is not over.
     capacities: Mapping[str, int]  # The last known `Account.capacity_bytes`, by UUID.
+    unleased_use: Callable[[Account], UnleasedUse]
 
 
 class Fit(NamedTuple):
@@ -28,41 +30,56 @@ class Fit(NamedTuple):
 
     uuids: Sequence[str]  # The chosen devices, best first. Empty unless the whole demand fits.
     verdicts: Sequence[Verdict]
-    possible: bool  # The demand would fit if every device were empty and healthy.
+    # The verdicts of the devices that would not do even if they were empty and healthy.
+    hopeless: Sequence[Verdict]
     to_hold_back: Collection[Account]  # What the request keeps from later ones while it waits.
 
     @property
-    def reasons(self) -> str:
-        return " ".join(v.message for v in self.verdicts[:MAX_REASONS] if not v.fits)
+    def possible_count(self) -> int:
+        return len(self.verdicts) - len(self.hopeless)
+
+
+def reasons(verdicts: Sequence[Verdict]) -> str:
+    """Return the first few reasons why devices do not fit, as sentences."""
+    messages = [verdict.message for verdict in verdicts if not verdict.fits]
+    more = [f"{len(messages) - MAX_REASONS} more do not fit either."] * (
+        len(messages) > MAX_REASONS
+    )
+    return " ".join(messages[:MAX_REASONS] + more)
 
 
 def find_fit(
     demand: ParsedDemand, reservation: Reservation, ledger: Ledger, constraints: Constraints
 ) -> Fit:
     """Judge each candidate, and choose the best. This changes no account."""
-    verdicts, ranks, to_hold_back, possible_count = [], {}, [], 0
+    verdicts, fitting, hopeless, possible = [], [], [], []
     for candidate in ledger.candidates(demand):
         uuid, account, _passes_filter = candidate
-        available = account.available_bytes
+        index, available = account.gpu.index, account.available_bytes
         code, reason = _obstacle(demand, reservation, candidate, constraints)
-        verdicts.append(verdict := Verdict(uuid=uuid, fits=not code, available_bytes=available))
+        verdict = Verdict(uuid=uuid, index=index, fits=not code, available_bytes=available)
+        verdicts.append(verdict)
         if code:
-            gpu = f"GPU {account.gpu.index}"
-            name = f"{uuid[:12]} on {gpu}" if account.is_mig else gpu
+            name = f"{uuid[:12]} on GPU {index}" if account.is_mig else f"GPU {index}"
             verdict.code, verdict.message = code, f"{name} {reason}."
         else:
-            degraded = account.gpu.health.state == pb.HEALTH_STATE_DEGRADED
-            ranks[uuid] = (degraded, -(available or 0) if demand.spread else available or 0)
+            fitting.append(candidate)
         if _could_ever_fit(demand, candidate, constraints):
-            possible_count += 1
-            if _is_worth_holding_back(demand, code, account):
-                to_hold_back.append(account)
-    count = demand.device_count
-    uuids = sorted(ranks, key=ranks.__getitem__)[:count] if len(ranks) >= count else []
-    # A demand that has to wait for a repair holds nothing back, or good devices would stand idle.
-    if len(to_hold_back) < count:
-        to_hold_back = []
-    return Fit(uuids, verdicts, possible_count >= count, to_hold_back)
+            possible.append((candidate, code))
+        else:
+            hopeless.append(verdict)
+    if uuids := choose(demand, fitting):
+        return Fit(uuids, verdicts, hopeless, ())
+    to_hold_back = [
+        candidate.account
+        for candidate, code in possible
+        if _only_leases_in_the_way(demand, reservation, candidate, code, constraints)
+    ]
+    # If the demand must also wait for a repair or for somebody's unleased program, which can take
+    # days, it holds nothing back.
+    return Fit(
+        (), verdicts, hopeless, to_hold_back if len(to_hold_back) >= demand.device_count else ()
+    )
 
 
 def fits_beside_leases(reservation: Reservation, account: Account) -> bool:
@@ -84,6 +101,8 @@ def _obstacle(
     The code is None if the demand fits. Of several obstacles, the most lasting is returned.
     """
     uuid, account, passes_filter = candidate
+    if _is_other_model(account.gpu, demand):
+        return VerdictCode.FILTERED, f"is another model ({account.gpu.name})"
     if account.closed_by:
         return account.closed_by, _why_closed(account, demand)
     if demand.size is not None:
@@ -96,18 +115,20 @@ def _obstacle(
     if not passes_filter:
         return VerdictCode.FILTERED, "does not pass the filter"
     if account.leased_whole:
-        return VerdictCode.BUSY, "is leased whole"
+        return VerdictCode.BUSY, f"is leased whole ({account.occupant()})"
     if demand.size is None or account.exclusive:
         if occupant := account.occupant(reservation):
             mode = "in exclusive mode and " if account.exclusive else ""
             return VerdictCode.BUSY, f"is {mode}in use by {occupant}"
         if not account.occupants_known:
-            return VerdictCode.USE_UNKNOWN, "may be in use: its processes or pods cannot be listed"
+            return VerdictCode.USE_UNKNOWN, "may be in use: its processes or pods are not all known"
     if demand.size is not None and not account.has_room_for(reservation):
-        return VerdictCode.BUSY, f"has only {format_mib(account.available_bytes or 0)} available"
+        words = f"has only {format_mib(account.available_bytes or 0)} available"
+        largest = account.largest_user()
+        return VerdictCode.BUSY, f"{words}, and its largest user is {largest}" if largest else words
     if constraints.recovering:
-        return VerdictCode.RECOVERING, "is kept for earlier holders after the server's start"
-    if account in constraints.held_back:
+        return VerdictCode.RECOVERING, "is kept for earlier holders to reclaim"
+    if account.held_back:
         return VerdictCode.QUEUED, "is kept for an earlier waiter"
     return None, ""
 
@@ -121,14 +142,14 @@ def _why_closed(account: Account, demand: ParsedDemand) -> str:
         return "has the compute mode Prohibited"
     if not account.gpu.mig_devices:
         return "is in MIG mode, and has no MIG devices"
-    limit = "serve only demands for one device" if demand.allow_mig else "need --allow-mig"
+    limit = "serve only demands for one device" if demand.allow_mig else "need demand.allow_mig"
     return f"is divided into MIG devices, which {limit}"
 
 
 def _could_ever_fit(demand: ParsedDemand, candidate: Candidate, constraints: Constraints) -> bool:
     """Return whether the demand would fit on the device if that were empty and healthy."""
     account, gpu, query = candidate.account, candidate.account.gpu, demand.query
-    if not account.is_mig and is_mig_parent(gpu):
+    if _is_other_model(gpu, demand) or (not account.is_mig and is_mig_parent(gpu)):
         return False
     if (demand.size is None or account.exclusive) and _never_reports(gpu, "processes"):
         return False
@@ -143,19 +164,40 @@ def _could_ever_fit(demand: ParsedDemand, candidate: Candidate, constraints: Con
     return not (needed_bytes and _never_reports_memory(account))
 
 
-def _is_worth_holding_back(
-    demand: ParsedDemand, code: VerdictCode | None, account: Account
+def _only_leases_in_the_way(
+    demand: ParsedDemand,
+    reservation: Reservation,
+    candidate: Candidate,
+    code: VerdictCode | None,
+    constraints: Constraints,
 ) -> bool:
-    """Return whether the device would take the demand once its current users have left."""
-    if code in (VerdictCode.UNHEALTHY, VerdictCode.PROHIBITED):
-        return False
+    """Return whether a device that could take the demand will do so once its leases have ended."""
+    account = candidate.account
     if code == VerdictCode.NO_READING:  # Failing health checks may last, but lateness will not.
         return account.closed_by != VerdictCode.NO_READING or is_late(account.gpu)
-    if demand.query.healthy_only and account.gpu.health.state == pb.HEALTH_STATE_DEGRADED:
+    if code in (None, VerdictCode.QUEUED, VerdictCode.RECOVERING):
+        return True
+    if code not in (VerdictCode.BUSY, VerdictCode.FILTERED):
         return False
-    if code in (VerdictCode.BUSY, VerdictCode.FILTERED, VerdictCode.USE_UNKNOWN):
-        return bool(account.occupant())
-    return True
+    query, is_degraded = demand.query, account.gpu.health.state == pb.HEALTH_STATE_DEGRADED
+    if query.healthy_only and is_degraded:
+        return False
+    processes, unlisted_bytes = constraints.unleased_use(account)
+    may_be_too_busy = code == VerdictCode.FILTERED and query.max_utilization_percent is not None
+    if may_be_too_busy and (not account.leases or any(not p.graphics_only for p in processes)):
+        return False
+    if (demand.size is None or account.exclusive) and (
+        not account.occupants_known
+        or account.occupant_among(processes, unlisted_bytes, reservation)
+    ):
+        return False
+    others = (p.used_bytes for p in processes if reservation.owner not in account.owners_of(p))
+    room = (account.usable_bytes or 0) - sum(others) - unlisted_bytes
+    return max(demand.size or 0, query.min_free_bytes or 0) <= max(0, room)
+
+
+def _is_other_model(gpu: pb.Gpu, demand: ParsedDemand) -> bool:
+    return bool(demand.query.model and gpu.name) and demand.query.model not in gpu.name.lower()
 
 
 def _never_reports_memory(account: Account) -> bool:

@@ -57,6 +57,7 @@ class LeaseRequest:
     wait: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     reclaims: tuple[str, ...] = ()  # For a reclaim, the UUIDs of the devices that the lease had.
+    only_if_held: bool = False
     uuids: tuple[str, ...] = ()  # Once it is granted, the UUIDs of its devices.
     responses: ResponseSlot = field(default_factory=ResponseSlot)
     start_time_ns: int = field(default_factory=time.time_ns)
@@ -79,12 +80,16 @@ def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
         reservation.workload = _checked_workload(request.workload)
         reservation.owner = owners_of(reservation.workload)[0]
     if not request.HasField("reclaim"):
+        if request.only_if_held:
+            raise bad_request("only_if_held needs reclaim.")
         return LeaseRequest(demand, reservation, request.wait)
     lease_id, uuids = _checked_name(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)
     if not lease_id or not len(uuids) == len(set(uuids)) == demand.device_count:
         raise bad_request("reclaim needs the lease's id, and as many UUIDs as demand.gpu_count.")
     demand = demand._replace(query=Query(devices=uuids), allow_mig=uuids[0].startswith("MIG-"))
-    return LeaseRequest(demand, reservation, id=lease_id, reclaims=uuids)
+    return LeaseRequest(
+        demand, reservation, id=lease_id, reclaims=uuids, only_if_held=request.only_if_held
+    )
 
 
 def _checked_workload(given: Workload) -> Workload:

@@ -9,15 +9,20 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
-from gpustat_svc.capacity.fit import Fit, fits_beside_leases
+from gpustat_svc.capacity.fit import Constraints, Fit, fits_beside_leases, reasons
+from gpustat_svc.capacity.grace import GracePeriod
 from gpustat_svc.capacity.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.capacity.scheduling_pass import SchedulingPass
+from gpustat_svc.capacity.unleased_use import LeaseHistory
 from gpustat_svc.errors import Code, EventCode, ServiceError, VerdictCode
 from gpustat_svc.findings import as_error
 from gpustat_svc.sources.conditions import DEVICE_GONE
@@ -44,8 +49,8 @@ class LeaseChange(NamedTuple):
 class Leases:
     """Grants, queues and refuses lease requests. Times are on the monotonic clock.
 
-    Leases are not stored. After a start, for `grace` seconds, only reclaims of earlier leases are
-    granted, so that their holders can get them back.
+    Leases are not stored. For `grace` seconds after a start or a stall, only reclaims of earlier
+    leases are granted, so that their holders can get them back.
     """
 
     def __init__(
@@ -58,8 +63,8 @@ class Leases:
         self.releasing = False  # Some released lease is still charged to its accounts.
         self._request_reading = request_reading
         self._clock = clock
-        self._grace = grace
-        self._grace_ends_at = math.inf
+        self.grace = GracePeriod(grace, clock, request_reading)
+        self._history = LeaseHistory()
         # A request is in one of these three. Each is keyed by lease ID, with the oldest first.
         self._arrivals: dict[str, LeaseRequest] = {}  # Not yet granted, refused or queued.
         self._queue: dict[str, LeaseRequest] = {}
@@ -76,12 +81,14 @@ class Leases:
     def has_queue(self) -> bool:
         return bool(self._queue or self._arrivals)
 
-    def start_grace_period(self) -> None:
-        self._grace_ends_at = self._clock() + self._grace
+    def has_call(self, lease_id: str) -> bool:
+        """Return whether a lease is held by a call that is still open."""
+        return lease_id in self._held and self._held[lease_id].released_at is None
 
     @contextmanager
     def hold(self, request: LeaseRequest) -> Iterator[ResponseSlot]:
         """Keep a request waiting, and then its lease held, for as long as the block runs."""
+        self.grace.check_for_stall()
         responses = request.responses
         if earlier := self._find(request.id):
             # The holder has reconnected before the server noticed that its old call was broken.
@@ -91,6 +98,8 @@ class Leases:
             request.responses, request.released_at = responses, None
             if request.uuids:
                 self._send_grant(request)
+        elif request.only_if_held:
+            responses.end(ServiceError(Code.LEASE_LOST, "The lease is no longer held."))
         else:
             request.arrived_at = self._clock()
             self._arrivals[request.id] = request
@@ -122,11 +131,14 @@ class Leases:
 
     def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> list[LeaseChange]:
         """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
-        self._changes = []
+        self.grace.check_for_stall()
+        self._changes, now = [], self._clock()
         for request in list(self._held.values()):
             if request.released_at is not None and request.released_at <= started_at:
                 del self._held[request.id]
                 self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
+                for uuid in ledger.by_uuid.keys() & request.uuids:
+                    self._history.note_release(ledger.by_uuid[uuid], now)
         self.releasing = any(request.released_at is not None for request in self._held.values())
         for request in self._held.values():
             for uuid in request.uuids:
@@ -135,8 +147,11 @@ class Leases:
         for uuid, account in ledger.by_uuid.items():
             if size := account.capacity_bytes or self._capacities.get(uuid) or account.usable_bytes:
                 self._capacities[uuid] = size
-        recovering = started_at < self._grace_ends_at
-        self._pass = SchedulingPass(ledger, self._capacities, recovering=recovering)
+        header.recovering = started_at < self.grace.ends_at
+        # A grant in this pass changes no process, so the result holds for the whole pass.
+        unleased_use = cache(partial(self._history.unleased_use, now=now))
+        constraints = Constraints(header.recovering, self._capacities, unleased_use)
+        self._pass = SchedulingPass(ledger, constraints)
         if self._held or self.has_queue:
             self._update_faults(ledger, header.error)
         if self.has_queue:
@@ -194,27 +209,29 @@ class Leases:
         return None
 
     def _is_reclaim_in_grace(self, request: LeaseRequest) -> bool:
-        return bool(request.reclaims) and request.arrived_at < self._grace_ends_at
+        return bool(request.reclaims) and request.arrived_at < self.grace.ends_at
 
     def _refusal(self, request: LeaseRequest, fit: Fit, outage: Finding) -> ServiceError | None:
         """Return the error for a request that does not fit, or None to try it again later."""
         if outage.code:  # Those who are already queued keep their places through an outage.
             return None if request.wait and request.tried else as_error(outage)
-        if not fit.possible and not request.reclaims:
-            reasons = fit.reasons or f"The demand may use only {len(fit.verdicts)} of its devices."
-            message = f"This node cannot offer {request.demand}. {reasons}"
-            return ServiceError(Code.NEVER_FITS, message)
+        if fit.possible_count < request.demand.device_count and not request.reclaims:
+            count = f"It has {fit.possible_count} that the demand could ever use."
+            message = f"This node cannot offer {request.demand}. {count} {reasons(fit.hopeless)}"
+            return ServiceError(Code.NEVER_FITS, message.strip())
         # A caller who has just released a lease expects its memory back, and so gets a second try.
         if request.wait or (self.releasing and not request.tried):
             return None
         codes = {verdict.code for verdict in fit.verdicts}
         if not request.reclaims:
             code = Code.RECOVERING if VerdictCode.RECOVERING in codes else Code.NO_ROOM
-            return ServiceError(code, f"There is no room for {request.demand}. {fit.reasons}")
+            return ServiceError(
+                code, f"There is no room for {request.demand}. {reasons(fit.verdicts)}"
+            )
         if codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}:
             return None
-        reasons = fit.reasons or "One of its devices no longer exists."
-        return ServiceError(Code.LEASE_LOST, f"The lease cannot be reclaimed. {reasons}")
+        why = reasons(fit.verdicts) or "One of its devices no longer exists."
+        return ServiceError(Code.LEASE_LOST, f"The lease cannot be reclaimed. {why}")
 
     def _restore(self, request: LeaseRequest) -> None:
         """Grant a reclaim of the grace period, even on an unhealthy device, unless it cannot be."""
@@ -236,6 +253,10 @@ class Leases:
         self._changes.append(LeaseChange(code, request))
         self._dequeue(request)
         self._held[request.id] = request
+        request.reservation.start_time = Timestamp()
+        request.reservation.start_time.FromNanoseconds(time.time_ns())
+        for account in map(self._pass.ledger.by_uuid.__getitem__, uuids):
+            self._history.note_grant(account, request.granted_at, is_reclaim=bool(request.reclaims))
         self._pass.add_lease(request.reservation, uuids)
         self._send_grant(request)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpustat_svc.capacity.account import Account
 from gpustat_svc.capacity.demand import ParsedDemand
+from gpustat_svc.capacity.listing import MAX_LISTED_LEASE_BYTES
 from gpustat_svc.model.devices import memory_groups, mig_query_failed
 from gpustat_svc.sharing.attribution.owners import Attribution
 from gpustat_svc.sharing.replicas.monitor import Placements
@@ -58,8 +59,9 @@ class Ledger:
 
     def write_sharing(self) -> None:
         """Set the `sharing` field of every device."""
+        share = MAX_LISTED_LEASE_BYTES // max(1, sum(bool(a.leases) for a in self.accounts))
         for account in self.accounts:
-            account.write_sharing(self._placement_time_ns)
+            account.write_sharing(self._placement_time_ns, share)
 
     def _devices(self, query: Query, mig: bool) -> Iterator[tuple[str, Account]]:
         for gpu in select(self.gpus, query):

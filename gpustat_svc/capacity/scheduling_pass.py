@@ -1,8 +1,8 @@
 """One pass through the queue, in which earlier waiters hold devices back from later ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from gpustat_svc.capacity.account import Account, Reservation
+from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.demand import ParsedDemand
 from gpustat_svc.capacity.fit import Constraints, Fit, find_fit
 from gpustat_svc.capacity.ledger import Ledger
@@ -11,12 +11,11 @@ from gpustat_svc.capacity.ledger import Ledger
 class SchedulingPass:
     """The state of one reading's accounts while requests are placed on them, one after another."""
 
-    def __init__(self, ledger: Ledger, capacities: Mapping[str, int], *, recovering: bool) -> None:
+    def __init__(self, ledger: Ledger, constraints: Constraints) -> None:
         self.ledger = ledger
         # The accounts that can take work and that no waiter holds back.
         self.open_accounts = {account for account in ledger.accounts if not account.closed_by}
-        self._held_back: set[Account] = set()
-        self._constraints = Constraints(self._held_back, recovering, capacities)
+        self._constraints = constraints
         # Equal demands share one result until an account changes, which keeps long queues cheap.
         self._fits: dict[tuple[ParsedDemand, Reservation | None], Fit] = {}
 
@@ -44,7 +43,8 @@ class SchedulingPass:
 
     def hold_back(self, fit: Fit) -> None:
         """Keep the devices that a waiter is waiting for from all later requests of this pass."""
-        if not self._held_back.issuperset(fit.to_hold_back):
-            self._held_back.update(fit.to_hold_back)
-            self.open_accounts.difference_update(fit.to_hold_back)
-            self._fits.clear()
+        for account in fit.to_hold_back:
+            if not account.held_back:
+                account.held_back = True
+                self.open_accounts.discard(account)
+                self._fits.clear()

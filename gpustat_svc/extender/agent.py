@@ -27,6 +27,7 @@ FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.2, 4.0
 _UNREACHABLE = "had a GPU agent that cannot be reached"
 _NO_DRIVER = "had a GPU agent that cannot read the driver"
 _STALE = "had a GPU agent whose readings are out of date"
+_RECOVERING = "had a GPU agent that is waiting for leases to be reclaimed"
 # Any other code from an agent means that it cannot read the driver.
 _NON_DRIVER_CODES = (Code.SHUTTING_DOWN, Code.TOO_MANY_STREAMS, Code.BAD_REQUEST, Code.INTERNAL)
 
@@ -62,7 +63,8 @@ class AgentWatcher:
         if not self._client:
             return self.report
         try:
-            return self._snapshot_report(await self._client.snapshot(fields=FIELDS, max_age=0))
+            snapshot = await self._client.snapshot(fields=FIELDS, max_age=0)
+            return snapshot_report(snapshot, self._settings)
         except GpuStatsError as error:
             return AgentReport(self.report.snapshot, _error_rejection(error))
 
@@ -95,17 +97,7 @@ class AgentWatcher:
             with anyio.move_on_after(STALE_AFTER_SECONDS) as scope:
                 async for snapshot in snapshots:
                     scope.deadline = anyio.current_time() + STALE_AFTER_SECONDS
-                    self._set_report(self._snapshot_report(snapshot))
-
-    def _snapshot_report(self, snapshot: Snapshot) -> AgentReport:
-        """Return a snapshot's report, with a rejection if it is simulated, failed or stale."""
-        if snapshot.simulated and not self._settings.allow_simulated:
-            return AgentReport(None, Rejection("had a GPU agent that is simulated"))
-        if snapshot.error.code:
-            return AgentReport(snapshot, Rejection(_NO_DRIVER, printable(snapshot.error.code)))
-        if (age := time.time() - snapshot.sample_time.ToNanoseconds() / 1e9) > STALE_AFTER_SECONDS:
-            return AgentReport(snapshot, Rejection(_STALE, f"by {age:.0f}s or its clock is wrong"))
-        return AgentReport(snapshot, None)
+                    self._set_report(snapshot_report(snapshot, self._settings))
 
     def _set_report(self, report: AgentReport) -> None:
         """Store a report, and log it if the kind of rejection has changed."""
@@ -116,6 +108,17 @@ class AgentWatcher:
             log.info("The agent of %s has recovered.", self.node.name)
         self.ready.set()
         self._notify()
+
+
+def snapshot_report(snapshot: Snapshot, settings: AgentSettings) -> AgentReport:
+    """Return a snapshot's report, with a rejection unless it can be trusted."""
+    if snapshot.simulated and not settings.allow_simulated:
+        return AgentReport(None, Rejection("had a GPU agent that is simulated"))
+    if snapshot.error.code:
+        return AgentReport(snapshot, Rejection(_NO_DRIVER, printable(snapshot.error.code)))
+    if (age := time.time() - snapshot.sample_time.ToNanoseconds() / 1e9) > STALE_AFTER_SECONDS:
+        return AgentReport(snapshot, Rejection(_STALE, f"by {age:.0f}s or its clock is wrong"))
+    return AgentReport(snapshot, Rejection(_RECOVERING) if snapshot.recovering else None)
 
 
 def _error_rejection(error: Exception) -> Rejection:

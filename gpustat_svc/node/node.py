@@ -99,7 +99,7 @@ class Node:
         if not request.reclaims:
             request.demand = await self._checked_demand(request.demand)
         await self.pipeline.tenants.identify_owner(request.reservation, owner)
-        self._check_stream_limit()
+        self._check_stream_limit(replaces_one=self.pipeline.leases.has_call(request.id))
         with self.pipeline.leases.hold(request) as responses:
             yield responses
 
@@ -171,11 +171,12 @@ class Node:
         for stream in self._streams:
             stream.offer(publication, tolerance)
 
-    def _check_stream_limit(self) -> None:
+    def _check_stream_limit(self, *, replaces_one: bool = False) -> None:
         if self._closing:
             raise _shutting_down()
-        if len(self._streams) + self.pipeline.leases.call_count >= self.settings.max_streams:
-            limit = f"{self.settings.max_streams} streams, leases included (--max-streams)"
+        count = len(self._streams) + self.pipeline.leases.call_count
+        if count >= self.settings.max_streams and not replaces_one:
+            limit = f"{self.settings.max_streams} streams, leases included"
             raise ServiceError(Code.TOO_MANY_STREAMS, f"The server is at its limit of {limit}.")
 
     async def _checked_demand(self, demand: ParsedDemand) -> ParsedDemand:

@@ -74,12 +74,13 @@ class Pipeline:
 
     async def run(self) -> None:
         """Poll, and take the readings that callers ask for, until cancelled."""
-        self.leases.start_grace_period()
+        self.leases.grace.start()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.poller.run)
             tasks.start_soon(self._source.run)
             tasks.start_soon(self.state.run)
             tasks.start_soon(self.health.run)
+            tasks.start_soon(self.leases.grace.watch_for_stalls)
             tasks.start_soon(self._publish_health_changes)
             tasks.start_soon(self.tenants.run, self._reads.request)
             tasks.start_soon(self._reads.run, self._take_reading)
@@ -115,7 +116,7 @@ class Pipeline:
 
             # 5. Tenants: add up each device's memory in an account, by the pods and jobs using it.
             await self.tenants.look_up_processes(gpus, simulated=reading.simulated)
-            ledger = self.tenants.open_ledger(gpus)
+            ledger = self.tenants.open_ledger(gpus, all_gpus)
 
             # 6. Leases: charge the held ones to the accounts, and serve the queue from the rest.
             self._recorder.record_leases(self.leases.apply(ledger, header, started_at), gpus)
@@ -171,4 +172,10 @@ class Pipeline:
         any_hung = any(ConditionCode.UNRESPONSIVE in codes for _state, codes in summaries)
         if publication.error_code or any_hung:
             return PERIOD_WHILE_FAILING_SECONDS
-        return PERIOD_WHILE_LATE_SECONDS if any(map(is_late, publication.gpus)) else math.inf
+        if any(map(is_late, publication.gpus)):
+            return PERIOD_WHILE_LATE_SECONDS
+        if publication.header.recovering:  # A snapshot should show when the grace period ends.
+            return max(
+                PERIOD_WITH_QUEUE_SECONDS, self.leases.grace.ends_at - publication.started_at
+            )
+        return math.inf
