@@ -40,11 +40,14 @@ class AsyncClient(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         fields: Fields = (),
         max_age: Seconds | None = None,
     ) -> Snapshot:
         """Return a snapshot of the node's GPUs. See `Client.snapshot` for the arguments."""
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         request = _requests.snapshot(gpus, fields, max_age)
         return (await self._call((await self._stub()).GetSnapshot, request)).snapshot
 
@@ -55,6 +58,7 @@ class AsyncClient(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         fields: Fields = (),
         interval: Seconds | None = None,
         changes_only: bool = False,
@@ -64,7 +68,9 @@ class AsyncClient(BaseClient):
 
         See `Client.watch` for the arguments and for how it reconnects.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         request = _requests.watch(gpus, fields, interval, changes_only)
         self._check_open()
         policy = ReconnectPolicy(self._timeout, on_disconnect)
@@ -128,6 +134,7 @@ class AsyncClient(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         spread: bool = False,
         allow_mig: bool = False,
     ) -> pb.FindFitResponse:
@@ -135,7 +142,9 @@ class AsyncClient(BaseClient):
 
         See `Client.find_fit` for the arguments.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         return await self._call((await self._stub()).FindFit, pb.FindFitRequest(demand=demand))
 
@@ -149,6 +158,7 @@ class AsyncClient(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         spread: bool = False,
         allow_mig: bool = False,
         holder: str | None = None,
@@ -162,7 +172,9 @@ class AsyncClient(BaseClient):
         See `Client.lease` for the arguments. A background task keeps the lease, so it cannot be
         reclaimed after a server restart while the event loop is blocked.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
         request = _requests.lease(demand, holder, owner, wait)
@@ -173,7 +185,7 @@ class AsyncClient(BaseClient):
         task.add_done_callback(lambda _task: session.close())
         self._streams.add(task)
         try:
-            while not (lease := waiter.handle(await _next_event(events, waiter))):
+            while not (lease := waiter.handle(await _next_event(events, waiter), session)):
                 pass
             yield lease
         finally:

@@ -39,12 +39,13 @@ class Client(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         fields: Fields = (),
         max_age: Seconds | None = None,
     ) -> Snapshot:
         """Return a snapshot of the node's GPUs.
 
-        The first four arguments are a filter. A GPU must meet all of its conditions, and an unknown
+        The first five arguments are a filter. A GPU must meet all of its conditions, and an unknown
         reading meets none.
 
         Args:
@@ -54,6 +55,7 @@ class Client(BaseClient):
             max_utilization_percent: Include only GPUs that are at most this busy. MIG GPUs report
                 no utilization, so they never match.
             healthy_only: Include only GPUs whose state is HEALTHY.
+            model: Include only GPUs whose name contains this, in any letter case.
             fields: The paths within `Gpu` to return, such as "memory.free_bytes". Empty means all.
                 `index` and `uuid` are always returned.
             max_age: The greatest age that the readings may have. Zero forces a new reading, and
@@ -62,7 +64,9 @@ class Client(BaseClient):
         Raises:
             GpuStatsError: The server or its driver is unavailable, or the request is invalid.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         request = _requests.snapshot(gpus, fields, max_age)
         return self._call(self._stub().GetSnapshot, request).snapshot
 
@@ -73,6 +77,7 @@ class Client(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         fields: Fields = (),
         interval: Seconds | None = None,
         changes_only: bool = False,
@@ -84,7 +89,8 @@ class Client(BaseClient):
         not end it either: the snapshots then have `error` set.
 
         Args:
-            devices, min_free_bytes, max_utilization_percent, healthy_only, fields: See `snapshot`.
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model, fields: See
+                `snapshot`.
             interval: The time between snapshots, from 0.1 s to an hour. The default is the
                 server's poll interval. A change of health is sent at once.
             changes_only: Yield only when the selected fields change, and at least every 30 s.
@@ -95,7 +101,9 @@ class Client(BaseClient):
             GpuStatsError: The first snapshot did not arrive within the client's timeout, or the
                 server rejected the request.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         request = _requests.watch(gpus, fields, interval, changes_only)
         self._check_open()
         policy = ReconnectPolicy(self._timeout, on_disconnect)
@@ -156,6 +164,7 @@ class Client(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         spread: bool = False,
         allow_mig: bool = False,
     ) -> pb.FindFitResponse:
@@ -171,7 +180,9 @@ class Client(BaseClient):
             spread: Prefer the emptiest devices. The default prefers the fullest that fit.
             allow_mig: Accept a MIG device, if only one device is needed.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         return self._call(self._stub().FindFit, pb.FindFitRequest(demand=demand))
 
@@ -185,6 +196,7 @@ class Client(BaseClient):
         min_free_bytes: int | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
+        model: str = "",
         spread: bool = False,
         allow_mig: bool = False,
         holder: str | None = None,
@@ -203,7 +215,7 @@ class Client(BaseClient):
 
         Args:
             memory_bytes, gpu_count, spread, allow_mig: See `find_fit`.
-            devices, min_free_bytes, max_utilization_percent, healthy_only: See `snapshot`.
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model: See `snapshot`.
             holder: The name that other users see. The default is the user, program and PID.
             owner: The PID or `Workload` whose memory use counts within the lease. A PID includes
                 its descendants. The default is this process.
@@ -220,7 +232,9 @@ class Client(BaseClient):
             GpuStatsError: The lease was not granted. The code is NO_ROOM if it did not fit within
                 `wait`, and NEVER_FITS if it would not fit even on an empty node.
         """
-        gpus = _requests.gpu_filter(devices, min_free_bytes, max_utilization_percent, healthy_only)
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
         events: SimpleQueue[LeaseEvent] = SimpleQueue()
@@ -231,7 +245,7 @@ class Client(BaseClient):
             self._streams.add(thread)
             thread.start()
         try:
-            while not (lease := waiter.handle(_next_event(events, waiter))):
+            while not (lease := waiter.handle(_next_event(events, waiter), session)):
                 pass
             yield lease
         finally:

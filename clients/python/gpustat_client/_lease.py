@@ -2,11 +2,12 @@
 
 A background thread or task keeps the HoldLease call open, and passes each response and error to a
 `LeaseSession`. The session puts events on a queue. The caller of `lease()` passes those events to a
-`GrantWaiter` until the lease is granted.
+`GrantWaiter` until it has accepted a grant.
 """
 
 import logging
 import math
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,12 +19,19 @@ from gpustat_client._errors import GpuStatsError, timed_out
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._retry import ReconnectPolicy
 from gpustat_svc.errors import Code
+from gpustat_svc.threads import JobThread
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Condition
 
 OnWait = Callable[[Waiting], object]
 OnLost = Callable[[GpuStatsError], object]
+
+# While a client is stopped, the server may drop it, or restart and end its grace period. So a grant
+# that is read later than this after its call began may have lapsed, and a new call must confirm it.
+TRUST_GRANT_FOR_SECONDS = 1.0
+# Log handlers run on a thread of their own, and the lease waits at most this long for them.
+LOG_TIMEOUT_SECONDS = 0.1
 
 # Programs configure the logger by this name, so it does not follow the name of the module.
 log = logging.getLogger("gpustat_client.lease")
@@ -61,56 +69,106 @@ class LeaseSession:
     on_lost: OnLost | None
     _policy: ReconnectPolicy | None = None  # There are no retries before the first response.
     _lease: HeldLease | None = None
+    _is_accepted: bool = False  # The caller has gone on with `_lease`.
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # It guards those two fields.
+    _call_time: float = 0.0  # This is wall time, because that also passes while a laptop sleeps.
+    _doubt_count: int = 0  # How often a grant has been doubted since the last wait in the queue.
     _logged_xids: set[int] = field(default_factory=set)
+    _log_thread: JobThread = field(default_factory=lambda: JobThread("gpustat-lease-log"))
 
-    def handle_response(self, response: HoldLeaseResponse) -> None:
-        """Apply a response from the server, and publish it if the caller is still waiting."""
-        self._policy = self._policy or ReconnectPolicy(0, _log_disconnect)
+    def next_request(self) -> HoldLeaseRequest:
+        """Return the request for a call that begins now."""
+        self._call_time = time.time()
+        # Only work that is already running may take memory back in a server's grace period.
+        self.request.only_if_held = self.request.HasField("reclaim") and not self._is_accepted
+        return self.request
+
+    def handle_response(self, response: HoldLeaseResponse) -> bool:
+        """Apply a response from the server, and publish it if the caller is still waiting.
+
+        False means that a new call must take this one's place, before this one is cancelled.
+        """
+        self._policy = self._policy or ReconnectPolicy(0, self._log_disconnect)
         self._policy.record_success()
         if response.HasField("waiting"):
+            self._doubt_count = 0
             self.publish(response.waiting)
         elif response.HasField("granted"):
+            # From now on, a new call reclaims the same devices instead of joining the queue.
+            self.request.reclaim.CopyFrom(
+                Lease(id=response.granted.id, uuids=response.granted.uuids)
+            )
+            # The limit grows, because a server that is always this slow could never confirm.
+            limit = TRUST_GRANT_FOR_SECONDS * max(1, self._doubt_count)
+            if not self._lease and abs(time.time() - self._call_time) > limit:
+                self._doubt_count += 1
+                return False
             self._handle_grant(response.granted)
+        return True
+
+    def accept(self, lease: HeldLease) -> bool:
+        """Return whether a grant from the queue of events is still in force, and if so, use it."""
+        with self._lock:
+            self._is_accepted = lease is self._lease
+            return self._is_accepted
 
     def handle_error(self, error: GpuStatsError) -> float | None:
         """Return the seconds to wait before calling again, or None if the error is final."""
-        if self._lease:
-            self._lease.held = False
+        with self._lock:
+            if self._lease and self._is_accepted:
+                self._lease.held = False
+            else:
+                self._lease = None
+        if not self._lease and error.code == Code.LEASE_LOST:  # Nothing has run yet, so ask anew.
+            self.request.ClearField("reclaim")
+            return 0
         if self._policy:
             with suppress(GpuStatsError):
                 return self._policy.delay_after(error)
         if self._lease:
             self._lease.lost = error
-            (self.on_lost or _log_loss)(error)
+            (self.on_lost or self._log_loss)(error)
         else:
             self.publish(error)
         return None
 
     def close(self) -> None:
         """Mark the lease as released, or wake a caller who is still waiting for the grant."""
-        if self._lease:
-            self._lease.held = False
-        else:
-            self.publish(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
+        self._log_thread.close()
+        with self._lock:
+            if self._lease and self._is_accepted:
+                self._lease.held = False
+            else:
+                self._lease = None
+                self.publish(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
 
     def _handle_grant(self, grant: Lease) -> None:
-        # From now on, a new call reclaims the same devices instead of joining the queue.
-        self.request.reclaim.CopyFrom(grant)
-        self.request.reclaim.ClearField("faults")
-        self.request.reclaim.ClearField("xids")
         is_first_grant = self._lease is None
         lease = self._lease = self._lease or HeldLease(tuple(grant.uuids))
         for fault in grant.faults:
             if all(fault.code != known.code for known in lease.faults):
-                log.warning("A leased GPU has a fault, %s: %s", fault.code, fault.message)
+                self._log(
+                    logging.WARNING, "A leased GPU has a fault, %s: %s", fault.code, fault.message
+                )
         for xid in grant.xids:
             is_fault = any(fault.code == f"XID_{xid.code}" for fault in grant.faults)
             if not is_fault and xid.code not in self._logged_xids:
                 self._logged_xids.add(xid.code)
-                log.warning("A leased GPU had XID %d: %s.", xid.code, xid.message)
+                self._log(logging.WARNING, "A leased GPU had XID %d: %s.", xid.code, xid.message)
         lease.attributed, lease.faults, lease.held = grant.attributed, tuple(grant.faults), True
         if is_first_grant:
             self.publish(lease)
+
+    def _log_disconnect(self, error: GpuStatsError) -> None:
+        self._log(logging.WARNING, "Reconnecting a lease: %r", str(error))
+
+    def _log_loss(self, error: GpuStatsError) -> None:
+        message = "The lease is lost, so its memory may be granted to others: %r"
+        self._log(logging.ERROR, message, str(error))
+
+    def _log(self, level: int, message: str, *values: object) -> None:
+        """Log a record, without letting a handler that blocks keep the lease from a reclaim."""
+        self._log_thread.submit(lambda: log.log(level, message, *values)).wait(LOG_TIMEOUT_SECONDS)
 
 
 class GrantWaiter:
@@ -136,7 +194,7 @@ class GrantWaiter:
         deadline = self._grant_deadline if self._waiting else self._answer_deadline
         return None if deadline == math.inf else max(0, deadline - time.monotonic())
 
-    def handle(self, event: LeaseEvent) -> HeldLease | None:
+    def handle(self, event: LeaseEvent, session: LeaseSession) -> HeldLease | None:
         """Return the lease if the event is the grant, or None if the caller should keep waiting.
 
         An event that is an error is raised.
@@ -144,7 +202,7 @@ class GrantWaiter:
         if isinstance(event, GpuStatsError):
             raise event
         if isinstance(event, HeldLease):
-            return event
+            return event if session.accept(event) else None
         self._waiting = event
         if self._on_wait:
             self._on_wait(event)
@@ -157,11 +215,3 @@ class GrantWaiter:
         reasons = " ".join(verdict.message for verdict in self._waiting.verdicts if verdict.message)
         message = f"The lease was not granted in time. {reasons}"
         return GpuStatsError(message, StatusCode.RESOURCE_EXHAUSTED, Code.NO_ROOM.value)
-
-
-def _log_disconnect(error: GpuStatsError) -> None:
-    log.warning("Reconnecting a lease: %r", str(error))
-
-
-def _log_loss(error: GpuStatsError) -> None:
-    log.error("The lease is lost, so its memory may be granted to others: %r", str(error))

@@ -46,17 +46,19 @@ class LeaseThread(threading.Thread):
             self.join()
 
     def _call_once(self) -> GpuStatsError | None:
-        """Run one call, and return the error that ended it, or None if already cancelled."""
+        """Use one connection, and return the error that ended it, or None if already cancelled."""
         with self._endpoint.open_channel(grpc) as channel:
-            self._call = GpuStatsStub(channel).HoldLease(self._session.request)
+            calls: list[Any] = []  # A call that is garbage-collected would release its lease.
             try:
-                if self._cancelled.is_set():  # `cancel` ran before there was a call to cancel.
-                    return None
-                for response in self._call:
-                    self._session.handle_response(response)
+                while True:
+                    calls.append(GpuStatsStub(channel).HoldLease(self._session.next_request()))
+                    self._call = calls[-1]
+                    if self._cancelled.is_set():  # `cancel` ran before there was this call.
+                        return None
+                    if all(map(self._session.handle_response, self._call)):
+                        return stream_ended(self._endpoint.address)
             except grpc.RpcError as error:
                 return from_rpc_error(error, self._endpoint.address)
-        return stream_ended(self._endpoint.address)
 
 
 async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
@@ -68,12 +70,16 @@ async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
 
 
 async def _call_once(endpoint: Endpoint, session: LeaseSession) -> GpuStatsError:
-    """Run one call, and return the error that ended it."""
+    """Use one connection, and return the error that ended it."""
     async with endpoint.open_channel(grpc.aio) as channel:
-        call: Any = GpuStatsStub(channel).HoldLease(session.request)
+        calls: list[Any] = []  # A call that is garbage-collected would release its lease.
         try:
-            async for response in call:
-                session.handle_response(response)
+            while True:
+                calls.append(GpuStatsStub(channel).HoldLease(session.next_request()))
+                async for response in calls[-1]:
+                    if not session.handle_response(response):
+                        break
+                else:
+                    return stream_ended(endpoint.address)
         except grpc.RpcError as error:
             return from_rpc_error(error, endpoint.address)
-    return stream_ended(endpoint.address)
