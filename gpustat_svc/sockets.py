@@ -42,7 +42,7 @@ def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.soc
             if absent and (sockets or number < len(endpoints)):
                 continue
             raise
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
         port = listener.getsockname()[1]
         sockets.append(listener)
     return sockets

@@ -77,7 +77,7 @@ def extender(
             PemFiles(tls.ca, tls.cert, tls.key)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    logs.set_up(log_format)
+    click.get_current_context().with_resource(logs.to_stderr(log_format))
     allow_many_connections()
     gc.freeze()
     # Snapshots allocate many objects but create no cycles. With the default threshold they would

@@ -2,9 +2,14 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 
+from gpustat_svc.common import stderr
 from gpustat_svc.text import printable
+
+log = logging.getLogger(__name__)
 
 
 class _TextFormatter(logging.Formatter):
@@ -36,15 +41,33 @@ class _JsonFormatter(logging.Formatter):
 FORMATS = {"text": _TextFormatter, "json": _JsonFormatter}
 
 
-def set_up(log_format: str) -> None:
+class _StderrHandler(logging.Handler):
+    """Writes records without ever blocking, and says how many it had to drop."""
+
+    _reported_count = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        writer = stderr.writer()
+        if writer.write_line(self.format(record)) and writer.dropped_count > self._reported_count:
+            count = writer.dropped_count - self._reported_count
+            self._reported_count += count
+            log.warning("%d earlier log lines were dropped, because nothing read them.", count)
+
+
+@contextmanager
+def to_stderr(log_format: str) -> Iterator[None]:
     """Log this project's records from INFO up, and those of libraries from WARNING up."""
-    handler = logging.StreamHandler()
+    handler = _StderrHandler()
     handler.setFormatter(FORMATS[log_format]())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("aiohttp.server").addFilter(_is_server_error)
     for package in ("gpustat_svc", "gpustat_client"):
         logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        stderr.writer().flush()
 
 
 def _is_server_error(record: logging.LogRecord) -> bool:

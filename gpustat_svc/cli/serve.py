@@ -85,7 +85,7 @@ def serve(
         options.add_default_paths(node_settings)
     if no_state:
         node_settings["state_dir"] = None
-    logs.set_up(log_format)
+    click.get_current_context().with_resource(logs.to_stderr(log_format))
     allow_many_connections()
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.
     security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure)

@@ -24,11 +24,11 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-def holder_name(program: str | None = None) -> str:
+def holder_name(label: str | None = None) -> str:
     """Return a name to show for a lease, such as "alice: train.py (4121)".
 
-    The program's arguments are left out, because they may hold secrets.
+    The default label is this program's name, without its arguments, which may hold secrets.
     """
-    name = Path(program or sys.argv[0]).name[:MAX_NAME_LENGTH]
+    name = (label or Path(sys.argv[0]).name)[:MAX_NAME_LENGTH]
     name = "python" if name in ("", "-", "-c") else name
     return valid_unicode(f"{user_name()}: {name} ({os.getpid()})")

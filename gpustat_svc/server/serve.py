@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection
 import gpustat_svc
 from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
+from gpustat_svc.server import descriptors
 from gpustat_svc.server.handlers import SERVICE, GpuStatsService
 from gpustat_svc.server.listeners import HttpListener, listening
 from gpustat_svc.server.security import ListenerSecurity
@@ -38,6 +39,9 @@ GRPC_OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+    # These free the descriptor of a peer that never speaks, or has no calls. Channels reconnect.
+    "grpc.server_handshake_timeout_ms": 10_000,
+    "grpc.max_connection_idle_ms": 30_000,
 }
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
@@ -49,7 +53,9 @@ async def serve(
     node: Node, addresses: Sequence[Address], http: Address | None, security: ListenerSecurity
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be bound."""
-    server = grpc.aio.server(options=list(GRPC_OPTIONS.items()))
+    limits = descriptors.connection_limits(with_http=http is not None)
+    options = GRPC_OPTIONS | {"grpc.max_allowed_incoming_connections": limits.grpc}
+    server = grpc.aio.server(options=list(options.items()))
     with (
         anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
         listening(server, addresses, http, security) as (bound, http_listener),
@@ -59,10 +65,11 @@ async def serve(
         async with anyio.create_task_group() as tasks:
             node.pipeline.subscribe(_readiness_listener(checks, tasks))
             tasks.start_soon(node.run)
+            tasks.start_soon(descriptors.warn_when_full, limits)
             try:
                 await server.start()
                 if http_listener:
-                    await tasks.start(_serve_http, node, http_listener)
+                    await tasks.start(_serve_http, node, http_listener, limits.http)
                     log.info("HTTP is served on %s.", _describe([http_listener.address], security))
                 version = gpustat_svc.__version__
                 log.info("gpustat-svc %s is listening on %s.", version, _describe(bound, security))
@@ -102,11 +109,13 @@ def _readiness_listener(
     return listen
 
 
-async def _serve_http(node: Node, listener: HttpListener, task_status: TaskStatus[None]) -> None:
+async def _serve_http(
+    node: Node, listener: HttpListener, max_connections: int, task_status: TaskStatus[None]
+) -> None:
     # aiohttp is slow to import, so only a server with --http loads it.
     from gpustat_svc.server.http.app import serving
 
-    async with serving(node, listener):
+    async with serving(node, listener, max_connections):
         task_status.started()
         await anyio.sleep_forever()
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 from gpustat_svc.server import listeners, serve
+from gpustat_svc.server.http import connections
 from gpustat_svc.telemetry import publication
 
 
@@ -24,3 +25,9 @@ def forbid_tcp_bind():
 
 def remove_memfd_create():
     vars(os).pop("memfd_create", None)
+
+
+def shorten_idle_timeouts():
+    connections.IDLE_TIMEOUT_SECONDS = 1
+    for timer in ("server_handshake_timeout_ms", "max_connection_idle_ms"):
+        serve.GRPC_OPTIONS[f"grpc.{timer}"] //= 10

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from gpustat_svc.node.node import Node
 from gpustat_svc.server.http import metrics, statistics
+from gpustat_svc.server.http.connections import HttpConnections
 from gpustat_svc.server.listeners import HttpListener
 from gpustat_svc.telemetry.publication import Publication
 
@@ -20,10 +21,16 @@ STOP_GRACE_SECONDS = 0.25
 
 
 @asynccontextmanager
-async def serving(node: Node, listener: HttpListener) -> AsyncIterator[None]:
+async def serving(node: Node, listener: HttpListener, max_connections: int) -> AsyncIterator[None]:
     """Serve HTTP for as long as the block runs."""
-    routes = _Routes(node, listener)
-    app = web.Application(middlewares=[_errors_as_json])
+    routes, connections = _Routes(node, listener), HttpConnections(max_connections)
+
+    @web.middleware
+    async def note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+        connections.note_request(request.protocol)
+        return await handler(request)
+
+    app = web.Application(middlewares=[note_request, _errors_as_json])
     app.router.add_get("/metrics", routes.metrics)
     app.router.add_get("/gpu/stats", partial(routes.readings, statistics.stats))
     app.router.add_get("/gpu/count", partial(routes.readings, statistics.count))
@@ -33,9 +40,12 @@ async def serving(node: Node, listener: HttpListener) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE_SECONDS)
     await runner.setup()
     try:
-        for socket in listener.sockets:
-            await web.SockSite(runner, socket, ssl_context=listener.tls).start()
-        yield
+        assert runner.server
+        async with anyio.create_task_group() as tasks:
+            for socket in listener.sockets:
+                tasks.start_soon(connections.accept, socket, runner.server, listener.tls)
+            yield
+            tasks.cancel_scope.cancel()
     finally:
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
@@ -52,7 +62,8 @@ class _Routes:
         publication = await self._node.pipeline.get()
         if not self._rendered or self._rendered[0] is not publication:
             self._rendered = publication, metrics.render(publication, self._node.pipeline.previous)
-        body = self._rendered[1] + metrics.render_age(time.monotonic() - publication.started_at)
+        age = time.monotonic() - publication.started_at
+        body = self._rendered[1] + metrics.render_changing(age)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def readings(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import gpustat_svc
+from gpustat_svc.common import stderr
 from gpustat_svc.model.devices import memory_groups, mig_instance_ids
 from gpustat_svc.server.http import dcgm
 from gpustat_svc.server.http.exposition import Exposition, Labels, MetricDesc
@@ -18,6 +19,11 @@ _INFO = MetricDesc("gpustat_info", "The server's version, and whether the node i
 _DRIVER_UP = MetricDesc("gpustat_driver_up", "1 if the driver can be read.")
 _DRIVER_ERROR = MetricDesc("gpustat_driver_error", "1 for the cause of a driver outage.")
 _AGE = MetricDesc("gpustat_sample_age_seconds", "Time since these readings began.")
+_LOG_DROPPED = MetricDesc(
+    "gpustat_log_lines_dropped_total",
+    "Log lines dropped because nothing read them.",
+    "counter",
+)
 _WAITERS = MetricDesc("gpustat_lease_waiters", "Callers that are waiting for a lease.")
 _HEALTH = MetricDesc("gpustat_gpu_health", "1 for the GPU's health state, and 0 for the others.")
 _CONDITION = MetricDesc("gpustat_gpu_condition", "1 for each active health condition of the GPU.")
@@ -33,7 +39,7 @@ _TENANT_USED = MetricDesc("gpustat_tenant_used_bytes", "Memory that a pod or a S
 
 
 def render(publication: Publication, previous: Publication | None) -> bytes:
-    """Return all metrics but the sample age. `previous` is the reading before, for rates."""
+    """Return the metrics of a snapshot. `previous` is the reading before, for rates."""
     out = Exposition()
     dcgm.add_metrics(out, publication, previous)
     _add_node(out, publication.header)
@@ -50,10 +56,11 @@ def render(publication: Publication, previous: Publication | None) -> bytes:
     return out.render()
 
 
-def render_age(seconds: float) -> bytes:
-    """Return the sample age, the only metric that differs between scrapes of the same snapshot."""
+def render_changing(age_seconds: float) -> bytes:
+    """Return the metrics that differ between scrapes of the same snapshot."""
     out = Exposition()
-    out.add(_AGE, {}, round(seconds, 3))
+    out.add(_AGE, {}, round(age_seconds, 3))
+    out.add(_LOG_DROPPED, {}, stderr.writer().dropped_count)
     return out.render()
 
 
@@ -92,7 +99,7 @@ def _add_sharing(out: Exposition, sharing: Sharing, labels: Labels) -> None:
     # Leases are summed, because callers choose holder names and a label would have no bound.
     leases = [tenant for tenant in sharing.tenants if tenant.lease_holder]
     overruns = (t.used_bytes - t.leased_bytes for t in leases if t.leased_bytes)
-    out.add(_LEASES, labels, len(leases))
+    out.add(_LEASES, labels, sum(tenant.omitted_lease_count or 1 for tenant in leases))
     out.add(_LEASED, labels, sum(tenant.leased_bytes for tenant in leases))
     out.add(_OVERRUN, labels, sum(max(0, overrun) for overrun in overruns))
     _add_workloads(out, sharing.tenants, labels)
