@@ -1,5 +1,6 @@
 """The entry point, which turns each expected error into one line and an exit status."""
 
+import os
 import sys
 from typing import NoReturn
 
@@ -13,7 +14,7 @@ from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
 from gpustat_svc.cli.maintenance import clear_faults, cordon, uncordon
-from gpustat_svc.cli.query import config, events, show, watch
+from gpustat_svc.cli.query import config, events, queue, show, watch
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
 from gpustat_svc.errors import StartError
@@ -22,7 +23,7 @@ from gpustat_svc.errors import StartError
 @click.group(
     commands=[
         *(serve, extender),
-        *(show, watch, events, config, fit, run),
+        *(show, watch, events, config, fit, run, queue),
         *(doctor, inject, cordon, uncordon, clear_faults),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -38,6 +39,7 @@ def cli() -> None:
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
+    _fill_standard_descriptors()
     try:
         sys.exit(cli.main(prog_name="gpustat-svc", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -55,6 +57,17 @@ def main() -> None:
         _fail(str(error), error.status)
     except click.Abort:
         sys.exit(output.EXIT_INTERRUPTED)
+
+
+def _fill_standard_descriptors() -> None:
+    """Open /dev/null as any of stdin, stdout and stderr that is closed.
+
+    Otherwise a socket would get that number, and libuv aborts when it closes one below 3:
+    https://github.com/libuv/libuv/blob/v1.x/src/unix/core.c
+    """
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
 
 
 def _fail(message: str, status: int) -> NoReturn:

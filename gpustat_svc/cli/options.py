@@ -90,6 +90,13 @@ filter_options = _combine(
         help="Only GPUs with at most this utilization.",
     ),
     click.option("--healthy", "healthy_only", is_flag=True, help="Only healthy GPUs."),
+    click.option(
+        "--model",
+        type=values.words,
+        callback=lambda _context, _option, text: text or "",
+        metavar="TEXT",
+        help="Only GPUs whose name contains this, such as h100.",
+    ),
 )
 demand_options = _combine(
     click.option(
@@ -141,6 +148,13 @@ node_options = _combine(
     file_setting(
         "--device-plugin-config",
         "The device plugin's config file, its ConfigMap (a manifest or a mount), or Helm values.",
+    ),
+    setting(
+        "--ignore-pod",
+        type=values.pod_pattern,
+        multiple=True,
+        metavar="PATTERN",
+        help="Monitoring pods whose DRA claims hold no GPU, such as ops/agent-*. Repeatable.",
     ),
     setting("--device-plugin-config-key", metavar="KEY", help="Which named plugin config to use."),
     file_setting(

@@ -27,10 +27,20 @@ class CommandError(Exception):
         self.status = status
 
 
+def notice(message: str) -> str:
+    """Return a message as one line for stderr, with the program's name first."""
+    return f"gpustat-svc: {printable(message)}"
+
+
 def print_notice(message: str) -> None:
-    """Print one line on stderr, with the program's name first. A failed write is ignored."""
+    """Print a `notice`. A failed write is ignored."""
     with suppress(OSError):
-        click.echo(f"gpustat-svc: {printable(message)}", err=True)
+        click.echo(notice(message), err=True)
+
+
+def with_options(message: str) -> str:
+    """Return a message from the API with the command's option in place of the request's field."""
+    return message.replace("demand.allow_mig", "--allow-mig")
 
 
 def format_error(error: GpuStatsError) -> str:

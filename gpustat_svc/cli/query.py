@@ -1,4 +1,4 @@
-"""The commands that query a server: `show`, `watch`, `events` and `config`."""
+"""The commands that query a server: `show`, `watch`, `queue`, `events` and `config`."""
 
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -71,9 +71,25 @@ def watch(client: Client, interval: float | None, as_json: bool, **selection: An
 
 @click.command()
 @client_options
+@json_option
+def queue(client: Client, as_json: bool) -> None:
+    """Print who holds leases and who is waiting for one, with their sizes and ages."""
+    fields = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devices.sharing")
+    snapshot = client.snapshot(fields=fields)
+    if as_json:
+        print_json(GetSnapshotResponse(snapshot=snapshot))
+    else:
+        from gpustat_svc.cli.render.screen import print_view
+        from gpustat_svc.cli.render.tenants import queue_view
+
+        print_view(queue_view(snapshot))
+
+
+@click.command()
+@client_options
 @click.option(
     "--since",
-    type=values.age,
+    type=values.time_span,
     default="24h",
     show_default=True,
     metavar="DURATION",

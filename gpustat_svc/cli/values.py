@@ -15,7 +15,7 @@ from gpustat_svc.text import quoted, valid_unicode
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE_SECONDS = 600.0
-MAX_AGE_SECONDS = 366 * 86400
+MAX_SPAN_SECONDS = 366 * 86400
 MAX_SIZE_BYTES = (1 << 63) - 1
 
 _QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
@@ -45,9 +45,9 @@ def grace(text: str) -> float:
     return _duration(text, 0, MAX_GRACE_SECONDS)
 
 
-def age(text: str) -> float:
-    """Return the seconds in a time that has passed, such as 12h."""
-    return _duration(text, 0.001, MAX_AGE_SECONDS)
+def time_span(text: str) -> float:
+    """Return the seconds in a duration of up to a year, such as 12h."""
+    return _duration(text, 0.001, MAX_SPAN_SECONDS)
 
 
 def _duration(text: str, minimum: float, maximum: float) -> float:
@@ -91,6 +91,19 @@ def devices(text: str) -> list[str]:
 def flatten(_context: click.Context, _parameter: click.Parameter, lists: Any) -> list[str]:
     """Return all entries of an option that is repeated and takes a list each time."""
     return [entry for entries in lists for entry in entries]
+
+
+def words(text: str) -> str:
+    """Return a text that is not blank, as an unset shell variable would be."""
+    if not text.strip():
+        raise ValueError("It is empty.")
+    return valid_unicode(text.strip())
+
+
+def pod_pattern(text: str) -> str:
+    if not re.fullmatch(r"[^/\s]+/[^/\s]+", text):
+        raise ValueError(f"{quoted(text)} is not NAMESPACE/NAME, such as ops/agent-*.")
+    return text
 
 
 def xids(text: str) -> tuple[int, ...]:

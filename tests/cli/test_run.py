@@ -5,11 +5,13 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.double.machine import GIB, Machine, Mig, uuid_of
-from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, refused, run
+from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, is_alive, refused, run
 from tests.launcher import COMMAND
 
 PRINT_DEVICES = "echo $CUDA_VISIBLE_DEVICES"
@@ -184,3 +186,66 @@ def test_run_refuses_a_server_on_another_host(machine, serve):
     (directory := machine.directory / "proc/sys/kernel/random").mkdir(parents=True)
     (directory / "boot_id").write_text("of-another-host\n")
     assert "another host" in refused("run", "--server", serve().address, "true", status=125)
+
+
+def test_a_stop_signal_reaches_descendants_even_if_their_parent_has_exited(launch):
+    script = "(sleep 600 & echo $!); sleep 600 & echo $!; wait"
+    process = launch("sh", "-c", script)
+    jobs = [psutil.Process(int(process.stdout.readline())) for _ in range(2)]
+    process.terminate()
+    assert (process.wait(TIMEOUT_SECONDS), process.stderr.read()) == (128 + signal.SIGTERM, "")
+    assert not any(map(is_alive, jobs))
+
+
+def test_a_process_that_outlives_the_command_is_named(launch):
+    process = launch("sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!")
+    output, errors = process.communicate(timeout=TIMEOUT_SECONDS)
+    os.kill(pid := int(output), signal.SIGKILL)
+    assert process.returncode == 0
+    assert errors.endswith(
+        f"the lease has ended, but these are still running: sleep (PID {pid}).\n"
+    )
+
+
+def test_a_job_can_have_a_name_and_a_limit_on_its_wait(idle_machine, server, launch):
+    variables = {"GPUSTAT_SERVER": server.address, **idle_machine.environment}
+    with server.client.lease(gpu_count=4):
+        launch("--name", "runs/lr=0.1", "true")
+        (waiter,) = eventually(lambda: server.fresh().waiters)
+        assert ": runs/lr=0.1 (" in waiter.holder
+        result = run("run", "--wait-timeout", "500ms", "true", **variables)
+        assert result.returncode == 125
+        assert "NO_ROOM: The lease was not granted in time" in result.stderr.splitlines()[-1]
+    for options, words in [
+        (["--wait-timeout", "1s", "--no-wait"], "either"),
+        (["--wait-timeout", "soon"], "not a duration"),
+        (["--name", "x" * 101], "limit of 100"),
+    ]:
+        assert words in refused("run", *options, "true", status=125, **variables)
+
+
+def test_on_a_terminal_run_says_which_gpus_it_got(idle_machine, server):
+    screen, terminal = pty.openpty()
+    command = [COMMAND, "run", "--server", server.address, "--devices", "2", "true"]
+    subprocess.run(
+        command, env=environment(**idle_machine.environment), stderr=terminal, check=True
+    )
+    assert os.read(screen, 200) == b"gpustat-svc: running on GPU 2 (NVIDIA H100 80GB HBM3).\r\n"
+    os.close(screen), os.close(terminal)
+
+
+def test_the_manuals_sweep_runs_each_job_on_a_gpu_of_its_own(idle_machine, server, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/sharing.md").read_text()
+    script = manual.partition("### A sweep")[2].split("```")[1].removeprefix("sh")
+    (tmp_path / "train.py").write_text(
+        "import os, time\n"
+        "os.mkdir(name := os.environ['CUDA_VISIBLE_DEVICES']); time.sleep(0.3); os.rmdir(name)\n"
+        "print('done')"
+    )
+    variables = environment(GPUSTAT_SERVER=server.address, **idle_machine.environment)
+    variables |= {
+        "PATH": f"{Path(COMMAND).parent}:{variables['PATH']}",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+    }
+    output = subprocess.check_output(["sh", "-c", script], env=variables, cwd=tmp_path, text=True)
+    assert output.count("done") == 4

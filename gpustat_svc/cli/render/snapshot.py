@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import NamedTuple
 
 from rich.console import Console, ConsoleOptions, Group, RenderResult
@@ -12,7 +11,7 @@ from rich.text import Text
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
 from gpustat_svc.cli.render.tenants import tenant_table, waiter_table, workload_name
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Sharing, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
 History = Mapping[int, Sequence[int | None]]
@@ -38,6 +37,7 @@ class _Row(NamedTuple):
     health: Text
     memory: Memory
     metrics: list[Text]
+    lease: Text
     history: Sequence[int | None] = ()
 
 
@@ -68,17 +68,24 @@ class SnapshotView:
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
         rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu, self.history or {})]
         with_history = self.history is not None
+        # The column for leases appears only while there are any.
+        if lease_width := max(row.lease.cell_len for row in rows):
+            width -= COLUMN_GAP + lease_width
         name_width, bar_width, history_width = _flexible_widths(width, rows, with_history)
         table = cells.table("GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>", "Power>")
         table.columns[1].max_width = name_width
         table.columns[1].overflow = "crop" if ascii_only else "ellipsis"
         for column in table.columns:
             column.min_width = MIN_COLUMN_WIDTHS.get(str(column.header))
+        if lease_width:
+            table.add_column("Lease", no_wrap=True)
         if history_width:
             table.add_column("History", no_wrap=True, width=history_width, justify="right")
         for row in rows:
             bar = cells.memory_bar(row.memory, bar_width, ascii_only=ascii_only)
             line = [row.label, row.name, row.health, bar, *row.metrics]
+            if lease_width:
+                line.append(row.lease)
             if history_width and row.history:
                 line.append(cells.sparkline(row.history[-history_width:], ascii_only=ascii_only))
             table.add_row(*line)
@@ -92,7 +99,7 @@ def _flexible_widths(width: int, rows: Sequence[_Row], with_history: bool) -> tu
     drops the history (width 0) before it cuts any number.
     """
     remaining = width - COLUMN_GAP
-    columns = zip_longest(*((r.label, r.health, *r.metrics) for r in rows), fillvalue=Text())
+    columns = zip(*((r.label, r.health, *r.metrics) for r in rows), strict=True)
     for minimum, column in zip(MIN_COLUMN_WIDTHS.values(), columns, strict=True):
         remaining -= COLUMN_GAP + max(minimum, *(cell.cell_len for cell in column))
     bar, history = MIN_BAR_WIDTH, 0
@@ -114,10 +121,19 @@ def _rows(gpu: Gpu, history: History) -> Iterator[_Row]:
     temperature = field(gpu.thermal, "gpu_celsius", "{}C")
     metrics = [cells.memory_usage(gpu.memory), utilization, temperature, _power(gpu)]
     health = cells.health(gpu.health.state)
-    yield _Row(text(gpu.index), name, health, gpu.memory, metrics, list(history.get(gpu.index, ())))
+    percents = list(history.get(gpu.index, ()))
+    yield _Row(text(gpu.index), name, health, gpu.memory, metrics, _lease(gpu.sharing), percents)
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
-        yield _Row(Text(), name, Text(), device.memory, [cells.memory_usage(device.memory)])
+        metrics = [cells.memory_usage(device.memory), Text(), Text(), Text()]
+        yield _Row(Text(), name, Text(), device.memory, metrics, _lease(device.sharing))
+
+
+def _lease(sharing: Sharing) -> Text:
+    """Return "leased", or else "held back" if the device is kept for a waiter, or nothing."""
+    if any(tenant.lease_holder for tenant in sharing.tenants):
+        return text("leased", "cyan")
+    return text("held back" if sharing.held_back else "", "yellow")
 
 
 def _heading(snapshot: Snapshot) -> Text:
@@ -128,6 +144,8 @@ def _heading(snapshot: Snapshot) -> Text:
     parts.append(text(f"driver {snapshot.driver_version or cells.UNKNOWN}"))
     parts.append(text(f"CUDA {snapshot.cuda_version or cells.UNKNOWN}"))
     parts.append(text(cells.local_time(snapshot.sample_time)))
+    if snapshot.recovering:
+        parts.append(text("waiting for lease holders", "yellow"))
     if snapshot.filtering_active:
         parts.append(text("filtered by CUDA_VISIBLE_DEVICES", "dim"))
     return Text("  ").join(parts)

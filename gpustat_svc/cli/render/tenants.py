@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from google.protobuf.timestamp_pb2 import Timestamp
+from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
@@ -34,13 +36,32 @@ def waiter_table(snapshot: Snapshot) -> Table:
     """Return a table of the first requests in the lease queue, and the number of the others."""
     table = cells.table("Queue>", "GPUs>", "Memory>", "Waited>", "Waiter")
     for position, waiter in enumerate(snapshot.waiters, start=1):
-        seconds = max(0, snapshot.sample_time.seconds - waiter.start_time.seconds)
-        waited = f"{seconds // 60}:{seconds % 60:02}"
+        waited = _age(snapshot, waiter.start_time)
         memory = format_mib(waiter.memory_bytes) if waiter.memory_bytes else "whole"
         table.add_row(*map(text, (position, waiter.gpu_count, memory, waited, waiter.holder)))
     if snapshot.waiters and (more := snapshot.waiter_count - len(snapshot.waiters)) > 0:
         table.add_row("", "", "", "", text(f"and {more:,} more", "dim"))
     return table
+
+
+def queue_view(snapshot: Snapshot) -> Group:
+    """Return a table of the held leases, oldest first, and one of the waiters."""
+    # A lease on several devices is a tenant of each, with the same holder and time.
+    leases: dict[tuple[int, str], tuple[Tenant, list[str]]] = {}
+    for label, sharing in _sharing_by_device(snapshot):
+        for tenant in (tenant for tenant in sharing.tenants if tenant.lease_holder):
+            key = (tenant.start_time.ToNanoseconds() or 1 << 63, tenant.lease_holder)
+            leases.setdefault(key, (tenant, []))[1].append(label.plain)
+    holders = cells.table("GPUs", "Memory>", "Held>", "Holder")
+    for _key, (tenant, labels) in sorted(leases.items(), key=lambda entry: entry[0]):
+        age = _age(snapshot, tenant.start_time) if tenant.HasField("start_time") else cells.UNKNOWN
+        holders.add_row(text(",".join(labels)), _leased(tenant), age, text(tenant.lease_holder))
+    waiters = waiter_table(snapshot)
+    return Group(
+        holders if holders.row_count else text("No lease is held."),
+        Text(),
+        waiters if waiters.row_count else text("Nobody is waiting."),
+    )
 
 
 def workload_name(workload: Workload) -> str:
@@ -58,6 +79,13 @@ def _sharing_by_device(snapshot: Snapshot) -> Iterator[tuple[Text, Sharing]]:
         yield text(gpu.index), gpu.sharing
         for device in gpu.mig_devices:
             yield text(f"{gpu.index} {device.profile or 'MIG'}"), device.sharing
+
+
+def _age(snapshot: Snapshot, start_time: Timestamp) -> str:
+    """Return a time such as 4:05, or 3:04:05 if it is an hour or more."""
+    minutes, seconds = divmod(max(0, snapshot.sample_time.seconds - start_time.seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
 def _replicas(sharing: Sharing) -> Text:

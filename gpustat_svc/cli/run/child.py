@@ -7,17 +7,21 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gpustat_svc.cli.output import CommandError
+from gpustat_svc.cli.run import descendants
 from gpustat_svc.text import quoted
 
 # These are the exit statuses that shells use.
 EXIT_CANNOT_RUN = 126
 EXIT_NOT_FOUND = 127
 EXIT_SIGNAL_BASE = 128
+# The lease is kept this long for descendants that outlive the command, or longer after a signal.
+EXIT_SECONDS, STOP_SECONDS = 0.3, 5.0
 
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT)
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM, signal.SIGXCPU, signal.SIGPWR)
@@ -36,6 +40,8 @@ class ChildProcess:
         self._exited = False
         self._lock = threading.Lock()  # Guards the two fields above.
         self._interrupted = threading.Event()
+        self._was_told_to_stop = False
+        self._earlier_children: Collection[int] = ()  # A shell can leave us some, as for >(tee).
         self._original_mask: set[int | signal.Signals] = set()
         name = command[0]
         if not shutil.which(name):
@@ -62,6 +68,8 @@ class ChildProcess:
     def run(self, variables: Mapping[str, str]) -> int:
         """Run the command with these variables added, and return its status as a shell would."""
         environment = _original_environment() | {**variables}
+        self._earlier_children = descendants.living()
+        descendants.adopt_orphans()
         try:
             # This uses posix_spawn because forking while gRPC's threads run can deadlock:
             # https://github.com/grpc/grpc/blob/master/doc/fork_support.md
@@ -77,11 +85,22 @@ class ChildProcess:
             status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
             raise self._error(error.strerror, status) from None
         # Forwarding must stop before the child is reaped, because its PID can then be reused.
-        os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOWAIT)
+        while (
+            ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        ) and ended.si_pid != self._pid:
+            os.waitpid(ended.si_pid, 0)  # This was an orphan.
         with self._lock:
             self._exited = True
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return status if status >= 0 else EXIT_SIGNAL_BASE - status
+
+    def survivors(self) -> dict[int, str]:
+        """Return the processes that the command has left behind, once they had time to exit too."""
+        is_stopping = self._was_told_to_stop or self._interrupted.is_set()
+        deadline = time.monotonic() + (STOP_SECONDS if is_stopping else EXIT_SECONDS)
+        while (left := descendants.living(self._earlier_children)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return left
 
     def reraise_interrupt(self, status: int) -> None:
         """Kill this process with SIGINT if the exit status is the result of Ctrl-C.
@@ -103,12 +122,23 @@ class ChildProcess:
             from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in _KEYBOARD_SIGNALS
             if from_keyboard and info.si_signo == signal.SIGINT:
                 self._interrupted.set()
-            with self._lock, suppress(PermissionError):
+            with self._lock:
                 if not self._pid:
                     self.reraise_interrupt(EXIT_SIGNAL_BASE + info.si_signo)
                     os._exit(EXIT_SIGNAL_BASE + info.si_signo)
-                if not from_keyboard and not self._exited:
-                    os.kill(self._pid, info.si_signo)
+                if not from_keyboard:
+                    self._send(info.si_signo)
+
+    def _send(self, number: int) -> None:
+        """Send a signal to the command, and to its descendants too if it asks them to stop."""
+        pids = set() if self._exited else {self._pid}
+        # Other signals mean what each program says, and would kill one that does not expect them.
+        if number in (*_KEYBOARD_SIGNALS, signal.SIGHUP, signal.SIGTERM):
+            self._was_told_to_stop = True
+            pids.update(descendants.living(self._earlier_children))
+        for pid in pids:
+            with suppress(PermissionError, ProcessLookupError):
+                os.kill(pid, number)
 
     def _error(self, reason: str | None, status: int) -> CommandError:
         return CommandError(f"Cannot run {quoted(self._command[0])}: {reason}.", status)

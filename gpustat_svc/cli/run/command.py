@@ -5,16 +5,18 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
 
 from gpustat_client import Client, GpuStatsError
+from gpustat_svc.cli import values
 from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import client_options, demand_options, filter_options
-from gpustat_svc.cli.output import CommandError, format_error, print_notice
+from gpustat_svc.cli.output import CommandError, format_error, notice, print_notice, with_options
 from gpustat_svc.cli.run import allowed_devices
-from gpustat_svc.common import identity, proc
+from gpustat_svc.common import identity, proc, stderr
 from gpustat_svc.errors import Code
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.capacity_pb2 import Waiting
@@ -42,8 +44,27 @@ class _RunCommand(click.Command):
 @filter_options
 @demand_options
 @click.option("--no-wait", is_flag=True, help="Fail instead of waiting if the demand does not fit.")
+@click.option(
+    "--wait-timeout",
+    type=values.time_span,
+    metavar="DURATION",
+    help="Fail if there is no room within this time, such as 30m.",
+)
+@click.option(
+    "--name",
+    type=values.words,
+    metavar="TEXT",
+    help="What `queue` and `show` call this job.  [default: the command's name]",
+)
 @click.argument("command", nargs=-1, required=True)
-def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) -> None:
+def run(
+    client: Client,
+    no_wait: bool,
+    wait_timeout: float | None,
+    name: str | None,
+    command: tuple[str, ...],
+    **demand: Any,
+) -> None:
     """Wait for a lease, and run COMMAND with CUDA_VISIBLE_DEVICES set to the leased GPUs.
 
     The exit status is the command's, or 125 if `run` fails, 126 if the command cannot be run and
@@ -51,6 +72,12 @@ def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) 
     """
     if sys.platform != "linux":
         raise click.UsageError("`run` works only on Linux, on the same host as the server.")
+    if no_wait and wait_timeout:
+        raise click.UsageError("Give either --no-wait or --wait-timeout.")
+    if name and len(name) > identity.MAX_NAME_LENGTH:
+        raise click.UsageError(
+            f"--name is over the limit of {identity.MAX_NAME_LENGTH} characters."
+        )
     from gpustat_svc.cli.run.child import ChildProcess  # This import works only on Linux.
 
     child = ChildProcess(command)
@@ -71,11 +98,37 @@ def run(client: Client, no_wait: bool, command: tuple[str, ...], **demand: Any) 
         # A server that has just started would refuse the lease even if its GPUs are free.
         find_fit_after_grace(client, **demand)
     logging.getLogger("gpustat_client").addHandler(_NoticeHandler())
-    holder, progress = identity.holder_name(command[0]), _QueueProgress()
-    with client.lease(**demand, holder=holder, wait=not no_wait, on_wait=progress.show) as lease:
-        status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
+    labels = _device_labels(client) if os.isatty(2) else None
+    holder, wait = identity.holder_name(name or Path(command[0]).name), wait_timeout or not no_wait
+    try:
+        with client.lease(
+            **demand, holder=holder, wait=wait, on_wait=_QueueProgress().show
+        ) as lease:
+            if labels is not None:
+                _notify(f"running on {', '.join(labels.get(uuid, uuid) for uuid in lease.uuids)}.")
+            stderr.writer().flush()  # Our lines should come before the command's own.
+            status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
+            if survivors := child.survivors():
+                names = short_list(f"{program} (PID {pid})" for pid, program in survivors.items())
+                _notify(f"warning: the lease has ended, but these are still running: {names}.")
+    finally:
+        stderr.writer().flush()
     child.reraise_interrupt(status)
     raise click.exceptions.Exit(status)
+
+
+def _device_labels(client: Client) -> dict[str, str]:
+    """Return words such as "GPU 3 (NVIDIA H100)" for each device, by UUID."""
+    labels = {}
+    for gpu in client.snapshot(fields=["name", "mig_devices"]).gpus:
+        labels[gpu.uuid] = f"GPU {gpu.index} ({gpu.name or gpu.uuid})"
+        labels |= {d.uuid: f"GPU {gpu.index} (MIG {d.profile or d.uuid})" for d in gpu.mig_devices}
+    return labels
+
+
+def _notify(message: str) -> None:
+    """Print a notice without waiting for stderr, which must not hold up the lease."""
+    stderr.writer().write_line(notice(with_options(message)))
 
 
 class _QueueProgress:
@@ -88,7 +141,7 @@ class _QueueProgress:
         if state != self._last_state:
             self._last_state = state
             reasons = short_list(v.message.rstrip(".") for v in waiting.verdicts if not v.fits)
-            print_notice(f"waiting, number {waiting.position} in the queue. {reasons}.")
+            _notify(f"waiting, number {waiting.position} in the queue. {reasons}.")
 
 
 class _NoticeHandler(logging.Handler):
@@ -98,7 +151,7 @@ class _NoticeHandler(logging.Handler):
     """
 
     def emit(self, record: logging.LogRecord) -> None:
-        print_notice(record.getMessage())
+        _notify(record.getMessage())
 
 
 @contextmanager
@@ -109,7 +162,7 @@ def _errors_as_run_failure() -> Iterator[None]:
     except click.ClickException as error:
         raise CommandError(error.format_message(), EXIT_RUN_FAILED) from error
     except GpuStatsError as error:
-        message = format_error(error)
+        message = with_options(format_error(error))
         if error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ:
             message += " Only the GPUs in CUDA_VISIBLE_DEVICES were considered."
         raise CommandError(message, EXIT_RUN_FAILED) from error
