@@ -58,7 +58,7 @@ class History:
 
     def boot(self):
         self.leases = Leases(GRACE, lambda: None, lambda: self.now)
-        self.leases.start_grace_period()
+        self.leases.grace.start()
         self.grace_ends = self.now + GRACE
 
     def call_server(self, caller, **details):
@@ -170,7 +170,9 @@ class History:
         leased = [tenant.leased_bytes for tenant in sharing.tenants if tenant.lease_holder]
         assert sorted(leased) == sorted(caller.size for caller in holders)
         room = max(0, USABLE[gpu.uuid] - self.charge(gpu.uuid, holders))
-        assert sharing.available_bytes == (0 if gpu.uuid in self.lost else room)
+        assert sharing.available_bytes == (
+            0 if gpu.uuid in self.lost or sharing.held_back else room
+        )
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,6 +1,8 @@
 """Leases through real calls: grants, the queue, owners and restarts."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -9,10 +11,14 @@ from contextlib import ExitStack
 
 import pytest
 
+from gpustat_svc.capacity import listing
 from gpustat_svc.common import identity
+from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest
+from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from gpustat_svc.v1.snapshot_pb2 import Tenant
 from tests.capacity.holders import Holders, ending_of, grant_of
-from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, uuid_of
-from tests.harness import eventually, run
+from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, numbered_gpu, uuid_of
+from tests.harness import HTTP, channel_to, eventually, fetch, run
 from tests.sharing.pods import UID, run_pod
 
 NO_ROOM = ("RESOURCE_EXHAUSTED", "NO_ROOM")
@@ -320,3 +326,71 @@ def test_leases_count_as_streams_and_bad_requests_are_named(start):
         assert holders.refused(GIB, **bad) == ("INVALID_ARGUMENT", "BAD_REQUEST")
     holders.granted(GIB)
     assert holders.refused(GIB) == ("RESOURCE_EXHAUSTED", "TOO_MANY_STREAMS")
+
+
+def test_a_waiter_holds_gpus_back_from_leases_but_not_for_an_unleased_process(machine, start):
+    machine.add_process(machine.gpus[0], "notebook")
+    server, holders = start(4)
+    eventually(lambda: server.fresh().gpus[0].processes[0].name)
+    large = holders.waiting(gpu_count=4, holder="large")
+    assert (
+        "in use by a process of 1000, notebook (PID 5000000)" in large.waiting.verdicts[0].message
+    )
+    holders.granted(filter=ON_1, holder="small")
+    assert [gpu.sharing.idle for gpu in server.fresh().gpus] == [False, False, True, True]
+
+    machine.gpus[0].processes.clear()
+    machine.save()
+    sharing = server.fresh().gpus[2].sharing
+    assert (sharing.held_back, sharing.idle, sharing.available_bytes) == (True, False, 0)
+    assert holders.refused(wait=False) == NO_ROOM
+    table = run("show", "--server", server.address).stdout.splitlines()[2:7]
+    marks = [line.rpartition("  ")[2] for line in table]
+    assert marks == ["Lease", "held back", "leased", "held back", "held back"]
+
+
+def test_queue_lists_holders_and_waiters(start):
+    server, holders = start(2)
+    command = ("queue", "--server", server.address)
+    assert run(*command).stdout == "No lease is held.\n\nNobody is waiting.\n"
+    holders.granted(8 * GIB, gpu_count=2, holder="train")
+    holders.granted(GIB, filter=ON_1, holder="train")
+    holders.waiting(gpu_count=2, holder="sweep \x1b[2J")
+    lines = [re.sub(r"0:\d\d", "AGE", line).split() for line in run(*command).stdout.splitlines()]
+    assert lines == [
+        ["GPUs", "Memory", "Held", "Holder"],
+        ["0,1", "8,192", "MiB", "AGE", "train"],
+        ["1", "1,024", "MiB", "AGE", "train"],
+        [],
+        ["Queue", "GPUs", "Memory", "Waited", "Waiter"],
+        ["1", "2", "whole", "AGE", "sweep", "\\x1b[2J"],
+    ]
+    assert json.loads(run(*command, "--json").stdout)["snapshot"]["waiter_count"] == 1
+
+
+def test_long_names_cannot_make_a_snapshot_too_large_for_others(machine, start):
+    machine.gpus += [numbered_gpu(number) for number in range(4, 8)]
+    server, holders = start(8, *HTTP)
+    name = "\U0001f600" * 253
+    fields = ("pod_namespace", "pod_name", "pod_uid", "slurm_job_id")
+    demand = {"gpu_count": 8, "holder": name, "workload": dict.fromkeys(fields, name)}
+    assert all(map(grant_of, [holders.call(MIB, **demand) for _ in range(110)]))
+    with channel_to(server.address) as channel:  # This has gRPC's default limit of 4 MiB.
+        snapshot = GpuStatsStub(channel).GetSnapshot(GetSnapshotRequest()).snapshot
+    for gpu in snapshot.gpus:
+        *listed, rest = gpu.sharing.tenants
+        assert len(listed) + rest.omitted_lease_count == 110 > len(listed) > 10
+        assert sum(tenant.leased_bytes for tenant in gpu.sharing.tenants) == 110 * MIB
+    assert re.search(r"gpustat_leases{.*} 110", fetch(f"http://{server.http_address}/metrics")[1])
+    assert holders.refused(gpu_count=8, wait=False) == NO_ROOM
+
+
+def test_leases_that_are_summed_up_cost_the_same():
+    leases = [Tenant(leased_bytes=5, used_bytes=used) for used in (None, 1, 9, 7, 5)]
+    summed = list(listing.within(leases, 0))
+    assert sum(tenant.omitted_lease_count for tenant in summed) == 5
+    for measure in (max, lambda leased, _used: leased, lambda _leased, used: used):
+        whole, short = (
+            sum(measure(t.leased_bytes, t.used_bytes) for t in ts) for ts in (leases, summed)
+        )
+        assert short == whole

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import yaml
 
-from tests.double.machine import Error
+from tests.capacity.holders import Holders
+from tests.double.machine import GIB, Error
 from tests.extender import objects, patches
 from tests.extender.cluster import PODS
 from tests.harness import eventually, free_port, refused, run
@@ -219,3 +220,19 @@ def test_startup_errors_name_their_cause(control_plane, tmp_path):
     assert "cannot be reached" in fails("--kubeconfig", path, status=3)
     assert "not a loopback address" in fails("--listen", "0.0.0.0:0")
     assert "go together" in fails("--tls-cert", path)
+
+
+def test_no_pod_is_bound_onto_leased_memory_while_a_restarted_agent_recovers(cluster):
+    node = cluster.add_node()
+    (pod,) = cluster.add_pods("new")
+    cluster.start_extender()
+    with Holders(node.agent.address) as holders:
+        lease = holders.granted(28 * GIB).lease
+        node.agent.stop()
+    node.start_agent("--lease-grace", "4s")
+    eventually(lambda: "waiting for leases to be reclaimed" in cluster.bind(pod, node))
+    with Holders(node.agent.address) as holders:
+        holders.granted(28 * GIB, reclaim=lease)
+        eventually(lambda: "in use or leased" in cluster.bind(pod, node))
+        assert not cluster.state()[0]
+    eventually(lambda: not cluster.bind(pod, node))

@@ -1,0 +1,16 @@
+"""Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
+
+import time
+
+from gpustat_svc.capacity import grace
+
+# This is also longer than a client trusts a grant for.
+STALL_SECONDS = 1.5
+
+
+def notice_short_stalls():
+    grace.STALL_SECONDS, grace.CHECK_INTERVAL_SECONDS = STALL_SECONDS, 0.05
+
+
+def wait_out_a_stall():
+    time.sleep(STALL_SECONDS + 0.1)
