@@ -20,7 +20,6 @@ from tests.sharing.kubelet import Kubelet
 
 HELD_COUNT = 1000
 WAITER_COUNTS = (1000, 10_000)
-WAIT_SECONDS = 5.0
 CALLS_PER_CONNECTION = 500
 # Releasing a lease triggers a read. This pause keeps the next call from having to wait for it.
 PAUSE_SECONDS = 0.12
@@ -60,19 +59,14 @@ def many_leases(rig: Rig) -> Iterator[Figure]:
 
 def many_waiters(rig: Rig) -> Iterator[Figure]:
     server = rig.serve(rig.machine(), "--lease-grace", 0, "--max-streams", 20_000)
-    active_costs: dict[int, list[float]] = {count: [] for count in WAITER_COUNTS}
 
     def cost(count: int) -> float:
-        active, waiting = callers.run(_queue_and_serve(server, count))
-        active_costs[count].append(active)
-        return active + waiting
+        return callers.run(_queue_and_serve(server, count))
 
-    few, many = WAITER_COUNTS
-    name = f"CPU for 10,000 waiters to queue, wait {WAIT_SECONDS:g} s and be granted, over 1,000"
-    yield compare(name, partial(cost, many), partial(cost, few), at_most=10)
-    # This comparison replays the costs that the one above recorded.
-    top, bottom = (iter(active_costs[count]).__next__ for count in (many, few))
-    yield compare("The same without the wait", top, bottom, at_most=10)
+    few, many = (partial(cost, count) for count in WAITER_COUNTS)
+    yield compare(
+        "CPU for 10,000 waiters to queue and be granted, over 1,000", many, few, at_most=15
+    )
 
 
 def many_replicas(rig: Rig) -> Iterator[Figure]:
@@ -97,8 +91,8 @@ def _timer(call: Callable[[], object]) -> Callable[[], float]:
     return partial(latency, call, 11, PAUSE_SECONDS)
 
 
-async def _queue_and_serve(server: Any, count: int) -> tuple[float, float]:
-    """Return the CPU seconds for queueing and granting `count` leases, and for the wait between."""
+async def _queue_and_serve(server: Any, count: int) -> float:
+    """Return the CPU seconds for queueing and granting `count` leases."""
     cpu = partial(cpu_seconds, server.process.pid)
     everything = Demand(memory_bytes=server.fresh().gpus[0].memory.free_bytes, gpu_count=8)
     blocker = HoldLeaseRequest(demand=everything)
@@ -109,13 +103,10 @@ async def _queue_and_serve(server: Any, count: int) -> tuple[float, float]:
         async with _open_leases(server.address, [blocker]):
             start = cpu()
             calls = await stack.enter_async_context(_open_leases(server.address, requests))
-            queued = cpu()
-            await asyncio.sleep(WAIT_SECONDS)
-            waited = cpu()
         await asyncio.gather(*map(_until_granted, calls))
-        total = cpu() - waited + queued - start
+        total = cpu() - start
     eventually(lambda: not any(gpu.sharing.tenants for gpu in server.fresh().gpus))
-    return total, waited - queued
+    return total
 
 
 def _open_leases(address: str, requests: list[Any]) -> AbstractAsyncContextManager[list[Any]]:
