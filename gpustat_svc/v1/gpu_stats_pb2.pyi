@@ -36,7 +36,7 @@ class GetSnapshotRequest(google.protobuf.message.Message):
 
     @property
     def max_age(self) -> google.protobuf.duration_pb2.Duration:
-        """The reading must have begun at most this long before the request arrived;
+        """The selected fields must have been read at most this long before the request arrived;
         zero asks for a new one. Unset takes the latest.
         """
 

@@ -21,6 +21,46 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _LinkKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LinkKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_LinkKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LINK_KIND_UNSPECIFIED: _LinkKind.ValueType  # 0
+    LINK_KIND_NVLINK: _LinkKind.ValueType  # 1
+    """NV#, directly or through NVSwitches."""
+    LINK_KIND_SAME_BOARD: _LinkKind.ValueType  # 2
+    LINK_KIND_PCIE_SWITCH: _LinkKind.ValueType  # 3
+    """PIX."""
+    LINK_KIND_PCIE_SWITCHES: _LinkKind.ValueType  # 4
+    """PXB."""
+    LINK_KIND_HOST_BRIDGE: _LinkKind.ValueType  # 5
+    """PHB."""
+    LINK_KIND_NUMA_NODE: _LinkKind.ValueType  # 6
+    """NODE."""
+    LINK_KIND_SYSTEM: _LinkKind.ValueType  # 7
+    """SYS."""
+
+class LinkKind(_LinkKind, metaclass=_LinkKindEnumTypeWrapper):
+    """From the best to the worst. The comments have the names in `nvidia-smi topo -m`."""
+
+LINK_KIND_UNSPECIFIED: LinkKind.ValueType  # 0
+LINK_KIND_NVLINK: LinkKind.ValueType  # 1
+"""NV#, directly or through NVSwitches."""
+LINK_KIND_SAME_BOARD: LinkKind.ValueType  # 2
+LINK_KIND_PCIE_SWITCH: LinkKind.ValueType  # 3
+"""PIX."""
+LINK_KIND_PCIE_SWITCHES: LinkKind.ValueType  # 4
+"""PXB."""
+LINK_KIND_HOST_BRIDGE: LinkKind.ValueType  # 5
+"""PHB."""
+LINK_KIND_NUMA_NODE: LinkKind.ValueType  # 6
+"""NODE."""
+LINK_KIND_SYSTEM: LinkKind.ValueType  # 7
+"""SYS."""
+global___LinkKind = LinkKind
+
 class _ComputeMode:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -177,7 +217,7 @@ class Snapshot(google.protobuf.message.Message):
     """
     @property
     def sample_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """When the reading began."""
+        """When the reading began. Fields that it did not sample are from earlier ones."""
 
     @property
     def error(self) -> gpustat_svc.v1.finding_pb2.Finding:
@@ -290,6 +330,9 @@ class Gpu(google.protobuf.message.Message):
     VGPU_LICENSED_FIELD_NUMBER: builtins.int
     FABRIC_FIELD_NUMBER: builtins.int
     NVLINK_UP_COUNT_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    TOPOLOGY_FIELD_NUMBER: builtins.int
+    PCIE_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
     that was taken. Neither filtering nor the loss of another GPU renumbers it.
@@ -337,6 +380,14 @@ class Gpu(google.protobuf.message.Message):
     def fabric(self) -> global___Fabric:
         """Unset on a GPU that belongs to no NVSwitch fabric."""
 
+    @property
+    def activity(self) -> global___Activity:
+        """Unset on a GPU in MIG mode, whose MIG devices have it instead."""
+
+    @property
+    def topology(self) -> global___Topology: ...
+    @property
+    def pcie(self) -> global___Pcie: ...
     def __init__(
         self,
         *,
@@ -363,9 +414,12 @@ class Gpu(google.protobuf.message.Message):
         vgpu_licensed: builtins.bool | None = ...,
         fabric: global___Fabric | None = ...,
         nvlink_up_count: builtins.int | None = ...,
+        activity: global___Activity | None = ...,
+        topology: global___Topology | None = ...,
+        pcie: global___Pcie | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -463,25 +517,31 @@ class Power(google.protobuf.message.Message):
     DRAW_WATTS_FIELD_NUMBER: builtins.int
     LIMIT_WATTS_FIELD_NUMBER: builtins.int
     ENERGY_JOULES_FIELD_NUMBER: builtins.int
+    MANAGEMENT_LIMIT_WATTS_FIELD_NUMBER: builtins.int
     draw_watts: builtins.float
     limit_watts: builtins.float
     energy_joules: builtins.float
     """Counted since the driver was loaded."""
+    management_limit_watts: builtins.float
+    """The limit that an admin has set. limit_watts is the one in force, which can be lower."""
     def __init__(
         self,
         *,
         draw_watts: builtins.float | None = ...,
         limit_watts: builtins.float | None = ...,
         energy_joules: builtins.float | None = ...,
+        management_limit_watts: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_draw_watts", b"_draw_watts", "_energy_joules", b"_energy_joules", "_limit_watts", b"_limit_watts", "draw_watts", b"draw_watts", "energy_joules", b"energy_joules", "limit_watts", b"limit_watts"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_draw_watts", b"_draw_watts", "_energy_joules", b"_energy_joules", "_limit_watts", b"_limit_watts", "draw_watts", b"draw_watts", "energy_joules", b"energy_joules", "limit_watts", b"limit_watts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_draw_watts", b"_draw_watts", "_energy_joules", b"_energy_joules", "_limit_watts", b"_limit_watts", "_management_limit_watts", b"_management_limit_watts", "draw_watts", b"draw_watts", "energy_joules", b"energy_joules", "limit_watts", b"limit_watts", "management_limit_watts", b"management_limit_watts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_draw_watts", b"_draw_watts", "_energy_joules", b"_energy_joules", "_limit_watts", b"_limit_watts", "_management_limit_watts", b"_management_limit_watts", "draw_watts", b"draw_watts", "energy_joules", b"energy_joules", "limit_watts", b"limit_watts", "management_limit_watts", b"management_limit_watts"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_draw_watts", b"_draw_watts"]) -> typing.Literal["draw_watts"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_energy_joules", b"_energy_joules"]) -> typing.Literal["energy_joules"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_limit_watts", b"_limit_watts"]) -> typing.Literal["limit_watts"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_management_limit_watts", b"_management_limit_watts"]) -> typing.Literal["management_limit_watts"] | None: ...
 
 global___Power = Power
 
@@ -520,8 +580,16 @@ class Clocks(google.protobuf.message.Message):
     SM_MHZ_FIELD_NUMBER: builtins.int
     MEMORY_MHZ_FIELD_NUMBER: builtins.int
     THROTTLE_REASONS_FIELD_NUMBER: builtins.int
+    PERFORMANCE_STATE_FIELD_NUMBER: builtins.int
+    POWER_THROTTLED_SECONDS_FIELD_NUMBER: builtins.int
+    THERMAL_THROTTLED_SECONDS_FIELD_NUMBER: builtins.int
     sm_mhz: builtins.int
     memory_mhz: builtins.int
+    performance_state: builtins.int
+    """From 0, the fastest, to 15."""
+    power_throttled_seconds: builtins.float
+    """How long the clocks have been held down by the power limit, and by heat."""
+    thermal_throttled_seconds: builtins.float
     @property
     def throttle_reasons(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As nvidia-smi names them, such as sw_power_cap. Unnamed bits are in hexadecimal."""
@@ -532,13 +600,22 @@ class Clocks(google.protobuf.message.Message):
         sm_mhz: builtins.int | None = ...,
         memory_mhz: builtins.int | None = ...,
         throttle_reasons: collections.abc.Iterable[builtins.str] | None = ...,
+        performance_state: builtins.int | None = ...,
+        power_throttled_seconds: builtins.float | None = ...,
+        thermal_throttled_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_memory_mhz", b"_memory_mhz", "_sm_mhz", b"_sm_mhz", "memory_mhz", b"memory_mhz", "sm_mhz", b"sm_mhz"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_memory_mhz", b"_memory_mhz", "_sm_mhz", b"_sm_mhz", "memory_mhz", b"memory_mhz", "sm_mhz", b"sm_mhz", "throttle_reasons", b"throttle_reasons"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_memory_mhz", b"_memory_mhz", "_performance_state", b"_performance_state", "_power_throttled_seconds", b"_power_throttled_seconds", "_sm_mhz", b"_sm_mhz", "_thermal_throttled_seconds", b"_thermal_throttled_seconds", "memory_mhz", b"memory_mhz", "performance_state", b"performance_state", "power_throttled_seconds", b"power_throttled_seconds", "sm_mhz", b"sm_mhz", "thermal_throttled_seconds", b"thermal_throttled_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_memory_mhz", b"_memory_mhz", "_performance_state", b"_performance_state", "_power_throttled_seconds", b"_power_throttled_seconds", "_sm_mhz", b"_sm_mhz", "_thermal_throttled_seconds", b"_thermal_throttled_seconds", "memory_mhz", b"memory_mhz", "performance_state", b"performance_state", "power_throttled_seconds", b"power_throttled_seconds", "sm_mhz", b"sm_mhz", "thermal_throttled_seconds", b"thermal_throttled_seconds", "throttle_reasons", b"throttle_reasons"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_mhz", b"_memory_mhz"]) -> typing.Literal["memory_mhz"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_performance_state", b"_performance_state"]) -> typing.Literal["performance_state"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_power_throttled_seconds", b"_power_throttled_seconds"]) -> typing.Literal["power_throttled_seconds"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sm_mhz", b"_sm_mhz"]) -> typing.Literal["sm_mhz"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thermal_throttled_seconds", b"_thermal_throttled_seconds"]) -> typing.Literal["thermal_throttled_seconds"] | None: ...
 
 global___Clocks = Clocks
 
@@ -553,6 +630,14 @@ class ErrorCounts(google.protobuf.message.Message):
     RECOVERY_ACTION_FIELD_NUMBER: builtins.int
     PAGE_RETIREMENT_PENDING_FIELD_NUMBER: builtins.int
     REPAIR_PENDING_FIELD_NUMBER: builtins.int
+    LIFETIME_ECC_CORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    LIFETIME_ECC_UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    RETIRED_PAGES_CORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    RETIRED_PAGES_UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
+    NVLINK_FLIT_CRC_COUNT_FIELD_NUMBER: builtins.int
+    NVLINK_DATA_CRC_COUNT_FIELD_NUMBER: builtins.int
+    NVLINK_REPLAY_COUNT_FIELD_NUMBER: builtins.int
+    NVLINK_RECOVERY_COUNT_FIELD_NUMBER: builtins.int
     ecc_corrected_count: builtins.int
     """Counted since the driver was loaded."""
     ecc_uncorrected_count: builtins.int
@@ -563,6 +648,16 @@ class ErrorCounts(google.protobuf.message.Message):
     """Faulty memory pages will be retired at the next reboot."""
     repair_pending: builtins.bool
     """A memory channel or a group of cores (TPC) will be replaced at the next reset."""
+    lifetime_ecc_corrected_count: builtins.int
+    """These four are counted over the GPU's lifetime."""
+    lifetime_ecc_uncorrected_count: builtins.int
+    retired_pages_corrected_count: builtins.int
+    retired_pages_uncorrected_count: builtins.int
+    nvlink_flit_crc_count: builtins.int
+    """These four are summed over all NVLinks."""
+    nvlink_data_crc_count: builtins.int
+    nvlink_replay_count: builtins.int
+    nvlink_recovery_count: builtins.int
     @property
     def remapped_rows(self) -> global___RemappedRows: ...
     def __init__(
@@ -575,13 +670,33 @@ class ErrorCounts(google.protobuf.message.Message):
         recovery_action: builtins.int | None = ...,
         page_retirement_pending: builtins.bool | None = ...,
         repair_pending: builtins.bool | None = ...,
+        lifetime_ecc_corrected_count: builtins.int | None = ...,
+        lifetime_ecc_uncorrected_count: builtins.int | None = ...,
+        retired_pages_corrected_count: builtins.int | None = ...,
+        retired_pages_uncorrected_count: builtins.int | None = ...,
+        nvlink_flit_crc_count: builtins.int | None = ...,
+        nvlink_data_crc_count: builtins.int | None = ...,
+        nvlink_replay_count: builtins.int | None = ...,
+        nvlink_recovery_count: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_lifetime_ecc_corrected_count", b"_lifetime_ecc_corrected_count", "_lifetime_ecc_uncorrected_count", b"_lifetime_ecc_uncorrected_count", "_nvlink_data_crc_count", b"_nvlink_data_crc_count", "_nvlink_flit_crc_count", b"_nvlink_flit_crc_count", "_nvlink_recovery_count", b"_nvlink_recovery_count", "_nvlink_replay_count", b"_nvlink_replay_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "_retired_pages_corrected_count", b"_retired_pages_corrected_count", "_retired_pages_uncorrected_count", b"_retired_pages_uncorrected_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "lifetime_ecc_corrected_count", b"lifetime_ecc_corrected_count", "lifetime_ecc_uncorrected_count", b"lifetime_ecc_uncorrected_count", "nvlink_data_crc_count", b"nvlink_data_crc_count", "nvlink_flit_crc_count", b"nvlink_flit_crc_count", "nvlink_recovery_count", b"nvlink_recovery_count", "nvlink_replay_count", b"nvlink_replay_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending", "retired_pages_corrected_count", b"retired_pages_corrected_count", "retired_pages_uncorrected_count", b"retired_pages_uncorrected_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count", "_ecc_uncorrected_count", b"_ecc_uncorrected_count", "_lifetime_ecc_corrected_count", b"_lifetime_ecc_corrected_count", "_lifetime_ecc_uncorrected_count", b"_lifetime_ecc_uncorrected_count", "_nvlink_data_crc_count", b"_nvlink_data_crc_count", "_nvlink_flit_crc_count", b"_nvlink_flit_crc_count", "_nvlink_recovery_count", b"_nvlink_recovery_count", "_nvlink_replay_count", b"_nvlink_replay_count", "_page_retirement_pending", b"_page_retirement_pending", "_pcie_replay_count", b"_pcie_replay_count", "_recovery_action", b"_recovery_action", "_repair_pending", b"_repair_pending", "_retired_pages_corrected_count", b"_retired_pages_corrected_count", "_retired_pages_uncorrected_count", b"_retired_pages_uncorrected_count", "ecc_corrected_count", b"ecc_corrected_count", "ecc_uncorrected_count", b"ecc_uncorrected_count", "lifetime_ecc_corrected_count", b"lifetime_ecc_corrected_count", "lifetime_ecc_uncorrected_count", b"lifetime_ecc_uncorrected_count", "nvlink_data_crc_count", b"nvlink_data_crc_count", "nvlink_flit_crc_count", b"nvlink_flit_crc_count", "nvlink_recovery_count", b"nvlink_recovery_count", "nvlink_replay_count", b"nvlink_replay_count", "page_retirement_pending", b"page_retirement_pending", "pcie_replay_count", b"pcie_replay_count", "recovery_action", b"recovery_action", "remapped_rows", b"remapped_rows", "repair_pending", b"repair_pending", "retired_pages_corrected_count", b"retired_pages_corrected_count", "retired_pages_uncorrected_count", b"retired_pages_uncorrected_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_corrected_count", b"_ecc_corrected_count"]) -> typing.Literal["ecc_corrected_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ecc_uncorrected_count", b"_ecc_uncorrected_count"]) -> typing.Literal["ecc_uncorrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lifetime_ecc_corrected_count", b"_lifetime_ecc_corrected_count"]) -> typing.Literal["lifetime_ecc_corrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lifetime_ecc_uncorrected_count", b"_lifetime_ecc_uncorrected_count"]) -> typing.Literal["lifetime_ecc_uncorrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_data_crc_count", b"_nvlink_data_crc_count"]) -> typing.Literal["nvlink_data_crc_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_flit_crc_count", b"_nvlink_flit_crc_count"]) -> typing.Literal["nvlink_flit_crc_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_recovery_count", b"_nvlink_recovery_count"]) -> typing.Literal["nvlink_recovery_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_replay_count", b"_nvlink_replay_count"]) -> typing.Literal["nvlink_replay_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_page_retirement_pending", b"_page_retirement_pending"]) -> typing.Literal["page_retirement_pending"] | None: ...
     @typing.overload
@@ -590,6 +705,10 @@ class ErrorCounts(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_action", b"_recovery_action"]) -> typing.Literal["recovery_action"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_repair_pending", b"_repair_pending"]) -> typing.Literal["repair_pending"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_retired_pages_corrected_count", b"_retired_pages_corrected_count"]) -> typing.Literal["retired_pages_corrected_count"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_retired_pages_uncorrected_count", b"_retired_pages_uncorrected_count"]) -> typing.Literal["retired_pages_uncorrected_count"] | None: ...
 
 global___ErrorCounts = ErrorCounts
 
@@ -602,23 +721,29 @@ class RemappedRows(google.protobuf.message.Message):
     CORRECTED_COUNT_FIELD_NUMBER: builtins.int
     UNCORRECTED_COUNT_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
+    PENDING_FIELD_NUMBER: builtins.int
     corrected_count: builtins.int
     uncorrected_count: builtins.int
     failed: builtins.bool
     """A row could not be replaced."""
+    pending: builtins.bool
+    """A row will be replaced at the next reset."""
     def __init__(
         self,
         *,
         corrected_count: builtins.int | None = ...,
         uncorrected_count: builtins.int | None = ...,
         failed: builtins.bool | None = ...,
+        pending: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "uncorrected_count", b"uncorrected_count"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "uncorrected_count", b"uncorrected_count"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_pending", b"_pending", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "pending", b"pending", "uncorrected_count", b"uncorrected_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_corrected_count", b"_corrected_count", "_failed", b"_failed", "_pending", b"_pending", "_uncorrected_count", b"_uncorrected_count", "corrected_count", b"corrected_count", "failed", b"failed", "pending", b"pending", "uncorrected_count", b"uncorrected_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_corrected_count", b"_corrected_count"]) -> typing.Literal["corrected_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_failed", b"_failed"]) -> typing.Literal["failed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pending", b"_pending"]) -> typing.Literal["pending"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_uncorrected_count", b"_uncorrected_count"]) -> typing.Literal["uncorrected_count"] | None: ...
 
@@ -686,6 +811,140 @@ class Fabric(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_status", b"_status"]) -> typing.Literal["status"] | None: ...
 
 global___Fabric = Fabric
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    """Averages from GPU Performance Monitoring (GPM), which needs Hopper or later.
+    They cover the time between the last two samples, which is at least a second.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GRAPHICS_PERCENT_FIELD_NUMBER: builtins.int
+    SM_PERCENT_FIELD_NUMBER: builtins.int
+    SM_OCCUPANCY_PERCENT_FIELD_NUMBER: builtins.int
+    TENSOR_PERCENT_FIELD_NUMBER: builtins.int
+    DRAM_PERCENT_FIELD_NUMBER: builtins.int
+    PCIE_SENT_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    PCIE_RECEIVED_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    NVLINK_SENT_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    NVLINK_RECEIVED_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    graphics_percent: builtins.float
+    """The share of the time in which any compute or graphics work ran."""
+    sm_percent: builtins.float
+    """The share of the SMs that were busy."""
+    sm_occupancy_percent: builtins.float
+    """The warps that were resident, as a share of the most that could be."""
+    tensor_percent: builtins.float
+    dram_percent: builtins.float
+    """The share of the memory's bandwidth that was used."""
+    pcie_sent_bytes_per_second: builtins.int
+    pcie_received_bytes_per_second: builtins.int
+    nvlink_sent_bytes_per_second: builtins.int
+    nvlink_received_bytes_per_second: builtins.int
+    def __init__(
+        self,
+        *,
+        graphics_percent: builtins.float | None = ...,
+        sm_percent: builtins.float | None = ...,
+        sm_occupancy_percent: builtins.float | None = ...,
+        tensor_percent: builtins.float | None = ...,
+        dram_percent: builtins.float | None = ...,
+        pcie_sent_bytes_per_second: builtins.int | None = ...,
+        pcie_received_bytes_per_second: builtins.int | None = ...,
+        nvlink_sent_bytes_per_second: builtins.int | None = ...,
+        nvlink_received_bytes_per_second: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dram_percent", b"_dram_percent", "_graphics_percent", b"_graphics_percent", "_nvlink_received_bytes_per_second", b"_nvlink_received_bytes_per_second", "_nvlink_sent_bytes_per_second", b"_nvlink_sent_bytes_per_second", "_pcie_received_bytes_per_second", b"_pcie_received_bytes_per_second", "_pcie_sent_bytes_per_second", b"_pcie_sent_bytes_per_second", "_sm_occupancy_percent", b"_sm_occupancy_percent", "_sm_percent", b"_sm_percent", "_tensor_percent", b"_tensor_percent", "dram_percent", b"dram_percent", "graphics_percent", b"graphics_percent", "nvlink_received_bytes_per_second", b"nvlink_received_bytes_per_second", "nvlink_sent_bytes_per_second", b"nvlink_sent_bytes_per_second", "pcie_received_bytes_per_second", b"pcie_received_bytes_per_second", "pcie_sent_bytes_per_second", b"pcie_sent_bytes_per_second", "sm_occupancy_percent", b"sm_occupancy_percent", "sm_percent", b"sm_percent", "tensor_percent", b"tensor_percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dram_percent", b"_dram_percent", "_graphics_percent", b"_graphics_percent", "_nvlink_received_bytes_per_second", b"_nvlink_received_bytes_per_second", "_nvlink_sent_bytes_per_second", b"_nvlink_sent_bytes_per_second", "_pcie_received_bytes_per_second", b"_pcie_received_bytes_per_second", "_pcie_sent_bytes_per_second", b"_pcie_sent_bytes_per_second", "_sm_occupancy_percent", b"_sm_occupancy_percent", "_sm_percent", b"_sm_percent", "_tensor_percent", b"_tensor_percent", "dram_percent", b"dram_percent", "graphics_percent", b"graphics_percent", "nvlink_received_bytes_per_second", b"nvlink_received_bytes_per_second", "nvlink_sent_bytes_per_second", b"nvlink_sent_bytes_per_second", "pcie_received_bytes_per_second", b"pcie_received_bytes_per_second", "pcie_sent_bytes_per_second", b"pcie_sent_bytes_per_second", "sm_occupancy_percent", b"sm_occupancy_percent", "sm_percent", b"sm_percent", "tensor_percent", b"tensor_percent"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_dram_percent", b"_dram_percent"]) -> typing.Literal["dram_percent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_graphics_percent", b"_graphics_percent"]) -> typing.Literal["graphics_percent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_received_bytes_per_second", b"_nvlink_received_bytes_per_second"]) -> typing.Literal["nvlink_received_bytes_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_nvlink_sent_bytes_per_second", b"_nvlink_sent_bytes_per_second"]) -> typing.Literal["nvlink_sent_bytes_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pcie_received_bytes_per_second", b"_pcie_received_bytes_per_second"]) -> typing.Literal["pcie_received_bytes_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pcie_sent_bytes_per_second", b"_pcie_sent_bytes_per_second"]) -> typing.Literal["pcie_sent_bytes_per_second"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sm_occupancy_percent", b"_sm_occupancy_percent"]) -> typing.Literal["sm_occupancy_percent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_sm_percent", b"_sm_percent"]) -> typing.Literal["sm_percent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tensor_percent", b"_tensor_percent"]) -> typing.Literal["tensor_percent"] | None: ...
+
+global___Activity = Activity
+
+@typing.final
+class Topology(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMA_NODE_FIELD_NUMBER: builtins.int
+    LINKS_FIELD_NUMBER: builtins.int
+    numa_node: builtins.int
+    @property
+    def links(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Link]:
+        """One for each other visible GPU whose connection to this one is known."""
+
+    def __init__(
+        self,
+        *,
+        numa_node: builtins.int | None = ...,
+        links: collections.abc.Iterable[global___Link] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_numa_node", b"_numa_node", "links", b"links", "numa_node", b"numa_node"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_numa_node", b"_numa_node"]) -> typing.Literal["numa_node"] | None: ...
+
+global___Topology = Topology
+
+@typing.final
+class Link(google.protobuf.message.Message):
+    """The best connection to another GPU."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    uuid: builtins.str
+    kind: global___LinkKind.ValueType
+    def __init__(
+        self,
+        *,
+        uuid: builtins.str = ...,
+        kind: global___LinkKind.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "uuid", b"uuid"]) -> None: ...
+
+global___Link = Link
+
+@typing.final
+class Pcie(google.protobuf.message.Message):
+    """The PCIe link as it runs now. Both values may fall while the GPU is idle."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: builtins.int
+    LANE_COUNT_FIELD_NUMBER: builtins.int
+    generation: builtins.int
+    lane_count: builtins.int
+    def __init__(
+        self,
+        *,
+        generation: builtins.int | None = ...,
+        lane_count: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_lane_count", b"_lane_count", "generation", b"generation", "lane_count", b"lane_count"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_lane_count", b"_lane_count", "generation", b"generation", "lane_count", b"lane_count"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lane_count", b"_lane_count"]) -> typing.Literal["lane_count"] | None: ...
+
+global___Pcie = Pcie
 
 @typing.final
 class Health(google.protobuf.message.Message):
@@ -853,6 +1112,7 @@ class MigDevice(google.protobuf.message.Message):
     COMPUTE_INSTANCE_ID_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     SHARING_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
     uuid: builtins.str
     profile: builtins.str
     """Such as 1g.10gb."""
@@ -864,6 +1124,10 @@ class MigDevice(google.protobuf.message.Message):
 
     @property
     def sharing(self) -> global___Sharing: ...
+    @property
+    def activity(self) -> global___Activity:
+        """That of the device's whole GPU instance."""
+
     def __init__(
         self,
         *,
@@ -873,9 +1137,10 @@ class MigDevice(google.protobuf.message.Message):
         compute_instance_id: builtins.int | None = ...,
         memory: global___Memory | None = ...,
         sharing: global___Sharing | None = ...,
+        activity: global___Activity | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing", "uuid", b"uuid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "activity", b"activity", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_instance_id", b"_compute_instance_id", "_gpu_instance_id", b"_gpu_instance_id", "_profile", b"_profile", "activity", b"activity", "compute_instance_id", b"compute_instance_id", "gpu_instance_id", b"gpu_instance_id", "memory", b"memory", "profile", b"profile", "sharing", b"sharing", "uuid", b"uuid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_instance_id", b"_compute_instance_id"]) -> typing.Literal["compute_instance_id"] | None: ...
     @typing.overload
@@ -962,6 +1227,7 @@ class Tenant(google.protobuf.message.Message):
     WHOLE_DEVICE_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     OMITTED_LEASE_COUNT_FIELD_NUMBER: builtins.int
+    CONTAINER_FIELD_NUMBER: builtins.int
     replica_count: builtins.int
     """The number of replicas that the kubelet gave to the pod."""
     used_bytes: builtins.int
@@ -975,6 +1241,8 @@ class Tenant(google.protobuf.message.Message):
     """Set if the snapshot has no room to list every lease. This tenant is then the
     sum of that many, and lease_holder only says so.
     """
+    container: builtins.str
+    """The container to which the kubelet gave the replicas, or the first if there are several."""
     @property
     def workload(self) -> global___Workload: ...
     @property
@@ -992,9 +1260,10 @@ class Tenant(google.protobuf.message.Message):
         whole_device: builtins.bool = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         omitted_lease_count: builtins.int = ...,
+        container: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "leased_bytes", b"leased_bytes", "start_time", b"start_time", "used_bytes", b"used_bytes", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "omitted_lease_count", b"omitted_lease_count", "replica_count", b"replica_count", "start_time", b"start_time", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "container", b"container", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "omitted_lease_count", b"omitted_lease_count", "replica_count", b"replica_count", "start_time", b"start_time", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_leased_bytes", b"_leased_bytes"]) -> typing.Literal["leased_bytes"] | None: ...
     @typing.overload

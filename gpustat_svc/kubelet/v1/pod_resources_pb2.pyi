@@ -76,8 +76,10 @@ global___Pod = Pod
 class Container(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    NAME_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     CLAIMS_FIELD_NUMBER: builtins.int
+    name: builtins.str
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Devices]: ...
     @property
@@ -85,10 +87,11 @@ class Container(google.protobuf.message.Message):
     def __init__(
         self,
         *,
+        name: builtins.str = ...,
         devices: collections.abc.Iterable[global___Devices] | None = ...,
         claims: collections.abc.Iterable[global___Claim] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["claims", b"claims", "devices", b"devices"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claims", b"claims", "devices", b"devices", "name", b"name"]) -> None: ...
 
 global___Container = Container
 
