@@ -28,11 +28,18 @@ _TAGS = {
     "errors.pcie_replay_count": ["pci/replay_counter"],
     "clocks.sm_mhz": ["clocks/sm_clock"],
     "clocks.memory_mhz": ["clocks/mem_clock"],
+    "clocks.performance_state": ["performance_state"],
+    "pcie.generation": ["pci/pci_gpu_link_info/pcie_gen/current_link_gen"],
+    "pcie.lane_count": ["pci/pci_gpu_link_info/link_widths/current_link_width"],
+    "errors.retired_pages_corrected_count": [
+        "retired_pages/multiple_single_bit_retirement/retired_count"
+    ],
+    "errors.retired_pages_uncorrected_count": ["retired_pages/double_bit_retirement/retired_count"],
 }
 # An ECC count is the sum of all its tags that are present.
-_ECC_TAGS = {
-    "errors.ecc_corrected_count": ["sram_correctable", "dram_correctable", "single_bit/total"],
-    "errors.ecc_uncorrected_count": [
+_ECC_KINDS = {
+    "corrected": ["sram_correctable", "dram_correctable", "single_bit/total"],
+    "uncorrected": [
         "sram_uncorrectable",
         "sram_uncorrectable_parity",
         "sram_uncorrectable_secded",
@@ -40,14 +47,19 @@ _ECC_TAGS = {
         "double_bit/total",
     ],
 }
+_ECC_TAGS = {
+    f"errors.{prefix}ecc_{kind}_count": (period, tags)
+    for prefix, period in (("", "volatile"), ("lifetime_", "aggregate"))
+    for kind, tags in _ECC_KINDS.items()
+}
 _MEMORY_FIELDS = ("total", "reserved", "used", "free")
 
 
 def reported(gpu):
     """Return the values in one <gpu> element of nvidia-smi's output."""
     values = {path: next(iter(_numbers(gpu, tags)), None) for path, tags in _TAGS.items()}
-    for path, tags in _ECC_TAGS.items():
-        counts = _numbers(gpu.find("ecc_errors/volatile"), tags)
+    for path, (period, tags) in _ECC_TAGS.items():
+        counts = _numbers(gpu.find(f"ecc_errors/{period}"), tags)
         values[path] = sum(counts) if counts else None
     reasons = [*gpu.iterfind("clocks_event_reasons/*"), *gpu.iterfind("clocks_throttle_reasons/*")]
     return values | {
@@ -94,8 +106,8 @@ def served(gpu):
 
 
 def _number(element, tag):
-    """Return the number in a tag's text, such as "70.5 W", or None if it has none."""
-    word = (element.findtext(tag) or "").partition(" ")[0]
+    """Return the number in a tag's text, such as "70.5 W", "P8" or "16x", or else None."""
+    word = (element.findtext(tag) or "").partition(" ")[0].strip("Px")
     if word.isdecimal():
         return int(word)
     return float(word) if word.replace(".", "", 1).isdecimal() else None

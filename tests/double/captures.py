@@ -55,6 +55,15 @@ def _gpu(element):
         ecc_corrected=answer("errors.ecc_corrected_count"),
         ecc_uncorrected=answer("errors.ecc_uncorrected_count"),
         pcie_replays=answer("errors.pcie_replay_count"),
+        performance_state=answer("clocks.performance_state"),
+        pcie_generation=answer("pcie.generation"),
+        pcie_lanes=answer("pcie.lane_count"),
+        counters={
+            pynvml.NVML_FI_DEV_ECC_SBE_AGG_TOTAL: answer("errors.lifetime_ecc_corrected_count"),
+            pynvml.NVML_FI_DEV_ECC_DBE_AGG_TOTAL: answer("errors.lifetime_ecc_uncorrected_count"),
+            pynvml.NVML_FI_DEV_RETIRED_SBE: answer("errors.retired_pages_corrected_count"),
+            pynvml.NVML_FI_DEV_RETIRED_DBE: answer("errors.retired_pages_uncorrected_count"),
+        },
         mig_mode=answer("mig_enabled", "mig_enabled"),
     )
     # Captures name no MIG device, so those UUIDs are made up.

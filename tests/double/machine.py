@@ -3,6 +3,7 @@
 import itertools
 import os
 import uuid
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,6 +14,17 @@ MIB, GIB = 1 << 20, 1 << 30
 NO_INSTANCE = 0xFFFFFFFF
 # Above Linux's highest PID, so that no real process has one of these.
 FIRST_PID = 5_000_000
+COUNTER_FIELDS = (5, 6, 29, 30, 38, 45, 52, 59, 74, 75)
+# A value for each GPM metric that the product reads.
+BUSY_GPM = {1: 90, 2: 80, 3: 30, 5: 50.5, 10: 40, 20: 100, 21: 200, 60: 3000, 61: 4000}
+# The published times of calls, in milliseconds. See docs/performance.md.
+LATENCIES = {
+    **{f"{kind}Processes": 4.491 for kind in ("Compute", "Graphics", "MPSCompute")},
+    "FanSpeed": 0.137,
+    "MemoryInfo_v2": 0.0116,
+    "UtilizationRates": 0.0025,
+}
+NVLINK = "NVLink"
 
 
 class Error(IntEnum):
@@ -57,6 +69,7 @@ class Mig:
     name: object = "NVIDIA H100 80GB HBM3 MIG 1g.10gb"
     memory: object = memory(10 * GIB, 0)
     processes: list = field(default_factory=list)
+    gpm: object = None
 
     def rows(self):
         yield from {
@@ -103,6 +116,12 @@ class Gpu:
     fabric: object = (3, 0, 0x1AA, 1)  # State, status, health mask, health summary.
     nvlinks: object = (1,) * 18  # The state of each: 0 is down, 1 active and 2 asleep.
     nvlink_field: Error | None = None  # Set where only the older call works.
+    counters: dict = field(default_factory=dict)  # By NVML's field ID. The default is 0.
+    performance_state: object = 0
+    pcie_generation: object = 5
+    pcie_lanes: object = 16
+    numa_nodes: object = (0,)
+    gpm: object = None  # The value of each GPM metric by its ID, or None without GPM.
     compute_mode: object = 0
     event_types: object = 0xFFFF
     processes: list = field(default_factory=list)
@@ -151,6 +170,14 @@ class Gpu:
             "Field/91": self.nvlinks if isinstance(self.nvlinks, Error) else len(self.nvlinks),
             "Field/165": self.nvlink_field or self.nvlinks,
             "NvLinkState": self.nvlinks,
+            **{f"Field/{id_}": self.counters.get(id_, 0) for id_ in COUNTER_FIELDS},
+            "PerformanceState": self.performance_state,
+            "CurrPcieLinkGeneration": self.pcie_generation,
+            "CurrPcieLinkWidth": self.pcie_lanes,
+            "MemoryAffinity": self.numa_nodes,
+            "GpmSupport": int(self.gpm is not None),
+            "GpmSample": _gpm(self.gpm),
+            **{f"GpmSample/{mig.instance[0]}": _gpm(mig.gpm) for mig in self.mig_slots.values()},
             "ComputeMode": self.compute_mode,
             "SupportedEventTypes": self.event_types,
             "MigMode": self.mig_mode,
@@ -165,6 +192,12 @@ class Gpu:
         if not self.mig_slots:
             busy = [(p.pid, p.sm_percent) for p in self.processes if p.sm_percent is not None]
             yield "ProcessUtilization", tuple(itertools.chain(*busy))
+
+
+def _gpm(metrics):
+    if isinstance(metrics, dict):
+        return "".join(f" {id_}:{value}" for id_, value in metrics.items())
+    return metrics or Error.NOT_SUPPORTED
 
 
 def _lists(placed):
@@ -185,6 +218,8 @@ class Machine:
         self.directory = directory
         self.state_dir = directory / "state"
         self.gpus = [numbered_gpu(number) for number in range(gpu_count)]
+        # For two indices, this gives NVLINK, an nvmlGpuTopologyLevel_t, or an Error.
+        self.link_between = lambda _first, _second: NVLINK
         self.driver_version = "580.95.05"
         self.cuda_version = 13000
         self._faults = {}
@@ -239,6 +274,22 @@ class Machine:
         self._faults[f"{device} fault:{function}"] = fault
         self.save()
 
+    def charge_latencies(self):
+        """Make calls take their published times, under one lock."""
+        for function, milliseconds in LATENCIES.items():
+            self.break_calls(f"queue {milliseconds}", function=function)
+
+    def count_calls(self):
+        """Have programs that start from now on record their calls, for `take_calls`."""
+        (self.directory / "calls").touch()
+        self._calls_offset = 0
+
+    def take_calls(self):
+        """Return how often each function was called since the last time."""
+        data = (self.directory / "calls").read_text()[self._calls_offset :]
+        self._calls_offset += len(data)
+        return Counter(name.partition("/")[0] for name in data.split())
+
     def repair(self):
         self._faults.clear()
         self.save()
@@ -273,6 +324,12 @@ class Machine:
         }
         for index, gpu in enumerate(self.gpus):
             rows |= {f"system Device/{index}": gpu.uuid, f"{gpu.uuid} Index": index}
+            for other_index, other in enumerate(self.gpus):
+                link = self.link_between(index, other_index)
+                rows[f"{gpu.uuid} P2PStatus/{other.uuid}"] = 0 if link == NVLINK else 5
+                rows[f"{gpu.uuid} TopologyCommonAncestor/{other.uuid}"] = (
+                    50 if link == NVLINK else link
+                )
             for device in (gpu, *gpu.mig_slots.values()):
                 rows |= {f"{device.uuid} {function}": answer for function, answer in device.rows()}
         draft = self.directory / "table.new"

@@ -108,6 +108,9 @@ NUMBER(FanSpeed, unsigned)
 NUMBER(PcieReplayCounter, unsigned)
 NUMBER(CurrentClocksEventReasons, unsigned long long)
 NUMBER(CurrentClocksThrottleReasons, unsigned long long)
+NUMBER(CurrPcieLinkGeneration, unsigned)
+NUMBER(CurrPcieLinkWidth, unsigned)
+NUMBER(PerformanceState, nvmlPstates_t)
 NUMBER(ComputeMode, nvmlComputeMode_t)
 PAIR(EncoderUtilization, unsigned)
 PAIR(DecoderUtilization, unsigned)
@@ -231,6 +234,7 @@ static void link_states(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t d, int count, nvmlFieldValue_t *fields) {
+    count_call("FieldValues");
     if (count < 1) return NVML_ERROR_INVALID_ARGUMENT;
     if (fields->fieldId == NVML_FI_DEV_NVLINK_GET_STATE)
         return link_states(d, count, fields), NVML_SUCCESS;
@@ -244,6 +248,95 @@ nvmlReturn_t nvmlDeviceGetGridLicensableFeatures_v4(nvmlDevice_t d,
     *out = (nvmlGridLicensableFeatures_t){a.count > 0, a.count};
     for (unsigned i = 0; i < a.count; i++) out->gridLicensableFeatures[i].featureState = a.at[i];
     return status;
+}
+
+/* Topology. The answer for a pair is on a line named like P2PStatus/<the second GPU>. */
+
+#define ASK_PAIR(first, function, second)                             \
+    char name[128];                                                   \
+    snprintf(name, sizeof name, function "/%s", (const char *)second); \
+    ASK(first, name)
+
+nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t d, nvmlDevice_t other, nvmlGpuP2PCapsIndex_t index,
+                                    nvmlGpuP2PStatus_t *out) {
+    if (index != NVML_P2P_CAPS_INDEX_NVLINK) return NVML_ERROR_INVALID_ARGUMENT;
+    ASK_PAIR(d, "P2PStatus", other);
+    *out = a.at[0];
+    return status;
+}
+
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t d, nvmlDevice_t other,
+                                                 nvmlGpuTopologyLevel_t *level) {
+    ASK_PAIR(d, "TopologyCommonAncestor", other);
+    *level = a.at[0];
+    return status;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryAffinity(nvmlDevice_t d, unsigned size, unsigned long *nodes,
+                                         nvmlAffinityScope_t scope) {
+    ASK(d, "MemoryAffinity");
+    memset(nodes, 0, size * sizeof *nodes);
+    for (unsigned i = 0; i < a.count; i++) nodes[a.at[i] / 64] |= 1UL << a.at[i] % 64;
+    return status;
+}
+
+/* GPM. A sample holds the answer at its time: the value of each metric ID, as "ID:value". */
+
+struct nvmlGpmSample_st {
+    char text[1024];
+    double seconds;
+};
+
+nvmlReturn_t nvmlGpmQueryDeviceSupport(nvmlDevice_t d, nvmlGpmSupport_t *support) {
+    ASK(d, "GpmSupport");
+    support->isSupportedDevice = a.at[0];
+    return status;
+}
+
+nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) {
+    count_call("GpmSampleAlloc");
+    *sample = calloc(1, sizeof **sample);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
+    count_call("GpmSampleFree");
+    free(sample);
+    return NVML_SUCCESS;
+}
+
+static nvmlReturn_t take_sample(nvmlDevice_t d, const char *function, nvmlGpmSample_t sample) {
+    static int users;
+    if (__atomic_fetch_add(&users, 1, __ATOMIC_SEQ_CST)) abort(); /* As drivers are said to. */
+    nvmlReturn_t status = text(d, function, sample->text, sizeof sample->text);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    sample->seconds = status ? 0 : now.tv_sec + now.tv_nsec / 1e9;
+    __atomic_fetch_sub(&users, 1, __ATOMIC_SEQ_CST);
+    return status;
+}
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t d, nvmlGpmSample_t sample) {
+    return take_sample(d, "GpmSample", sample);
+}
+
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t d, unsigned instance, nvmlGpmSample_t sample) {
+    char name[32];
+    sprintf(name, "GpmSample/%u", instance);
+    return take_sample(d, name, sample);
+}
+
+nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
+    double older = request->sample1->seconds, newer = request->sample2->seconds;
+    if (request->version != 1 || !older || newer - older < 0.1) return NVML_ERROR_INVALID_ARGUMENT;
+    for (nvmlGpmMetric_t *m = request->metrics; m < request->metrics + request->numMetrics; m++) {
+        char key[16];
+        int length = sprintf(key, " %u:", m->metricId);
+        const char *found = strstr(request->sample2->text, key);
+        m->nvmlReturn = found ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+        m->value = found ? strtod(found + length, NULL) : 0;
+    }
+    return NVML_SUCCESS;
 }
 
 /* MIG */

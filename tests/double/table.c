@@ -1,5 +1,6 @@
 #include "table.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <search.h>
 #include <signal.h>
@@ -66,17 +67,27 @@ static int look_up(const char *device, const char *function, char fault[64], Ans
     return found != NULL;
 }
 
+void count_call(const char *function) {
+    static int calls = -2;
+    char line[4096];
+    if (calls == -2) calls = open(path_of("calls", line), O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (calls >= 0 && write(calls, line, sprintf(line, "%s\n", function)) < 0) abort();
+}
+
 nvmlReturn_t ask(const char *device, const char *function, Answer *answer) {
     char fault[64];
     int number, known;
+    /* These answers are only parts of a call, which is counted once elsewhere. */
+    if (strncmp(function, "Field/", 6) && strncmp(function, "Device/", 7)) count_call(function);
     while (known = look_up(device, function, fault, answer), !strcmp(fault, "hang")) usleep(5000);
     while (!strcmp(fault, "wedge")) pause();
     if (!strcmp(fault, "crash")) raise(SIGSEGV);
     if (!strcmp(fault, "freeze")) raise(SIGSTOP);
     if (sscanf(fault, "sleep %d", &number) == 1) usleep(1000 * number);
-    if (sscanf(fault, "queue %d", &number) == 1) {
+    double milliseconds;
+    if (sscanf(fault, "queue %lf", &milliseconds) == 1) {
         pthread_mutex_lock(&driver_lock);
-        usleep(1000 * number);
+        usleep(1000 * milliseconds);
         pthread_mutex_unlock(&driver_lock);
     }
     if (sscanf(fault, "error %d", &number) == 1) return number;

@@ -26,6 +26,9 @@ nvmlReturn_t ask(const char *device, const char *function, Answer *answer);
 /* Returns a handle, which is a pointer to a permanent copy of the device's name. */
 nvmlDevice_t handle_of(const char *device);
 
+/* Appends the name to $NVML_DOUBLE/calls, if that file existed at the first call. */
+void count_call(const char *function);
+
 const char *path_of(const char *file, char buffer[4096]);
 
 #pragma GCC visibility pop

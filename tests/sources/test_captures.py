@@ -11,7 +11,7 @@ from tests.harness import missing, run
 # A few figures of each capture are written out, so that a parser which finds nothing cannot pass.
 CAPTURES = {
     "h100-x8": (8, {"name": "NVIDIA H100 80GB HBM3", "power.limit_watts": 700}),
-    "a100-40gb": (1, {"mig_enabled": False, "thermal.fan_percent": None}),
+    "a100-40gb": (1, {"mig_enabled": False, "pcie.lane_count": 16, "thermal.fan_percent": None}),
     "a100-80gb-mig": (1, {"memory": (81920, 869, 50, 80999), "utilization.gpu_percent": None}),
     "rtx4000-ada-procs": (1, {"thermal.memory_celsius": None, "mig_enabled": None}),
     "t4-procs": (1, {"memory": (15360, 388, 1032, 13939), "errors.ecc_corrected_count": 0}),
