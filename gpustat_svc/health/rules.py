@@ -90,7 +90,9 @@ def awaits_reset(gpu: pb.Gpu) -> bool | None:
     if by_call or gpu.errors.recovery_action in _ENDED_ONLY_BY_RESET:
         return True
     # If a call failed, it may be the one that asked for a reset, now failing differently.
-    any_failed = not all(field.startswith("processes.") for field in _failed_fields(gpu))
+    # These fields are missing for a moment in the normal course of things.
+    excused = ("processes.", "activity", "mig_devices.activity", "topology")
+    any_failed = not all(field.startswith(excused) for field in _failed_fields(gpu))
     denied = pb.Missing(field="errors.recovery_action", reason=pb.MISSING_REASON_DENIED)
     return None if any_failed or denied in gpu.missing or gpu.errors.recovery_action else False
 

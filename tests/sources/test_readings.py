@@ -10,6 +10,7 @@ import pytest
 
 from gpustat_client import GpuStatsError
 from gpustat_svc.common.proc import HOST_PID_NAMESPACE
+from gpustat_svc.sources.worker.samplers import counters
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Fabric
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of
@@ -18,6 +19,7 @@ from tests.launcher import COMMAND
 
 ALL_ONES_32, ALL_ONES_64 = 2**32 - 1, 2**64 - 1
 NO_FAN = {"thermal.fan_percent": "UNSUPPORTED"}
+NO_GPM = {"activity": "UNSUPPORTED"}
 
 # Each of the double's answers, and the fields that depend on it.
 FIELDS = {
@@ -26,7 +28,7 @@ FIELDS = {
     "encoder": ["utilization.encoder_percent"],
     "decoder": ["utilization.decoder_percent"],
     "milliwatts": ["power.draw_watts"],
-    "limit_milliwatts": ["power.limit_watts"],
+    "limit_milliwatts": ["power.limit_watts", "power.management_limit_watts"],
     "millijoules": ["power.energy_joules"],
     "celsius": ["thermal.gpu_celsius"],
     "memory_celsius": ["thermal.memory_celsius"],
@@ -37,6 +39,9 @@ FIELDS = {
     "ecc_uncorrected": ["errors.ecc_uncorrected_count"],
     "pcie_replays": ["errors.pcie_replay_count"],
     "nvlink_kib": ["nvlink"],
+    "performance_state": ["clocks.performance_state"],
+    "pcie_generation": ["pcie.generation"],
+    "pcie_lanes": ["pcie.lane_count"],
     "mig_mode": ["mig_enabled"],
 }
 
@@ -74,7 +79,7 @@ def test_a_failed_call_makes_only_its_own_fields_missing(machine, serve, error, 
         setattr(gpu, answer, error)
         machine.save()
         read = server.fresh().gpus[1]
-        assert missing(read) == dict.fromkeys(fields, reason)
+        assert missing(read) == NO_GPM | dict.fromkeys(fields, reason)
         absent = [path for paths in FIELDS.values() for path in paths if not has(read, path)]
         assert absent == fields
         assert read.health.state == pb.HEALTH_STATE_HEALTHY
@@ -102,7 +107,7 @@ def test_an_impossible_value_is_reported_as_a_failure(machine, serve):
         setattr(machine.gpus[0], answer, value)
         machine.save()
         gpu = server.fresh().gpus[0]
-        assert missing(gpu) == NO_FAN | dict.fromkeys(FIELDS[answer], "FAILED")
+        assert missing(gpu) == NO_FAN | NO_GPM | dict.fromkeys(FIELDS[answer], "FAILED")
         assert not any(has(gpu, path) for path in FIELDS[answer])
         setattr(machine.gpus[0], answer, good)
 
@@ -134,7 +139,7 @@ def test_a_failed_handle_lookup_does_not_affect_other_gpus(machine, serve, error
 def test_text_that_is_not_utf8_is_missing(machine, serve, field):
     setattr(machine.gpus[0], field, os.fsdecode(b"\xf8\x95\xa0\x81"))
     gpu = serve().fresh().gpus[0]
-    assert missing(gpu) == NO_FAN | {field: "FAILED"}
+    assert missing(gpu) == NO_FAN | NO_GPM | {field: "FAILED"}
     assert not gpu.HasField(field)
     assert gpu.memory.total_bytes == 80 * GIB
 
@@ -181,7 +186,7 @@ def test_older_drivers_are_read_through_their_older_calls(machine, serve):
     gpu = serve().fresh().gpus[0]
     assert gpu.thermal.gpu_celsius == 50
     assert gpu.clocks.throttle_reasons == ["sw_power_cap", "0x8000"]
-    assert missing(gpu) == NO_FAN | {
+    assert missing(gpu) == NO_FAN | NO_GPM | dict.fromkeys(counters.FIELDS, "UNSUPPORTED") | {
         "errors.remapped_rows": "UNSUPPORTED",
         "errors.recovery_action": "UNSUPPORTED",
         "nvlink": "UNSUPPORTED",
@@ -202,7 +207,7 @@ def test_the_fabric_is_read_in_the_newest_form_that_the_driver_has(machine, serv
         Fabric(state=3, status=0),
     ]
     assert not gpus[3].HasField("fabric")
-    assert missing(gpus[3]) == NO_FAN | {"fabric": "UNSUPPORTED"}
+    assert missing(gpus[3]) == NO_FAN | NO_GPM | {"fabric": "UNSUPPORTED"}
 
 
 def test_nvlinks_count_as_up_unless_they_are_inactive(machine, serve):
@@ -212,7 +217,7 @@ def test_nvlinks_count_as_up_unless_they_are_inactive(machine, serve):
     linkless.nvlinks, old_linkless.nvlinks = (), Error.NOT_SUPPORTED
     gpus = serve().fresh().gpus
     assert [gpu.nvlink_up_count for gpu in gpus[:3]] == [3, 2, 0]
-    assert missing(gpus[3]) == NO_FAN | {"nvlink_up_count": "UNSUPPORTED"}
+    assert missing(gpus[3]) == NO_FAN | NO_GPM | {"nvlink_up_count": "UNSUPPORTED"}
 
 
 def test_an_unprivileged_mig_parent_still_yields_its_devices(machine, serve):
@@ -262,7 +267,7 @@ def test_a_long_process_list_is_complete(machine, serve):
 def test_without_any_process_call_the_list_is_missing(machine, serve):
     machine.install(without=["*RunningProcesses*"])
     machine.add_process(machine.gpus[0])
-    assert missing(serve().fresh().gpus[0]) == NO_FAN | {"processes": "UNSUPPORTED"}
+    assert missing(serve().fresh().gpus[0]) == NO_FAN | NO_GPM | {"processes": "UNSUPPORTED"}
 
 
 def test_processes_are_named_from_the_host_root(machine, serve):

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from gpustat_svc.model.devices import IDENTITY_FIELDS
 from gpustat_svc.sources.worker.probe import Probe
 from gpustat_svc.sources.worker.samplers import (
+    activity,
     clocks,
     compute_mode,
+    counters,
     errors,
     fabric,
     identity,
@@ -19,6 +21,7 @@ from gpustat_svc.sources.worker.samplers import (
     mig,
     nvlink,
     nvlink_state,
+    pcie,
     power,
     processes,
     thermal,
@@ -37,41 +40,76 @@ class Group(Enum):
 
 
 class Sampler(NamedTuple):
-    """Reads one subject into `probe.gpu`."""
+    """Reads one subject into `probe.gpu`. sources/schedule.py says how often its fields are due."""
 
+    name: str
     # Returns True if what it read cannot change. It then runs no more for this GPU.
     read: Callable[[Probe], bool | None]
-    # The fields of `Gpu` that it fills.
+    # The paths within `Gpu` that it fills.
     fields: tuple[str, ...]
     # The IDs that it passes to `probe.field_value`, each with its NVML scope.
     field_values: Mapping[int, int] = {}
+    # Returns whether what earlier samplers have just read makes this one's last result invalid.
+    is_also_due: Callable[[Probe], bool] | None = None
+
+
+def _within(parent: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{parent}.{name}" for name in names)
 
 
 # The samplers run in this order.
 SAMPLERS = {
-    Group.IDENTITY: [Sampler(identity.read, IDENTITY_FIELDS)],
+    Group.IDENTITY: [Sampler("identity", identity.read, IDENTITY_FIELDS)],
     Group.SENSORS: [
-        Sampler(memory.read, ("memory",)),
-        Sampler(utilization.read, ("utilization",)),
-        Sampler(power.read, ("power",)),
-        Sampler(thermal.read, ("thermal",), thermal.FIELD_VALUES),
-        Sampler(clocks.read, ("clocks",)),
-        Sampler(errors.read, ("errors",), errors.FIELD_VALUES),
-        Sampler(nvlink.read, ("nvlink",), nvlink.FIELD_VALUES),
-        Sampler(nvlink_state.read, ("nvlink_up_count",), nvlink_state.FIELD_VALUES),
-        Sampler(fabric.read, ("fabric",)),
-        Sampler(compute_mode.read, ("compute_mode",)),
+        Sampler("memory", memory.read, ("memory",)),
+        Sampler(
+            "utilization", utilization.read, _within("utilization", "gpu_percent", "memory_percent")
+        ),
+        Sampler(
+            "video",
+            utilization.read_video,
+            _within("utilization", "encoder_percent", "decoder_percent"),
+        ),
+        Sampler("power", power.read, _within("power", "draw_watts", "energy_joules")),
+        Sampler(
+            "power_limits",
+            power.read_limits,
+            _within("power", "limit_watts", "management_limit_watts"),
+        ),
+        Sampler(
+            "thermal",
+            thermal.read,
+            _within("thermal", "gpu_celsius", "memory_celsius"),
+            thermal.FIELD_VALUES,
+        ),
+        Sampler("fan", thermal.read_fan, ("thermal.fan_percent",)),
+        Sampler(
+            "clocks", clocks.read, _within("clocks", "sm_mhz", "memory_mhz", "throttle_reasons")
+        ),
+        Sampler("performance_state", clocks.read_performance_state, ("clocks.performance_state",)),
+        Sampler("errors", errors.read, errors.FIELDS),
+        Sampler(
+            "recovery_action",
+            errors.read_recovery_action,
+            ("errors.recovery_action",),
+            errors.FIELD_VALUES,
+        ),
+        Sampler("counters", counters.read, counters.FIELDS, counters.FIELD_VALUES),
+        Sampler("nvlink", nvlink.read, ("nvlink",), nvlink.FIELD_VALUES),
+        Sampler("nvlink_state", nvlink_state.read, ("nvlink_up_count",), nvlink_state.FIELD_VALUES),
+        Sampler("fabric", fabric.read, ("fabric",)),
+        Sampler("pcie", pcie.read, ("pcie",)),
+        Sampler("compute_mode", compute_mode.read, ("compute_mode",)),
     ],
     Group.USAGE: [
-        Sampler(mig.read, ("mig_enabled", "mig_devices")),
-        Sampler(vgpu.read, ("vgpu_licensed",)),
-        Sampler(processes.read, ("processes",)),
+        Sampler("mig_mode", mig.read_mode, ("mig_enabled",)),
+        Sampler(
+            "mig_devices", mig.read_devices, ("mig_devices",), is_also_due=mig.are_devices_needed
+        ),
+        Sampler("vgpu", vgpu.read, ("vgpu_licensed",)),
+        Sampler(
+            "processes", processes.read, ("processes",), is_also_due=processes.memory_has_changed
+        ),
+        Sampler("activity", activity.read, ("activity",), is_also_due=activity.has_mig_devices),
     ],
-}
-
-FIELD_SCOPES = {
-    field_id: scope
-    for group in SAMPLERS.values()
-    for sampler in group
-    for field_id, scope in sampler.field_values.items()
 }

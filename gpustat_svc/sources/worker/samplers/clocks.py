@@ -2,24 +2,10 @@
 
 import pynvml
 
+from gpustat_svc.model import throttling
 from gpustat_svc.sources.worker.probe import MAX_COUNTER, Probe, with_fallback, within
 
 MAX_MHZ = 100_000
-
-# nvidia-smi's names for the bits of nvmlClocksEventReasons, lowest first.
-_THROTTLE_REASONS = (
-    "gpu_idle",
-    "applications_clocks_setting",
-    "sw_power_cap",
-    "hw_slowdown",
-    "sync_boost",
-    "sw_thermal_slowdown",
-    "hw_thermal_slowdown",
-    "hw_power_brake_slowdown",
-    "display_clocks_setting",
-    "board_limit",
-    "reliability",
-)
 
 
 def read(probe: Probe) -> None:
@@ -35,9 +21,10 @@ def read(probe: Probe) -> None:
             lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
             lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
         )
-        for bit in range(within(mask, 0, MAX_COUNTER).bit_length()):
-            if mask >> bit & 1:
-                is_named = bit < len(_THROTTLE_REASONS)
-                clocks.throttle_reasons.append(
-                    _THROTTLE_REASONS[bit] if is_named else hex(1 << bit)
-                )
+        clocks.throttle_reasons.extend(throttling.names_of(within(mask, 0, MAX_COUNTER)))
+
+
+def read_performance_state(probe: Probe) -> None:
+    with probe.step("clocks.performance_state"):
+        state = pynvml.nvmlDeviceGetPerformanceState(probe.handle)
+        probe.gpu.clocks.performance_state = within(state, 0, pynvml.NVML_PSTATE_15)

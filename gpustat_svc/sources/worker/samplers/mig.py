@@ -1,6 +1,6 @@
 """Samples a GPU's MIG mode and MIG devices.
 
-Their handles are looked up in every read, because reconfiguring MIG invalidates them.
+Their handles are looked up every time, because reconfiguring MIG invalidates them.
 """
 
 import pynvml
@@ -14,12 +14,21 @@ MAX_SLOTS = 64
 _EMPTY_SLOT = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
 
-def read(probe: Probe) -> None:
-    """Fill in the MIG fields, and `probe.mig_handles` for later samplers."""
-    slot_count = 0
+def read_mode(probe: Probe) -> None:
     with probe.step("mig_enabled"):
         current, _pending = pynvml.nvmlDeviceGetMigMode(probe.handle)
         probe.gpu.mig_enabled = current == pynvml.NVML_DEVICE_MIG_ENABLE
+
+
+def are_devices_needed(probe: Probe) -> bool:
+    """Return whether the mode may have changed, or the processes may need the devices' handles."""
+    has_mig = probe.gpu.mig_enabled or bool(probe.gpu.mig_devices)
+    return has_mig and not probe.due.isdisjoint(("mig_mode", "memory", "processes"))
+
+
+def read_devices(probe: Probe) -> None:
+    """Fill in the MIG devices, and `probe.mig_handles` for later samplers."""
+    slot_count = 0
     if probe.gpu.mig_enabled:
         with probe.step("mig_devices"):
             slot_count = within(pynvml.nvmlDeviceGetMaxMigDeviceCount(probe.handle), 0, MAX_SLOTS)

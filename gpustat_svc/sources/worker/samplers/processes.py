@@ -3,11 +3,13 @@
 import ctypes
 import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import pynvml
 
 from gpustat_svc.model.devices import mig_instance_ids
+from gpustat_svc.sources.schedule import SETTINGS
 from gpustat_svc.sources.worker.probe import MAX_BYTES, Handle, Probe, within
 from gpustat_svc.sources.worker.samplers import memory
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Gpu, Process
@@ -17,10 +19,10 @@ MAX_PID = (1 << 31) - 1
 SAMPLE_WINDOW_SECONDS = 2.0
 # Below this utilization, it is believable that no process has a sample.
 BUSY_PERCENT = 10
+SAMPLES_CAPACITY = 256
 INITIAL_CAPACITY, MAX_PROCESS_COUNT = 32, 1 << 16
 _LIST_ATTEMPTS = 3
-# When there are no samples, pynvml raises an error with either of these codes.
-_NO_SAMPLES = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_SUCCESS)
+_KINDS = ("Compute", "Graphics", "MPSCompute")
 
 
 class _ProcessInfo(ctypes.Structure):
@@ -43,15 +45,32 @@ class _WideProcessInfo(ctypes.Structure):
     _fields_ = (*_ProcessInfo._fields_, ("usedGpuCcProtectedMemory", ctypes.c_ulonglong))
 
 
+class _Listing(NamedTuple):
+    """What the last listing of a GPU's processes found."""
+
+    used_bytes: list[int]  # That of the GPU, and of each MIG device.
+    sizes: dict[tuple[int, str], int]
+    has_mps_clients: bool = False
+
+
+def memory_has_changed(probe: Probe) -> bool:
+    """Return whether a process may have come, gone or grown since they were last listed."""
+    return bool(probe.kept[__name__].used_bytes != _used_bytes(probe.gpu))
+
+
 def read(probe: Probe) -> None:
-    gpu = probe.gpu
+    gpu, last = probe.gpu, probe.kept.get(__name__, _Listing([], {}))
+    # Each list is costly, and an MPS client cannot appear without taking memory.
+    is_steady = last.used_bytes == _used_bytes(gpu) and SETTINGS.isdisjoint(probe.fields)
+    kinds = _KINDS[:2] if is_steady and not last.has_mps_clients else _KINDS
+    has_mps_clients = False
     mig_uuids = {mig_instance_ids(device): device.uuid for device in gpu.mig_devices}
     found: dict[tuple[int, str], Process] = {}
     for handle_uuid, handle in {"": probe.handle, **probe.mig_handles}.items():
         # Listing a MIG parent's processes needs a privilege. Failing to is harmless, because the
         # lists of its MIG devices hold the same processes.
         field = "" if probe.mig_handles and not handle_uuid else "processes"
-        for kind in ("Compute", "Graphics", "MPSCompute"):
+        for kind in kinds:
             with probe.step(field, optional=kind != "Compute"):
                 for info in _list_processes(kind, handle):
                     pid = within(info.pid, 1, MAX_PID)
@@ -59,10 +78,15 @@ def read(probe: Probe) -> None:
                     uuid = handle_uuid or mig_uuids.get(instance, "")
                     new = Process(pid=pid, mig_uuid=uuid, graphics_only=True)
                     process = found.setdefault((pid, uuid), new)
+                    has_mps_clients |= kind == "MPSCompute"
                     process.graphics_only &= kind == "Graphics"
                     # A process in two lists has its whole use in each, so they are not summed.
                     if info.usedGpuMemory <= MAX_BYTES:
                         process.used_bytes = max(process.used_bytes, info.usedGpuMemory)
+    sizes = {key: process.used_bytes for key, process in found.items()}
+    if sizes and (_used_bytes(gpu), sizes) != (last.used_bytes, last.sizes):
+        _read_memory_again(probe)
+    probe.kept[__name__] = _Listing(_used_bytes(gpu), sizes, has_mps_clients)
     if not found:
         return
     gpu.processes.extend(found[key] for key in sorted(found))
@@ -70,7 +94,10 @@ def read(probe: Probe) -> None:
         probe.add_missing("processes.used_bytes", MISSING_REASON_UNSUPPORTED)
     with probe.step("processes.sm_percent"):
         _read_utilization(probe.handle, gpu)
-    _read_memory_again(probe)
+
+
+def _used_bytes(gpu: Gpu) -> list[int]:
+    return [gpu.memory.used_bytes, *(device.memory.used_bytes for device in gpu.mig_devices)]
 
 
 def _list_processes(kind: str, handle: Handle) -> list[Any]:
@@ -81,12 +108,16 @@ def _list_processes(kind: str, handle: Handle) -> list[Any]:
     function, struct = _list_function(kind)
     if not function:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-    capacity = INITIAL_CAPACITY
+    return _fetch(lambda buffer, count: function(handle, count, buffer), struct, INITIAL_CAPACITY)
+
+
+def _fetch(call: Callable[[Any, Any], int], struct: Any, capacity: int) -> list[Any]:
+    """Return the entries of a call that takes an array and a count, usually in one attempt."""
     for _ in range(_LIST_ATTEMPTS):
         infos, count = (struct * capacity)(), ctypes.c_uint(capacity)
-        status = function(handle, ctypes.byref(count), infos)
+        status = call(infos, ctypes.byref(count))
         if status == pynvml.NVML_SUCCESS:
-            return infos[: count.value]
+            return list(infos[: count.value])
         if status != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
             break
         # More processes may start before the next attempt, so this asks for spare room.
@@ -111,11 +142,14 @@ def _list_function(kind: str) -> tuple[Any, type[ctypes.Structure]]:
 def _read_utilization(handle: Handle, gpu: Gpu) -> None:
     processes = gpu.processes
     since = int((time.time() - SAMPLE_WINDOW_SECONDS) * 1e6)
+    function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetProcessUtilization")
     try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, since)
-    except pynvml.NVMLError as error:
-        if error.value not in _NO_SAMPLES:
-            raise
+        samples = _fetch(
+            lambda buffer, count: function(handle, buffer, count, ctypes.c_ulonglong(since)),
+            pynvml.c_nvmlProcessUtilizationSample_t,
+            SAMPLES_CAPACITY,
+        )
+    except pynvml.NVMLError_NotFound:  # There are no samples.
         samples = []
     samples.sort(key=lambda sample: sample.timeStamp)
     latest = {sample.pid: within(sample.smUtil, 0, 100) for sample in samples if sample.pid}

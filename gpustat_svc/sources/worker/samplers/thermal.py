@@ -19,5 +19,9 @@ def read(probe: Probe) -> None:
         thermal.gpu_celsius = within(celsius, *CELSIUS_BOUNDS)
     with probe.step("thermal.memory_celsius"):
         thermal.memory_celsius = probe.field_value(pynvml.NVML_FI_DEV_MEMORY_TEMP, *CELSIUS_BOUNDS)
+
+
+def read_fan(probe: Probe) -> None:
     with probe.step("thermal.fan_percent"):
-        thermal.fan_percent = within(pynvml.nvmlDeviceGetFanSpeed(handle), 0, MAX_FAN_PERCENT)
+        percent = pynvml.nvmlDeviceGetFanSpeed(probe.handle)
+        probe.gpu.thermal.fan_percent = within(percent, 0, MAX_FAN_PERCENT)

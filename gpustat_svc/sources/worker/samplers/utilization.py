@@ -16,6 +16,10 @@ def read(probe: Probe) -> None:
     else:
         with probe.step("utilization.memory_percent"):
             utilization.memory_percent = within(rates.memory, 0, 100)
+
+
+def read_video(probe: Probe) -> None:
+    utilization, handle = probe.gpu.utilization, probe.handle
     with probe.step("utilization.encoder_percent"):
         percent, _period = pynvml.nvmlDeviceGetEncoderUtilization(handle)
         utilization.encoder_percent = within(percent, 0, 100)
