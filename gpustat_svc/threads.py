@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -20,7 +21,9 @@ class Job(futures.Future[T]):
 
     def wait(self, seconds: float) -> bool:
         """Return whether the job is done, after blocking for at most this long."""
-        return self.done() or bool(futures.wait([self], max(0, seconds)).done)
+        with suppress(futures.TimeoutError, futures.CancelledError):
+            self.exception(max(0, seconds))  # This costs far less than `futures.wait`.
+        return self.done()
 
 
 class JobThread:

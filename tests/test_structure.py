@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from gpustat_svc.model.devices import IDENTITY_FIELDS, READING_FIELDS
+from gpustat_svc.sources import schedule
 from gpustat_svc.sources.worker.samplers import SAMPLERS
 
 ROOT = Path(__file__).parent.parent
@@ -25,4 +26,10 @@ def test_no_two_public_classes_share_a_name():
 
 def test_each_field_that_comes_from_the_driver_has_exactly_one_sampler():
     sampled = [field for group in SAMPLERS.values() for each in group for field in each.fields]
-    assert sorted(sampled) == sorted([*IDENTITY_FIELDS, *READING_FIELDS])
+    assert sorted([*sampled, "topology"]) == sorted([*IDENTITY_FIELDS, *schedule.ALL])
+    assert {field.partition(".")[0] for field in schedule.ALL} == set(READING_FIELDS)
+
+
+def test_no_sampler_mixes_fields_that_are_due_at_different_times():
+    for fields in (set(each.fields) for group in SAMPLERS.values() for each in group):
+        assert fields <= schedule.SETTINGS or fields.isdisjoint(schedule.SETTINGS)

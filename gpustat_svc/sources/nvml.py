@@ -16,7 +16,8 @@ from gpustat_svc.common.backoff import Backoff
 from gpustat_svc.errors import Code, ConditionCode
 from gpustat_svc.model.devices import was_read
 from gpustat_svc.sources import outages
-from gpustat_svc.sources.source import SourceCallbacks
+from gpustat_svc.sources.schedule import ALL, Fields
+from gpustat_svc.sources.source import SamplerTotals, SourceCallbacks
 from gpustat_svc.sources.worker_process import WorkerProcess
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
@@ -43,6 +44,7 @@ class NvmlSource:
     """A `Source` that supervises NVML workers, and runs none while the pause file exists."""
 
     def __init__(self, callbacks: SourceCallbacks, pause_file: Path | None = None) -> None:
+        self.sampler_totals: dict[str, SamplerTotals] = {}
         self._callbacks = callbacks
         self._pause_file = pause_file
         self._workers: list[WorkerProcess] = []  # All that are not known to have exited.
@@ -58,12 +60,12 @@ class NvmlSource:
         self._max_gpu_count = self._readable_count = 0
         self._some_gpus_unreachable = False
 
-    async def read(self) -> Snapshot:
+    async def read(self, fields: Fields = ALL) -> Snapshot:
         while True:
             await self._ready.wait()
             if not (worker := self._active):
                 return Snapshot.FromString(self._last_failure.SerializeToString())
-            reading = await worker.read()
+            reading = await worker.read(fields)
             # A worker that was replaced during the read reports its own death, which is no outage.
             if worker is self._active:
                 self._record(reading)
@@ -144,7 +146,7 @@ class NvmlSource:
 
     def _start_worker(self) -> WorkerProcess | None:
         try:
-            self._workers.append(WorkerProcess(self._callbacks))
+            self._workers.append(WorkerProcess(self._callbacks, self.sampler_totals))
         except OSError as error:
             if not self._active:
                 self._fail(outages.worker_died(f"could not be started: {error.strerror}"))

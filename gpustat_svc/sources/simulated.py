@@ -1,5 +1,6 @@
 """A simulated node of eight H100s, for trying the service without a GPU."""
 
+import functools
 import math
 import random
 import time
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
+from gpustat_svc.sources.schedule import Fields
+from gpustat_svc.sources.source import SamplerTotals
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 MIB = 1 << 20
@@ -58,6 +61,7 @@ class SimulatedSource:
     """A `Source` whose GPUs run jobs with changing loads. One is overheated and one has MIG."""
 
     def __init__(self) -> None:
+        self.sampler_totals: dict[str, SamplerTotals] = {}
         self._noise = random.Random(0)
         self._read_at = time.monotonic()
         # The counters start above where an earlier server left them, or a restart would count as
@@ -67,7 +71,7 @@ class SimulatedSource:
     async def run(self) -> None:
         await anyio.sleep_forever()
 
-    async def read(self) -> pb.Snapshot:
+    async def read(self, _fields: Fields) -> pb.Snapshot:
         now = time.monotonic()
         reading = pb.Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
         for index in range(len(BUSES)):
@@ -89,6 +93,7 @@ class SimulatedSource:
         utilization = gpu.utilization
         utilization.gpu_percent = min(100, sum(process.sm_percent for process in gpu.processes))
         utilization.memory_percent = round(0.55 * utilization.gpu_percent)
+        _fill_activity(gpu.activity, utilization.gpu_percent / 100)
         utilization.encoder_percent = utilization.decoder_percent = 0
         return utilization.gpu_percent / 100
 
@@ -100,8 +105,9 @@ class SimulatedSource:
             device.gpu_instance_id, device.compute_instance_id = instance, 0
             used_bytes = _add_process(gpu, job, now, device.uuid) if job else 0
             _fill_memory(device.memory, mib, 0, used_bytes)
+            _fill_activity(device.activity, job.load(now) / 100 if job else 0)
             load += job.load(now) / 100 * mib / TOTAL_MIB if job else 0
-        for field in ("utilization", "processes.sm_percent"):  # As on a real MIG GPU.
+        for field in ("utilization", "processes.sm_percent", "activity"):  # As on a real MIG GPU.
             gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)
         return load
 
@@ -113,7 +119,7 @@ class SimulatedSource:
         watts = IDLE_WATTS + load * added_watts + self._noise.uniform(-3, 3)
         self._joules[gpu.index] += watts * elapsed
         gpu.power.draw_watts = round(watts, 2)
-        gpu.power.limit_watts = LIMIT_WATTS
+        gpu.power.limit_watts = gpu.power.management_limit_watts = LIMIT_WATTS
         gpu.power.energy_joules = round(self._joules[gpu.index], 3)
         gpu.thermal.gpu_celsius = round(31 + load * added_celsius)
         gpu.thermal.memory_celsius = gpu.thermal.gpu_celsius + 5
@@ -139,14 +145,38 @@ def _fill_constants(gpu: pb.Gpu) -> None:
     gpu.errors.ecc_corrected_count = gpu.errors.ecc_uncorrected_count = 0
     gpu.errors.pcie_replay_count = 0
     gpu.errors.recovery_action, gpu.errors.repair_pending = 0, False
-    gpu.fabric.CopyFrom(pb.Fabric(state=3, status=0, health_mask=0x1AA, health_summary=1))
-    gpu.nvlink_up_count = 0 if gpu.mig_enabled else 18
+    gpu.nvlink_up_count = 0 if gpu.index // 2 == _MIG_INDEX // 2 else 18
     rows = gpu.errors.remapped_rows
     rows.corrected_count = rows.uncorrected_count = 0
-    rows.failed = gpu.vgpu_licensed = False
+    gpu.pcie.generation, gpu.pcie.lane_count, gpu.clocks.performance_state = 5, 16, 0
+    gpu.clocks.power_throttled_seconds = gpu.clocks.thermal_throttled_seconds = 0
+    for counter in gpu.errors.DESCRIPTOR.fields:
+        if counter.name.startswith(("lifetime_", "retired_", "nvlink_")):
+            setattr(gpu.errors, counter.name, 0)
+    _fill_topology(gpu)
+    rows.failed = rows.pending = gpu.vgpu_licensed = False
     gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
-    for field in ("thermal.fan_percent", "errors.page_retirement_pending"):
+    for field in ("thermal.fan_percent", "errors.page_retirement_pending", "fabric"):
         gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)
+
+
+def _fill_topology(gpu: pb.Gpu) -> None:
+    """Connect the GPUs in pairs by NVLink bridges, and in fours to each NUMA node."""
+    gpu.topology.numa_node = gpu.index // 4
+    for other in (index for index in range(len(BUSES)) if index != gpu.index):
+        kind = pb.LINK_KIND_NUMA_NODE if other // 4 == gpu.index // 4 else pb.LINK_KIND_SYSTEM
+        if other // 2 == gpu.index // 2 and _MIG_INDEX not in (other, gpu.index):
+            kind = pb.LINK_KIND_NVLINK
+        gpu.topology.links.add(uuid=_uuid("GPU", str(other)), kind=kind)
+
+
+def _fill_activity(activity: pb.Activity, load: float) -> None:
+    activity.graphics_percent = round(100 * load, 1)
+    activity.sm_percent, activity.sm_occupancy_percent = round(88 * load, 1), round(35 * load, 1)
+    activity.tensor_percent, activity.dram_percent = round(52 * load, 1), round(45 * load, 1)
+    activity.pcie_sent_bytes_per_second = round(150 * MIB * load)
+    activity.pcie_received_bytes_per_second = round(900 * MIB * load)
+    activity.nvlink_sent_bytes_per_second = activity.nvlink_received_bytes_per_second = 0
 
 
 def _add_process(gpu: pb.Gpu, job: _Job, now: float, mig_uuid: str) -> int:
@@ -165,5 +195,6 @@ def _fill_memory(memory: pb.Memory, total_mib: int, reserved_mib: int, used_byte
     memory.free_bytes = (total_mib - reserved_mib) * MIB - used_bytes
 
 
+@functools.cache
 def _uuid(kind: str, seed: str) -> str:
     return f"{kind}-{uuid.UUID(int=random.Random(kind + seed).getrandbits(128), version=4)}"

@@ -4,9 +4,10 @@ A reading is a `Snapshot` as the driver sees the node: every GPU, under the driv
 with only the health conditions that the driver reports. node/pipeline.py prepares it for callers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from gpustat_svc.sources.schedule import Fields
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 
@@ -28,6 +29,14 @@ class DriverEvent(NamedTuple):
     log_line: LogLine | None = None
 
 
+class SamplerTotals(NamedTuple):
+    """What a sampler has done on all GPUs together."""
+
+    runs: int = 0
+    seconds: float = 0.0
+    failures: int = 0
+
+
 class SourceCallbacks(NamedTuple):
     """What a source calls when something happens between two readings."""
 
@@ -39,8 +48,15 @@ class SourceCallbacks(NamedTuple):
 class Source(Protocol):
     """Something that takes readings of the node's GPUs."""
 
+    @property
+    def sampler_totals(self) -> Mapping[str, SamplerTotals]:
+        """The totals since the server started, by the name of each sampler."""
+
     async def run(self) -> None:
         """Keep the source working until cancelled, and then release everything that it holds."""
 
-    async def read(self) -> Snapshot:
-        """Return a new reading. A failure is its `error` field. Calls must not overlap."""
+    async def read(self, fields: Fields) -> Snapshot:
+        """Return a reading in which at least these fields are new. Calls must not overlap.
+
+        A failure is the reading's `error` field.
+        """

@@ -1,6 +1,8 @@
 """The server's side of one NVML worker process."""
 
 import asyncio
+import marshal
+import operator
 import os
 import signal
 import socket
@@ -11,7 +13,8 @@ from contextlib import suppress
 
 from gpustat_svc.common.files import decode
 from gpustat_svc.sources import outages, wire
-from gpustat_svc.sources.source import DriverEvent, SourceCallbacks
+from gpustat_svc.sources.schedule import ALL, Fields
+from gpustat_svc.sources.source import DriverEvent, SamplerTotals, SourceCallbacks
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 # A busy worker sends a heartbeat every second, so this much silence means that it is frozen.
@@ -27,20 +30,26 @@ MAX_OUTPUT_BYTES = 4096
 # `python -c` puts the working directory first on sys.path, where any file could shadow a module.
 _PROGRAM = (
     "import sys; sys.path[:] = filter(None, sys.path); "
-    "from gpustat_svc.sources.worker.main import main; main()"
+    "from gpustat_svc.sources.worker.{} import main; main()"
 )
+
+
+def worker_command(module: str) -> list[str]:
+    """Return the command that runs the `main` of a module in the worker's package."""
+    return [sys.executable, "-c", _PROGRAM.format(module)]
 
 
 class WorkerProcess:
     """A running NVML worker, which its owner must `stop`. Raises OSError if it cannot start."""
 
-    def __init__(self, callbacks: SourceCallbacks) -> None:
+    def __init__(self, callbacks: SourceCallbacks, totals: dict[str, SamplerTotals]) -> None:
+        self._totals = totals
         self._callbacks = callbacks
         self._loop = asyncio.get_running_loop()
         self._socket, workers_end = socket.socketpair()
         with workers_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(workers_end.fileno()), str(os.getpid())],
+                [*worker_command("main"), str(workers_end.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -69,12 +78,12 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    async def read(self) -> Snapshot:
+    async def read(self, fields: Fields = ALL) -> Snapshot:
         """Return a new reading, whose error is WORKER_DIED if the worker is dead or frozen."""
         if self._socket.fileno() >= 0:
             self._response = self._loop.create_future()
             with suppress(OSError):  # The worker has died, which `_receive` is about to notice.
-                self._socket.send(wire.READ_REQUEST)
+                self._socket.send(wire.request(fields))
             self._restart_watchdog()
             if (payload := await self._response) is not None:
                 return Snapshot.FromString(payload)
@@ -111,6 +120,10 @@ class WorkerProcess:
                 self._callbacks.on_event(
                     DriverEvent(gpu.uuid, xid, time.time_ns(), time.monotonic())
                 )
+            elif kind == wire.SAMPLER_TOTALS:
+                for name, *added in marshal.loads(payload):
+                    before = self._totals.get(name, SamplerTotals())
+                    self._totals[name] = SamplerTotals(*map(operator.add, before, added))
             elif kind == wire.CHANGE:
                 self._callbacks.on_change()
         if self._response:

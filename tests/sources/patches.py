@@ -2,7 +2,8 @@
 
 import subprocess
 
-from gpustat_svc.sources import nvml
+from gpustat_svc.node import pipeline
+from gpustat_svc.sources import nvml, schedule
 
 
 def make_workers_unkillable():
@@ -16,3 +17,12 @@ def retry_lost_gpus_quickly():
 
 def replace_hung_workers_at_once():
     nvml.HUNG_WORKER_TIMEOUT_SECONDS = 0
+
+
+def sample_settings_often():
+    schedule.SETTINGS_PERIOD_SECONDS = 0.3
+
+
+def poll_only_memory_for_waiters():
+    """Leave out the slower polls of a queue, so that the calls of the fast one can be told."""
+    pipeline._PERIODS_WITH_QUEUE = {schedule.FOR_WAITERS: pipeline.PERIOD_WITH_QUEUE_SECONDS}

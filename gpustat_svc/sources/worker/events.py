@@ -1,6 +1,5 @@
 """Receives XIDs from NVML, and its events for an unavailable GPU and a new recovery action."""
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from contextlib import suppress
 import pynvml
 
 from gpustat_svc.sources import wire
-from gpustat_svc.sources.worker.probe import Handle
+from gpustat_svc.sources.worker.probe import Handle, address_of
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 WAIT_TIMEOUT_MS = 500
@@ -37,7 +36,7 @@ class EventListener:
 
     def register(self, handle: Handle, uuid: str) -> None:
         """Subscribe to a GPU's XIDs, unless that is already done. Raises NVMLError."""
-        if self._uuids.get(_address(handle)) == uuid:
+        if self._uuids.get(address_of(handle)) == uuid:
             return
         if not (supported := pynvml.nvmlDeviceGetSupportedEventTypes(handle)) & _XID_EVENT:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -46,7 +45,7 @@ class EventListener:
                 self._event_set = pynvml.nvmlEventSetCreate()
         types = supported & (_XID_EVENT | _UNAVAILABLE_EVENT | _RECOVERY_EVENT)
         pynvml.nvmlDeviceRegisterEvents(handle, types, self._event_set)
-        self._uuids[_address(handle)] = uuid
+        self._uuids[address_of(handle)] = uuid
 
     def start(self) -> None:
         """Start the thread once a GPU is registered. The driver queues events until then."""
@@ -65,7 +64,7 @@ class EventListener:
         except pynvml.NVMLError:
             time.sleep(max(0, began + MIN_WAIT_SECONDS - time.monotonic()))
             return
-        if not (uuid := self._uuids.get(_address(event.device))):
+        if not (uuid := self._uuids.get(address_of(event.device))):
             return
         if event.eventType & _XID_EVENT:
             gpu = Gpu(uuid=uuid)
@@ -76,7 +75,3 @@ class EventListener:
             self._send(wire.EVENT, Gpu(uuid=uuid).SerializeToString())
         if event.eventType & _RECOVERY_EVENT:  # The event does not say what the new action is.
             self._send(wire.CHANGE, b"")
-
-
-def _address(handle: Handle) -> int | None:
-    return ctypes.cast(handle, ctypes.c_void_p).value

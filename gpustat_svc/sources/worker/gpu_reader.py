@@ -1,15 +1,25 @@
 """Reads the GPU at one NVML index, on a thread of its own so that a hang affects no other GPU."""
 
 import time
-from typing import NamedTuple
+from collections.abc import Set
+from typing import Any, NamedTuple
 
 import pynvml
 
 from gpustat_svc.model.devices import unreadable_gpu
 from gpustat_svc.sources import conditions
+from gpustat_svc.sources.schedule import SETTINGS
 from gpustat_svc.sources.worker.events import EventListener
-from gpustat_svc.sources.worker.probe import NVML_FAILURES, GpuLostError, Probe, nvml_code
-from gpustat_svc.sources.worker.samplers import FIELD_SCOPES, SAMPLERS, Group
+from gpustat_svc.sources.worker.probe import (
+    NVML_FAILURES,
+    GpuLostError,
+    Handle,
+    Probe,
+    address_of,
+    nvml_code,
+)
+from gpustat_svc.sources.worker.samplers import Group, activity
+from gpustat_svc.sources.worker.sampling import FAILURES, Sampling
 from gpustat_svc.threads import Job, JobThread
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
@@ -38,12 +48,15 @@ class GpuReader:
         self._xids = xids
         self._thread = JobThread(f"gpu{index}")
         self._uuid = ""  # From the last read that got one.
-        # The results that samplers declared final, by the fields that they fill.
-        self._final: dict[tuple[str, ...], pb.Gpu] = {}
+        self.handle: Handle = None  # From the same read.
+        self.sampling = Sampling()
+        self._kept: dict[str, Any] = {}
+        # This is set after any failure, because the GPU may have missed fields that were due.
+        self._needs_full_read = True
         self._penalty_ends_at = 0.0
         self._last: GpuRead | None = None
 
-    def start(self) -> GpuRead | None:
+    def start(self, fields: Set[str]) -> GpuRead | None:
         """Start a read and return it, or return None if the last one is still in the driver."""
         grace = FIRST_GRACE_SECONDS
         if self._last:
@@ -54,7 +67,7 @@ class GpuReader:
                 self._penalty_ends_at = job.finished_at + STALL_PENALTY_SECONDS
             has_stalled = time.monotonic() < self._penalty_ends_at
             grace = GRACE_AFTER_STALL_SECONDS if has_stalled else GRACE_SECONDS
-        probe = Probe(self._index, FIELD_SCOPES)
+        probe = Probe(self._index, fields)
         self._last = GpuRead(self._thread.submit(lambda: self._read(probe)), probe, grace)
         return self._last
 
@@ -65,12 +78,15 @@ class GpuReader:
         condition = conditions.UNRESPONSIVE if hung else None
         return self._unreadable(condition, pb.MISSING_REASON_TIMED_OUT)
 
-    def close(self) -> None:
+    def close(self) -> Job[None]:
+        job = self._thread.submit(self._forget)
         self._thread.close()
+        return job
 
     def _read(self, probe: Probe) -> pb.Gpu:
+        in_full, self._needs_full_read = self._needs_full_read, False
         try:
-            probe.open()
+            self._open(probe, check_uuid=in_full or not SETTINGS.isdisjoint(probe.fields))
         except NVML_FAILURES as error:
             if nvml_code(error) == pynvml.NVML_ERROR_NO_PERMISSION:
                 return self._unreadable(conditions.ACCESS_DENIED, pb.MISSING_REASON_DENIED)
@@ -79,47 +95,61 @@ class GpuReader:
                 conditions.RESET_REQUIRED if needs_reset else conditions.GPU_LOST
             )
         if probe.gpu.uuid != self._uuid:
-            self._uuid, self._final = probe.gpu.uuid, {}
+            self._forget()
+            self._uuid, in_full = probe.gpu.uuid, True
+        probe.kept = self._kept
         try:
-            return self._sample(probe)
+            return self._sample(probe, in_full=in_full)
         except GpuLostError:
             return self._unreadable(conditions.GPU_LOST)
 
-    def _sample(self, probe: Probe) -> pb.Gpu:
-        gpu = probe.gpu
-        self._run(Group.IDENTITY, probe)
+    def _open(self, probe: Probe, *, check_uuid: bool) -> None:
+        """Look up the handle, because indices can shift, and the UUID if the handle is another."""
+        probe.handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+        is_same = self.handle and address_of(probe.handle) == address_of(self.handle)
+        is_known = is_same and not check_uuid
+        probe.gpu.uuid = self._uuid if is_known else pynvml.nvmlDeviceGetUUID(probe.handle)
+        self.handle = probe.handle
+
+    def _sample(self, probe: Probe, *, in_full: bool) -> pb.Gpu:
+        gpu, sampling = probe.gpu, self.sampling
+        sampling.begin(probe, in_full=in_full)
+        sampling.run(Group.IDENTITY, probe)
         with probe.step("health.recent_xids"):
             self._xids.register(probe.handle, gpu.uuid)
-        any_sensor_works = self._run(Group.SENSORS, probe)
-        reasons = set() if any_sensor_works else {missing.reason for missing in gpu.missing}
+        steps_before, successes_before = probe.step_count, probe.success_count
+        sampling.run(Group.SENSORS, probe)
+        all_failed = probe.step_count > steps_before and probe.success_count == successes_before
+        reasons = {missing.reason for missing in gpu.missing} if all_failed else set()
+        if not in_full and (reasons.intersection(FAILURES) or _is_denied(reasons, gpu)):
+            return self._sample(probe, in_full=True)  # A few calls are too little to go by.
         # A lost GPU can also show as "unknown error" from every call:
         # https://github.com/NVIDIA/dcgm-exporter/issues/604
         if pb.MISSING_REASON_FAILED in reasons:
             return self._unreadable(next(iter(gpu.health.conditions), conditions.GPU_LOST))
         if pb.MISSING_REASON_TIMED_OUT in reasons:
             return self._unreadable(conditions.UNRESPONSIVE, pb.MISSING_REASON_TIMED_OUT)
-        self._run(Group.USAGE, probe)
-        # A MIG parent denies an unprivileged caller, who can still read its MIG devices:
-        # https://github.com/NVIDIA/nvidia-container-toolkit/issues/842
-        if pb.MISSING_REASON_DENIED in reasons and not probe.mig_handles:
+        sampling.run(Group.USAGE, probe)
+        if _is_denied(reasons, gpu):
             return self._unreadable(conditions.ACCESS_DENIED, pb.MISSING_REASON_DENIED)
+        sampling.finish(probe)
         return gpu
 
-    def _run(self, group: Group, probe: Probe) -> bool:
-        """Run a group of samplers, and return whether any of their steps succeeded."""
-        gpu, successes_before = probe.gpu, probe.success_count
-        for read, fields, _field_values in SAMPLERS[group]:
-            if fields in self._final:
-                gpu.MergeFrom(self._final[fields])
-            elif read(probe):
-                values = {field.name: v for field, v in gpu.ListFields() if field.name in fields}
-                missing = [m for m in gpu.missing if m.field.partition(".")[0] in fields]
-                self._final[fields] = pb.Gpu(**values, missing=missing)
-        return probe.success_count > successes_before
+    def _forget(self) -> None:
+        """Drop all that is kept of the GPU that this index had."""
+        activity.release(self._kept)
+        self._kept, self.sampling = {}, Sampling()
 
     def _unreadable(
         self,
         condition: pb.Condition | None,
         reason: pb.MissingReason.ValueType = pb.MISSING_REASON_FAILED,
     ) -> pb.Gpu:
+        self._needs_full_read = True
         return unreadable_gpu(self._index, self._uuid, reason, condition)
+
+
+def _is_denied(reasons: Set[int], gpu: pb.Gpu) -> bool:
+    # A MIG parent denies an unprivileged caller, who can still read its MIG devices:
+    # https://github.com/NVIDIA/nvidia-container-toolkit/issues/842
+    return pb.MISSING_REASON_DENIED in reasons and not gpu.mig_devices

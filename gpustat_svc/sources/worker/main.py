@@ -2,17 +2,20 @@
 
 import ctypes
 import faulthandler
+import marshal
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from gpustat_svc.sources import wire
 from gpustat_svc.sources.worker.events import EventListener
 from gpustat_svc.sources.worker.node_reader import NodeReader
 
+TOTALS_INTERVAL_SECONDS = 2.5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -33,8 +36,15 @@ def main() -> None:
     reader = NodeReader(xids, lambda: send(wire.HEARTBEAT))
     with suppress(ConnectionError):
         send(wire.HEARTBEAT)  # This ends the longer timeout that the server allows for start-up.
-        while server.recv(1):
-            send(wire.READING, reader.read().SerializeToString())
+        totals_due_at = 0.0
+        for line in server.makefile("rb"):
+            reading = reader.read(wire.requested_fields(line)).SerializeToString()
+            totals = b""
+            if time.monotonic() >= totals_due_at:
+                totals_due_at = time.monotonic() + TOTALS_INTERVAL_SECONDS
+                totals = wire.frame(wire.SAMPLER_TOTALS, marshal.dumps(reader.take_totals()))
+            with send_lock:
+                server.sendall(totals + wire.frame(wire.READING, reading))
     reader.close()
     os._exit(0)  # A normal exit runs NVML's exit handlers, which could wait for a stuck thread.
 

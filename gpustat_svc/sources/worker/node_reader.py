@@ -1,7 +1,8 @@
 """Takes a reading of every GPU, and decides how long to wait for each."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +13,13 @@ from gpustat_svc.sources import outages, wire
 from gpustat_svc.sources.worker.events import EventListener
 from gpustat_svc.sources.worker.gpu_reader import UNRESPONSIVE_AFTER_SECONDS, GpuRead, GpuReader
 from gpustat_svc.sources.worker.probe import NVML_FAILURES, nvml_code, within
+from gpustat_svc.sources.worker.topology import TopologyReader
 from gpustat_svc.threads import Job, JobThread
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Snapshot
 
 INIT_TIMEOUT_SECONDS = 3.0
+RELEASE_TIMEOUT_SECONDS = 0.1
 SHUTDOWN_TIMEOUT_SECONDS = 0.5
 MAX_GPUS = 1024
 # GPUs are read one after another for as long as each takes less than this.
@@ -34,7 +37,13 @@ _OUTAGES = {
 class NodeReader:
     """Takes readings. NVML is only called on other threads, so a hang can always be reported."""
 
-    def __init__(self, xids: EventListener, send_heartbeat: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        xids: EventListener,
+        send_heartbeat: Callable[[], None],
+        sequential_seconds: float = SEQUENTIAL_READ_SECONDS,
+    ) -> None:
+        self._sequential_seconds = sequential_seconds
         self._xids = xids
         self._send_heartbeat = send_heartbeat
         self._heartbeat_due_at = 0.0
@@ -42,8 +51,9 @@ class NodeReader:
         self._count_job: Job[int | Finding] | None = None
         self._versions: Snapshot | None = None  # None until NVML is initialised.
         self._readers: list[GpuReader] = []
+        self._topology = TopologyReader()
 
-    def read(self) -> Snapshot:
+    def read(self, fields: Set[str]) -> Snapshot:
         self._heartbeat_due_at = time.monotonic() + wire.HEARTBEAT_INTERVAL_SECONDS
         count = self._count_gpus()
         reading = Snapshot()
@@ -52,7 +62,8 @@ class NodeReader:
         if isinstance(count, Finding):
             reading.error.CopyFrom(count)
             return reading
-        self._read_gpus(count, reading)
+        self._read_gpus(count, fields, reading)
+        self._topology.add_to(reading.gpus, [reader.handle for reader in self._readers])
         self._xids.start()
         if not any(map(was_read, reading.gpus)):
             hung = any(gpu.missing[0].reason == MISSING_REASON_TIMED_OUT for gpu in reading.gpus)
@@ -61,7 +72,19 @@ class NodeReader:
             )
         return reading
 
+    def take_totals(self) -> list[tuple[object, ...]]:
+        """Return the name and totals of each sampler since the last call, over all GPUs."""
+        by_name = defaultdict(list)
+        for sampling in (reader.sampling for reader in self._readers):
+            totals, sampling.totals = sampling.totals, {}
+            for name, values in list(totals.items()):
+                by_name[name].append(values)
+        return [(name, *map(sum, zip(*rows, strict=True))) for name, rows in by_name.items()]
+
     def close(self) -> None:
+        deadline = time.monotonic() + RELEASE_TIMEOUT_SECONDS
+        for job in [reader.close() for reader in self._readers]:
+            job.wait(deadline - time.monotonic())
         if self._versions is not None:
             self._thread.submit(pynvml.nvmlShutdown).wait(SHUTDOWN_TIMEOUT_SECONDS)
 
@@ -87,13 +110,13 @@ class NodeReader:
     def _current_call(self) -> str:
         return "nvmlInit" if self._versions is None else "nvmlDeviceGetCount"
 
-    def _read_gpus(self, count: int, reading: Snapshot) -> None:
+    def _read_gpus(self, count: int, fields: Set[str], reading: Snapshot) -> None:
         if count != len(self._readers):
             # NVML's indices have shifted, so what each reader remembers may be of another GPU.
             for reader in self._readers:
                 reader.close()
             self._readers = [GpuReader(index, self._xids) for index in range(count)]
-        reads = list(_start_reads(self._readers))
+        reads = list(_start_reads(self._readers, fields, self._sequential_seconds))
         started = [read for read in reads if read]
         for read in started:
             while not self._wait_briefly(read.job) and time.monotonic() < _deadline(read, started):
@@ -111,7 +134,9 @@ class NodeReader:
         return job.wait(DEADLINE_CHECK_INTERVAL_SECONDS)
 
 
-def _start_reads(readers: list[GpuReader]) -> Iterator[GpuRead | None]:
+def _start_reads(
+    readers: list[GpuReader], fields: Set[str], slow_seconds: float
+) -> Iterator[GpuRead | None]:
     """Start the reads one after another, and from the first slow one on, all at once.
 
     Threads that run together hand over the GIL at every NVML call, which doubles the CPU time of
@@ -119,9 +144,9 @@ def _start_reads(readers: list[GpuReader]) -> Iterator[GpuRead | None]:
     """
     sequential = True
     for reader in readers:
-        read = reader.start()
+        read = reader.start(fields)
         if read and sequential:
-            sequential = read.job.wait(SEQUENTIAL_READ_SECONDS)
+            sequential = read.job.wait(slow_seconds)
         yield read
 
 

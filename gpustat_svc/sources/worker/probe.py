@@ -1,7 +1,8 @@
 """What a sampler works with: the GPU being read, and the translation of NVML's errors."""
 
+import ctypes
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Set
 from typing import Any
 
 import pynvml
@@ -38,6 +39,15 @@ def nvml_code(error: BaseException) -> int | None:
     return error.value if isinstance(error, pynvml.NVMLError) else None
 
 
+def missing_reason(error: BaseException) -> pb.MissingReason.ValueType:
+    return _MISSING_REASONS.get(nvml_code(error), pb.MISSING_REASON_FAILED)
+
+
+def address_of(handle: Handle) -> int | None:
+    """Return a value by which two handles can be compared."""
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
 def within(value: int, low: int, high: int) -> int:
     """Return the value, or raise ValueError if it is outside these inclusive bounds."""
     if not low <= value <= high:
@@ -72,27 +82,24 @@ class Probe:
     Each step is a `with probe.step(field):` block. If it fails, the block swallows the error and
     lists the field in `Gpu.missing`. Another thread watches the count of steps, to tell a slow
     read from a stuck one.
-
-    `field_scopes` is about another kind of field. It has the IDs to ask nvmlDeviceGetFieldValues
-    for, each with its scope, which is for example the number of a link.
     """
 
-    def __init__(self, index: int, field_scopes: Mapping[int, int]) -> None:
+    def __init__(self, index: int, fields: Set[str]) -> None:
         self.gpu = pb.Gpu(index=index)
+        self.fields = fields  # Those that the server asked for.
+        self.due: set[str] = set()  # The names of the samplers that those fields need.
+        # What samplers keep from one read of this GPU to the next, under keys of their own.
+        self.kept: dict[str, Any] = {}
+        # The IDs for nvmlDeviceGetFieldValues, each with its scope, such as the number of a link.
+        self.field_scopes: dict[int, int] = {}
         self.handle: Handle = None
         self.mig_handles: dict[str, Handle] = {}  # By UUID.
-        self.step_count = 0
+        self.step_count = 1  # The first is to look up the handle.
         self.success_count = 0  # The steps that did not fail.
         self.last_step_at = time.monotonic()
         self._step_path = ""
         self._step_is_optional = False
-        self._field_scopes = field_scopes
         self._field_values: dict[int, Any] = {}
-
-    def open(self) -> None:
-        """Look up the GPU's handle and UUID. Every read does so, because indices can shift."""
-        self.handle = pynvml.nvmlDeviceGetHandleByIndex(self.gpu.index)
-        self.gpu.uuid = pynvml.nvmlDeviceGetUUID(self.handle)
 
     def step(self, field: str = "", *, optional: bool = False) -> "Probe":
         """Return the context manager for a step that reads the field at this path within `Gpu`.
@@ -116,7 +123,7 @@ class Probe:
             raise GpuLostError from error
         if code == pynvml.NVML_ERROR_RESET_REQUIRED:
             self.add_condition(conditions.RESET_REQUIRED)
-        reason = _MISSING_REASONS.get(code, pb.MISSING_REASON_FAILED)
+        reason = missing_reason(error)
         is_excused = self._step_is_optional and reason == pb.MISSING_REASON_UNSUPPORTED
         if self._step_path and not is_excused:
             self.add_missing(self._step_path, reason)
@@ -135,7 +142,7 @@ class Probe:
 
         The first use fetches all of them, in one call to the driver.
         """
-        if not self._field_values:
-            values = pynvml.nvmlDeviceGetFieldValues(self.handle, list(self._field_scopes.items()))
-            self._field_values = dict(zip(self._field_scopes, values, strict=True))
+        if field_id not in self._field_values:
+            values = pynvml.nvmlDeviceGetFieldValues(self.handle, list(self.field_scopes.items()))
+            self._field_values = dict(zip(self.field_scopes, values, strict=True))
         return int(within(field_number(self._field_values[field_id]), low, high))
