@@ -21,8 +21,9 @@ from gpustat_svc.node.event_query import event_query
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.pipeline import Pipeline
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.sources import schedule
 from gpustat_svc.telemetry.publication import Publication, View
-from gpustat_svc.telemetry.query import Query, parse_query
+from gpustat_svc.telemetry.query import Query, needed_fields, parse_query
 from gpustat_svc.telemetry.selection import selector_error
 from gpustat_svc.telemetry.state_logger import StateLogger
 from gpustat_svc.telemetry.stream import Stream, StreamOptions
@@ -55,7 +56,8 @@ class Node:
 
     async def snapshot(self, query: Query, max_age: float | None) -> bytes:
         """Return a serialized GetSnapshotResponse."""
-        publication = await self.pipeline.get(max_age)
+        fields = schedule.ALL if max_age is None else needed_fields(query)
+        publication = await self.pipeline.get(max_age, fields)
         if publication.error_code:
             raise as_error(publication.header.error)
         if query.devices:
@@ -75,16 +77,16 @@ class Node:
         options = StreamOptions(interval or self.settings.interval, changes_only)
         self._streams.add(stream := Stream(query, options, first))
         try:
-            with self.pipeline.poller.at_least_every(options.poll_period):
+            with self.pipeline.poller.at_least_every(options.poll_period, needed_fields(query)):
                 yield stream
         finally:
             self._streams.remove(stream)
 
     async def find_fit(self, demand: ParsedDemand) -> pb.FindFitResponse:
         demand, leases = await self._checked_demand(demand), self.pipeline.leases
-        publication = await self.pipeline.get(max_age=0)
+        publication = await self.pipeline.get(0, schedule.FOR_FIT)
         if leases.releasing:  # A caller who has just released a lease expects to see its memory.
-            publication = await self.pipeline.get(max_age=0)
+            publication = await self.pipeline.get(0, schedule.FOR_FIT)
         if publication.error_code:
             raise as_error(publication.header.error)
         fit = leases.find_fit(demand)
@@ -217,11 +219,10 @@ class Node:
 
 def _checked_view(publication: Publication, query: Query) -> View:
     """Return the query's view, or raise if one of its selectors does not name one device."""
-    view = publication.view(query)
-    if error := view.selector_error:
+    if query.devices and (error := publication.selector_error(query)):
         # Raising the cached exception itself would lengthen its traceback with every call.
         raise ServiceError(error.code, str(error))
-    return view
+    return publication.view(query)
 
 
 def _can_check_selectors(query: Query, publication: Publication) -> bool:

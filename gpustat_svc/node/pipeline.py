@@ -5,7 +5,9 @@ import copy
 import math
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import anyio
 
@@ -17,9 +19,11 @@ from gpustat_svc.node.event_recorder import EventRecorder
 from gpustat_svc.node.health import NodeHealth
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.node.tenants import Tenants
+from gpustat_svc.sources import schedule
 from gpustat_svc.sources.nvml import NvmlSource
+from gpustat_svc.sources.schedule import Fields
 from gpustat_svc.sources.simulated import SimulatedSource
-from gpustat_svc.sources.source import Source, SourceCallbacks
+from gpustat_svc.sources.source import DriverEvent, Source, SourceCallbacks
 from gpustat_svc.state.store import StateStore
 from gpustat_svc.telemetry.device_index import DeviceIndex
 from gpustat_svc.telemetry.poller import Poller
@@ -27,12 +31,17 @@ from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.telemetry.single_flight import SingleFlight
 from gpustat_svc.telemetry.visibility import Visibility
 from gpustat_svc.text import valid_unicode
-from gpustat_svc.v1.snapshot_pb2 import Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
 # In these situations the driver is polled at least this often, whatever --interval says.
 PERIOD_WITH_QUEUE_SECONDS = 0.1  # Freed memory should go to the next waiter quickly.
 PERIOD_WHILE_LATE_SECONDS = 0.25  # A GPU that did not answer in time should soon be asked again.
 PERIOD_WHILE_FAILING_SECONDS = 1.0  # The end of an outage or a hang should soon be noticed.
+_PERIODS_WITH_QUEUE = {
+    schedule.FOR_WAITERS: PERIOD_WITH_QUEUE_SECONDS,
+    schedule.FOR_FIT & schedule.POLLED: 1.0,
+    schedule.FOR_FIT: schedule.SETTINGS_PERIOD_SECONDS,
+}
 
 
 class Pipeline:
@@ -50,19 +59,20 @@ class Pipeline:
         self.state = StateStore(settings.state_dir, hostname, read_only=settings.read_only)
         self._recorder = EventRecorder(self.state)
         self.health = NodeHealth(
-            settings, hostname, self.visibility.state, self.state, self._recorder.record_xid
+            settings, hostname, self.visibility.state, self.state, self._on_xid
         )
         callbacks = SourceCallbacks(self.health.on_driver_event, request_reading)
-        self._source: Source = (
+        self.source: Source = (
             SimulatedSource() if settings.simulate else NvmlSource(callbacks, settings.pause_file)
         )
         self.tenants = Tenants(settings, self.visibility.state)
-        self.leases = Leases(settings.lease_grace, request_reading)
+        self.leases = Leases(settings.lease_grace, partial(request_reading, schedule.FOR_FIT))
         self._listeners: list[Callable[[Publication], None]] = [self._recorder.record]
         self._publishing = asyncio.Lock()
         self._latest: Publication | None = None
-        # This comes from the reading before the latest, so that /metrics can compute rates.
-        self.previous: Publication | None = None
+        self._sampled_at = dict.fromkeys(schedule.ALL, -math.inf)  # By field, in `_latest`.
+        # These are the last two readings that sampled NVLink traffic, for its rate in /metrics.
+        self.traffic_readings: deque[Publication] = deque(maxlen=2)
         self._constant_fields = Snapshot(
             hostname=hostname, filtering_active=self.visibility.state.filtering_active
         )
@@ -77,28 +87,32 @@ class Pipeline:
         self.leases.grace.start()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self.poller.run)
-            tasks.start_soon(self._source.run)
+            tasks.start_soon(self.source.run)
             tasks.start_soon(self.state.run)
             tasks.start_soon(self.health.run)
             tasks.start_soon(self.leases.grace.watch_for_stalls)
             tasks.start_soon(self._publish_health_changes)
-            tasks.start_soon(self.tenants.run, self._reads.request)
+            tasks.start_soon(self.tenants.run, partial(self._reads.request, schedule.FOR_FIT))
             tasks.start_soon(self._reads.run, self._take_reading)
 
-    async def get(self, max_age: float | None = None) -> Publication:
-        """Return the latest publication, after a new reading if it is older than `max_age`."""
+    async def get(self, max_age: float | None = None, fields: Fields = schedule.ALL) -> Publication:
+        """Return the latest publication, after a reading if these fields are over `max_age` old."""
+        if self._latest and max_age is None:
+            return self._latest
         not_before = -math.inf if max_age is None else time.monotonic() - max_age
-        while not self._latest or self._latest.started_at < not_before:
-            await self._reads.wait(not_before)
-        return self._latest
+        while True:
+            stale = frozenset(field for field in fields if self._sampled_at[field] < not_before)
+            if self._latest and self._latest.started_at >= not_before and not stale:
+                return self._latest
+            await self._reads.wait(not_before, fields if stale else stale)
 
-    async def _take_reading(self, started_at: float) -> None:
-        """Take one reading and publish it. `started_at` is now, on the monotonic clock."""
+    async def _take_reading(self, started_at: float, fields: Fields) -> None:
+        """Sample these fields and publish a snapshot. `started_at` is now, in monotonic time."""
         sample_time_ns = time.time_ns()
 
         # 1. Read the driver. It can clear only the faults that were known before it began.
         known_before = await self.health.stored_records()
-        reading = await self._source.read()
+        reading = await self.source.read(fields)
         header = self._header(reading, sample_time_ns)
 
         async with self._publishing:
@@ -122,8 +136,10 @@ class Pipeline:
             self._recorder.record_leases(self.leases.apply(ledger, header, started_at), gpus)
 
             # 7. Publish.
-            self.previous = self._latest
-            self._publish(header, ledger, started_at)
+            self._sampled_at.update(dict.fromkeys(fields, started_at))
+            publication = self._publish(header, ledger, started_at)
+            if "nvlink" in fields:
+                self.traffic_readings.append(publication)
 
     async def _publish_health_changes(self) -> None:
         """Publish each XID or cordon at once, by repeating steps 4 to 7 on the latest reading.
@@ -144,6 +160,11 @@ class Pipeline:
                     self._recorder.record_leases(changes, gpus)
                     self._publish(header, ledger, latest.started_at)
 
+    def _on_xid(self, gpu: Gpu, event: DriverEvent) -> None:
+        self._recorder.record_xid(gpu, event)
+        if not (event.log_line and event.log_line.is_backlog):
+            self._reads.request(schedule.SETTINGS)  # The error counters have probably changed.
+
     def _header(self, reading: Snapshot, sample_time_ns: int) -> Snapshot:
         """Return the fields of a snapshot that are about the node and not about one GPU."""
         header = Snapshot(
@@ -156,26 +177,27 @@ class Pipeline:
         header.sample_time.FromNanoseconds(sample_time_ns)
         return header
 
-    def _publish(self, header: Snapshot, ledger: Ledger, started_at: float) -> None:
+    def _publish(self, header: Snapshot, ledger: Ledger, started_at: float) -> Publication:
         ledger.write_sharing()
         header.sequence = self._latest.header.sequence + 1 if self._latest else 1
         self._latest = Publication(header, ledger.gpus, started_at, self._latest)
         for listener in self._listeners:
             listener(self._latest)
-        self.poller.set_urgent_period(self._urgent_period(self._latest))
+        self.poller.set_urgent_periods(self._urgent_periods(self._latest))
+        return self._latest
 
-    def _urgent_period(self, publication: Publication) -> float:
-        """Return the longest time that may pass before the next reading, in the node's state."""
+    def _urgent_periods(self, publication: Publication) -> Mapping[Fields, float]:
+        """Return how often some fields must be read in the node's state, whatever --interval is."""
         if self.leases.has_queue:
-            return PERIOD_WITH_QUEUE_SECONDS
+            return _PERIODS_WITH_QUEUE
         summaries = publication.health_summaries.values()
         any_hung = any(ConditionCode.UNRESPONSIVE in codes for _state, codes in summaries)
+        # The worker reads a GPU in full after it has failed, so a few fields are enough for these.
         if publication.error_code or any_hung:
-            return PERIOD_WHILE_FAILING_SECONDS
+            return {schedule.MEMORY: PERIOD_WHILE_FAILING_SECONDS}
         if any(map(is_late, publication.gpus)):
-            return PERIOD_WHILE_LATE_SECONDS
+            return {schedule.MEMORY: PERIOD_WHILE_LATE_SECONDS}
         if publication.header.recovering:  # A snapshot should show when the grace period ends.
-            return max(
-                PERIOD_WITH_QUEUE_SECONDS, self.leases.grace.ends_at - publication.started_at
-            )
-        return math.inf
+            left = self.leases.grace.ends_at - publication.started_at
+            return {schedule.MEMORY: max(PERIOD_WITH_QUEUE_SECONDS, left)}
+        return {}

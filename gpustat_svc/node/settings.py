@@ -29,6 +29,7 @@ class NodeSettings:
     lease_grace: float = 3.0
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     max_streams: int = 4096
+    dcgm_host_label: str = "Hostname"
     state_dir: Path | None = None  # None keeps faults and events only in memory.
     kernel_log: Path | None = None
     # This is for `doctor`, which must neither change the state nor take lines out of a FIFO.

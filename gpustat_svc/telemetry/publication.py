@@ -2,16 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
+
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from gpustat_svc.errors import ServiceError
 from gpustat_svc.telemetry.projection import keep_only
 from gpustat_svc.telemetry.query import Query
-from gpustat_svc.telemetry.selection import select, selector_error, summarize
+from gpustat_svc.telemetry.selection import by_conditions, by_devices, selector_error, summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Snapshot
 
 # This limits the memory that callers with many different filters can use between two readings.
-MAX_VIEWS = 256
+MAX_CACHE_ENTRIES = 512
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 # A GPU's health state and condition codes. A change in these is sent to streams at once.
 HealthSummary = tuple[int, tuple[str, ...]]
@@ -19,26 +25,12 @@ HEALTHY: HealthSummary = (HEALTH_STATE_HEALTHY, ())
 
 
 class View:
-    """The part of a publication that one query selects, as a serialized response."""
+    """Some GPUs of a publication with some of their fields, as a serialized response."""
 
-    def __init__(self, header: Snapshot, gpus: Sequence[Gpu], query: Query) -> None:
-        self._visible = gpus
-        self._query = query
-        selected = select(gpus, query)
-        self.indices = frozenset(gpu.index for gpu in selected)
-        response = GetSnapshotResponse(snapshot=header)
-        response.snapshot.summary.CopyFrom(summarize(selected))
-        response.snapshot.gpus.extend(selected)
-        if query.fields:
-            for gpu in response.snapshot.gpus:
-                keep_only(gpu, query.fields)
-        # WatchSnapshotsResponse has the same one field, so these bytes serve both calls.
-        self.payload = response.SerializeToString()
-
-    @cached_property
-    def selector_error(self) -> ServiceError | None:
-        """The error for a new call with this query. An open stream goes on regardless."""
-        return selector_error(self._visible, self._query)
+    def __init__(self, snapshot: bytes, indices: frozenset[int]) -> None:
+        self.indices = indices
+        # Like BytesValue, the responses of both snapshot calls have one field, with the number 1.
+        self.payload = BytesValue(value=snapshot).SerializeToString()
 
     @cached_property
     def content(self) -> bytes:
@@ -76,11 +68,60 @@ class Publication:
             previous.health_summaries if previous and unchanged else health_summaries
         )
         self._views: dict[Query, View] = {}
+        self._views_by_outcome: dict[tuple[object, ...], View] = {}
+        self._named: dict[tuple[str, ...], Sequence[Gpu]] = {}
+        self._selector_errors: dict[tuple[str, ...], ServiceError | None] = {}
+        self._serialized_parts: dict[tuple[object, ...], bytes] = {}
 
     def view(self, query: Query) -> View:
-        view = self._views.get(query)
-        if view is None:
-            if len(self._views) >= MAX_VIEWS:
-                del self._views[next(iter(self._views))]
-            view = self._views[query] = View(self.header, self.gpus, query)
-        return view
+        """Return a query's response. Queries that select the same GPUs and fields share one."""
+        if view := self._views.get(query):
+            return view
+        if (named := self._named.get(query.devices)) is None:
+            named = _store(self._named, query.devices, by_devices(self.gpus, query.devices))
+        selected = by_conditions(named, query)
+        # A GPU that has only some of its MIG devices is a copy, so it is known by their UUIDs.
+        keys = tuple(id(gpu) if id(gpu) in self._ids else _mig_key(gpu) for gpu in selected)
+        if not (view := self._views_by_outcome.get((keys, query.fields))):
+            view = self._new_view(selected, keys, query.fields)
+            _store(self._views_by_outcome, (keys, query.fields), view)
+        return _store(self._views, query, view)
+
+    def selector_error(self, query: Query) -> ServiceError | None:
+        """Return the error for a new call with this query. An open stream goes on regardless."""
+        if query.devices not in self._selector_errors:
+            _store(self._selector_errors, query.devices, selector_error(self.gpus, query))
+        return self._selector_errors[query.devices]
+
+    @cached_property
+    def _ids(self) -> set[int]:
+        return set(map(id, self.gpus))
+
+    def _new_view(
+        self, gpus: Sequence[Gpu], keys: tuple[object, ...], fields: tuple[str, ...]
+    ) -> View:
+        # Serialized messages can be joined to merge them, so each part is serialized only once.
+        parts = self._serialized_parts
+        if (start := parts.get((keys,))) is None:
+            summary = Snapshot(summary=summarize(gpus)).SerializeToString()
+            start = _store(parts, (keys,), self.header.SerializeToString() + summary)
+        pieces = [start]
+        for gpu, key in zip(gpus, keys, strict=True):
+            if (piece := parts.get((key, fields))) is None:
+                alone = Snapshot(gpus=[gpu])
+                if fields:
+                    keep_only(alone.gpus[0], fields)
+                piece = _store(parts, (key, fields), alone.SerializeToString())
+            pieces.append(piece)
+        return View(b"".join(pieces), frozenset(gpu.index for gpu in gpus))
+
+
+def _mig_key(gpu: Gpu) -> tuple[str, ...]:
+    return gpu.uuid, *(device.uuid for device in gpu.mig_devices)
+
+
+def _store(cache: dict[K, V], key: K, value: V) -> V:
+    if len(cache) >= MAX_CACHE_ENTRIES:
+        cache.clear()
+    cache[key] = value
+    return value

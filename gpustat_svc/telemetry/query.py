@@ -1,9 +1,11 @@
 """Checks the filter and field paths of a request."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpustat_svc.errors import bad_request
+from gpustat_svc.sources import schedule
 from gpustat_svc.telemetry.projection import unknown_field
 from gpustat_svc.text import quoted
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
@@ -21,6 +23,21 @@ class Query(NamedTuple):
     healthy_only: bool = False
     fields: tuple[str, ...] = ()
     model: str = ""  # In lower case.
+
+
+@functools.lru_cache(maxsize=256)
+def _needed(fields: tuple[str, ...], filtered: tuple[str, ...]) -> schedule.Fields:
+    return schedule.needed_for([*fields, *filtered] if fields else ())
+
+
+def needed_fields(query: Query) -> schedule.Fields:
+    """Return the fields to sample for a query: those that it selects, and those it filters by."""
+    filters = {
+        "memory": query.min_free_bytes is not None,
+        "utilization.gpu_percent": query.max_utilization_percent is not None,
+        "health": query.healthy_only,
+    }
+    return _needed(query.fields, tuple(path for path, is_used in filters.items() if is_used))
 
 
 def parse_query(gpu_filter: GpuFilter, fields: Iterable[str]) -> Query:

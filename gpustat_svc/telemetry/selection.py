@@ -23,8 +23,15 @@ _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_byt
 
 
 def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
-    if query.devices:
-        gpus = restrict(gpus, named_devices(gpus, query.devices))
+    return by_conditions(by_devices(gpus, query.devices), query)
+
+
+def by_devices(gpus: Sequence[Gpu], selectors: Sequence[str]) -> Sequence[Gpu]:
+    return restrict(gpus, named_devices(gpus, selectors)) if selectors else gpus
+
+
+def by_conditions(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
+    """Return the GPUs that pass the parts of a filter other than `devices`."""
     if query.model:
         gpus = [gpu for gpu in gpus if query.model in gpu.name.lower()]
     if query.healthy_only:
@@ -37,7 +44,8 @@ def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
             and gpu.utilization.gpu_percent <= query.max_utilization_percent
         ]
     if query.min_free_bytes is not None:
-        gpus = [part for gpu in gpus if (part := _part_with_room(gpu, query.min_free_bytes))]
+        parts = [_part_with_room(gpu, query.min_free_bytes) for gpu in gpus]
+        gpus = [part for part in parts if part is not None]
     return gpus
 
 

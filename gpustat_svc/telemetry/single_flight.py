@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
+from gpustat_svc.sources.schedule import ALL, Fields
+
 # Reads start at least this far apart, however many callers ask for new ones.
 MIN_SPACING_SECONDS = 0.05
 
@@ -20,24 +22,28 @@ class SingleFlight:
         # The callers who wait for the read in flight (None between reads), and for the next one.
         self._in_flight: list[asyncio.Future[None]] | None = None
         self._next: list[asyncio.Future[None]] = []
+        self._in_flight_fields: Fields = frozenset()
+        self._next_fields: set[str] = set()
         self._requested = asyncio.Event()
 
-    def request(self) -> None:
-        """Make sure that a read starts after now, without waiting for it."""
+    def request(self, fields: Fields = ALL) -> None:
+        """Make sure that a read of these fields starts after now, without waiting for it."""
+        self._next_fields |= fields
         self._requested.set()
 
-    def wait(self, not_before: float) -> Awaitable[None]:
-        """Wait for the end of a read that started at or after this time."""
+    def wait(self, not_before: float, fields: Fields = ALL) -> Awaitable[None]:
+        """Wait for the end of a read of these fields that started at or after this time."""
         waiter = asyncio.get_running_loop().create_future()
-        if self._in_flight is not None and self._started_at >= not_before:
+        will_do = self._started_at >= not_before and fields <= self._in_flight_fields
+        if self._in_flight is not None and will_do:
             self._in_flight.append(waiter)
         else:
             self._next.append(waiter)
-            self.request()
+            self.request(fields)
         return waiter
 
-    async def run(self, read: Callable[[float], Awaitable[None]]) -> None:
-        """Call `read` with the current time whenever a read is requested, until cancelled."""
+    async def run(self, read: Callable[[float, Fields], Awaitable[None]]) -> None:
+        """Call `read` with the time and fields whenever a read is requested, until cancelled."""
         while True:
             await self._requested.wait()
             earliest = self._started_at + MIN_SPACING_SECONDS
@@ -47,7 +53,8 @@ class SingleFlight:
             self._requested.clear()
             self._in_flight, self._next = self._next, []
             self._started_at = time.monotonic()
-            await read(self._started_at)
+            self._in_flight_fields, self._next_fields = frozenset(self._next_fields), set()
+            await read(self._started_at, self._in_flight_fields)
             waiters, self._in_flight = self._in_flight, None
             for waiter in waiters:
                 if not waiter.done():

@@ -79,7 +79,10 @@ class Visibility:
         if gpus and layout != self._layout:
             self._layout = layout
             self._update(gpus, driver_version)
-        return restrict(gpus, self._visible)
+        visible = restrict(gpus, self._visible)
+        if len(visible) < len(gpus):
+            _drop_links_to_others(visible)
+        return visible
 
     def is_visible(self, device: DeviceRef) -> bool:
         return device in self._visible
@@ -182,6 +185,14 @@ def _usable_together(devices: list[DeviceRef], gpus: Sequence[Gpu], driver: str)
     for device in devices:
         first_of_each.setdefault((device.gpu_index, instances.get(device.mig_uuid)), device)
     return list(first_of_each.values())
+
+
+def _drop_links_to_others(gpus: Sequence[Gpu]) -> None:
+    uuids = {gpu.uuid for gpu in gpus}
+    for links in (gpu.topology.links for gpu in gpus):
+        for position in reversed(range(len(links))):
+            if links[position].uuid not in uuids:
+                del links[position]
 
 
 def _gpu_ids(devices: list[DeviceRef]) -> list[int]:

@@ -3,6 +3,7 @@
 import time
 
 from gpustat_svc.capacity import grace
+from gpustat_svc.telemetry import single_flight
 
 # This is also longer than a client trusts a grant for.
 STALL_SECONDS = 1.5
@@ -10,6 +11,10 @@ STALL_SECONDS = 1.5
 
 def notice_short_stalls():
     grace.STALL_SECONDS, grace.CHECK_INTERVAL_SECONDS = STALL_SECONDS, 0.05
+
+
+def take_only_one_reading():
+    single_flight.MIN_SPACING_SECONDS = 3600
 
 
 def wait_out_a_stall():

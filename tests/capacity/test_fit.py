@@ -8,6 +8,7 @@ from grpc import StatusCode
 from gpustat_client import GpuStatsError
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from tests.capacity import patches
 from tests.double.machine import GIB, MIB, Error, Mig, memory, numbered_gpu, uuid_of
 from tests.harness import channel_to, eventually, refused, run
 
@@ -111,11 +112,11 @@ def test_mig_devices_are_offered_on_request_and_siblings_share_an_account(machin
 
 
 def test_an_xid_zeroes_available_memory_before_the_next_reading(machine, serve):
-    client = serve("--interval", "1h").client
+    client = serve(patch=patches.take_only_one_reading).client
     before = client.snapshot()
     machine.raise_xid(machine.gpus[0], 79)
-    eventually(lambda: client.snapshot().gpus[0].sharing.available_bytes == 0)
-    assert client.snapshot().sample_time == before.sample_time
+    after = eventually(lambda: not (s := client.snapshot()).gpus[0].sharing.available_bytes and s)
+    assert after.sample_time == before.sample_time
 
 
 @pytest.mark.parametrize(

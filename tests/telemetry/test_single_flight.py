@@ -17,7 +17,7 @@ class Reads:
         self.end = asyncio.Semaphore(0)
         self.cache = SingleFlight()
 
-    async def read(self, started_at):
+    async def read(self, started_at, _fields):
         self.started_at.put_nowait(started_at)
         await self.end.acquire()
 

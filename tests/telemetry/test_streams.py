@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from gpustat_svc.telemetry.publication import MAX_VIEWS, Publication
+from gpustat_svc.telemetry.publication import MAX_CACHE_ENTRIES, Publication
 from gpustat_svc.telemetry.query import Query
 from gpustat_svc.telemetry.stream import Stream, StreamOptions
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsResponse
@@ -81,8 +81,8 @@ def test_equal_queries_share_their_bytes_and_the_views_kept_are_bounded():
     publication = next(readings(1))
     view = publication.view(Query(fields=("memory",)))
     assert publication.view(Query(fields=("memory",))) is view
-    for size in range(MAX_VIEWS):
-        publication.view(Query(min_free_bytes=size))
+    for size in range(MAX_CACHE_ENTRIES):
+        publication.view(Query(fields=(f"field{size}",)))
     assert publication.view(Query(fields=("memory",))) is not view
 
 
