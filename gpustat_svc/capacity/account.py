@@ -220,13 +220,15 @@ class Account:
                 by_pod[PodName(workload.pod_namespace, workload.pod_name)].append(tenant)
         for pod, count in sorted(self._pods_on(device).items()):
             if len(by_pod[pod]) == 1:
-                by_pod[pod][0].replica_count = count
+                by_pod[pod][0].replica_count, by_pod[pod][0].container = count, pod.container
             else:
                 # Either the pod has no processes, or it was recreated under the same name. The
                 # kubelet gives no UID, so the replicas could then belong to either pod.
                 workload = pb.Workload(pod_namespace=pod.namespace, pod_name=pod.name)
                 used = None if by_pod[pod] else no_use
-                tenants.add(workload=workload, replica_count=count, used_bytes=used)
+                tenants.add(
+                    workload=workload, replica_count=count, used_bytes=used, container=pod.container
+                )
         leases = (
             pb.Tenant(
                 lease_holder=lease.holder,
