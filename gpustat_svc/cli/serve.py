@@ -18,6 +18,13 @@ from gpustat_svc.node.settings import NodeSettings
     "--listen", "host:port or unix:PATH. Repeatable.", multiple=True, default=[DEFAULT_ADDRESS]
 )
 @address_setting("--http", "Also serve /metrics and the JSON routes on this address.")
+@setting("--http-plain", is_flag=True, help="Serve --http without TLS, to anyone who can connect.")
+@setting(
+    "--dcgm-host-label",
+    type=click.Choice(["Hostname", "hostname"]),
+    default=NodeSettings.dcgm_host_label,
+    help="The name of the host's label on DCGM_ metrics.",
+)
 @setting(
     "--interval",
     type=values.interval,
@@ -60,6 +67,7 @@ from gpustat_svc.node.settings import NodeSettings
 def serve(
     listen: tuple[Address, ...],
     http: Address | None,
+    http_plain: bool,
     tls_cert: Path | None,
     tls_key: Path | None,
     tls_client_ca: Path | None,
@@ -79,6 +87,8 @@ def serve(
 
     if node_settings["simulate"] and node_settings["pause_file"]:
         raise click.UsageError("--pause-file has no effect with --simulate, which uses no driver.")
+    if http_plain and not http:
+        raise click.UsageError("--http-plain has no effect without --http.")
     if no_state and node_settings["state_dir"]:
         raise click.UsageError("Give either --state-dir or --no-state.")
     if not node_settings["simulate"]:
@@ -88,6 +98,6 @@ def serve(
     click.get_current_context().with_resource(logs.to_stderr(log_format))
     allow_many_connections()
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.
-    security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure)
+    security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure, http_plain)
     node = Node(NodeSettings(**node_settings), os.environ)
     uvloop.run(server.serve(node, listen, http, security))

@@ -56,7 +56,8 @@ def listening(
             elif http:
                 sockets = bind(resolved[http], cleanup)
                 http = http._replace(port=sockets[0].getsockname()[1])
-                listener = HttpListener(http, sockets, security.ssl_context())
+                tls = None if security.http_plain else security.ssl_context()
+                listener = HttpListener(http, sockets, tls)
         yield bound, listener
 
 

@@ -31,7 +31,9 @@ class ListenerSecurity:
         key: Path | None = None,
         client_ca: Path | None = None,
         insecure: bool = False,
+        http_plain: bool = False,
     ) -> None:
+        self.http_plain = http_plain
         if bool(cert) != bool(key):
             raise StartError("--tls-cert and --tls-key go together: give both or neither.")
         if client_ca and not cert:

@@ -70,7 +70,10 @@ async def serve(
                 await server.start()
                 if http_listener:
                     await tasks.start(_serve_http, node, http_listener, limits.http)
-                    log.info("HTTP is served on %s.", _describe([http_listener.address], security))
+                    protection = "no TLS" if security.http_plain else security
+                    log.info(
+                        "HTTP is served on %s.", _describe([http_listener.address], protection)
+                    )
                 version = gpustat_svc.__version__
                 log.info("gpustat-svc %s is listening on %s.", version, _describe(bound, security))
                 log.info("Stopping on %s.", (await anext(signals)).name)
@@ -120,5 +123,5 @@ async def _serve_http(
         await anyio.sleep_forever()
 
 
-def _describe(bound: Sequence[Address], security: ListenerSecurity) -> str:
+def _describe(bound: Sequence[Address], security: object) -> str:
     return ", ".join(f"{a} ({security})" if isinstance(a, TcpAddress) else str(a) for a in bound)

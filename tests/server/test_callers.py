@@ -112,4 +112,4 @@ def test_an_unexpected_exception_is_logged_and_hidden_from_the_caller(serve):
         for call in (stub.GetSnapshot.future(pb.GetSnapshotRequest(), TIMEOUT_SECONDS), stream):
             assert call.code() == grpc.StatusCode.INTERNAL
             assert "private" not in call.details()
-    assert "KeyError: 'private'" in server.log
+    eventually(lambda: "KeyError: 'private'" in server.log)

@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpustat_client import GpuStatsError
 from gpustat_svc.v1.snapshot_pb2 import Workload
-from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
+from tests.double.machine import BUSY_GPM, COUNTER_FIELDS, GIB, MIB, Error, Mig, memory, uuid_of
 from tests.extender.control_plane import CHART
-from tests.harness import HTTP, eventually, fetch, free_port
+from tests.harness import HTTP, eventually, fetch, free_port, refused
 from tests.pki import Pki
 from tests.sharing.kubelet import replicas
 from tests.sharing.pods import UID, run_pod
@@ -54,34 +54,37 @@ def test_dcgm_metrics_have_dcgm_exporters_names_units_and_labels(machine, serve)
     eventually(lambda: 900 < values(scrape(server), f"{DEV}NVLINK_BANDWIDTH_TOTAL")[0] < 1100)
     text = scrape(server)
     types = dict(re.findall(rf"# TYPE {DEV}(\w+) (\w+)", text))
-    assert len(types) == 20
-    found = {name: values(text, DEV + name) for name in types if "NVLINK" not in name}
-    assert found == {
-        name: [value]
-        for name, value in {
-            "SM_CLOCK": 1980,
-            "MEM_CLOCK": 2619,
-            "GPU_TEMP": 50,
-            "MEMORY_TEMP": 55,
-            "POWER_USAGE": 250,
-            "TOTAL_ENERGY_CONSUMPTION": 9_000_000,
-            "PCIE_REPLAY_COUNTER": 7,
-            "GPU_UTIL": 40,
-            "MEM_COPY_UTIL": 20,
-            "ENC_UTIL": 3,
-            "DEC_UTIL": 4,
-            "XID_ERRORS": 63,
-            "FB_FREE": 78_335,
-            "FB_USED": 3072,
-            "FB_RESERVED": 512,
-            "VGPU_LICENSE_STATUS": 1,
-            "CORRECTABLE_REMAPPED_ROWS": 5,
-            "UNCORRECTABLE_REMAPPED_ROWS": 6,
-            "ROW_REMAP_FAILURE": 0,
+    found = {name: values(text, DEV + name) for name in types}
+    assert (
+        found.items()
+        >= {
+            name: [value]
+            for name, value in {
+                "SM_CLOCK": 1980,
+                "MEM_CLOCK": 2619,
+                "GPU_TEMP": 50,
+                "MEMORY_TEMP": 55,
+                "POWER_USAGE": 250,
+                "TOTAL_ENERGY_CONSUMPTION": 9_000_000,
+                "PCIE_REPLAY_COUNTER": 7,
+                "GPU_UTIL": 40,
+                "MEM_COPY_UTIL": 20,
+                "ENC_UTIL": 3,
+                "DEC_UTIL": 4,
+                "XID_ERRORS": 63,
+                "FB_FREE": 78_335,
+                "FB_USED": 3072,
+                "FB_RESERVED": 512,
+                "VGPU_LICENSE_STATUS": 1,
+                "CORRECTABLE_REMAPPED_ROWS": 5,
+                "UNCORRECTABLE_REMAPPED_ROWS": 6,
+                "ROW_REMAP_FAILURE": 0,
+            }.items()
         }.items()
-    }
+    )
     counters = {name for name, kind in types.items() if kind == "counter"}
-    assert counters == {name for name in types if re.search("TOTAL|COUNTER|ROWS", name)}
+    counted = "TOTAL|COUNTER|ROWS|VIOLATION|RETIRED"
+    assert counters == {name for name in types if re.search(counted, name)} - {"FB_TOTAL"}
     assert samples(text, f"{DEV}GPU_TEMP")[0][1] == {
         "gpu": "1",
         "UUID": gpu.uuid,
@@ -207,12 +210,13 @@ def test_alerts_fire_for_problems_but_not_for_a_pause_or_a_cordon(promtool, tmp_
         "GpuUnhealthy": ('gpustat_gpu_health{UUID="b", state="unhealthy"}', 1),
     }
     silent = [
+        ('gpustat_info{node="n"}', 1),
         ('gpustat_driver_error{code="PAUSED"}', 1),
         ('gpustat_gpu_health{UUID="c", state="unhealthy"}', 1),
         ('gpustat_gpu_condition{UUID="c", code="CORDONED"}', 1),
     ]
-    firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in series]
-    check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
+    firing = [{"labels": f'{{alertname="{name}",node="n"}}', "value": 1} for name in series]
+    check = {"expr": 'count by (alertname, node) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
     test = {
         "interval": "1m",
         "input_series": [
@@ -224,3 +228,59 @@ def test_alerts_fire_for_problems_but_not_for_a_pause_or_a_cordon(promtool, tmp_
     file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
     result = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_extra_counters_and_activity_have_dcgms_units(machine, serve):
+    gpu = machine.gpus[0]
+    gpu.counters = {id_: id_ for id_ in COUNTER_FIELDS}
+    gpu.memory, gpu.fan, gpu.throttle_mask = memory(9 * GIB, GIB, 2 * GIB), 66, 0x8004
+    gpu.ecc_corrected, gpu.ecc_uncorrected, gpu.remapped_rows = 1, 2, (0, 0, 1, 0)
+    gpu.performance_state, gpu.gpm = 8, BUSY_GPM
+    server = serve(*HTTP, "--dcgm-host-label", "hostname", CUDA_VISIBLE_DEVICES="0", NODE_NAME="n")
+    text = eventually(lambda: "DCGM_FI_PROF_" in (text := scrape(server)) and text)
+    expected = {
+        "DEV_FB_TOTAL": 9216,
+        "DEV_FB_USED_PERCENT": 0.25,
+        "DEV_FAN_SPEED": 66,
+        "DEV_PSTATE": 8,
+        "DEV_POWER_MGMT_LIMIT": 700,
+        "DEV_ENFORCED_POWER_LIMIT": 700,
+        "DEV_CLOCKS_EVENT_REASONS": 0x8004,
+        "DEV_CLOCK_THROTTLE_REASONS": 0x8004,
+        "DEV_POWER_VIOLATION": 74,
+        "DEV_THERMAL_VIOLATION": 75,
+        "DEV_ECC_SBE_VOL_TOTAL": 1,
+        "DEV_ECC_DBE_VOL_TOTAL": 2,
+        "DEV_ECC_SBE_AGG_TOTAL": 5,
+        "DEV_ECC_DBE_AGG_TOTAL": 6,
+        "DEV_RETIRED_SBE": 29,
+        "DEV_RETIRED_DBE": 30,
+        "DEV_RETIRED_PENDING": 0,
+        "DEV_ROW_REMAP_PENDING": 1,
+        "DEV_PCIE_LINK_GEN": 5,
+        "DEV_PCIE_LINK_WIDTH": 16,
+        "DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL": 38,
+        "DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL": 45,
+        "DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL": 52,
+        "DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL": 59,
+        "PROF_GR_ENGINE_ACTIVE": 0.9,
+        "PROF_SM_ACTIVE": 0.8,
+        "PROF_SM_OCCUPANCY": 0.3,
+        "PROF_PIPE_TENSOR_ACTIVE": 0.505,
+        "PROF_DRAM_ACTIVE": 0.4,
+        "PROF_PCIE_TX_BYTES": 100 * MIB,
+        "PROF_PCIE_RX_BYTES": 200 * MIB,
+        "PROF_NVLINK_RX_BYTES": 3000 * MIB,
+        "PROF_NVLINK_TX_BYTES": 4000 * MIB,
+    }
+    found = {name: values(text, f"DCGM_FI_{name}", hostname="n") for name in expected}
+    assert found == {name: [value] for name, value in expected.items()}
+    assert "Hostname" not in text
+
+
+def test_metrics_can_be_plain_beside_grpc_with_mutual_tls(serve, tmp_path):
+    server = serve(*HTTP, "--http-plain", *Pki(tmp_path / "pki").mutual)
+    assert "gpustat_info" in fetch(f"http://{server.http_address}/metrics")[1]
+    assert f"{server.http_address} (no TLS)" in server.log
+    assert f"{server.address} (mutual TLS)" in server.log
+    assert "without --http" in refused("serve", "--http-plain")

@@ -1,6 +1,5 @@
 """The HTTP server and its routes."""
 
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -59,11 +58,14 @@ class _Routes:
 
     async def metrics(self, _request: web.Request) -> web.Response:
         """Return the metrics, also during an outage, so that an alert can fire on it."""
-        publication = await self._node.pipeline.get()
+        pipeline, host_label = self._node.pipeline, self._node.settings.dcgm_host_label
+        publication = await pipeline.get()
         if not self._rendered or self._rendered[0] is not publication:
-            self._rendered = publication, metrics.render(publication, self._node.pipeline.previous)
-        age = time.monotonic() - publication.started_at
-        body = self._rendered[1] + metrics.render_changing(age)
+            text = metrics.render(publication, pipeline.traffic_readings, host_label)
+            self._rendered = publication, text
+        body = self._rendered[1] + metrics.render_changing(
+            publication, pipeline.source.sampler_totals
+        )
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def readings(

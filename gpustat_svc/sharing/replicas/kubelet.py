@@ -5,6 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import quote
@@ -39,11 +40,13 @@ _CHANNEL_OPTIONS = [
 ]
 
 
-class PodName(NamedTuple):
+@dataclass(frozen=True, order=True)
+class PodName:
     """A pod as the kubelet identifies it. The PodResources API has no UIDs."""
 
     namespace: str
     name: str
+    container: str = field(default="", compare=False)  # The one that has the device in question.
 
 
 class PodResources(NamedTuple):
@@ -147,14 +150,18 @@ def _holders(pod_list: PodList, ignored: Sequence[str]) -> dict[tuple[str, str],
     """Return the pods that hold each device, whether through a device plugin or through DRA."""
     holders: defaultdict[tuple[str, str], Counter[PodName]] = defaultdict(Counter)
     for pod in pod_list.pods:
-        given = (devices for container in pod.containers for devices in container.devices)
-        ids = {(devices.resource_name, id_) for devices in given for id_ in devices.ids}
-        claimed = (device for c in pod.containers for claim in c.claims for device in claim.devices)
-        names = [device.device_name for device in claimed if device.driver_name == DRA_DRIVER]
-        if names and not any(fnmatchcase(f"{pod.namespace}/{pod.name}", p) for p in ignored):
-            ids.update((DRA_DRIVER, f"{DRA_DRIVER}/{name}") for name in names)
-        for resource, replica_id in ids:
-            holders[resource, without_replica(replica_id)][PodName(pod.namespace, pod.name)] += 1
+        containers: dict[tuple[str, str], str] = {}  # By the resource and the replica's ID.
+        for container in pod.containers:
+            ids = [(given.resource_name, id_) for given in container.devices for id_ in given.ids]
+            claimed = (device for claim in container.claims for device in claim.devices)
+            names = [device.device_name for device in claimed if device.driver_name == DRA_DRIVER]
+            if names and not any(fnmatchcase(f"{pod.namespace}/{pod.name}", p) for p in ignored):
+                ids += [(DRA_DRIVER, f"{DRA_DRIVER}/{name}") for name in names]
+            containers = dict.fromkeys(ids, container.name) | containers
+        for (resource, replica_id), name in containers.items():
+            holders[resource, without_replica(replica_id)][
+                PodName(pod.namespace, pod.name, name)
+            ] += 1
     return dict(holders)
 
 
