@@ -1,63 +1,78 @@
 # Prometheus alert rules. Without the Prometheus Operator, list this file under rule_files.
+# Each rule takes the node's name from gpustat_info, because an instance is often only an address.
 groups:
   - name: gpustat-svc
     rules:
       - alert: GpuAgentDown
-        expr: up == 0 and on (job, instance) last_over_time(gpustat_info[1d])
+        expr: >-
+          max by (job, instance, node) (last_over_time(gpustat_info[1d]))
+          and on (job, instance) up == 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The GPU agent at {{ $labels.instance }} cannot be scraped."
+          summary: "The GPU agent of {{ $labels.node }} cannot be scraped."
       - alert: GpuDriverUnreadable
-        expr: gpustat_driver_error{code!="PAUSED"}
+        expr: >-
+          gpustat_driver_error{code!="PAUSED"}
+          * on (job, instance) group_left (node) gpustat_info
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} cannot read its GPU driver: {{ $labels.code }}."
+          summary: "{{ $labels.node }} cannot read its GPU driver: {{ $labels.code }}."
           description: "`gpustat-svc doctor` on that node gives the cause and a fix."
       - alert: GpuReadingsStale
-        expr: gpustat_sample_age_seconds > 120
+        expr: >-
+          (gpustat_sample_age_seconds > 120)
+          * on (job, instance) group_left (node) gpustat_info
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The GPU readings of {{ $labels.instance }} are over two minutes old."
+          summary: "The GPU readings of {{ $labels.node }} are over two minutes old."
       - alert: GpuUnhealthy
         # Somebody already knows about a GPU that is cordoned.
         expr: >-
-          gpustat_gpu_health{state="unhealthy"} == 1
+          (gpustat_gpu_health{state="unhealthy"} == 1)
+          * on (job, instance) group_left (node) gpustat_info
           unless on (instance, UUID) gpustat_gpu_condition{code="CORDONED"}
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} should get no work."
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} should get no work."
           description: "gpustat_gpu_condition has the cause."
       - alert: GpuHealthUnknown
-        expr: gpustat_gpu_condition{code="HEALTH_CHECK_FAILED"}
+        expr: >-
+          gpustat_gpu_condition{code="HEALTH_CHECK_FAILED"}
+          * on (job, instance) group_left (node) gpustat_info
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The health queries of GPU {{ $labels.gpu }} of {{ $labels.instance }} fail, so it gets no work."
+          summary: "The health queries of GPU {{ $labels.gpu }} of {{ $labels.node }} fail, so it gets no work."
           description: "`gpustat-svc doctor` on that node gives a remedy."
       - alert: GpuDegraded
-        expr: gpustat_gpu_health{state="degraded"} == 1
+        expr: >-
+          (gpustat_gpu_health{state="degraded"} == 1)
+          * on (job, instance) group_left (node) gpustat_info
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "GPU {{ $labels.gpu }} of {{ $labels.instance }} is slowed down or needs care."
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} is slowed down or needs care."
           description: "gpustat_gpu_condition has the cause."
       - alert: SharedGpuNearlyFull
         expr: >-
+          (gpustat_replicas_held > 1) * on (job, instance) group_left (node) gpustat_info
+          and on (instance, UUID)
           DCGM_FI_DEV_FB_FREE / (DCGM_FI_DEV_FB_FREE + DCGM_FI_DEV_FB_USED) < 0.02
-          and on (instance, UUID) gpustat_replicas_held > 1
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Several pods share GPU {{ $labels.gpu }} of {{ $labels.instance }}, and it is full."
+          summary: "Several pods share GPU {{ $labels.gpu }} of {{ $labels.node }}, and it is full."
           description: "gpustat_tenant_used_bytes shows who uses what."
       - alert: GpuLeaseOverrun
-        expr: gpustat_lease_overrun_bytes > 256 * 1024 * 1024
+        expr: >-
+          (gpustat_lease_overrun_bytes > 256 * 1024 * 1024)
+          * on (job, instance) group_left (node) gpustat_info
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "A holder on GPU {{ $labels.gpu }} of {{ $labels.instance }} uses more than it leased."
+          summary: "A holder on GPU {{ $labels.gpu }} of {{ $labels.node }} uses more than it leased."
           description: "`gpustat-svc show` names the holder."
