@@ -4,6 +4,7 @@ These tests change nothing on the GPU. It should be idle or under a steady load.
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,14 +13,16 @@ from xml.etree import ElementTree
 
 import pytest
 
+from gpustat_svc.v1.snapshot_pb2 import LinkKind
 from tests import smi
-from tests.harness import TIMEOUT_SECONDS, Server, environment
+from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, missing
 
 pytestmark = pytest.mark.gpu
 
 # How far a value may be outside the range that nvidia-smi reported just before and after it, by the
 # prefix of its path. All other values must be equal.
-TOLERANCES = {"memory": 8, "utilization": 15, "power.draw": 30, "thermal": 3, "clocks": 200}
+TOLERANCES = {"memory": 8, "utilization": 15, "power.draw": 30, "thermal": 3}
+TOLERANCES |= {"clocks.sm_mhz": 200, "clocks.memory_mhz": 200}
 # This program prints the UUIDs of the GPUs that CUDA finds.
 PRINT_CUDA_DEVICES = """
 import ctypes, json, uuid
@@ -89,6 +92,50 @@ def test_a_snapshot_agrees_with_nvidia_smi(tmp_path):
             if not agrees(path, served, *(report[path] for report in reports)):
                 disagreements[gpu.index, path] = (served, reports[1][path])
     assert disagreements == {}
+
+
+def test_every_reading_works_or_is_unsupported_or_denied(tmp_path):
+    """This covers the readings that nvidia-smi's XML lacks, such as the NVLink counters."""
+    with real_server(tmp_path) as server:
+        gpus = server.fresh().gpus
+    for gpu, element in zip(gpus, capture().iterfind("gpu"), strict=True):
+        assert set(missing(gpu).values()) <= {"UNSUPPORTED", "DENIED"}, missing(gpu)
+        assert (gpu.fabric.state == 3) == (element.findtext("fabric/state") == "Completed")
+        if gpu.power.HasField("management_limit_watts"):
+            assert gpu.power.management_limit_watts >= gpu.power.limit_watts
+    links = subprocess.run(["nvidia-smi", "nvlink", "-s"], capture_output=True, text=True).stdout
+    assert sum(gpu.nvlink_up_count for gpu in gpus) == len(re.findall("GB/s|sleep", links))
+
+
+def test_activity_is_there_from_hopper_on_and_agrees_with_utilization(tmp_path):
+    def has_verdict(gpu):
+        devices = gpu.mig_devices or [gpu]
+        return all(d.HasField("activity") for d in devices) or "activity" in str(missing(gpu))
+
+    with real_server(tmp_path) as server:
+        gpus = eventually(lambda: all(map(has_verdict, gpus := server.fresh().gpus)) and gpus)
+    for gpu in gpus:
+        if gpu.HasField("activity"):
+            assert abs(gpu.activity.graphics_percent - gpu.utilization.gpu_percent) <= 15
+        elif not gpu.mig_devices:
+            is_old = float(gpu.compute_capability) < 9
+            assert missing(gpu)["activity"] == ("UNSUPPORTED" if is_old else "DENIED")
+
+
+def test_the_topology_agrees_with_nvidia_smi(tmp_path):
+    kinds = {"NV": "NVLINK", "PIX": "PCIE_SWITCH", "PXB": "PCIE_SWITCHES", "PHB": "HOST_BRIDGE"}
+    kinds |= {"NODE": "NUMA_NODE", "SYS": "SYSTEM"}
+    matrix = subprocess.check_output(["nvidia-smi", "topo", "-m"], text=True)
+    rows = [line.split()[1:] for line in matrix.splitlines() if re.match(r"GPU\d", line)]
+    with real_server(tmp_path) as server:
+        gpus = eventually(lambda: (gpus := server.fresh().gpus)[0].HasField("topology") and gpus)
+    for gpu, row in zip(gpus, rows, strict=True):
+        served = {link.uuid: LinkKind.Name(link.kind) for link in gpu.topology.links}
+        assert served == {
+            other.uuid: f"LINK_KIND_{kinds[cell.rstrip('0123456789')]}"
+            for other, cell in zip(gpus, row, strict=False)  # The row goes on with NICs and CPUs.
+            if cell != "X"
+        }
 
 
 @pytest.mark.parametrize(

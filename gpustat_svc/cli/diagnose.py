@@ -32,9 +32,15 @@ T = TypeVar("T")
 @options.state_dir_option
 @options.kernel_log_option
 @runtime_options
+@click.option("--timings", is_flag=True, help="Instead, print what each NVML call costs here.")
 @json_option
-def doctor(runtime: Runtime, as_json: bool, **node_settings: Any) -> None:
+def doctor(runtime: Runtime, timings: bool, as_json: bool, **node_settings: Any) -> None:
     """Check the driver, the GPUs' health, visibility, CDI and time-slicing, and suggest fixes."""
+    if timings:
+        from gpustat_svc.cli.timings import print_timings
+
+        print_timings(as_json)
+        return
     node_settings["state_dir"] = node_settings["state_dir"] or servers_directory(os.environ)
     options.add_default_paths(node_settings)
     config, latest = _ask_node(node_settings, lambda node: _config_and_latest(node, runtime))
