@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, extender, faults, footprint, leases, load, peers, state
+from benchmarks import cdi, driver, extender, faults, footprint, leases, load, peers, state
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -14,7 +14,9 @@ BENCHMARKS = {
     "sharing": load.shared_reads,
     "churn": load.churn,
     "scrape": peers.cached_against_scrape,
-    "query": peers.fresh_against_query,
+    "driver": driver.calls,
+    "filters": load.distinct_filters,
+    "placement": leases.placement,
     "idle": footprint.idle,
     "start": footprint.start,
     "scale": footprint.scale,
@@ -38,7 +40,7 @@ BENCHMARKS = {
 def main(names: list[str]) -> None:
     if unknown := [name for name in names if name not in BENCHMARKS]:
         sys.exit(f"Unknown benchmark {unknown[0]}. Choose from: {', '.join(BENCHMARKS)}.")
-    packages = ", ".join(f"{p} {version(p)}" for p in ("grpcio", "nvitop-exporter", "gpustat"))
+    packages = ", ".join(f"{p} {version(p)}" for p in ("grpcio", "nvitop-exporter"))
     machine = f"{os.cpu_count()} {platform.machine()} cores"
     print(f"{machine}, Python {platform.python_version()}, {packages}")
     print("\n| Measure | Result | Target | Met | Detail |\n|---|---|---|---|---|")

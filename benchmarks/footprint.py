@@ -17,10 +17,10 @@ def idle(rig: Rig) -> Iterator[Figure]:
     ours = rig.serve(machine).process.pid
     theirs, _port = start_exporter(rig, machine)
     name = "Idle CPU at 1 Hz over nvitop-exporter's"
-    yield compare(name, partial(_idle_cpu, ours), partial(_idle_cpu, theirs), at_most=1 / 3)
+    yield compare(name, partial(_idle_cpu, ours), partial(_idle_cpu, theirs), at_most=0.25)
     pss, rss = memory_mib(ours), memory_mib(ours, "rss")
     detail = f"RSS {rss:.0f} MiB; nvitop-exporter's PSS {memory_mib(theirs):.0f} MiB"
-    yield Figure("Idle memory (PSS), server and worker", pss, " MiB", 70, detail=detail)
+    yield Figure("Idle memory (PSS), server and worker", pss, " MiB", 54, detail=detail)
 
 
 def start(rig: Rig) -> Iterator[Figure]:

@@ -1,6 +1,7 @@
 """Measures the cost of many leases, waiters and replicas."""
 
 import asyncio
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
@@ -15,6 +16,7 @@ from benchmarks.rig import MIB, Rig, cpu_seconds
 from gpustat_svc.v1.capacity_pb2 import Demand
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
 from tests.capacity.holders import Holders, grant_of
+from tests.double.machine import memory
 from tests.harness import eventually
 from tests.sharing.kubelet import Kubelet
 
@@ -66,6 +68,26 @@ def many_waiters(rig: Rig) -> Iterator[Figure]:
     few, many = (partial(cost, count) for count in WAITER_COUNTS)
     yield compare(
         "CPU for 10,000 waiters to queue and be granted, over 1,000", many, few, at_most=15
+    )
+
+
+def placement(rig: Rig) -> Iterator[Figure]:
+    """Time the choice of 8 GPUs among 16 whose links are irregular, which is the hardest case."""
+    machine, rng = rig.machine(16), random.Random(0)
+    levels = {frozenset((a, b)): rng.choice([10, 20, 30, 50]) for a in range(16) for b in range(16)}
+    machine.link_between = lambda a, b: levels[frozenset((a, b))]
+    machine.save()
+    client = rig.serve(machine, "--lease-grace", 0).client
+
+    def cost(count: int) -> float:
+        for gpu in machine.gpus:  # A new order of the GPUs keeps the last answer from being reused.
+            gpu.memory = memory(used=rng.randrange(4, 40) << 30)
+        machine.save()
+        client.snapshot(max_age=0)
+        return latency(partial(client.find_fit, MIB, gpu_count=count), 1, PAUSE_SECONDS)
+
+    yield compare(
+        "FindFit for 8 GPUs of 16, over one", partial(cost, 8), partial(cost, 1), at_most=5
     )
 
 

@@ -1,9 +1,7 @@
-"""Compares the latency of a call with those of nvitop-exporter and gpustat."""
+"""Compares the latency of a call with that of nvitop-exporter."""
 
 import http.client
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,15 +9,7 @@ from typing import Any
 
 from benchmarks.figures import Figure, compare
 from benchmarks.rig import PROCESSES_PER_GPU, Rig
-from tests.harness import environment, eventually
-
-# gpustat runs in a new process, because the loader reads LD_LIBRARY_PATH only at start-up.
-QUERY = """
-import gpustat, time
-from benchmarks.peers import latency
-assert sum(len(gpu.processes) for gpu in gpustat.new_query()) == 32
-print(latency(gpustat.new_query, 10))
-"""
+from tests.harness import eventually
 
 
 def latency(ask: Callable[[], object], count: int, pause: float = 0) -> float:
@@ -52,19 +42,6 @@ def cached_against_scrape(rig: Rig) -> Iterator[Figure]:
     scrape = partial(latency, partial(_scrape, port), 50)
     cached = partial(latency, server.client.snapshot, 500)
     yield compare("A scrape of nvitop-exporter over a cached call", scrape, cached, at_least=10)
-
-
-def fresh_against_query(rig: Rig) -> Iterator[Figure]:
-    machine = rig.machine()
-    server = rig.serve(machine)
-
-    def query() -> float:
-        variables = environment(**machine.environment)
-        output = subprocess.check_output([sys.executable, "-c", QUERY], env=variables)
-        return float(output.splitlines()[-1])
-
-    fresh = partial(latency, server.fresh, 30, 0.06)
-    yield compare("gpustat's query over a `max_age=0` call", query, fresh, at_least=30)
 
 
 def _scrape(port: int) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from tests.double.machine import GIB, Machine, Process, memory
+from tests.double.machine import BUSY_GPM, GIB, Machine, Process, memory
 from tests.harness import Server, environment, eventually, free_port
 from tests.launcher import COMMAND
 
@@ -34,15 +34,16 @@ class Rig(ExitStack):
         """Return a fake machine whose GPU processes exist, so that their names can be looked up."""
         machine = Machine(self.new_path(), gpu_count)
         for gpu in machine.gpus:
-            gpu.memory = memory(used=PROCESSES_PER_GPU * GIB)
+            gpu.memory, gpu.gpm, gpu.fan = memory(used=PROCESSES_PER_GPU * GIB), BUSY_GPM, 40
             for _ in range(PROCESSES_PER_GPU):
                 gpu.processes.append(Process(self.spawn("sleep", "3600").pid, sm_percent=10))
         machine.save()
         return machine
 
-    def serve(self, machine: Any, *arguments: object) -> Any:
+    def serve(self, machine: Any, *arguments: object, **variables: str) -> Any:
         """Start the server on a machine, and return it once it has taken a reading."""
-        server = Server(self.new_path(), *arguments, command=[COMMAND], **machine.environment)
+        variables |= machine.environment
+        server = Server(self.new_path(), *arguments, command=[COMMAND], **variables)
         self.callback(server.stop)
         server.fresh()
         return server
