@@ -20,6 +20,7 @@ BENCHMARKS = {
     "idle": footprint.idle,
     "start": footprint.start,
     "scale": footprint.scale,
+    "growth": footprint.growth,
     "hang": faults.hang,
     "recovery": faults.recovery,
     "xid": faults.xid,

@@ -42,6 +42,17 @@ def scale(rig: Rig) -> Iterator[Figure]:
     yield Figure("Memory (PSS) that they add", memory_mib(large) - memory_mib(small), " MiB", 15)
 
 
+def growth(rig: Rig) -> Iterator[Figure]:
+    server = rig.serve(rig.machine())
+    sizes = []
+    for count in (200, 1000):
+        for _ in range(count):
+            server.fresh()
+        sizes.append(memory_mib(server.process.pid, "rss"))
+    name, detail = "Growth from 1,000 full readings", "RSS, after 200 to warm up"
+    yield Figure(name, sizes[1] - sizes[0], " MiB", 2, detail=detail)
+
+
 def _idle_cpu(pid: int) -> float:
     """Return the CPU seconds that a process uses in each second."""
     before = cpu_seconds(pid)

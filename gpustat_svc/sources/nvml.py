@@ -5,6 +5,7 @@ The server itself never calls NVML. A call can crash or hang forever
 """
 
 import asyncio
+import copy
 import logging
 import os
 import time
@@ -186,7 +187,7 @@ class NvmlSource:
     def _record(self, reading: Snapshot) -> None:
         """Update the supervisor's state from the latest reading."""
         if reading.HasField("error"):
-            self._last_failure.CopyFrom(reading)
+            self._last_failure = copy.copy(reading)
             self._failing.set()
             return
         self._failing.clear()

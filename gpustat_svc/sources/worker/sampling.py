@@ -1,5 +1,6 @@
 """Runs the samplers that a reading needs on one GPU, and keeps the results of the others."""
 
+import copy
 import functools
 import time
 from collections.abc import Sequence, Set
@@ -59,7 +60,9 @@ class Sampling:
                     probe.add_condition(condition)
 
     def finish(self, probe: Probe) -> None:
-        self._values.CopyFrom(probe.gpu)
+        # CopyFrom would leak, because a message frees no memory for as long as it lives:
+        # https://github.com/protocolbuffers/protobuf/blob/main/docs/upb/design.md#arenas
+        self._values = copy.copy(probe.gpu)
         self._values.ClearField("missing")
         self._values.ClearField("health")
 
