@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpustat_svc.cdi import validation
 from gpustat_svc.cdi.advice import MOUNT_HOST_ROOT
 from gpustat_svc.cdi.spec import Edits, Spec, SpecDevice
-from gpustat_svc.common.files import decode_document
+from gpustat_svc.common.documents import decode_document
 from gpustat_svc.errors import Code, InputError
 from gpustat_svc.findings import note, warning
 from gpustat_svc.formats.decode import decode

@@ -12,6 +12,7 @@ from gpustat_client import Client, Tls
 from gpustat_svc.cdi import RUNTIMES
 from gpustat_svc.cli import logs, values
 from gpustat_svc.common.address import DEFAULT_ADDRESS, Address, parse_address
+from gpustat_svc.common.quantities import parse_size
 from gpustat_svc.node.settings import NodeSettings
 from gpustat_svc.state.location import default_directory
 from gpustat_svc.telemetry.query import MAX_SELECTORS
@@ -78,7 +79,7 @@ filter_options = _combine(
     click.option(
         "--min-free",
         "min_free_bytes",
-        type=values.size,
+        type=parse_size,
         metavar="SIZE",
         help="Only GPUs with at least this much free memory, such as 8GiB.",
     ),

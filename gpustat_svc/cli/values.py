@@ -1,14 +1,15 @@
 """Parsers for option values. Each raises ValueError with a message for the user."""
 
 import re
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gpustat_svc.common.address import TcpAddress, parse_address
-from gpustat_svc.common.files import MAX_FILE_BYTES, decode, decode_document
+from gpustat_svc.common.documents import decode_document
+from gpustat_svc.common.files import MAX_FILE_BYTES
+from gpustat_svc.common.quantities import parse_duration, parse_size
 from gpustat_svc.errors import InputError
 from gpustat_svc.node.settings import MAX_INTERVAL_SECONDS, MIN_INTERVAL_SECONDS
 from gpustat_svc.text import quoted, valid_unicode
@@ -16,64 +17,26 @@ from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE_SECONDS = 600.0
 MAX_SPAN_SECONDS = 366 * 86400
-MAX_SIZE_BYTES = (1 << 63) - 1
-
-_QUANTITY = re.compile(r"([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}) ?([a-z]*)")
-_MILLISECONDS_PER_UNIT = {
-    "": 1000,
-    "ms": 1,
-    "s": 1000,
-    "m": 60_000,
-    "h": 3_600_000,
-    "d": 86_400_000,
-}
-# A bare G is not accepted, because Kubernetes reads it as 10^9 but Slurm and Docker as 2^30.
-_BYTES_PER_UNIT = {"b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
-}
 
 
 def interval(text: str) -> float:
     """Return the seconds in a poll or stream interval, such as 250ms."""
-    return _duration(text, MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS)
+    return parse_duration(text, MIN_INTERVAL_SECONDS, MAX_INTERVAL_SECONDS)
 
 
 def grace(text: str) -> float:
     """Return the seconds in a lease grace period, which may be zero."""
-    return _duration(text, 0, MAX_GRACE_SECONDS)
+    return parse_duration(text, 0, MAX_GRACE_SECONDS)
 
 
 def time_span(text: str) -> float:
     """Return the seconds in a duration of up to a year, such as 12h."""
-    return _duration(text, 0.001, MAX_SPAN_SECONDS)
-
-
-def _duration(text: str, minimum: float, maximum: float) -> float:
-    match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in _MILLISECONDS_PER_UNIT:
-        raise ValueError(f"{quoted(text)} is not a duration such as 250ms, 2s or 12h.")
-    seconds = float(Decimal(match[1]) * _MILLISECONDS_PER_UNIT[match[2]] / 1000)
-    if not minimum <= seconds <= maximum:
-        raise ValueError(f"{quoted(text)} is not between {minimum:g}s and {maximum:.0f}s.")
-    return seconds
-
-
-def size(text: str) -> int:
-    """Return the bytes in a size, such as 8GiB. The unit is required."""
-    match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in _BYTES_PER_UNIT:
-        raise ValueError(f"{quoted(text)} is not a size with a unit, such as 8GiB, 8GB or 8000MiB.")
-    count = int(Decimal(match[1]) * _BYTES_PER_UNIT[match[2]])
-    if count > MAX_SIZE_BYTES:
-        raise ValueError(f"{quoted(text)} is too large.")
-    return count
+    return parse_duration(text, 0.001, MAX_SPAN_SECONDS)
 
 
 def memory(text: str) -> int:
     """Return the bytes in a size that must not be zero."""
-    if not (count := size(text)):
+    if not (count := parse_size(text)):
         raise ValueError(f"{quoted(text)} must be more than zero bytes.")
     return count
 
@@ -157,7 +120,7 @@ def file_bytes(name: str) -> bytes:
 
 def text_file(name: str) -> str:
     """Return the text of a file or pipe, or of stdin for "-"."""
-    return decode(file_bytes(name))
+    return decode_document(file_bytes(name))
 
 
 def oci_config_file(name: str) -> PreviewInjectionRequest:

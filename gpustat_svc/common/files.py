@@ -6,8 +6,6 @@ import stat
 from itertools import islice
 from pathlib import Path
 
-import webencodings
-
 from gpustat_svc.errors import InputError
 
 MAX_FILE_BYTES = 8 << 20
@@ -32,16 +30,6 @@ def check_size(data: bytes) -> None:
         raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
 
 
-def decode(data: bytes, errors: str = "replace") -> str:
-    """Return bytes as text: UTF-8, or whatever their byte order mark names."""
-    return webencodings.decode(data, webencodings.UTF8, errors)[0]
-
-
-def decode_document(data: bytes) -> str:
-    """Return the text of a file that a user wrote. Raises InputError unless all of it is valid."""
-    check_size(data)
-    try:
-        return decode(data, "strict")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: the text is not {error.encoding.upper()}") from None
+def decode(data: bytes) -> str:
+    """Return UTF-8 as text, without its byte order mark and with any invalid bytes replaced."""
+    return data.decode("utf-8-sig", "replace")

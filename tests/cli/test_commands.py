@@ -11,6 +11,7 @@ import pytest
 import gpustat_svc
 from gpustat_svc.cli import values
 from gpustat_svc.cli.main import main
+from gpustat_svc.common.quantities import parse_size
 from tests.harness import TIMEOUT_SECONDS, environment, refused, run
 from tests.launcher import COMMAND
 
@@ -163,7 +164,7 @@ def test_a_full_disk_is_reported_in_one_line(simulated):
     ],
 )
 def test_sizes_are_parsed(text, count):
-    assert values.size(text) == count
+    assert parse_size(text) == count
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,7 @@ def test_sizes_are_parsed(text, count):
 )
 def test_invalid_sizes_are_rejected(text):
     with pytest.raises(ValueError, match=r"not a size|too large"):
-        values.size(text)
+        parse_size(text)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpustat_svc.common.files import decode_document
+from gpustat_svc.common.documents import decode_document
 from gpustat_svc.errors import InputError
 from gpustat_svc.model.resources import GPU, PREFIX, SHARED
 from gpustat_svc.sharing.replicas.source_report import (

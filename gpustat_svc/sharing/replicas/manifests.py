@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from gpustat_svc.common.files import decode_document
+from gpustat_svc.common.documents import decode_document
 from gpustat_svc.errors import InputError
 from gpustat_svc.formats.go_yaml import load_all
 from gpustat_svc.formats.keys import match_key
