@@ -77,6 +77,7 @@ class Pipeline:
             hostname=hostname, filtering_active=self.visibility.state.filtering_active
         )
         self._constant_fields.server_start_time.FromNanoseconds(time.time_ns())
+        self._constant_fields.poll_interval.FromNanoseconds(round(settings.interval * 1e9))
 
     def subscribe(self, listener: Callable[[Publication], None]) -> None:
         """Have a function called with each publication. It must not block."""

@@ -6,6 +6,7 @@ isort:skip_file
 import builtins
 import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
@@ -199,6 +200,7 @@ class Snapshot(google.protobuf.message.Message):
     WAITERS_FIELD_NUMBER: builtins.int
     WAITER_COUNT_FIELD_NUMBER: builtins.int
     RECOVERING_FIELD_NUMBER: builtins.int
+    POLL_INTERVAL_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Grows by one with each reading or other change, from 1 at server start."""
     hostname: builtins.str
@@ -239,6 +241,10 @@ class Snapshot(google.protobuf.message.Message):
     def waiters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Waiter]:
         """The front of the queue for leases: twenty at most."""
 
+    @property
+    def poll_interval(self) -> google.protobuf.duration_pb2.Duration:
+        """The server's --interval. A stream that asks for a shorter one gets this on a read-only listener."""
+
     def __init__(
         self,
         *,
@@ -256,9 +262,10 @@ class Snapshot(google.protobuf.message.Message):
         waiters: collections.abc.Iterable[global___Waiter] | None = ...,
         waiter_count: builtins.int = ...,
         recovering: builtins.bool = ...,
+        poll_interval: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "sample_time", b"sample_time", "server_start_time", b"server_start_time", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "recovering", b"recovering", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "poll_interval", b"poll_interval", "sample_time", b"sample_time", "server_start_time", b"server_start_time", "summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "poll_interval", b"poll_interval", "recovering", b"recovering", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -1039,6 +1046,8 @@ class Process(google.protobuf.message.Message):
     MIG_UUID_FIELD_NUMBER: builtins.int
     WORKLOAD_FIELD_NUMBER: builtins.int
     GRAPHICS_ONLY_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    IDLE_SINCE_TIME_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the driver reports it, which in a container may be the host's."""
     name: builtins.str
@@ -1051,6 +1060,16 @@ class Process(google.protobuf.message.Message):
     """True for a process that only draws, such as a display server. The GPU still counts as idle."""
     @property
     def workload(self) -> global___Workload: ...
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Known wherever the name is."""
+
+    @property
+    def idle_since_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Since when the server has seen the process on this GPU without computing.
+        Unset while it computes, and while its utilization is unknown.
+        """
+
     def __init__(
         self,
         *,
@@ -1062,9 +1081,11 @@ class Process(google.protobuf.message.Message):
         mig_uuid: builtins.str = ...,
         workload: global___Workload | None = ...,
         graphics_only: builtins.bool = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        idle_since_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "name", b"name", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "graphics_only", b"graphics_only", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "idle_since_time", b"idle_since_time", "name", b"name", "sm_percent", b"sm_percent", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "graphics_only", b"graphics_only", "idle_since_time", b"idle_since_time", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
     @typing.overload

@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpustat_svc/kubelet/v1/pod_resources.proto\x12\x16gpustat_svc.kubelet.v1\"?\n\x0b\x41llocatable\x12\x30\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1f.gpustat_svc.kubelet.v1.Devices\"4\n\x07PodList\x12)\n\x04pods\x18\x01 \x03(\x0b\x32\x1b.gpustat_svc.kubelet.v1.Pod\"]\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x35\n\ncontainers\x18\x03 \x03(\x0b\x32!.gpustat_svc.kubelet.v1.Container\"z\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1f.gpustat_svc.kubelet.v1.Devices\x12-\n\x06\x63laims\x18\x05 \x03(\x0b\x32\x1d.gpustat_svc.kubelet.v1.Claim\"-\n\x07\x44\x65vices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\"?\n\x05\x43laim\x12\x36\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32%.gpustat_svc.kubelet.v1.ClaimedDevice\"9\n\rClaimedDevice\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpustat_svc/kubelet/v1/pod_resources.proto\x12\x16gpustat_svc.kubelet.v1\"?\n\x0b\x41llocatable\x12\x30\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1f.gpustat_svc.kubelet.v1.Devices\"4\n\x07PodList\x12)\n\x04pods\x18\x01 \x03(\x0b\x32\x1b.gpustat_svc.kubelet.v1.Pod\"]\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x35\n\ncontainers\x18\x03 \x03(\x0b\x32!.gpustat_svc.kubelet.v1.Container\"z\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x30\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1f.gpustat_svc.kubelet.v1.Devices\x12-\n\x06\x63laims\x18\x05 \x03(\x0b\x32\x1d.gpustat_svc.kubelet.v1.Claim\"-\n\x07\x44\x65vices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\"?\n\x05\x43laim\x12\x36\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32%.gpustat_svc.kubelet.v1.ClaimedDevice\"9\n\rClaimedDevice\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\tB\"Z gpustat_svc/kubelet/v1;kubeletv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.kubelet.v1.pod_resources_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'Z gpustat_svc/kubelet/v1;kubeletv1'
   _globals['_ALLOCATABLE']._serialized_start=70
   _globals['_ALLOCATABLE']._serialized_end=133
   _globals['_PODLIST']._serialized_start=135
