@@ -6,7 +6,10 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+from gpustat_svc.text import quoted
+
+DEFAULT_PORT = 50051
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 MAX_SOCKET_PATH_BYTES = 107  # The size of Linux's sun_path, without the terminating NUL.
 
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
@@ -62,6 +65,7 @@ def parse_address(text: str) -> Address:
     match = _HOST_AND_PORT.fullmatch(text)
     if not match or int(match[3]) > 65535:
         raise ValueError(
-            f"{text!r} is not an address. Write host:port, such as {DEFAULT_ADDRESS}, or unix:PATH."
+            f"{quoted(text)} is not an address. "
+            f"Write host:port, such as {DEFAULT_ADDRESS}, or unix:PATH."
         )
     return TcpAddress(match[1] or match[2], int(match[3]))

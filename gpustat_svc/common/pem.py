@@ -1,5 +1,6 @@
 """Loads and validates TLS files in PEM format, for the client and the server."""
 
+import functools
 import logging
 import ssl
 import threading
@@ -34,17 +35,17 @@ class PemFiles:
     def __init__(self, ca: File | None, cert: File | None, key: File | None) -> None:
         if bool(cert) != bool(key):
             raise ValueError("A TLS certificate and its key go together: give both or neither.")
-        self._files = (ca, cert, key)
+        self._files = tuple(Path(file) if file else None for file in (ca, cert, key))
         self._lock = threading.Lock()
         self._last_error = ""
-        self.current = self._validated(self._read())
+        self.current = _validated(self._files, _read(self._files))
 
     def reload(self) -> Pems:
         """Read the files again, and return `current`. It is the same object unless they changed."""
         with self._lock:
             try:
-                if (pems := self._read()) != self.current:
-                    self.current = self._validated(pems)
+                if (pems := _read(self._files)) != self.current:
+                    self.current = _validated(self._files, pems)
                     log.info("Loaded new TLS files.")
                 self._last_error = ""
             except ValueError as error:
@@ -54,22 +55,25 @@ class PemFiles:
                 self._last_error = str(error)
             return self.current
 
-    def _read(self) -> Pems:
-        return Pems(*(_read_pem(Path(file)) if file else None for file in self._files))
 
-    def _validated(self, pems: Pems) -> Pems:
-        """Return `pems` if they are usable together, and raise ValueError otherwise."""
-        ca, cert, key = self._files
-        for file, pem in ((ca, pems.ca), (cert, pems.cert)):
-            if pem is not None:
-                _check_certificates(file, pem)
-        if cert and key:
-            _check_pair(cert, key)
-            # The pair was checked on disk, so it may differ from `pems`. `ssl` can load a key only
-            # from a path: https://github.com/python/cpython/issues/60691
-            if self._read() != pems:
-                raise ValueError(f"{cert} or its key changed while it was read.")
-        return pems
+def _read(files: tuple[Path | None, ...]) -> Pems:
+    return Pems(*(_read_pem(file) if file else None for file in files))
+
+
+@functools.lru_cache(maxsize=1)  # The clients of many nodes all have the same files.
+def _validated(files: tuple[Path | None, ...], pems: Pems) -> Pems:
+    """Return `pems` if they are usable together, and raise ValueError otherwise."""
+    ca, cert, key = files
+    for file, pem in ((ca, pems.ca), (cert, pems.cert)):
+        if pem is not None:
+            _check_certificates(file, pem)
+    if cert and key:
+        _check_pair(cert, key)
+        # The pair was checked on disk, so it may differ from `pems`. `ssl` can load a key only
+        # from a path: https://github.com/python/cpython/issues/60691
+        if _read(files) != pems:
+            raise ValueError(f"{cert} or its key changed while it was read.")
+    return pems
 
 
 def _read_pem(path: Path) -> bytes:

@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -9,10 +10,12 @@ import grpc
 
 from gpustat_client import _errors, _requests
 from gpustat_client._base_client import BaseClient, Response
+from gpustat_client._callbacks import AsyncCallbacks, in_own_task
+from gpustat_client._endpoint import Endpoint
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import run_lease
-from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since, Size
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -29,15 +32,15 @@ class AsyncClient(BaseClient):
         async with AsyncClient("127.0.0.1:50051") as client:
             print((await client.snapshot()).summary.healthy_count)
 
-    Its methods have the same arguments, results and errors as those of `Client`. Callbacks are
-    plain functions, not coroutines, and run on the event loop.
+    Its methods have the same arguments, results and errors as those of `Client`. Callbacks run on
+    the event loop, and may be `async def`. `on_lost` then gets a task of its own.
     """
 
     async def snapshot(
         self,
         *,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -49,13 +52,13 @@ class AsyncClient(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         request = _requests.snapshot(gpus, fields, max_age)
-        return (await self._call((await self._stub()).GetSnapshot, request)).snapshot
+        return (await self._call(lambda stub: stub.GetSnapshot, request)).snapshot
 
     async def watch(
         self,
         *,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -73,9 +76,12 @@ class AsyncClient(BaseClient):
         )
         request = _requests.watch(gpus, fields, interval, changes_only)
         self._check_open()
-        policy = ReconnectPolicy(self._timeout, on_disconnect)
+        callbacks = AsyncCallbacks()
+        policy = ReconnectPolicy(self._timeout, callbacks.wrap(on_disconnect))
         while not self._closed.is_set():
-            async with self._endpoint.open_channel(grpc.aio) as channel:
+            async with await self._endpoint.connect_async() as channel:
+                if self._closed.is_set():
+                    return
                 call = GpuStatsStub(channel).WatchSnapshots(request)
                 self._streams.add(call)
                 try:
@@ -88,14 +94,16 @@ class AsyncClient(BaseClient):
                     call.cancel()
                     self._streams.discard(call)
             if not self._closed.is_set():
-                await asyncio.sleep(policy.delay_after(result))
+                delay = policy.delay_after(result)
+                await callbacks.finish()
+                await asyncio.sleep(delay)
 
     async def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
         """Return the server's settings, and its visibility, CDI, time-slicing and health state.
 
         See `Client.config` for the argument.
         """
-        return await self._call((await self._stub()).GetConfig, _requests.config(runtime))
+        return await self._call(lambda stub: stub.GetConfig, _requests.config(runtime))
 
     async def events(
         self, *, since: Since | None = None, devices: Devices = ()
@@ -106,7 +114,7 @@ class AsyncClient(BaseClient):
         """
         request, whole = _requests.list_events(since, devices), pb.ListEventsResponse()
         while True:
-            page = await self._call((await self._stub()).ListEvents, request)
+            page = await self._call(lambda stub: stub.ListEvents, request)
             if not _requests.add_page(whole, page, request):
                 return whole
 
@@ -123,15 +131,15 @@ class AsyncClient(BaseClient):
         See `Client.preview_injection` for the arguments.
         """
         request = _requests.preview_injection(devices, oci_config, runtime, check_only)
-        return await self._call((await self._stub()).PreviewInjection, request)
+        return await self._call(lambda stub: stub.PreviewInjection, request)
 
     async def find_fit(
         self,
-        memory_bytes: int | None = None,
+        memory_bytes: Size | None = None,
         *,
         gpu_count: int = 1,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -146,16 +154,16 @@ class AsyncClient(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        return await self._call((await self._stub()).FindFit, pb.FindFitRequest(demand=demand))
+        return await self._call(lambda stub: stub.FindFit, pb.FindFitRequest(demand=demand))
 
     @asynccontextmanager
     async def lease(
         self,
-        memory_bytes: int | None = None,
+        memory_bytes: Size | None = None,
         *,
         gpu_count: int = 1,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -176,17 +184,18 @@ class AsyncClient(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
+        callbacks = AsyncCallbacks()
+        waiter = GrantWaiter(self._address, self._timeout, wait, callbacks.wrap(on_wait))
         request = _requests.lease(demand, holder, owner, wait)
         events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
-        session = LeaseSession(request, events.put_nowait, on_lost)
+        session = LeaseSession(request, events.put_nowait, in_own_task(on_lost))
         self._check_open()
         task = asyncio.create_task(run_lease(self._endpoint, session))
         task.add_done_callback(lambda _task: session.close())
         self._streams.add(task)
         try:
-            while not (lease := waiter.handle(await _next_event(events, waiter), session)):
-                pass
+            while not (lease := waiter.handle(await _next_event(events, waiter, session), session)):
+                await callbacks.finish()
             yield lease
         finally:
             self._streams.discard(task)
@@ -207,22 +216,35 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _stub(self) -> "GpuStatsAsyncStub":
-        for channel in self._refresh_stub(grpc.aio):
-            await channel.close(self._timeout)
+        self._check_open()
+        if self._may_connect():
+            for channel in self._use_pems(grpc.aio, await self._endpoint.load_pems_async()):
+                await channel.close(self._timeout)
         return cast("GpuStatsAsyncStub", self._unary_stub)
 
-    async def _call(self, method: Callable[..., Awaitable[Response]], request: object) -> Response:
-        """Make a unary call within the client's timeout. Raises GpuStatsError."""
-        try:
-            return await method(request, timeout=self._timeout)
-        except grpc.RpcError as error:
-            raise _errors.from_rpc_error(error, self._address) from None
+    async def _call(
+        self,
+        method: Callable[["GpuStatsAsyncStub"], Callable[..., Awaitable[Response]]],
+        request: object,
+    ) -> Response:
+        """Make a unary call as `Client._call` does."""
+        deadline, stub = time.monotonic() + self._timeout, await self._stub()
+        while True:
+            try:
+                response = await method(stub)(request, timeout=deadline - time.monotonic())
+            except grpc.RpcError as cause:
+                self._record_outcome(error := _errors.from_rpc_error(cause, self._endpoint))
+                if self._closed.is_set() or stub is (stub := await self._stub()):
+                    raise error from cause
+            else:
+                self._record_outcome(None)
+                return response
 
     async def _next_snapshot(self, call: Any, policy: ReconnectPolicy) -> Snapshot | GpuStatsError:
         """Return a call's next snapshot within the policy's deadline, or the error that ends it."""
         # Reading from a call that `close` has cancelled raises CancelledError. Reading in a
         # separate task keeps that from looking like a cancellation of the caller.
-        task = asyncio.ensure_future(_read_snapshot(call, self._address))
+        task = asyncio.ensure_future(_read_snapshot(call, self._endpoint))
         try:
             await asyncio.wait([task], timeout=policy.remaining_seconds)
         finally:
@@ -232,20 +254,22 @@ class AsyncClient(BaseClient):
         return task.result()
 
 
-async def _read_snapshot(call: Any, address: str) -> Snapshot | GpuStatsError:
+async def _read_snapshot(call: Any, endpoint: Endpoint) -> Snapshot | GpuStatsError:
     try:
         response = await call.read()
     except grpc.RpcError as error:
-        return _errors.from_rpc_error(error, address)
+        return _errors.from_rpc_error(error, endpoint)
     is_message = isinstance(response, pb.WatchSnapshotsResponse)  # Otherwise it is grpc.aio.EOF.
-    return response.snapshot if is_message else _errors.stream_ended(address)
+    return response.snapshot if is_message else _errors.stream_ended(endpoint.address)
 
 
-async def _next_event(events: asyncio.Queue[LeaseEvent], waiter: GrantWaiter) -> LeaseEvent:
+async def _next_event(
+    events: asyncio.Queue[LeaseEvent], waiter: GrantWaiter, session: LeaseSession
+) -> LeaseEvent:
     """Return the next event of a lease, or the waiter's error if its deadline passes first."""
     if not events.empty():  # With no time left, `wait_for` would miss an event that is queued.
         return events.get_nowait()
     try:
         return await asyncio.wait_for(events.get(), waiter.remaining_seconds)
     except asyncio.TimeoutError:
-        return waiter.timeout_error()
+        return waiter.timeout_error(session)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from queue import Empty, SimpleQueue
@@ -11,10 +12,11 @@ import grpc
 
 from gpustat_client import _errors, _requests
 from gpustat_client._base_client import BaseClient, Response
+from gpustat_client._callbacks import refuse_coroutines
 from gpustat_client._errors import GpuStatsError
 from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
 from gpustat_client._lease_calls import LeaseThread
-from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since
+from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since, Size
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -36,7 +38,7 @@ class Client(BaseClient):
         self,
         *,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -51,7 +53,8 @@ class Client(BaseClient):
         Args:
             devices: The devices to include, each by index, UUID, UUID prefix, PCI bus ID, CDI name
                 or replica ID. A single string is a comma-separated list. Empty means all.
-            min_free_bytes: Include only GPUs and MIG devices with this much free memory.
+            min_free_bytes: Include only GPUs and MIG devices with this much free memory, in
+                bytes or as text such as "8GiB".
             max_utilization_percent: Include only GPUs that are at most this busy. MIG GPUs report
                 no utilization, so they never match.
             healthy_only: Include only GPUs whose state is HEALTHY.
@@ -62,19 +65,20 @@ class Client(BaseClient):
                 None accepts the cached snapshot.
 
         Raises:
-            GpuStatsError: The server or its driver is unavailable, or the request is invalid.
+            UnavailableError: The server or its driver is unavailable.
+            InvalidRequestError: A device or a field is unknown, or a value is out of range.
         """
         gpus = _requests.gpu_filter(
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         request = _requests.snapshot(gpus, fields, max_age)
-        return self._call(self._stub().GetSnapshot, request).snapshot
+        return self._call(lambda stub: stub.GetSnapshot, request).snapshot
 
     def watch(
         self,
         *,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -105,6 +109,7 @@ class Client(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         request = _requests.watch(gpus, fields, interval, changes_only)
+        refuse_coroutines(on_disconnect=on_disconnect)
         self._check_open()
         policy = ReconnectPolicy(self._timeout, on_disconnect)
         while True:
@@ -121,7 +126,7 @@ class Client(BaseClient):
             runtime: The container runtime to check the CDI specs for: a name such as "runsc", or a
                 `Runtime` message.
         """
-        return self._call(self._stub().GetConfig, _requests.config(runtime))
+        return self._call(lambda stub: stub.GetConfig, _requests.config(runtime))
 
     def events(self, *, since: Since | None = None, devices: Devices = ()) -> pb.ListEventsResponse:
         """Return the stored events, oldest first, from all pages of ListEvents together.
@@ -131,7 +136,7 @@ class Client(BaseClient):
             devices: See `snapshot`. Outages of the driver are listed whichever devices are named.
         """
         request, whole = _requests.list_events(since, devices), pb.ListEventsResponse()
-        while _requests.add_page(whole, self._call(self._stub().ListEvents, request), request):
+        while _requests.add_page(whole, self._call(lambda stub: stub.ListEvents, request), request):
             pass
         return whole
 
@@ -153,15 +158,15 @@ class Client(BaseClient):
             check_only: Check a config that already has its devices, and leave it unchanged.
         """
         request = _requests.preview_injection(devices, oci_config, runtime, check_only)
-        return self._call(self._stub().PreviewInjection, request)
+        return self._call(lambda stub: stub.PreviewInjection, request)
 
     def find_fit(
         self,
-        memory_bytes: int | None = None,
+        memory_bytes: Size | None = None,
         *,
         gpu_count: int = 1,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -173,10 +178,11 @@ class Client(BaseClient):
         This call reserves nothing. Use `lease` for that.
 
         Args:
-            memory_bytes: The memory needed on each device. None asks for whole, idle devices.
+            memory_bytes: The memory needed on each device, in bytes or as text such as "8GiB".
+                None asks for whole, idle devices.
             gpu_count: The number of distinct devices needed.
-            devices, min_free_bytes, max_utilization_percent, healthy_only: The filter that selects
-                the candidates. See `snapshot`.
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model: The filter that
+                selects the candidates. See `snapshot`.
             spread: Prefer the emptiest devices. The default prefers the fullest that fit.
             allow_mig: Accept a MIG device, if only one device is needed.
         """
@@ -184,16 +190,16 @@ class Client(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        return self._call(self._stub().FindFit, pb.FindFitRequest(demand=demand))
+        return self._call(lambda stub: stub.FindFit, pb.FindFitRequest(demand=demand))
 
     @contextmanager
     def lease(
         self,
-        memory_bytes: int | None = None,
+        memory_bytes: Size | None = None,
         *,
         gpu_count: int = 1,
         devices: Devices = (),
-        min_free_bytes: int | None = None,
+        min_free_bytes: Size | None = None,
         max_utilization_percent: int | None = None,
         healthy_only: bool = False,
         model: str = "",
@@ -207,7 +213,7 @@ class Client(BaseClient):
     ) -> Iterator[HeldLease]:
         """Reserve GPU memory or whole devices for the duration of a `with` block.
 
-            with client.lease(8 << 30, wait=600) as lease:
+            with client.lease("8GiB", wait=600) as lease:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.uuids)
 
         A lease is an agreement among the server's clients, which the driver does not enforce. A
@@ -229,13 +235,15 @@ class Client(BaseClient):
             The granted `HeldLease`.
 
         Raises:
-            GpuStatsError: The lease was not granted. The code is NO_ROOM if it did not fit within
-                `wait`, and NEVER_FITS if it would not fit even on an empty node.
+            NoRoomError: It did not fit within `wait`.
+            NeverFitsError: It would not fit even on an empty node.
+            UnavailableError: The server could not be reached, or was away when `wait` ran out.
         """
         gpus = _requests.gpu_filter(
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
         waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
         events: SimpleQueue[LeaseEvent] = SimpleQueue()
         session = LeaseSession(_requests.lease(demand, holder, owner, wait), events.put, on_lost)
@@ -245,7 +253,7 @@ class Client(BaseClient):
             self._streams.add(thread)
             thread.start()
         try:
-            while not (lease := waiter.handle(_next_event(events, waiter), session)):
+            while not (lease := waiter.handle(_next_event(events, waiter, session), session)):
                 pass
             yield lease
         finally:
@@ -266,23 +274,35 @@ class Client(BaseClient):
 
     def _stub(self) -> GpuStatsStub:
         with self._lock:
-            for channel in self._refresh_stub(grpc):
-                channel.close()
+            self._check_open()
+            if self._may_connect():
+                for channel in self._use_pems(grpc, self._endpoint.load_pems()):
+                    channel.close()
             return cast("GpuStatsStub", self._unary_stub)
 
-    def _call(self, method: Callable[..., Response], request: object) -> Response:
+    def _call(
+        self, method: Callable[[GpuStatsStub], Callable[..., Response]], request: object
+    ) -> Response:
         """Make a unary call within the client's timeout. Raises GpuStatsError."""
-        try:
-            return method(request, timeout=self._timeout)
-        except grpc.RpcError as error:
-            raise _errors.from_rpc_error(error, self._address) from None
+        deadline, stub = time.monotonic() + self._timeout, self._stub()
+        while True:
+            try:
+                response = method(stub)(request, timeout=deadline - time.monotonic())
+            except grpc.RpcError as cause:
+                self._record_outcome(error := _errors.from_rpc_error(cause, self._endpoint))
+                # gRPC reconnects with the TLS files that it had, so new ones deserve another try.
+                if self._closed.is_set() or stub is (stub := self._stub()):
+                    raise error from cause
+            else:
+                self._record_outcome(None)
+                return response
 
     def _watch_once(
         self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy
     ) -> Generator[Snapshot, None, GpuStatsError]:
         """Yield the snapshots of one call, and return the error that ended it."""
         # A new channel connects without back-off, and uses the current TLS files.
-        channel = self._endpoint.open_channel(grpc)
+        channel = self._endpoint.connect()
         call: Any = GpuStatsStub(channel).WatchSnapshots(request)
         self._streams.add(call)
         # A timer limits the wait for the first snapshot. A gRPC deadline would limit the stream.
@@ -297,7 +317,7 @@ class Client(BaseClient):
         except grpc.RpcError as error:
             if call.cancelled():
                 return _errors.timed_out(self._address)
-            return _errors.from_rpc_error(error, self._address)
+            return _errors.from_rpc_error(error, self._endpoint)
         finally:
             timer.cancel()
             self._streams.discard(call)
@@ -307,9 +327,11 @@ class Client(BaseClient):
         return _errors.stream_ended(self._address)
 
 
-def _next_event(events: SimpleQueue[LeaseEvent], waiter: GrantWaiter) -> LeaseEvent:
+def _next_event(
+    events: SimpleQueue[LeaseEvent], waiter: GrantWaiter, session: LeaseSession
+) -> LeaseEvent:
     """Return the next event of a lease, or the waiter's error if its deadline passes first."""
     try:
         return events.get(timeout=waiter.remaining_seconds)
     except Empty:
-        return waiter.timeout_error()
+        return waiter.timeout_error(session)

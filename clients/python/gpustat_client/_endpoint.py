@@ -1,5 +1,6 @@
 """Opens gRPC channels to a server."""
 
+import asyncio
 import os
 from typing import Any
 
@@ -8,6 +9,11 @@ import grpc
 from gpustat_client._tls import Tls
 from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_address
 from gpustat_svc.common.pem import PemFiles, Pems
+from gpustat_svc.common.servers import parse_servers
+
+# A connection without calls is closed after between once and twice this time. The server would
+# close it after 30 s, which gRPC logs on the program's stderr.
+IDLE_TIMEOUT_SECONDS = 10
 
 # Unless another source is given, the options in this module are defined in
 # https://github.com/grpc/grpc/blob/master/include/grpc/impl/channel_arg_names.h
@@ -20,6 +26,7 @@ _CHANNEL_OPTIONS = {
     # Pings have a second timer, which defaults to a minute:
     # https://github.com/grpc/grpc/blob/master/src/core/ext/transport/chttp2/transport/chttp2_transport.cc
     "grpc.http2.ping_timeout_ms": 10_000,
+    "grpc.client_idle_timeout_ms": IDLE_TIMEOUT_SECONDS * 1000,
     # A short back-off lets unary calls succeed within about a second of a server's restart.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
@@ -36,12 +43,18 @@ _CHANNEL_OPTIONS = {
 class Endpoint:
     """A server's address, with the options and TLS files for connecting to it.
 
-    Raises ValueError if the address or a TLS file is invalid.
+    Raises ValueError if the address or a TLS file is invalid. `pem_files` are those of `tls`, for a
+    caller that has loaded them already.
     """
 
-    def __init__(self, address: str | None, tls: Tls | None) -> None:
-        parsed = parse_address(address or os.environ.get("GPUSTAT_SERVER") or DEFAULT_ADDRESS)
+    def __init__(
+        self, address: str | None, tls: Tls | None, pem_files: PemFiles | None = None
+    ) -> None:
+        if not address:
+            address, tls = _default_address(), tls or Tls.from_environment()
+        parsed = parse_address(address)
         self.address = str(parsed)
+        self.lacks = ""  # What a server that hangs up may have expected from this client.
         self._options: dict[str, int | str] = {**_CHANNEL_OPTIONS}
         self._pem_files: PemFiles | None = None
         if isinstance(parsed, UnixAddress):
@@ -55,8 +68,10 @@ class Endpoint:
             # gRPC would send even loopback connections through $http_proxy:
             # https://github.com/grpc/grpc/blob/master/src/core/handshaker/http_connect/http_proxy_mapper.cc
             self._options["grpc.enable_http_proxy"] = 0
+        if not (tls and tls.cert):
+            self.lacks = "a client certificate" if tls else "TLS, and a client certificate"
         if tls:
-            self._pem_files = PemFiles(tls.ca, tls.cert, tls.key)
+            self._pem_files = pem_files or PemFiles(tls.ca, tls.cert, tls.key)
             if tls.server_name:
                 self._options["grpc.ssl_target_name_override"] = tls.server_name
 
@@ -64,10 +79,33 @@ class Endpoint:
         """Return the latest valid contents of the TLS files, or None if TLS is off."""
         return self._pem_files.reload() if self._pem_files else None
 
-    def open_channel(self, api: Any) -> Any:
+    async def load_pems_async(self) -> Pems | None:
+        """Do what `load_pems` does, without blocking the event loop."""
+        return await asyncio.to_thread(self.load_pems) if self._pem_files else None
+
+    def connect(self) -> Any:
+        """Return a new blocking channel, which uses the current TLS files."""
+        return self.open_channel(grpc, self.load_pems())
+
+    async def connect_async(self) -> Any:
+        """Return a new asyncio channel, which uses the current TLS files."""
+        return self.open_channel(grpc.aio, await self.load_pems_async())
+
+    def open_channel(self, api: Any, pems: Pems | None) -> Any:
         """Return a new channel of `api`, which is the module `grpc` or `grpc.aio`."""
         options = list(self._options.items())
-        if not (pems := self.load_pems()):
+        if not pems:
             return api.insecure_channel(self._target, options)
         credentials = grpc.ssl_channel_credentials(pems.ca, pems.key, pems.cert)
         return api.secure_channel(self._target, credentials, options)
+
+
+def default_servers() -> str:
+    return os.environ.get("GPUSTAT_SERVER") or DEFAULT_ADDRESS
+
+
+def _default_address() -> str:
+    address, *others = parse_servers(default_servers())
+    if others:
+        raise ValueError("GPUSTAT_SERVER names several servers. Give one address, or use Fleet.")
+    return str(address)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from gpustat_client._errors import GpuStatsError, timed_out
+from gpustat_client._errors import GpuStatsError, NoRoomError, timed_out
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._retry import ReconnectPolicy
 from gpustat_svc.errors import Code
@@ -67,6 +67,7 @@ class LeaseSession:
     request: HoldLeaseRequest  # The request for the next call.
     publish: Callable[[LeaseEvent], object]
     on_lost: OnLost | None
+    last_error: GpuStatsError | None = None  # It is set only until the server answers again.
     _policy: ReconnectPolicy | None = None  # There are no retries before the first response.
     _lease: HeldLease | None = None
     _is_accepted: bool = False  # The caller has gone on with `_lease`.
@@ -90,6 +91,7 @@ class LeaseSession:
         """
         self._policy = self._policy or ReconnectPolicy(0, self._log_disconnect)
         self._policy.record_success()
+        self.last_error = None
         if response.HasField("waiting"):
             self._doubt_count = 0
             self.publish(response.waiting)
@@ -114,6 +116,7 @@ class LeaseSession:
 
     def handle_error(self, error: GpuStatsError) -> float | None:
         """Return the seconds to wait before calling again, or None if the error is final."""
+        self.last_error = error
         with self._lock:
             if self._lease and self._is_accepted:
                 self._lease.held = False
@@ -121,6 +124,7 @@ class LeaseSession:
                 self._lease = None
         if not self._lease and error.code == Code.LEASE_LOST:  # Nothing has run yet, so ask anew.
             self.request.ClearField("reclaim")
+            self.last_error = None
             return 0
         if self._policy:
             with suppress(GpuStatsError):
@@ -208,10 +212,12 @@ class GrantWaiter:
             self._on_wait(event)
         return None
 
-    def timeout_error(self) -> GpuStatsError:
+    def timeout_error(self, session: LeaseSession) -> GpuStatsError:
         """Return the error for a wait in which no event came within `remaining_seconds`."""
+        if error := session.last_error:  # The reasons for the wait are out of date.
+            return error
         if not self._waiting:
             return timed_out(self._address)
         reasons = " ".join(verdict.message for verdict in self._waiting.verdicts if verdict.message)
         message = f"The lease was not granted in time. {reasons}"
-        return GpuStatsError(message, StatusCode.RESOURCE_EXHAUSTED, Code.NO_ROOM.value)
+        return NoRoomError(message, StatusCode.RESOURCE_EXHAUSTED, Code.NO_ROOM.value)

@@ -47,7 +47,7 @@ class LeaseThread(threading.Thread):
 
     def _call_once(self) -> GpuStatsError | None:
         """Use one connection, and return the error that ended it, or None if already cancelled."""
-        with self._endpoint.open_channel(grpc) as channel:
+        with self._endpoint.connect() as channel:
             calls: list[Any] = []  # A call that is garbage-collected would release its lease.
             try:
                 while True:
@@ -58,7 +58,7 @@ class LeaseThread(threading.Thread):
                     if all(map(self._session.handle_response, self._call)):
                         return stream_ended(self._endpoint.address)
             except grpc.RpcError as error:
-                return from_rpc_error(error, self._endpoint.address)
+                return from_rpc_error(error, self._endpoint)
 
 
 async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
@@ -71,7 +71,7 @@ async def run_lease(endpoint: Endpoint, session: LeaseSession) -> None:
 
 async def _call_once(endpoint: Endpoint, session: LeaseSession) -> GpuStatsError:
     """Use one connection, and return the error that ended it."""
-    async with endpoint.open_channel(grpc.aio) as channel:
+    async with await endpoint.connect_async() as channel:
         calls: list[Any] = []  # A call that is garbage-collected would release its lease.
         try:
             while True:
@@ -82,4 +82,4 @@ async def _call_once(endpoint: Endpoint, session: LeaseSession) -> GpuStatsError
                 else:
                     return stream_ended(endpoint.address)
         except grpc.RpcError as error:
-            return from_rpc_error(error, endpoint.address)
+            return from_rpc_error(error, endpoint)

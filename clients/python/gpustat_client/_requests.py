@@ -4,6 +4,7 @@ The server validates the values, so that every client gets the same errors.
 """
 
 import json
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 from google.protobuf.duration_pb2 import Duration
 
 from gpustat_svc.common import identity
+from gpustat_svc.common.quantities import parse_size
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import PLACEMENT_PACK, PLACEMENT_SPREAD, Demand
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -26,6 +28,7 @@ OciConfig = Mapping[str, Any] | str
 Owner = Workload | int
 Seconds = float | timedelta
 Since = Seconds | datetime
+Size = int | float | str
 
 
 def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
@@ -38,14 +41,14 @@ def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
 
 def gpu_filter(
     devices: Devices,
-    min_free_bytes: int | None,
+    min_free_bytes: Size | None,
     max_percent: int | None,
     healthy_only: bool,
     model: str,
 ) -> GpuFilter:
     return GpuFilter(
         devices=_as_list(devices),
-        min_free_bytes=min_free_bytes,
+        min_free_bytes=None if min_free_bytes is None else _bytes(min_free_bytes, "min_free_bytes"),
         max_utilization_percent=max_percent,
         healthy_only=healthy_only,
         model=model,
@@ -53,7 +56,7 @@ def gpu_filter(
 
 
 def demand(
-    memory_bytes: int | None, gpu_count: int, gpus: GpuFilter, spread: bool, allow_mig: bool
+    memory_bytes: Size | None, gpu_count: int, gpus: GpuFilter, spread: bool, allow_mig: bool
 ) -> Demand:
     """Return the demand for this much memory on each device, or for whole devices if it is None."""
     placement = PLACEMENT_SPREAD if spread else PLACEMENT_PACK
@@ -61,7 +64,7 @@ def demand(
     if memory_bytes is None:
         message.whole_device = True
     else:
-        message.memory_bytes = memory_bytes
+        message.memory_bytes = _bytes(memory_bytes, "memory_bytes")
     return message
 
 
@@ -135,6 +138,14 @@ def _as_list(value: Devices) -> list[str]:
     if isinstance(value, int | str):
         return [entry.strip() for entry in str(value).split(",")]
     return [str(entry) for entry in value]
+
+
+def _bytes(size: Size, name: str) -> int:
+    """Return a size in whole bytes, rounded up. Raises ValueError, naming the argument."""
+    try:
+        return parse_size(size) if isinstance(size, str) else math.ceil(size)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{name}: {error}") from error
 
 
 def _duration(value: Seconds | None) -> Duration | None:

@@ -1,6 +1,7 @@
 """The TLS settings of a client."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, fields
 
 from gpustat_svc.common.pem import File
 
@@ -23,3 +24,9 @@ class Tls:
     """The path of the private key for `cert`. The key must not be encrypted."""
     server_name: str | None = None
     """The name to expect in the server's certificate. The default is the address's host."""
+
+    @classmethod
+    def from_environment(cls) -> "Tls | None":
+        """Return the settings in GPUSTAT_TLS_CA, _CERT, _KEY and _SERVER_NAME, if any is set."""
+        found = {f.name: os.environ.get(f"GPUSTAT_TLS_{f.name.upper()}") for f in fields(cls)}
+        return cls(**found) if any(found.values()) else None
