@@ -1,16 +1,124 @@
 """Python clients for gpustat-svc, the per-node gRPC service for NVIDIA GPUs.
 
     with Client() as client:
-        for gpu in client.snapshot().gpus:
-            print(gpu.index, gpu.memory.free_bytes)
+        for row in to_rows(client.snapshot()):
+            print(row["index"], row["memory.free_bytes"])
 
-The names in `__all__` are the public API. Results are the protobuf messages in `gpustat_svc.v1`.
+The names in `__all__` are the public API. Results are protobuf messages, in which an unknown value
+reads as 0 unless you ask `HasField`. `to_rows` gives None for it instead.
 """
 
 from gpustat_client._async_client import AsyncClient
 from gpustat_client._client import Client
-from gpustat_client._errors import GpuStatsError
+from gpustat_client._errors import (
+    GpuStatsError,
+    InvalidRequestError,
+    LeaseLostError,
+    NeverFitsError,
+    NoRoomError,
+    UnavailableError,
+)
+from gpustat_client._fleet import Fleet
 from gpustat_client._lease import HeldLease
+from gpustat_client._node_stream import NodeState
+from gpustat_client._rows import to_rows
 from gpustat_client._tls import Tls
+from gpustat_svc.v1.capacity_pb2 import Verdict, Waiting
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.events_pb2 import Event, EventKind
+from gpustat_svc.v1.finding_pb2 import Finding, Severity
+from gpustat_svc.v1.gpu_stats_pb2 import (
+    FindFitResponse,
+    GetConfigResponse,
+    ListEventsResponse,
+    PreviewInjectionResponse,
+)
+from gpustat_svc.v1.snapshot_pb2 import (
+    Activity,
+    Clocks,
+    ComputeMode,
+    Condition,
+    ErrorCounts,
+    Fabric,
+    Gpu,
+    Health,
+    HealthState,
+    Link,
+    LinkKind,
+    Memory,
+    MigDevice,
+    Missing,
+    MissingReason,
+    NvLink,
+    Pcie,
+    Power,
+    Process,
+    RemappedRows,
+    Sharing,
+    Snapshot,
+    Summary,
+    Tenant,
+    Thermal,
+    Topology,
+    Utilization,
+    Waiter,
+    Workload,
+    Xid,
+)
 
-__all__ = ["AsyncClient", "Client", "GpuStatsError", "HeldLease", "Tls"]
+__all__ = [
+    "Activity",
+    "AsyncClient",
+    "Client",
+    "Clocks",
+    "ComputeMode",
+    "Condition",
+    "ErrorCounts",
+    "Event",
+    "EventKind",
+    "Fabric",
+    "FindFitResponse",
+    "Finding",
+    "Fleet",
+    "GetConfigResponse",
+    "Gpu",
+    "GpuStatsError",
+    "Health",
+    "HealthState",
+    "HeldLease",
+    "InvalidRequestError",
+    "LeaseLostError",
+    "Link",
+    "LinkKind",
+    "ListEventsResponse",
+    "Memory",
+    "MigDevice",
+    "Missing",
+    "MissingReason",
+    "NeverFitsError",
+    "NoRoomError",
+    "NodeState",
+    "NvLink",
+    "Pcie",
+    "Power",
+    "PreviewInjectionResponse",
+    "Process",
+    "RemappedRows",
+    "Runtime",
+    "Severity",
+    "Sharing",
+    "Snapshot",
+    "Summary",
+    "Tenant",
+    "Thermal",
+    "Tls",
+    "Topology",
+    "UnavailableError",
+    "Utilization",
+    "Verdict",
+    "Waiter",
+    "Waiting",
+    "Workload",
+    "Xid",
+    "to_rows",
+]
