@@ -10,7 +10,6 @@ from gpustat_svc.cli import logs, values
 from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
-from gpustat_svc.common.pem import PemFiles
 
 
 def _default_memory(text: str) -> int:
@@ -68,13 +67,12 @@ def extender(
         from gpustat_svc.kube.api import ApiError
     except ModuleNotFoundError as error:
         raise click.UsageError("This command needs gpustat-svc[extender] installed.") from error
-    from gpustat_svc.extender.agent import AgentSettings
+    from gpustat_svc.extender.agent import Agents, AgentSettings
     from gpustat_svc.extender.app import serve
     from gpustat_svc.extender.cluster import ClusterCache
 
     try:
-        if tls:  # Bad files are reported once here, instead of once for each node.
-            PemFiles(tls.ca, tls.cert, tls.key)
+        agents = Agents(AgentSettings(agent_port, tls, allow_simulated))
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     click.get_current_context().with_resource(logs.to_stderr(log_format))
@@ -83,7 +81,7 @@ def extender(
     # Snapshots allocate many objects but create no cycles. With the default threshold they would
     # trigger a full collection every few seconds, each a pause of 0.2 s in a large cluster.
     gc.set_threshold(100_000)
-    cache = ClusterCache(AgentSettings(agent_port, tls, allow_simulated), default_gpu_memory)
+    cache = ClusterCache(agents, default_gpu_memory)
     try:
         uvloop.run(serve(cache, listen, kubeconfig, insecure))
     except ApiError as error:

@@ -1,17 +1,14 @@
-"""Watches the snapshots of one node's agent."""
+"""Follows the nodes' agents, and judges whether their snapshots can be trusted."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import aclosing
-from typing import NamedTuple, NoReturn
+from ipaddress import ip_address
+from typing import NamedTuple
 
-import anyio
-
-from gpustat_client import AsyncClient, GpuStatsError, Tls
+from gpustat_client import AsyncClient, Fleet, GpuStatsError, NodeState, Tls
 from gpustat_svc.common.address import TcpAddress
-from gpustat_svc.common.backoff import Backoff
 from gpustat_svc.errors import Code
 from gpustat_svc.extender.node_capacity import FIELDS, AgentReport
 from gpustat_svc.extender.objects import GpuNode
@@ -22,7 +19,6 @@ from gpustat_svc.v1.snapshot_pb2 import Snapshot
 WATCH_INTERVAL_SECONDS = 2.0
 STALE_AFTER_SECONDS = 7.0
 CALL_TIMEOUT_SECONDS = 3.0
-FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.2, 4.0
 
 _UNREACHABLE = "had a GPU agent that cannot be reached"
 _NO_DRIVER = "had a GPU agent that cannot read the driver"
@@ -42,62 +38,80 @@ class AgentSettings(NamedTuple):
     allow_simulated: bool = False
 
 
-class AgentWatcher:
-    """Keeps `report` up to date from one agent's snapshot stream, and reconnects as needed."""
+class Agents:
+    """The agents of the nodes that are watched. `fleet` must run for their reports to arrive."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        """Raises ValueError if a TLS file is invalid."""
+        self._settings = settings
+        self._by_address: dict[str, list[Agent]] = {}  # A new Node may have an old one's address.
+        self.fleet = Fleet(
+            (),
+            fields=FIELDS,
+            interval=WATCH_INTERVAL_SECONDS,
+            timeout=CALL_TIMEOUT_SECONDS,
+            stale_after=STALE_AFTER_SECONDS,
+            on_update=self._on_update,
+            tls=settings.tls,
+        )
+
+    def watch(self, node: GpuNode, notify: Callable[[], None]) -> "Agent":
+        """Start to follow a node's agent. `notify` is called after every update of its report."""
+        agent = Agent(node, self._settings, notify)
+        if agent.address:
+            self._by_address.setdefault(agent.address, []).append(agent)
+            self.fleet.add(agent.address)
+        return agent
+
+    def unwatch(self, agent: "Agent") -> None:
+        if sharers := self._by_address.get(agent.address):
+            sharers.remove(agent)
+            if not sharers:
+                del self._by_address[agent.address]
+                self.fleet.remove(agent.address)
+
+    def _on_update(self, state: NodeState) -> None:
+        for agent in self._by_address.get(state.address, ()):
+            agent.update(state)
+
+
+class Agent:
+    """One node's agent, with its latest `report`."""
 
     def __init__(self, node: GpuNode, settings: AgentSettings, notify: Callable[[], None]) -> None:
-        """Start watching. `notify` is called after every update of `report`."""
-        self.node = node  # The Node as it was at the start. A new address needs a new watcher.
+        self.node = node  # The Node as it was at the start. A new address needs a new `Agent`.
         self.report = AgentReport()
         self.ready = asyncio.Event()  # Set once the first attempt has succeeded or failed.
         self._settings = settings
         self._notify = notify
-        self._client: AsyncClient | None = None
-        self._task = asyncio.create_task(self._run())
-
-    def close(self) -> None:
-        self._task.cancel()
+        try:
+            self.address = str(TcpAddress(str(ip_address(node.address)), settings.port))
+        except ValueError:
+            self.address = ""
+            self.report = AgentReport(None, Rejection(_UNREACHABLE, "the node has no InternalIP"))
+            log.warning("The node %s %s.", node.name, self.report.rejection)
+            self.ready.set()
 
     async def fetch_report(self) -> AgentReport:
         """Return a report from a new reading of the driver, without changing `report`."""
-        if not self._client:
+        if not self.address:
             return self.report
+        tls = self._settings.tls
         try:
-            snapshot = await self._client.snapshot(fields=FIELDS, max_age=0)
-            return snapshot_report(snapshot, self._settings)
-        except GpuStatsError as error:
+            async with AsyncClient(self.address, timeout=CALL_TIMEOUT_SECONDS, tls=tls) as client:
+                snapshot = await client.snapshot(fields=FIELDS, max_age=0)
+        except (GpuStatsError, ValueError) as error:
             return AgentReport(self.report.snapshot, _error_rejection(error))
+        return snapshot_report(snapshot, self._settings)
 
-    async def _run(self) -> None:
-        backoff = Backoff(FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
-        try:
-            while True:
-                try:
-                    await self._watch()
-                    rejection = Rejection(_STALE, "it has stopped sending snapshots")
-                except (GpuStatsError, ValueError) as error:
-                    rejection = _error_rejection(error)
-                if not self.report.rejection:
-                    backoff.reset()
-                self._set_report(AgentReport(self.report.snapshot, rejection))
-                await asyncio.sleep(backoff.next_with_jitter())
-        finally:
-            if self._client:
-                await self._client.close()
-
-    async def _watch(self) -> None:
-        """Record each snapshot, and return when none has come for `STALE_AFTER_SECONDS`."""
-        if not self.node.address:
-            raise ValueError("the node has no InternalIP")
-        target, tls = str(TcpAddress(self.node.address, self._settings.port)), self._settings.tls
-        self._client = self._client or AsyncClient(target, timeout=CALL_TIMEOUT_SECONDS, tls=tls)
-        interval = WATCH_INTERVAL_SECONDS
-        snapshots = self._client.watch(fields=FIELDS, interval=interval, on_disconnect=_reraise)
-        async with aclosing(snapshots):
-            with anyio.move_on_after(STALE_AFTER_SECONDS) as scope:
-                async for snapshot in snapshots:
-                    scope.deadline = anyio.current_time() + STALE_AFTER_SECONDS
-                    self._set_report(snapshot_report(snapshot, self._settings))
+    def update(self, state: NodeState) -> None:
+        if state.snapshot:
+            self._set_report(snapshot_report(state.snapshot, self._settings))
+        elif state.status == "stale":
+            rejection = Rejection(_STALE, "it has stopped sending snapshots")
+            self._set_report(AgentReport(self.report.snapshot, rejection))
+        elif state.error:
+            self._set_report(AgentReport(self.report.snapshot, _error_rejection(state.error)))
 
     def _set_report(self, report: AgentReport) -> None:
         """Store a report, and log it if the kind of rejection has changed."""
@@ -126,8 +140,3 @@ def _error_rejection(error: Exception) -> Rejection:
     if isinstance(error, GpuStatsError) and error.code and error.code not in _NON_DRIVER_CODES:
         return Rejection(_NO_DRIVER, printable(error.code))
     return Rejection(_UNREACHABLE, printable(str(error).rstrip("."))[:200])
-
-
-def _reraise(error: GpuStatsError) -> NoReturn:
-    """Stop the client from reconnecting each second, which is too often if many agents are down."""
-    raise error

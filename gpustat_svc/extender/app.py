@@ -39,7 +39,7 @@ async def serve(
             listeners = sockets.bind(endpoints, cleanup)
         except OSError as error:
             raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
-        async with connect(kubeconfig) as api:
+        async with connect(kubeconfig) as api, cache.agents.fleet:
             bound_pods = f"spec.nodeName!=,{UNFINISHED_PODS}"
             pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, bound_pods)
             nodes = Informer(api, "nodes", cache.update_node, cache.delete_node)
@@ -49,7 +49,7 @@ async def serve(
                 tasks.start_soon(pods.run)
                 tasks.start_soon(nodes.run)
                 with anyio.move_on_after(FIRST_REPORT_TIMEOUT_SECONDS):
-                    for agent in cache.agents():
+                    for agent in [info.agent for info in cache.nodes.values() if info.agent]:
                         await agent.ready.wait()
                 await _serve_http(Extender(api, cache, [pods, nodes]), listeners, address.host)
                 tasks.cancel_scope.cancel()

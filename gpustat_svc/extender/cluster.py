@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpustat_svc.extender.agent import AgentSettings, AgentWatcher
+from gpustat_svc.extender.agent import Agent, Agents
 from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
 from gpustat_svc.extender.objects import GpuNode, GpuPod, parse_node, parse_pod
 from gpustat_svc.kube.objects import Json
@@ -27,7 +27,7 @@ class NodeInfo:
 
     node: GpuNode | None = None
     uid: str = ""
-    agent: AgentWatcher | None = None
+    agent: Agent | None = None
     pods: dict[str, GpuPod] = field(default_factory=dict)  # Bound pods with GPUs, by UID.
     assumed: dict[str, GpuPod] = field(default_factory=dict)  # See `ClusterCache.assume_pod`.
     capacity: NodeCapacity | None = None
@@ -55,13 +55,13 @@ class NodeInfo:
 class ClusterCache:
     """Every node's `NodeInfo`, fed by the informers.
 
-    The cache watches each GPU node's agent, until the node is deleted or the event loop ends.
+    The cache watches each GPU node's agent, until the node is deleted.
     """
 
-    def __init__(self, agent_settings: AgentSettings, default_memory: int | None) -> None:
+    def __init__(self, agents: Agents, default_memory: int | None) -> None:
         self.nodes: dict[str, NodeInfo] = {}
         self.parse_pod = partial(parse_pod, default_memory=default_memory)
-        self._agent_settings = agent_settings
+        self.agents = agents
         self._node_names: dict[str, str] = {}  # By the UID of a Node, or of a pod on it.
         # The expiry of each assumed pod, by its UID and then by node name.
         self._assume_timers: dict[str, dict[str, asyncio.TimerHandle]] = {}
@@ -126,19 +126,16 @@ class ClusterCache:
         others = (other for info in unshared for other in info.pods.values())
         return any(o.priority < pod.priority and o.replicas.keys() & pod.replicas for o in others)
 
-    def agents(self) -> list[AgentWatcher]:
-        return [info.agent for info in self.nodes.values() if info.agent]
-
     def _set_node(self, name: str, node: GpuNode | None) -> None:
         """Store a Node, and start, restart or stop the watch of its agent to match."""
         info = self.nodes[name]
         info.node = node
         gpu_node = node if node and node.allocatable else None
         if info.agent and (not gpu_node or gpu_node.address != info.agent.node.address):
-            info.agent.close()
+            self.agents.unwatch(info.agent)
             info.agent = None
         if gpu_node and not info.agent:
-            info.agent = AgentWatcher(gpu_node, self._agent_settings, partial(self._refresh, name))
+            info.agent = self.agents.watch(gpu_node, partial(self._refresh, name))
         self._refresh(name)
 
     def _refresh(self, name: str) -> None:

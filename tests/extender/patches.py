@@ -4,6 +4,7 @@ import time
 
 import anyio
 
+from gpustat_client import _node_stream
 from gpustat_svc.extender import agent, extender
 from gpustat_svc.kube import informer
 from gpustat_svc.kube.api import ApiError, KubeApi
@@ -75,7 +76,7 @@ def expire_token_once():
 
 
 def poll_agents_quickly():
-    agent.WATCH_INTERVAL_SECONDS = agent.MAX_RETRY_SECONDS = 0.2
+    agent.WATCH_INTERVAL_SECONDS = _node_stream.MAX_RETRY_SECONDS = 0.2
 
 
 def detect_stale_agents_quickly():
