@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from gpustat_svc.common.files import decode, read_file
 
@@ -13,6 +14,34 @@ HOST_PID_NAMESPACE = 0xEFFFFFFC
 def read(path: str | Path) -> str:
     """Return the text of a system file, with any invalid bytes replaced. Raises OSError."""
     return decode(read_file(path))
+
+
+class ProcessStat(NamedTuple):
+    """Some fields of /proc/PID/stat."""
+
+    name: str
+    state: str
+    parent_pid: int
+    start_ticks: int  # Clock ticks since the boot.
+
+
+def process_stat(pid: int, directory: Path = Path("/proc")) -> ProcessStat | None:
+    """Return a process's status, or None if it cannot be read."""
+    try:
+        # The name is in parentheses, and may contain anything.
+        head, _, tail = read(directory / f"{pid}/stat").rpartition(")")
+        fields = tail.split()
+        return ProcessStat(head.partition("(")[2], fields[0], int(fields[1]), int(fields[19]))
+    except (OSError, IndexError, ValueError):
+        return None
+
+
+def boot_time(directory: Path) -> int | None:
+    """Return when the host of a proc directory booted, in Unix time, or None if that is unknown."""
+    try:
+        return int(read(directory / "stat").partition("\nbtime ")[2].split()[0])
+    except (OSError, IndexError, ValueError):
+        return None
 
 
 def boot_id(root: Path = Path("/")) -> str:

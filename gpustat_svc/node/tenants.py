@@ -1,5 +1,6 @@
 """The pipeline's step that finds out which pods and Slurm jobs share each device."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import anyio
 from gpustat_svc.capacity.account import Reservation
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.sharing.attribution.idleness import IdlenessTracker
 from gpustat_svc.sharing.attribution.names import ProcessNames
 from gpustat_svc.sharing.attribution.owners import Attribution, Attributor, owners_of
 from gpustat_svc.sharing.replicas.config_files import SharingPaths
@@ -35,6 +37,7 @@ class Tenants:
         self.replicas = ReplicaMonitor(paths, settings.ignore_pod)
         self.attributor = Attributor(host_root)
         self._names = ProcessNames(host_root)
+        self._idleness = IdlenessTracker(settings.interval)
         self._filtering = filtering
         self._attributions: Mapping[int, Attribution] = {}  # By PID, for the latest reading.
         self._started = False
@@ -45,20 +48,22 @@ class Tenants:
         await self.replicas.run(lambda: request_reading() if self._started else None)
 
     async def look_up_processes(self, gpus: Sequence[Gpu], *, simulated: bool) -> None:
-        """Fill in each process's name, user and workload. This waits only for a short time."""
+        """Fill in each process's name, user, times and workload. This waits only briefly."""
         if not self._started:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self.replicas.ready.wait()
             self._started = True
         processes = [process for gpu in gpus for process in gpu.processes]
-        if simulated:  # Simulated PIDs may belong to unrelated processes on this host.
+        if not simulated:  # Simulated PIDs may belong to unrelated processes on this host.
+            await self._names.fill(gpus)
+        self._idleness.update(gpus, time.time())
+        if simulated:
             workloads = {p.pid: p.workload if p.HasField("workload") else None for p in processes}
             self._attributions = {
                 pid: Attribution(owners_of(workload), workload, certain=True)
                 for pid, workload in workloads.items()
             }
             return
-        await self._names.fill(gpus)
         self._attributions = await self.attributor.cache.get({p.pid for p in processes})
         for process in processes:
             if workload := self._attributions[process.pid].workload:

@@ -25,6 +25,7 @@ LATENCIES = {
     "UtilizationRates": 0.0025,
 }
 NVLINK = "NVLink"
+BOOT_TIME = 1_700_000_000
 
 
 class Error(IntEnum):
@@ -246,13 +247,16 @@ class Machine:
         self._library.unlink()
         self._library.touch()
 
-    def add_process(self, gpu, name="python3", uid=1000, cgroup=None, **details):
+    def add_process(self, gpu, name="python3", uid=1000, cgroup=None, started=BOOT_TIME, **details):
         """Run a process on a GPU or MIG device, with an entry in the host's /proc."""
         proc = self.directory / "proc"
-        pid = FIRST_PID + len(list(proc.glob("*")))
+        pid = FIRST_PID + len(list(proc.glob("[0-9]*")))
         (proc / str(pid)).mkdir(parents=True)
         (proc / str(pid) / "comm").write_bytes(os.fsencode(name) + b"\n")
         (proc / str(pid) / "status").write_text(f"Name:\tx\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")
+        ticks = (started - BOOT_TIME) * os.sysconf("SC_CLK_TCK")
+        (proc / str(pid) / "stat").write_text(f"{pid} (a) b) S 0{' 0' * 17} {ticks} 0\n")
+        (proc / "stat").write_text(f"cpu 0 0 0 0\nbtime {BOOT_TIME}\n")
         if cgroup:
             (proc / str(pid) / "cgroup").write_text(f"{cgroup}\n")
         gpu.processes.append(Process(pid, **details))

@@ -4,7 +4,6 @@ import ctypes
 import os
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from gpustat_svc.common import proc
@@ -23,13 +22,9 @@ def adopt_orphans() -> None:
 def living(except_below: Collection[int] = ()) -> dict[int, str]:
     """Return this process's descendants by PID, with their names. Parents precede children."""
     children = defaultdict(list)
-    for path in Path("/proc").iterdir():
-        with suppress(OSError, ValueError):
-            # The name is in parentheses, and may contain anything.
-            head, _, tail = proc.read(f"/proc/{int(path.name)}/stat").rpartition(")")
-            state, parent, *_rest = tail.split()
-            if state != "Z" and int(path.name) not in except_below:
-                children[int(parent)].append((int(path.name), head.partition("(")[2]))
+    for pid in (int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal()):
+        if (stat := proc.process_stat(pid)) and stat.state != "Z" and pid not in except_below:
+            children[stat.parent_pid].append((pid, stat.name))
     found = list(children[os.getpid()])
     for pid, _name in found:
         found += children.pop(pid, ())

@@ -1,6 +1,7 @@
-"""Looks up the name and user of each GPU process in the host's /proc."""
+"""Looks up the name, user and start time of each GPU process in the host's /proc."""
 
 import functools
+import os
 import pwd
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from gpustat_svc.v1 import snapshot_pb2 as pb
 class _Names(NamedTuple):
     process: str = ""
     user: str = ""
+    start_time: int | None = None
     missing_reason: pb.MissingReason.ValueType | None = None
 
 
@@ -29,7 +31,7 @@ class ProcessNames:
         self._cache = PidCache(JobThread("names"), self._look_up, pending)
 
     async def fill(self, gpus: Sequence[pb.Gpu]) -> None:
-        """Set each process's name and user, or list those fields as missing."""
+        """Set each process's name, user and start time, or list those fields as missing."""
         by_pid = await self._cache.get({process.pid for gpu in gpus for process in gpu.processes})
         for gpu in gpus:
             reason = None
@@ -38,15 +40,21 @@ class ProcessNames:
                     reason = names.missing_reason
                 else:
                     process.name, process.user = names.process, names.user
+                if names.start_time is not None:
+                    process.start_time.seconds = names.start_time
             if reason:
                 gpu.missing.add(field="processes.name", reason=reason)
                 gpu.missing.add(field="processes.user", reason=reason)
+            if not all(process.HasField("start_time") for process in gpu.processes):
+                reason = reason or pb.MISSING_REASON_FAILED
+                gpu.missing.add(field="processes.start_time", reason=reason)
 
     def _look_up(self, pids: Collection[int]) -> dict[int, _Names]:
         user_name = functools.cache(self._user_name)
-        return {pid: self._names(pid, user_name) for pid in pids}
+        boot_time = proc.boot_time(self._host_root / "proc")
+        return {pid: self._names(pid, user_name, boot_time) for pid in pids}
 
-    def _names(self, pid: int, user_name: Callable[[int], str]) -> _Names:
+    def _names(self, pid: int, user_name: Callable[[int], str], boot_time: int | None) -> _Names:
         if not proc.is_host_pid(pid):
             return _Names(missing_reason=pb.MISSING_REASON_UNSUPPORTED)
         directory = self._host_root / f"proc/{pid}"
@@ -57,7 +65,10 @@ class ProcessNames:
             return _Names(missing_reason=pb.MISSING_REASON_DENIED)
         except (OSError, IndexError, ValueError):
             return _Names(missing_reason=pb.MISSING_REASON_FAILED)
-        return _Names(name, user_name(uid))
+        if boot_time is None or not (stat := proc.process_stat(pid, directory.parent)):
+            return _Names(name, user_name(uid))
+        uptime = stat.start_ticks // os.sysconf("SC_CLK_TCK")
+        return _Names(name, user_name(uid), boot_time + uptime)
 
     def _user_name(self, uid: int) -> str:
         """Return the host's name for a user, or the number if it has none."""

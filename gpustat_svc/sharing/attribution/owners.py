@@ -132,9 +132,5 @@ def _ancestry(pid: int, stat: Callable[[int], _ProcessStat | None]) -> Iterator[
 
 
 def _stat(proc_directory: Path, pid: int) -> _ProcessStat | None:
-    try:
-        # The fields follow the process name, which is in parentheses and may contain anything.
-        fields = proc.read(proc_directory / f"{pid}/stat").rpartition(")")[2].split()
-        return _ProcessStat(("process", pid, int(fields[19])), int(fields[1]))
-    except (OSError, IndexError, ValueError):
-        return None
+    stat = proc.process_stat(pid, proc_directory)
+    return _ProcessStat(("process", pid, stat.start_ticks), stat.parent_pid) if stat else None

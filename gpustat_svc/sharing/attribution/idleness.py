@@ -1,0 +1,42 @@
+"""Tells since when each process has been on its GPU without computing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+# A process that nobody saw for longer than this, beyond the poll interval, may have computed since.
+MAX_UNSEEN_SECONDS = 30.0
+
+
+class _Idle(NamedTuple):
+    since: float
+    last_seen: float
+
+
+class IdlenessTracker:
+    """Sets `Process.idle_since_time` from one reading after another."""
+
+    def __init__(self, interval: float) -> None:
+        self._max_gap = interval + MAX_UNSEEN_SECONDS
+        self._idle: dict[tuple[str, int], _Idle] = {}  # By the GPU's UUID and the PID.
+
+    def update(self, gpus: Sequence[Gpu], now: float) -> None:
+        """Mark the idle processes of a reading that was taken at this Unix time."""
+        known = {
+            key: idle for key, idle in self._idle.items() if now - idle.last_seen <= self._max_gap
+        }
+        for gpu in gpus:
+            # Video engines work without the SMs, and the reading does not say for which process.
+            is_coding = gpu.utilization.encoder_percent or gpu.utilization.decoder_percent
+            for process in gpu.processes:
+                key, started = (gpu.uuid, process.pid), process.start_time.seconds
+                if process.sm_percent or is_coding:
+                    known.pop(key, None)
+                elif process.HasField("sm_percent") and not process.HasField("idle_since_time"):
+                    idle = known.get(key)
+                    # A later start time means that another process has got the same PID.
+                    since = idle.since if idle and started <= idle.since else now
+                    known[key] = _Idle(since, now)
+                    process.idle_since_time.seconds = int(since)
+        self._idle = known
