@@ -165,7 +165,7 @@ class Server:
 
     def __init__(self, log_path, *arguments, command=None, patch=None, **variables):
         arguments = [str(argument) for argument in arguments]
-        listens = any(argument.startswith("--listen") for argument in arguments)
+        listens = any(argument.partition("=")[0] == "--listen" for argument in arguments)
         if not listens and "GPUSTAT_LISTEN" not in variables:
             arguments += ["--listen", "127.0.0.1:0"]
         self._log_path = log_path
@@ -195,6 +195,10 @@ class Server:
     @property
     def http_address(self):
         return re.search(r"HTTP is served on (\S+?)(\.$| \()", self.log, re.MULTILINE)[1]
+
+    @property
+    def read_only_address(self):
+        return re.search(r"Read-only calls are served on (\S+?)(\.$| \()", self.log, re.M)[1]
 
     @property
     def workers(self):

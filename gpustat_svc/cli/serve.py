@@ -17,6 +17,11 @@ from gpustat_svc.node.settings import NodeSettings
 @address_setting(
     "--listen", "host:port or unix:PATH. Repeatable.", multiple=True, default=[DEFAULT_ADDRESS]
 )
+@address_setting(
+    "--listen-read-only",
+    "Also serve here, but grant no leases and poll no faster. Repeatable.",
+    multiple=True,
+)
 @address_setting("--http", "Also serve /metrics and the JSON routes on this address.")
 @setting("--http-plain", is_flag=True, help="Serve --http without TLS, to anyone who can connect.")
 @setting(
@@ -66,6 +71,7 @@ from gpustat_svc.node.settings import NodeSettings
 @log_option
 def serve(
     listen: tuple[Address, ...],
+    listen_read_only: tuple[Address, ...],
     http: Address | None,
     http_plain: bool,
     tls_cert: Path | None,
@@ -82,6 +88,7 @@ def serve(
 
     from gpustat_svc.node.node import Node
     from gpustat_svc.server import serve as server
+    from gpustat_svc.server.listeners import ListenAddresses
     from gpustat_svc.server.security import ListenerSecurity
     from gpustat_svc.sockets import allow_many_connections
 
@@ -100,4 +107,4 @@ def serve(
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.
     security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure, http_plain)
     node = Node(NodeSettings(**node_settings), os.environ)
-    uvloop.run(server.serve(node, listen, http, security))
+    uvloop.run(server.serve(node, ListenAddresses(listen, listen_read_only, http), security))

@@ -32,11 +32,17 @@ from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
+# A read-only FindFit waits for the next poll, unless that is further away than this.
+READ_ONLY_FIT_WAIT_SECONDS = 1.0
+
 T = TypeVar("T")
 
 
 class Node:
-    """One GPU node. Its methods work while `run` runs, and raise ServiceError to fail a call."""
+    """One GPU node. Its methods work while `run` runs, and raise ServiceError to fail a call.
+
+    `read_only` marks a caller who may neither speed up the polling nor crowd out leases.
+    """
 
     def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
         self.settings = settings
@@ -54,10 +60,12 @@ class Node:
             tasks.start_soon(self.pipeline.run)
             tasks.start_soon(self._cdi.run, self._inventory)
 
-    async def snapshot(self, query: Query, max_age: float | None) -> bytes:
+    async def snapshot(
+        self, query: Query, max_age: float | None, *, read_only: bool = False
+    ) -> bytes:
         """Return a serialized GetSnapshotResponse."""
         fields = schedule.ALL if max_age is None else needed_fields(query)
-        publication = await self.pipeline.get(max_age, fields)
+        publication = await self.pipeline.get(max_age, fields, patient=read_only)
         if publication.error_code:
             raise as_error(publication.header.error)
         if query.devices:
@@ -66,26 +74,32 @@ class Node:
 
     @asynccontextmanager
     async def watch(
-        self, query: Query, interval: float | None, changes_only: bool
+        self, query: Query, interval: float | None, changes_only: bool, *, read_only: bool = False
     ) -> AsyncIterator[Stream]:
         """Keep a stream open, and the poller fast enough for it, for as long as the block runs."""
         query = await self._resolve_cdi_names(query)
         first = await self.pipeline.get()
-        self._check_stream_limit()
+        self._check_stream_limit(read_only=read_only)
         if _can_check_selectors(query, first):
             _checked_view(first, query)
-        options = StreamOptions(interval or self.settings.interval, changes_only)
+        shortest = self.settings.interval if read_only else 0
+        options = StreamOptions(max(shortest, interval or self.settings.interval), changes_only)
         self._streams.add(stream := Stream(query, options, first))
+        period = max(shortest, options.poll_period)
         try:
-            with self.pipeline.poller.at_least_every(options.poll_period, needed_fields(query)):
+            with self.pipeline.poller.at_least_every(period, needed_fields(query)):
                 yield stream
         finally:
             self._streams.remove(stream)
 
-    async def find_fit(self, demand: ParsedDemand) -> pb.FindFitResponse:
+    async def find_fit(
+        self, demand: ParsedDemand, *, read_only: bool = False
+    ) -> pb.FindFitResponse:
         demand, leases = await self._checked_demand(demand), self.pipeline.leases
-        publication = await self.pipeline.get(0, schedule.FOR_FIT)
-        if leases.releasing:  # A caller who has just released a lease expects to see its memory.
+        max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS) if read_only else 0
+        publication = await self.pipeline.get(max_age, schedule.FOR_FIT, patient=read_only)
+        # A caller who has just released a lease expects to see its memory.
+        if leases.releasing and not read_only:
             publication = await self.pipeline.get(0, schedule.FOR_FIT)
         if publication.error_code:
             raise as_error(publication.header.error)
@@ -173,12 +187,14 @@ class Node:
         for stream in self._streams:
             stream.offer(publication, tolerance)
 
-    def _check_stream_limit(self, *, replaces_one: bool = False) -> None:
+    def _check_stream_limit(self, *, replaces_one: bool = False, read_only: bool = False) -> None:
         if self._closing:
             raise _shutting_down()
         count = len(self._streams) + self.pipeline.leases.call_count
-        if count >= self.settings.max_streams and not replaces_one:
-            limit = f"{self.settings.max_streams} streams, leases included"
+        maximum = self.settings.max_streams // 2 if read_only else self.settings.max_streams
+        if count >= maximum and not replaces_one:
+            limit = f"{maximum} streams, leases included"
+            limit += ", beyond which it takes no read-only ones" if read_only else ""
             raise ServiceError(Code.TOO_MANY_STREAMS, f"The server is at its limit of {limit}.")
 
     async def _checked_demand(self, demand: ParsedDemand) -> ParsedDemand:

@@ -63,7 +63,9 @@ class Pipeline:
         )
         callbacks = SourceCallbacks(self.health.on_driver_event, request_reading)
         self.source: Source = (
-            SimulatedSource() if settings.simulate else NvmlSource(callbacks, settings.pause_file)
+            SimulatedSource(callbacks, settings.simulated_layout)
+            if settings.simulate
+            else NvmlSource(callbacks, settings.pause_file)
         )
         self.tenants = Tenants(settings, self.visibility.state)
         self.leases = Leases(settings.lease_grace, partial(request_reading, schedule.FOR_FIT))
@@ -96,8 +98,13 @@ class Pipeline:
             tasks.start_soon(self.tenants.run, partial(self._reads.request, schedule.FOR_FIT))
             tasks.start_soon(self._reads.run, self._take_reading)
 
-    async def get(self, max_age: float | None = None, fields: Fields = schedule.ALL) -> Publication:
-        """Return the latest publication, after a reading if these fields are over `max_age` old."""
+    async def get(
+        self, max_age: float | None = None, fields: Fields = schedule.ALL, *, patient: bool = False
+    ) -> Publication:
+        """Return the latest publication, after a reading if these fields are over `max_age` old.
+
+        A `patient` caller causes no reading, but waits for the next poll.
+        """
         if self._latest and max_age is None:
             return self._latest
         not_before = -math.inf if max_age is None else time.monotonic() - max_age
@@ -105,7 +112,11 @@ class Pipeline:
             stale = frozenset(field for field in fields if self._sampled_at[field] < not_before)
             if self._latest and self._latest.started_at >= not_before and not stale:
                 return self._latest
-            await self._reads.wait(not_before, fields if stale else stale)
+            if patient:
+                self.poller.add_to_next_poll(stale)
+                await self._reads.wait_unasked()
+            else:
+                await self._reads.wait(not_before, fields if stale else stale)
 
     async def _take_reading(self, started_at: float, fields: Fields) -> None:
         """Sample these fields and publish a snapshot. `started_at` is now, in monotonic time."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpustat_svc.health.xids import FATAL_XIDS
+from gpustat_svc.sources.simulated import DEMO, SimulatedLayout
 from gpustat_svc.telemetry.visibility import Rule
 
 # These bounds apply to --interval and to the interval of a stream.
@@ -17,6 +18,7 @@ class NodeSettings:
 
     interval: float = 1.0
     simulate: bool = False
+    simulated_layout: SimulatedLayout = DEMO  # Only `gpustat_svc.testing` has another.
     pause_file: Path | None = None
     visibility_rule: Rule = "lenient"
     host_root: Path | None = None  # None means `/`, which in a container is not the host's root.

@@ -38,6 +38,7 @@ class GpuStatsService:
 
     node: Node
     listen_addresses: Sequence[str]
+    read_only: bool = False
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Register the service's methods with a server."""
@@ -53,10 +54,10 @@ class GpuStatsService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
     def _get_snapshot(self, raw: bytes) -> Awaitable[bytes]:
-        return self.node.snapshot(*requests.parse_get_snapshot(raw))
+        return self.node.snapshot(*requests.parse_get_snapshot(raw), read_only=self.read_only)
 
     def _watch_snapshots(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
-        return self.node.watch(*requests.parse_watch_snapshots(raw))
+        return self.node.watch(*requests.parse_watch_snapshots(raw), read_only=self.read_only)
 
     async def _get_config(self, raw: bytes) -> bytes:
         runtime = requests.decode(pb.GetConfigRequest, raw).runtime
@@ -68,9 +69,12 @@ class GpuStatsService:
 
     async def _find_fit(self, raw: bytes) -> bytes:
         demand = parse_demand(requests.decode(pb.FindFitRequest, raw).demand)
-        return (await self.node.find_fit(demand)).SerializeToString()
+        return (await self.node.find_fit(demand, read_only=self.read_only)).SerializeToString()
 
     def _hold_lease(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
+        if self.read_only:
+            message = "This address is read-only. Take leases on the node, at its --listen address."
+            raise ServiceError(Code.READ_ONLY, message)
         request = requests.decode(pb.HoldLeaseRequest, raw)
         owner = request.process if request.HasField("process") else None
         return self.node.hold_lease(parse_lease_request(request), owner)

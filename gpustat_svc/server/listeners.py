@@ -24,45 +24,51 @@ class HttpListener(NamedTuple):
     tls: ssl.SSLContext | None = None
 
 
-@contextmanager
-def listening(
-    server: grpc.aio.Server,
-    addresses: Sequence[Address],
-    http: Address | None,
-    security: ListenerSecurity,
-) -> Iterator[tuple[list[Address], HttpListener | None]]:
-    """Bind every address, and yield the gRPC addresses and the HTTP listener.
+class ListenAddresses(NamedTuple):
+    """The values of --listen, --listen-read-only and --http."""
 
-    Port 0 is replaced by the port that was assigned. Socket files are removed when the block ends.
-    Raises StartError if an address cannot or must not be bound.
+    grpc: Sequence[Address] = ()
+    read_only: Sequence[Address] = ()
+    http: Address | None = None
+
+
+class Listeners(ExitStack):
+    """Binds addresses, and removes their socket files at the end of its `with` block.
+
+    Port 0 is replaced by the port that was assigned. The constructor raises StartError if an
+    address must not be bound, and the methods if one cannot be.
     """
-    addresses = list(dict.fromkeys(addresses))
-    resolved = {a: resolve(a) for a in (*addresses, http) if isinstance(a, TcpAddress)}
-    security.check([endpoint for endpoints in resolved.values() for endpoint in endpoints])
-    with ExitStack() as cleanup:
+
+    def __init__(self, addresses: ListenAddresses, security: ListenerSecurity) -> None:
+        super().__init__()
+        self._security = security
+        given = (*addresses.grpc, *addresses.read_only, addresses.http)
+        self._resolved = {a: resolve(a) for a in given if isinstance(a, TcpAddress)}
+        security.check([endpoint for found in self._resolved.values() for endpoint in found])
+
+    def bind_grpc(self, server: grpc.aio.Server, addresses: Sequence[Address]) -> list[Address]:
         bound: list[Address] = []
-        for address in addresses:
+        for address in dict.fromkeys(addresses):
             with _as_start_error(address):
                 if isinstance(address, UnixAddress):
-                    _bind_grpc_unix(server, address, cleanup)
+                    _bind_grpc_unix(server, address, self)
                     bound.append(address)
                 else:
-                    port = _bind_grpc_tcp(server, resolved[address], security)
+                    port = _bind_grpc_tcp(server, self._resolved[address], self._security)
                     bound.append(address._replace(port=port))
-        listener = None
-        with _as_start_error(http):
-            if isinstance(http, UnixAddress):
-                listener = _bind_http_unix(http, cleanup)
-            elif http:
-                sockets = bind(resolved[http], cleanup)
-                http = http._replace(port=sockets[0].getsockname()[1])
-                tls = None if security.http_plain else security.ssl_context()
-                listener = HttpListener(http, sockets, tls)
-        yield bound, listener
+        return bound
+
+    def bind_http(self, address: Address) -> HttpListener:
+        with _as_start_error(address):
+            if isinstance(address, UnixAddress):
+                return _bind_http_unix(address, self)
+            sockets = bind(self._resolved[address], self)
+            tls = None if self._security.http_plain else self._security.ssl_context()
+            return HttpListener(address._replace(port=sockets[0].getsockname()[1]), sockets, tls)
 
 
 @contextmanager
-def _as_start_error(address: Address | None) -> Iterator[None]:
+def _as_start_error(address: Address) -> Iterator[None]:
     """Raise a failure to bind as a StartError that names the address."""
     try:
         yield

@@ -1,5 +1,6 @@
 """Starts the gRPC server, and stops it on a signal."""
 
+import asyncio
 import logging
 import signal
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
 from gpustat_svc.server import descriptors
 from gpustat_svc.server.handlers import SERVICE, GpuStatsService
-from gpustat_svc.server.listeners import HttpListener, listening
+from gpustat_svc.server.listeners import HttpListener, ListenAddresses, Listeners
 from gpustat_svc.server.security import ListenerSecurity
 from gpustat_svc.telemetry.publication import Publication
 from gpustat_svc.text import valid_unicode
@@ -50,32 +51,45 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    node: Node, addresses: Sequence[Address], http: Address | None, security: ListenerSecurity
+    node: Node,
+    addresses: ListenAddresses,
+    security: ListenerSecurity,
+    task_status: TaskStatus[Sequence[Address]] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises StartError if an address cannot be bound."""
-    limits = descriptors.connection_limits(with_http=http is not None)
-    options = GRPC_OPTIONS | {"grpc.max_allowed_incoming_connections": limits.grpc}
-    server = grpc.aio.server(options=list(options.items()))
+    limits = descriptors.connection_limits(with_http=addresses.http is not None)
+    checks = health.aio.HealthServicer()  # The service "" is liveness, and starts out SERVING.
+    await checks.set(SERVICE, _NOT_SERVING)
+    # A handler cannot tell on which address a call arrived, so read-only ones have their own
+    # server. It gets its own share of the connections, so that its callers cannot take them all.
+    count = 2 if addresses.read_only else 1
+    servers = [_new_server(max(1, limits.grpc // count), checks) for _ in range(count)]
     with (
         anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        listening(server, addresses, http, security) as (bound, http_listener),
+        Listeners(addresses, security) as listeners,
     ):
-        GpuStatsService(node, [valid_unicode(str(address)) for address in bound]).add_to(server)
-        checks = await _add_standard_services(server)
+        bound = listeners.bind_grpc(servers[0], addresses.grpc)
+        read_only = listeners.bind_grpc(servers[-1], addresses.read_only)
+        http = listeners.bind_http(addresses.http) if addresses.http else None
+        names = [valid_unicode(str(address)) for address in bound]
+        for server in servers:
+            GpuStatsService(node, names, read_only=server is not servers[0]).add_to(server)
         async with anyio.create_task_group() as tasks:
             node.pipeline.subscribe(_readiness_listener(checks, tasks))
             tasks.start_soon(node.run)
             tasks.start_soon(descriptors.warn_when_full, limits)
             try:
-                await server.start()
-                if http_listener:
-                    await tasks.start(_serve_http, node, http_listener, limits.http)
+                for server in servers:
+                    await server.start()
+                if http:
+                    await tasks.start(_serve_http, node, http, limits.http)
                     protection = "no TLS" if security.http_plain else security
-                    log.info(
-                        "HTTP is served on %s.", _describe([http_listener.address], protection)
-                    )
+                    log.info("HTTP is served on %s.", _describe([http.address], protection))
+                if read_only:
+                    log.info("Read-only calls are served on %s.", _describe(read_only, security))
                 version = gpustat_svc.__version__
                 log.info("gpustat-svc %s is listening on %s.", version, _describe(bound, security))
+                task_status.started(bound)
                 log.info("Stopping on %s.", (await anext(signals)).name)
             finally:
                 # Cancelling first lets the NVML worker exit while the calls are being ended.
@@ -85,16 +99,17 @@ async def serve(
                     # This call waits for every health watcher, and one of them may have stalled.
                     with anyio.move_on_after(STOP_GRACE_SECONDS):
                         await checks.enter_graceful_shutdown()
-                    await server.stop(STOP_GRACE_SECONDS)
+                    await asyncio.gather(*(server.stop(STOP_GRACE_SECONDS) for server in servers))
 
 
-async def _add_standard_services(server: grpc.aio.Server) -> "health.aio.HealthServicer":
-    checks = health.aio.HealthServicer()  # The service "" is liveness, and starts out SERVING.
-    await checks.set(SERVICE, _NOT_SERVING)
+def _new_server(max_connections: int, checks: "health.aio.HealthServicer") -> grpc.aio.Server:
+    """Return a server that has the standard services for health and reflection."""
+    options = GRPC_OPTIONS | {"grpc.max_allowed_incoming_connections": max_connections}
+    server = grpc.aio.server(options=list(options.items()))
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
-    return checks
+    return server
 
 
 def _readiness_listener(

@@ -29,6 +29,9 @@ class Poller:
         self._asked_at = dict.fromkeys(schedule.ALL, -math.inf)
         # When the last tick was due. Counting from this, and not from when it ran, prevents drift.
         self._last_due = 0.0
+        self._interval = interval
+        self._extra_fields: set[str] = set()
+        self._extra_asked_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
@@ -55,6 +58,10 @@ class Poller:
             if not self._stream_needs[need]:
                 del self._stream_needs[need]
                 self._periods = None  # The next tick finds out whether it may slow down.
+
+    def add_to_next_poll(self, fields: Fields) -> None:
+        """Have a reading that is due anyway sample these fields too, at most once an interval."""
+        self._extra_fields |= fields
 
     def set_urgent_periods(self, periods: Mapping[Fields, float]) -> None:
         """Poll these fields at least this often until the next call of this method."""
@@ -86,6 +93,9 @@ class Poller:
         if self.period <= period_before:  # Otherwise, whoever needed this tick has left.
             self._last_due, horizon = due, due + self.period / 2
             fields = frozenset(f for f, at in self._asked_at.items() if at + periods[f] < horizon)
+            if self._extra_fields and self._extra_asked_at + self._interval < horizon:
+                fields |= self._extra_fields
+                self._extra_fields, self._extra_asked_at = set(), due
             self._asked_at.update(dict.fromkeys(fields, due))
             self._request_reading(fields)
         self._schedule()

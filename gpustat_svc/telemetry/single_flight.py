@@ -42,6 +42,12 @@ class SingleFlight:
             self.request(fields)
         return waiter
 
+    def wait_unasked(self) -> Awaitable[None]:
+        """Wait for the end of whichever read comes next, without asking for one."""
+        waiter = asyncio.get_running_loop().create_future()
+        (self._next if self._in_flight is None else self._in_flight).append(waiter)
+        return waiter
+
     async def run(self, read: Callable[[float, Fields], Awaitable[None]]) -> None:
         """Call `read` with the time and fields whenever a read is requested, until cancelled."""
         while True:
