@@ -102,6 +102,7 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
     # gRPC puts the useful part, such as "Connection refused", at the end of a long message.
     _, failed_to_connect, cause = details.rpartition("last error: ")
     cause = cause.removeprefix(f"{status.name}: ").removeprefix("UNKNOWN: ")
+    cause = cause.rpartition("Failed to connect to remote host: ")[2]
     if failed_to_connect and endpoint.lacks and any(words in cause for words in _HANG_UPS):
         cause += f". The server may need {endpoint.lacks}."
     return f"Cannot reach {endpoint.address}: {cause}"
