@@ -1,0 +1,40 @@
+"""Puts an `Event` into words."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+
+from gpustat_svc.model.usage import workload_name
+from gpustat_svc.text import format_mib
+from gpustat_svc.v1 import events_pb2 as pb
+from gpustat_svc.v1.snapshot_pb2 import Process
+
+
+def describe_event(event: pb.Event) -> str:
+    """Return an event's message, with its processes and its duration."""
+    return " ".join(_sentences(event))
+
+
+def _sentences(event: pb.Event) -> Iterator[str]:
+    duration = timedelta(seconds=event.duration.seconds)
+    processes = "; ".join(map(_describe, event.processes))
+    if event.kind == pb.EVENT_KIND_PROCESS:
+        yield f"{processes}, seen for {duration}."
+    else:
+        yield event.message
+        if processes:
+            yield f"On the GPU: {processes}."
+        if event.HasField("duration"):
+            yield f"It lasted {duration}."
+    if event.mig_uuid:
+        yield f"On {event.mig_uuid}."
+
+
+def _describe(process: Process) -> str:
+    """Return words such as "python3 (PID 4121, user alice, peak 2,048 MiB)"."""
+    details = (
+        f"PID {process.pid}",
+        process.user and f"user {process.user}",
+        workload_name(process.workload),
+        f"peak {format_mib(process.used_bytes)}" if process.used_bytes else "",
+    )
+    return f"{process.name or 'A process'} ({', '.join(filter(None, details))})"

@@ -1,0 +1,94 @@
+"""Answers a lab's questions about snapshots: which GPUs are free, and who holds the others."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot, Tenant, Workload
+
+# Most jobs pause for a while, so overviews call a process idle only after this long.
+IDLE_AFTER_SECONDS = 300
+
+
+class ProcessFilter(NamedTuple):
+    """The values of --user and --idle-for."""
+
+    user: str | None = None
+    idle_seconds: float | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.user is not None or self.idle_seconds is not None
+
+    def matches(self, process: Process, snapshot: Snapshot) -> bool:
+        if self.user is not None and process.user != self.user:
+            return False
+        idle = idle_seconds(process, snapshot)
+        return self.idle_seconds is None or (idle is not None and idle >= self.idle_seconds)
+
+    def apply(self, snapshot: Snapshot) -> Snapshot:
+        """Return a snapshot with only the matching processes, and only the GPUs that have any."""
+        if not self.is_active:
+            return snapshot
+        gpus = []
+        for gpu in snapshot.gpus:
+            if matching := [p for p in gpu.processes if self.matches(p, snapshot)]:
+                gpus.append(part := copy.copy(gpu))
+                del part.processes[:]
+                part.processes.extend(matching)
+        return with_gpus(snapshot, gpus)
+
+
+def with_gpus(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Snapshot:
+    """Return a copy of a snapshot that has these GPUs, and no summary."""
+    result = copy.copy(snapshot)
+    result.ClearField("summary")
+    del result.gpus[:]
+    result.gpus.extend(gpus)
+    return result
+
+
+def is_free(gpu: Gpu, snapshot: Snapshot) -> bool:
+    """Return whether a whole GPU is known to be usable and unused."""
+    return gpu.sharing.idle and not snapshot.recovering
+
+
+def free_count(snapshot: Snapshot) -> int:
+    return sum(is_free(gpu, snapshot) for gpu in snapshot.gpus)
+
+
+def tenants_of(gpu: Gpu) -> list[Tenant]:
+    """Return the tenants of a GPU and of its MIG devices."""
+    return [*gpu.sharing.tenants, *(t for mig in gpu.mig_devices for t in mig.sharing.tenants)]
+
+
+def age_seconds(process: Process, snapshot: Snapshot) -> int | None:
+    """Return a process's age by its server's clock, or None if that is unknown."""
+    known = process.HasField("start_time")
+    return max(0, snapshot.sample_time.seconds - process.start_time.seconds) if known else None
+
+
+def idle_seconds(process: Process, snapshot: Snapshot) -> int | None:
+    """Return how long a process has been idle, or None if it computes or that is unknown."""
+    known = process.HasField("idle_since_time")
+    return max(0, snapshot.sample_time.seconds - process.idle_since_time.seconds) if known else None
+
+
+def used_bytes(processes: Iterable[Process]) -> int | None:
+    """Return the memory of those processes whose memory is known, or None if none's is."""
+    sizes = [process.used_bytes for process in processes if process.HasField("used_bytes")]
+    return sum(sizes) if sizes else None
+
+
+def workload_name(workload: Workload) -> str:
+    """Return a name such as "pod default/train" or "job 42", or "" for an empty workload."""
+    if workload.pod_name:
+        return f"pod {workload.pod_namespace}/{workload.pod_name}"
+    if workload.pod_uid:
+        return f"pod {workload.pod_uid}"
+    return f"job {workload.slurm_job_id}" if workload.slurm_job_id else ""
+
+
+def owner_name(process: Process) -> str:
+    """Return a process's user, or else its workload, or else "unknown"."""
+    return process.user or workload_name(process.workload) or "unknown"
