@@ -10,7 +10,7 @@ import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from gpustat_client import GpuStatsError
+from gpustat_client import GpuStatsError, InvalidRequestError
 from gpustat_svc.text import printable
 
 EXIT_NEGATIVE_ANSWER = 1  # The demand does not fit, or a check found errors.
@@ -48,6 +48,10 @@ def format_error(error: GpuStatsError) -> str:
     return f"{error.code}: {error}" if error.code else str(error)
 
 
+def exit_status(error: GpuStatsError) -> int:
+    return EXIT_BAD_INPUT if isinstance(error, InvalidRequestError) else EXIT_UNAVAILABLE
+
+
 @contextmanager
 def handle_write_errors() -> Iterator[None]:
     """End the command if writing to stdout fails: silently for a closed pipe, else as an error."""
@@ -70,5 +74,18 @@ def print_line(text: str) -> None:
 
 def print_json(message: Message) -> None:
     """Print a message as one line of JSON, with the field names of the .proto file."""
-    fields = MessageToDict(message, preserving_proto_field_name=True)
+    _print_fields(MessageToDict(message, preserving_proto_field_name=True))
+
+
+def print_node_json(address: str, response: Message | None, error: GpuStatsError | None) -> None:
+    """Print one of several servers' responses with its `server`, or else its `error`."""
+    fields: dict[str, object] = {"server": address}
+    if error:
+        fields["error"] = {"status": error.status.name, "code": error.code, "message": str(error)}
+    elif response:
+        fields |= MessageToDict(response, preserving_proto_field_name=True)
+    _print_fields(fields)
+
+
+def _print_fields(fields: object) -> None:
     print_line(json.dumps(fields, separators=(",", ":")))

@@ -1,11 +1,12 @@
 """Formats single values as table cells. An unknown value is shown as a dash, never as zero."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -58,6 +59,33 @@ def local_time(time: Timestamp) -> str:
     return f"{datetime.fromtimestamp(time.seconds):%Y-%m-%d %H:%M:%S}"
 
 
+def duration(seconds: int | None, style: str = "") -> Text:
+    """Return a time in its largest unit, such as "45s", "3h" or "2d", or a dash for None."""
+    if seconds is None:
+        return text(UNKNOWN, "dim")
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= (2 if unit == "d" else 1) * length:
+            return text(f"{seconds // length}{unit}", style)
+    return text(f"{seconds}s", style)
+
+
+def model(gpu: pb.Gpu) -> Text:
+    return text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
+
+
+def power(gpu: pb.Gpu) -> Text:
+    """Return the power draw and limit, such as "250/700W", or one dash if both are unknown."""
+    draw = field(gpu.power, "draw_watts", "{:.0f}")
+    limit = field(gpu.power, "limit_watts", "{:.0f}")
+    if draw.plain == limit.plain == UNKNOWN:
+        return draw
+    return Text.assemble(draw, "/", limit, "W")
+
+
+def gibibytes(size: int | None) -> Text:
+    return text(UNKNOWN, "dim") if size is None else text(f"{size / GIB:,.1f} GiB")
+
+
 def mebibytes(message: Any, name: str) -> Text:
     """Return an optional field that holds bytes as MiB, or a dash if it is unset."""
     return field(message, name, "{:,.0f} MiB", unit=MIB)
@@ -88,9 +116,9 @@ def sparkline(percents: Iterable[int | None], *, ascii_only: bool) -> Text:
     return Text.assemble(*(" " if p is None else _chart_bar(p, levels) for p in percents))
 
 
-def _chart_bar(percent: int, levels: str) -> Text:
+def _chart_bar(percent: int, levels: str) -> tuple[str, str]:
     """Return the character, of the eight in `levels`, whose height shows this percentage."""
-    return text(levels[min(7, max(0, percent) * 8 // 100)], _load_style(percent))
+    return levels[min(7, max(0, percent) * 8 // 100)], _load_style(percent)
 
 
 def _load_style(percent: float) -> str:
@@ -104,7 +132,40 @@ def table(*headers: str) -> Table:
     for header in headers:
         right = header.endswith(">")
         result.add_column(header.rstrip(">"), justify="right" if right else "left", no_wrap=True)
+    if not right:  # In a narrow terminal, words at the end wrap before any number is cut.
+        result.columns[-1].no_wrap, result.columns[-1].overflow = False, "fold"
     return result
+
+
+def aligned(headers: Sequence[str], rows: Sequence[Sequence[Text]]) -> list[Text]:
+    """Return the lines of a table like `table`'s, with the header first.
+
+    This is many times faster than a `Table`, and other lines can be put between the rows.
+    """
+    rows = [[text(header.rstrip(">"), "bold") for header in headers], *rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        parts: list[Text | str] = []
+        for header, cell, width in zip(headers, row, widths, strict=True):
+            padding = " " * (width - cell.cell_len)
+            parts += (padding, cell, "  ") if header.endswith(">") else (cell, padding + "  ")
+        lines.append(line := Text.assemble(*parts, no_wrap=True))
+        line.rstrip()
+    return lines
+
+
+def fitted(lines: Iterable[Text], console: Console) -> Iterator[Text]:
+    """Yield lines that fit the console. Those of `aligned` are shortened, and others wrapped."""
+    width, ascii_only = console.width, console.options.ascii_only
+    for line in lines:
+        if line.cell_len <= width:
+            yield line
+        elif line.no_wrap:
+            line.truncate(width, overflow="crop" if ascii_only else "ellipsis")
+            yield line
+        else:
+            yield from line.wrap(console, width)
 
 
 def key_value_table(rows: Iterable[tuple[str, str]]) -> Table:

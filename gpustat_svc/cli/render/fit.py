@@ -1,11 +1,16 @@
 """Renders the output of `fit`."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from rich.console import Group
 from rich.text import Text
 
-from gpustat_svc.cli.output import with_options
+from gpustat_svc.cli.output import format_error, with_options
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
+from gpustat_svc.cli.servers import Answer
+from gpustat_svc.model.node_names import full_name
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 
@@ -14,7 +19,6 @@ def fit_view(response: FindFitResponse, device_count: int) -> Group:
     if not response.verdicts:
         return Group(text("Does not fit: no GPU is visible.", "bold red"))
     table = cells.table("GPU>", "Device", "Available>", "Verdict", "")
-    table.columns[-1].no_wrap = False
     for verdict in response.verdicts:
         label = text(verdict.code, "yellow") if verdict.code else text("fits", "green")
         table.add_row(
@@ -32,3 +36,32 @@ def fit_view(response: FindFitResponse, device_count: int) -> Group:
     if total < device_count:
         why = f"{needs} has only {total} to choose from"
     return Group(text(f"Does not fit{why}.", "bold red"), Text(), table)
+
+
+def many_fits_view(answers: Sequence[Answer[FindFitResponse]]) -> Group:
+    """Return the best node, which is the first, and then one line for each node."""
+    best, names = answers[0].response, [full_name(a.address, a.hostname) for a in answers]
+    if best and best.fits:
+        heading = text(f"Fits on {names[0]}: {','.join(best.uuids)}", "bold green")
+    else:
+        answered = "that answered" if answers[-1].error else "now"
+        heading = text(f"Does not fit on any node {answered}.", "bold red")
+    table = cells.table("Node", "Verdict", "GPUs", "")
+    for name, answer in zip(names, answers, strict=True):
+        table.add_row(text(name), *_node_cells(answer))
+    return Group(heading, Text(), table)
+
+
+def _node_cells(answer: Answer[FindFitResponse]) -> list[Text]:
+    """Return a node's verdict, the indices of its chosen GPUs, and the reasons."""
+    if not (response := answer.response):
+        assert answer.error
+        return [text("unknown", "magenta"), Text(), text(format_error(answer.error), "red")]
+    verdicts = response.verdicts
+    chosen = ",".join(str(v.index) for v in verdicts if v.uuid in response.uuids)
+    reasons = f"{sum(verdict.fits for verdict in verdicts)} of {len(verdicts)} would do"
+    if response.fits:
+        return [text("fits", "green"), text(chosen), text(reasons)]
+    counts = Counter(verdict.code for verdict in verdicts if verdict.code)
+    reasons += "".join(f"; {count} {code}" for code, count in counts.most_common())
+    return [text("no", "yellow"), Text(), text(reasons)]

@@ -10,8 +10,9 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
-from gpustat_svc.cli.render.tenants import tenant_table, waiter_table, workload_name
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Sharing, Snapshot
+from gpustat_svc.cli.render.tenants import tenant_table, waiter_table
+from gpustat_svc.model.usage import age_seconds, idle_seconds, workload_name
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Process, Sharing, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
 History = Mapping[int, Sequence[int | None]]
@@ -47,6 +48,7 @@ class SnapshotView:
 
     snapshot: Snapshot
     history: History | None = None
+    with_ages: bool = False  # Programs read the piped columns, so only a terminal always has these.
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot = self.snapshot
@@ -61,7 +63,8 @@ class SnapshotView:
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
         if conditions := list(_condition_lines(snapshot)):
             yield Group(Text(), *conditions)
-        for table in (tenant_table(snapshot), waiter_table(snapshot), _process_table(snapshot)):
+        processes = _process_table(snapshot, self.with_ages or console.is_terminal)
+        for table in (tenant_table(snapshot), waiter_table(snapshot), processes):
             if table.row_count:
                 yield Group(Text(), table)
 
@@ -116,20 +119,22 @@ def _flexible_widths(width: int, rows: Sequence[_Row], with_history: bool) -> tu
 
 def _rows(gpu: Gpu, history: History) -> Iterator[_Row]:
     """Yield the GPU's row, and then one for each of its MIG devices."""
-    name = text(gpu.name.removeprefix("NVIDIA ")) if gpu.name else field(gpu, "name")
+    name = cells.model(gpu)
     utilization = field(gpu.utilization, "gpu_percent", "{}%")
     temperature = field(gpu.thermal, "gpu_celsius", "{}C")
-    metrics = [cells.memory_usage(gpu.memory), utilization, temperature, _power(gpu)]
+    metrics = [cells.memory_usage(gpu.memory), utilization, temperature, cells.power(gpu)]
     health = cells.health(gpu.health.state)
     percents = list(history.get(gpu.index, ()))
-    yield _Row(text(gpu.index), name, health, gpu.memory, metrics, _lease(gpu.sharing), percents)
+    yield _Row(
+        text(gpu.index), name, health, gpu.memory, metrics, lease_mark(gpu.sharing), percents
+    )
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
         metrics = [cells.memory_usage(device.memory), Text(), Text(), Text()]
-        yield _Row(Text(), name, Text(), device.memory, metrics, _lease(device.sharing))
+        yield _Row(Text(), name, Text(), device.memory, metrics, lease_mark(device.sharing))
 
 
-def _lease(sharing: Sharing) -> Text:
+def lease_mark(sharing: Sharing) -> Text:
     """Return "leased", or else "held back" if the device is kept for a waiter, or nothing."""
     if any(tenant.lease_holder for tenant in sharing.tenants):
         return text("leased", "cyan")
@@ -151,15 +156,6 @@ def _heading(snapshot: Snapshot) -> Text:
     return Text("  ").join(parts)
 
 
-def _power(gpu: Gpu) -> Text:
-    """Return the power draw and limit, such as "250/700W", or one dash if both are unknown."""
-    draw = field(gpu.power, "draw_watts", "{:.0f}")
-    limit = field(gpu.power, "limit_watts", "{:.0f}")
-    if draw.plain == limit.plain == cells.UNKNOWN:
-        return draw
-    return Text.assemble(draw, "/", limit, "W")
-
-
 def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
     """Yield a line for each condition and recent XID, and each GPU whose processes are unknown."""
     for gpu in snapshot.gpus:
@@ -179,18 +175,29 @@ def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
 
 
-def _process_table(snapshot: Snapshot) -> Table:
-    table = cells.table("GPU>", "PID>", "User", "Memory>", "SM>", "Process")
+def _process_table(snapshot: Snapshot, with_ages: bool) -> Table:
+    ages = ("Age>", "Idle>") if with_ages else ()
+    table = cells.table("GPU>", "PID>", "User", "Memory>", "SM>", *ages, "Process")
     for gpu in snapshot.gpus:
-        profiles = {device.uuid: device.profile for device in gpu.mig_devices}
         for process in gpu.processes:
-            name = field(process, "name")
-            if process.mig_uuid:
-                profile = profiles.get(process.mig_uuid) or process.mig_uuid
-                name.append(text(f" (MIG {profile})", "cyan"))
-            if process.HasField("workload"):
-                name.append(text(f" ({workload_name(process.workload)})", "dim"))
-            memory = cells.mebibytes(process, "used_bytes")
-            user, sm_percent = field(process, "user"), field(process, "sm_percent", "{}%")
-            table.add_row(text(gpu.index), text(process.pid), user, memory, sm_percent, name)
+            *first, age, idle, name = process_cells(process, gpu, snapshot)
+            table.add_row(*first, *((age, idle) if with_ages else ()), name)
     return table
+
+
+def process_cells(process: Process, gpu: Gpu, snapshot: Snapshot) -> list[Text]:
+    """Return a process's GPU, PID, user, memory, utilization, age, idle time and name."""
+    name = field(process, "name")
+    if process.mig_uuid:
+        profiles = {device.uuid: device.profile for device in gpu.mig_devices}
+        name.append(text(f" (MIG {profiles.get(process.mig_uuid) or process.mig_uuid})", "cyan"))
+    if process.HasField("workload"):
+        name.append(text(f" ({workload_name(process.workload)})", "dim"))
+    idle = cells.duration(idle_seconds(process, snapshot), "yellow")
+    return [
+        *(text(gpu.index), text(process.pid), field(process, "user")),
+        *(cells.mebibytes(process, "used_bytes"), field(process, "sm_percent", "{}%")),
+        cells.duration(age_seconds(process, snapshot)),
+        Text() if process.sm_percent else idle,
+        name,
+    ]

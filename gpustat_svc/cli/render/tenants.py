@@ -9,8 +9,9 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
+from gpustat_svc.model.usage import workload_name
 from gpustat_svc.text import format_mib
-from gpustat_svc.v1.snapshot_pb2 import Sharing, Snapshot, Tenant, Workload
+from gpustat_svc.v1.snapshot_pb2 import Sharing, Snapshot, Tenant
 
 
 def tenant_table(snapshot: Snapshot) -> Table:
@@ -62,15 +63,6 @@ def queue_view(snapshot: Snapshot) -> Group:
         Text(),
         waiters if waiters.row_count else text("Nobody is waiting."),
     )
-
-
-def workload_name(workload: Workload) -> str:
-    """Return a name such as "pod default/train" or "job 42", or "" for an empty workload."""
-    if workload.pod_name:
-        return f"pod {workload.pod_namespace}/{workload.pod_name}"
-    if workload.pod_uid:
-        return f"pod {workload.pod_uid}"
-    return f"job {workload.slurm_job_id}" if workload.slurm_job_id else ""
 
 
 def _sharing_by_device(snapshot: Snapshot) -> Iterator[tuple[Text, Sharing]]:

@@ -1,0 +1,218 @@
+"""Renders the snapshots of several nodes, with one line for each GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.text import Text
+
+from gpustat_client import NodeState
+from gpustat_svc.cli.output import format_error
+from gpustat_svc.cli.render import cells
+from gpustat_svc.cli.render.cells import field, text
+from gpustat_svc.cli.render.snapshot import History, lease_mark, process_cells
+from gpustat_svc.cli.render.tenants import queue_view
+from gpustat_svc.model import usage
+from gpustat_svc.model.node_names import full_name, short_names
+from gpustat_svc.text import short_list
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNHEALTHY, Gpu, Process, Snapshot
+
+# A terminal of at least this width gets the power, the history and each user's memory.
+WIDE = 120
+HISTORY_WIDTH = 20
+
+PROCESS_HEADERS = ("Node", "GPU>", "PID>", "User", "Memory>", "SM>", "Age>", "Idle>", "Process")
+
+NodeProcess = tuple[NodeState, Gpu, Process]
+
+
+@dataclass
+class FleetView:
+    """A rich renderable with each node's GPUs, and then the totals by user."""
+
+    nodes: Sequence[NodeState]
+    with_processes: bool = False
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        ascii_only = options.ascii_only or not console.is_terminal
+        lines = [summary_line(self.nodes), Text()]
+        lines += gpu_lines(self.nodes, options.max_width, ascii_only)
+        if processes := list(processes_of(self.nodes)):
+            lines += [Text(), *user_lines(self.nodes)]
+            lines += [Text(), *process_lines(self.nodes, processes)] if self.with_processes else []
+        for line in cells.fitted(lines, console):
+            yield from line.render(console, end="\n")
+
+
+def readable(node: NodeState) -> Snapshot | None:
+    """Return a node's snapshot, unless it has none or its driver cannot be read."""
+    return None if not node.snapshot or node.snapshot.HasField("error") else node.snapshot
+
+
+def processes_of(nodes: Sequence[NodeState]) -> Iterator[NodeProcess]:
+    for node in nodes:
+        for gpu in snapshot.gpus if (snapshot := readable(node)) else ():
+            yield from ((node, gpu, process) for process in gpu.processes)
+
+
+def summary_line(nodes: Sequence[NodeState]) -> Text:
+    """Return a line such as "6 nodes, 1 unavailable   40 GPUs, 12 free, 1 unhealthy"."""
+    snapshots = list(filter(None, map(readable, nodes)))
+    gpus = [gpu for snapshot in snapshots for gpu in snapshot.gpus]
+    line = Text.assemble((_count(len(nodes), "node"), "bold"))
+    if away := len(nodes) - len(snapshots):
+        line.append(f", {away} unavailable", "bold red")
+    line.append(f"   {_count(len(gpus), 'GPU')}", "bold")
+    line.append(f", {sum(map(usage.free_count, snapshots))} free", "bold green")
+    if unhealthy := sum(gpu.health.state == HEALTH_STATE_UNHEALTHY for gpu in gpus):
+        line.append(f", {unhealthy} unhealthy", "bold red")
+    return line
+
+
+def gpu_lines(
+    nodes: Sequence[NodeState],
+    width: int,
+    ascii_only: bool,
+    histories: Mapping[str, History] | None = None,
+) -> list[Text]:
+    """Return a header, and for each node its own line and then those of its GPUs."""
+    headers = ["GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>"]
+    if is_wide := width >= WIDE:
+        headers += ["Power>", "History"] if histories is not None else ["Power>"]
+    rows = []
+    for node in nodes:
+        for gpu in snapshot.gpus if (snapshot := readable(node)) else ():
+            assert snapshot
+            row = _gpu_cells(gpu, is_wide, ascii_only)
+            if is_wide and histories is not None:
+                history = list(histories.get(node.address, {}).get(gpu.index, ()))
+                percents = ([None] * HISTORY_WIDTH + history)[-HISTORY_WIDTH:]
+                row.append(cells.sparkline(percents, ascii_only=ascii_only))
+            rows.append([*row, _occupants(gpu, snapshot, with_sizes=is_wide)])
+    remaining = iter(cells.aligned([*headers, "Use"], rows))
+    lines = [next(remaining)]
+    for node in nodes:
+        lines.append(node_line(node))
+        if snapshot := readable(node):
+            lines += [next(remaining) for _gpu in snapshot.gpus]
+    return lines
+
+
+def node_line(node: NodeState) -> Text:
+    """Return a node's name, and how many of its GPUs are free or why that is unknown."""
+    line = Text.assemble(text(full_name(node.address, node.hostname), "bold cyan"), "  ")
+    if not (snapshot := node.snapshot):
+        return line + text(format_error(node.error) if node.error else node.status, "red")
+    if snapshot.HasField("error"):
+        return line + text(f"{snapshot.error.code}: {snapshot.error.message}", "red")
+    if snapshot.gpus:
+        free = usage.free_count(snapshot)
+        line.append(f"{free} of {len(snapshot.gpus)} free", "green" if free else "dim")
+    else:
+        line.append("No GPU matches.", "dim")
+    notes = (
+        (snapshot.waiter_count, f"{snapshot.waiter_count} waiting", "yellow"),
+        (snapshot.recovering, "waiting for lease holders", "yellow"),
+        (snapshot.simulated, "SIMULATED", "bold magenta"),
+    )
+    return Text("  ").join([line, *(text(words, style) for shown, words, style in notes if shown)])
+
+
+def user_lines(nodes: Sequence[NodeState]) -> list[Text]:
+    """Return a table of each user's GPUs and memory on all nodes, with the largest first."""
+    by_user, names = defaultdict(list), _names(nodes)
+    for entry in processes_of(nodes):
+        by_user[usage.owner_name(entry[2])].append(entry)
+    rows = []
+    for user, entries in by_user.items():
+        total = usage.used_bytes(process for _node, _gpu, process in entries)
+        idle = usage.used_bytes(p for node, _gpu, p in entries if _long_idle([p], node.snapshot))
+        row = [
+            text(user),
+            text(len({(node.address, gpu.index) for node, gpu, _process in entries})),
+            cells.gibibytes(total),
+            cells.gibibytes(idle) if idle else Text(),
+            text(short_list(names[node.address] for node, _gpu, _process in entries)),
+        ]
+        rows.append((-(total or 0), user, row))
+    headers = ("User", "GPUs>", "Memory>", "Idle>", "Nodes")
+    return cells.aligned(headers, [row for *_key, row in sorted(rows)])
+
+
+def process_lines(nodes: Sequence[NodeState], processes: Sequence[NodeProcess]) -> list[Text]:
+    names = _names(nodes)
+    rows = [
+        [text(names[node.address]), *process_cells(process, gpu, node.snapshot)]
+        for node, gpu, process in processes
+        if node.snapshot
+    ]
+    return cells.aligned(PROCESS_HEADERS, rows)
+
+
+def queues_view(nodes: Sequence[NodeState]) -> Group:
+    """Return each node's leases and waiters, or one line for a node that has neither."""
+    parts: list[RenderableType] = []
+    for node in nodes:
+        if not (snapshot := readable(node)):
+            parts.append(node_line(node))
+            continue
+        name = text(full_name(node.address, node.hostname), "bold cyan")
+        tenants = (tenant for gpu in snapshot.gpus for tenant in usage.tenants_of(gpu))
+        if snapshot.waiter_count or any(tenant.lease_holder for tenant in tenants):
+            parts += [name, queue_view(snapshot), Text()]
+        else:
+            parts.append(Text.assemble(name, "  No lease is held, and nobody is waiting."))
+    return Group(*parts)
+
+
+def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
+    name = cells.model(gpu)
+    name.truncate(26 if is_wide else 14, overflow="crop" if ascii_only else "ellipsis")
+    return [
+        *(text(gpu.index), name, cells.health(gpu.health.state)),
+        cells.memory_bar(gpu.memory, 12 if is_wide else 6, ascii_only=ascii_only),
+        cells.memory_usage(gpu.memory),
+        field(gpu.utilization, "gpu_percent", "{:>3}%"),
+        field(gpu.thermal, "gpu_celsius", "{}C"),
+        *([cells.power(gpu)] if is_wide else []),
+    ]
+
+
+def _occupants(gpu: Gpu, snapshot: Snapshot, *, with_sizes: bool) -> Text:
+    """Return a GPU's condition codes and its users, or "free"."""
+    style = str(cells.health(gpu.health.state).style)
+    parts = [text(condition.code, style) for condition in gpu.health.conditions]
+    if usage.is_free(gpu, snapshot):
+        parts.append(text("free", "bold green"))
+    by_user = defaultdict(list)
+    for process in gpu.processes:
+        by_user[usage.owner_name(process)].append(process)
+    for user, processes in by_user.items():
+        parts.append(part := text(user))
+        if with_sizes and (size := usage.used_bytes(processes)):
+            part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
+        if seconds := _long_idle(processes, snapshot):
+            part.append(f" idle {cells.duration(seconds).plain}", "yellow")
+    if not gpu.processes:  # A pod can hold a GPU without running anything on it.
+        parts += [text(usage.workload_name(tenant.workload)) for tenant in gpu.sharing.tenants]
+    parts.append(lease_mark(gpu.sharing))
+    if devices := gpu.mig_devices:
+        free = sum(device.sharing.idle and not snapshot.recovering for device in devices)
+        parts.append(text(f"MIG: {free} of {len(devices)} free", "cyan"))
+    return Text(", ").join(part for part in parts if part)
+
+
+def _long_idle(processes: Sequence[Process], snapshot: Snapshot | None) -> int:
+    """Return the seconds for which all these processes have been idle, or 0 if that is not long."""
+    assert snapshot
+    seconds = min(usage.idle_seconds(process, snapshot) or 0 for process in processes)
+    return seconds if seconds >= usage.IDLE_AFTER_SECONDS else 0
+
+
+def _names(nodes: Sequence[NodeState]) -> dict[str, str]:
+    return short_names({node.address: node.hostname for node in nodes})
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

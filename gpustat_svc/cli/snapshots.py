@@ -1,0 +1,49 @@
+"""Prints snapshots for `show` and `watch`, after applying --user and --idle-for."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from gpustat_client import NodeState
+from gpustat_svc.cli.output import print_json, print_node_json
+from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.telemetry.selection import summarize
+from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+# The `render` package is imported inside functions, so that `serve` and --json never load rich.
+
+
+def narrowed(node: NodeState, processes: ProcessFilter) -> NodeState:
+    """Return a node with only the processes that pass the filter, and their GPUs."""
+    if not node.snapshot:
+        return node
+    return dataclasses.replace(node, snapshot=_narrowed_snapshot(node.snapshot, processes))
+
+
+def print_snapshot(snapshot: Snapshot, processes: ProcessFilter, as_json: bool) -> None:
+    snapshot = _narrowed_snapshot(snapshot, processes)
+    if as_json:
+        print_json(GetSnapshotResponse(snapshot=snapshot))
+    else:
+        from gpustat_svc.cli.render.screen import print_view
+        from gpustat_svc.cli.render.snapshot import SnapshotView
+
+        print_view(SnapshotView(snapshot, with_ages=processes.is_active))
+
+
+def print_nodes(nodes: Sequence[NodeState], processes: ProcessFilter, as_json: bool) -> None:
+    nodes = [narrowed(node, processes) for node in nodes]
+    if as_json:
+        for node in nodes:
+            print_node_json(node.address, GetSnapshotResponse(snapshot=node.snapshot), node.error)
+    else:
+        from gpustat_svc.cli.render.fleet import FleetView
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(FleetView(nodes, with_processes=processes.is_active))
+
+
+def _narrowed_snapshot(snapshot: Snapshot, processes: ProcessFilter) -> Snapshot:
+    if (part := processes.apply(snapshot)) is not snapshot:
+        part.summary.CopyFrom(summarize(part.gpus))
+    return part
