@@ -1,0 +1,151 @@
+"""Decides what the full-screen display lists, and in which order."""
+
+import dataclasses
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.segment import Segment
+from rich.text import Text
+
+from gpustat_client import NodeState
+from gpustat_svc.cli.render import cells, fleet
+from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
+from gpustat_svc.model import usage
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot
+
+# Each order puts the largest value first. An unknown value reads as 0, and so comes last.
+GPU_ORDERS: dict[str, Callable[[Gpu], int]] = {
+    "index": lambda _gpu: 0,
+    "free memory": lambda gpu: gpu.memory.free_bytes,
+    "utilization": lambda gpu: gpu.utilization.gpu_percent,
+    "temperature": lambda gpu: gpu.thermal.gpu_celsius,
+}
+PROCESS_ORDERS: dict[str, Callable[[Process, Snapshot], int | None]] = {
+    "memory": lambda process, _snapshot: process.used_bytes,
+    "idle time": usage.idle_seconds,
+    "age": usage.age_seconds,
+}
+
+Line = Text | list[Segment]
+
+
+class Page(NamedTuple):
+    """The lines that stay at the top, and those that scroll."""
+
+    fixed: Sequence[Line]
+    body: Sequence[Line]
+
+
+class Content:
+    """The user's choices of list, order and filter, and each GPU's recent utilization."""
+
+    def __init__(self) -> None:
+        self.filter_text = ""
+        self.lists_processes = False
+        self._order_number = 0
+        self._histories: dict[str, dict[int, deque[int | None]]] = defaultdict(dict)
+
+    @property
+    def order(self) -> str:
+        names = list(PROCESS_ORDERS if self.lists_processes else GPU_ORDERS)
+        return names[self._order_number % len(names)]
+
+    def next_order(self) -> None:
+        self._order_number += 1
+
+    def switch_list(self) -> None:
+        self.lists_processes, self._order_number = not self.lists_processes, 0
+
+    def record(self, node: NodeState) -> None:
+        """Append each GPU's utilization to its history, or None if the node lacks it."""
+        gpus = node.snapshot.gpus if node.snapshot else ()
+        measured = (gpu for gpu in gpus if gpu.utilization.HasField("gpu_percent"))
+        percents = {gpu.index: gpu.utilization.gpu_percent for gpu in measured}
+        histories = self._histories[node.address]
+        for index in histories.keys() | percents.keys():
+            histories.setdefault(index, deque(maxlen=MAX_HISTORY_WIDTH)).append(percents.get(index))
+
+    def page(self, nodes: Sequence[NodeState], console: Console) -> Page:
+        if len(nodes) == 1 and not nodes[0].snapshot:
+            notice = cells.text(f"Reconnecting. {nodes[0].error}", "yellow")
+            return Page([], console.render_lines(notice, pad=False))
+        if self.lists_processes:
+            return self._process_page(nodes, console)
+        chosen = [self._choose_gpus(node) for node in nodes]
+        if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
+            view = SnapshotView(snapshot, self._histories[nodes[0].address])
+            heading, *body = console.render_lines(view, pad=False)
+            return Page([heading], body)
+        if self.filter_text.strip():
+            chosen = [node for node in chosen if self._keeps(node)]
+        if self.order != "index":
+            chosen.sort(key=self._node_rank, reverse=True)
+        ascii_only = console.options.ascii_only
+        header, *lines = fleet.gpu_lines(chosen, console.width, ascii_only, self._histories)
+        if any(fleet.processes_of(chosen)):
+            lines += [Text(), *fleet.user_lines(chosen)]
+        return _fitted_page([fleet.summary_line(nodes), header], lines or [Text(NO_MATCH)], console)
+
+    def _process_page(self, nodes: Sequence[NodeState], console: Console) -> Page:
+        key = PROCESS_ORDERS[self.order]
+        processes = [
+            (node, gpu, process)
+            for node, gpu, process in fleet.processes_of(nodes)
+            if self._matches([*_gpu_words(node, gpu), *_process_words(process)])
+        ]
+        processes.sort(key=lambda entry: -(key(entry[2], entry[0].snapshot or Snapshot()) or 0))
+        header, *lines = fleet.process_lines(nodes, processes)
+        lines = lines or [Text("No process matches.")]
+        return _fitted_page([fleet.summary_line(nodes), header], lines, console)
+
+    def _choose_gpus(self, node: NodeState) -> NodeState:
+        if not node.snapshot:
+            return node
+        gpus = [
+            gpu
+            for gpu in node.snapshot.gpus
+            if self._matches(
+                [*_gpu_words(node, gpu), *(w for p in gpu.processes for w in _process_words(p))]
+            )
+        ]
+        gpus.sort(key=GPU_ORDERS[self.order], reverse=True)
+        return dataclasses.replace(node, snapshot=usage.with_gpus(node.snapshot, gpus))
+
+    def _keeps(self, node: NodeState) -> bool:
+        if snapshot := fleet.readable(node):
+            return bool(snapshot.gpus)
+        return self._matches([node.address, node.hostname, node.status, "unavailable"])
+
+    def _node_rank(self, node: NodeState) -> int:
+        """Return a node's hottest GPU's temperature, or else the sum over its GPUs."""
+        if not (snapshot := fleet.readable(node)):
+            return -1
+        values = list(map(GPU_ORDERS[self.order], snapshot.gpus))
+        return max(values, default=0) if self.order == "temperature" else sum(values)
+
+    def _matches(self, words: Iterable[str]) -> bool:
+        """Return whether each word of the filter begins one of these, or a part of one."""
+        text = " ".join(words).lower()
+        wanted = self.filter_text.lower().split()
+        return all(re.search(rf"(?<![a-z0-9]){re.escape(word)}", text) for word in wanted)
+
+
+def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) -> Page:
+    return Page(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
+
+
+def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:
+    is_free = node.snapshot and usage.is_free(gpu, node.snapshot)
+    return [
+        *(node.address, node.hostname, gpu.name, cells.health(gpu.health.state).plain),
+        *(condition.code for condition in gpu.health.conditions),
+        *(usage.workload_name(t.workload) for t in gpu.sharing.tenants if not gpu.processes),
+        "free" if is_free else "",
+    ]
+
+
+def _process_words(process: Process) -> list[str]:
+    return [str(process.pid), process.user, process.name, usage.workload_name(process.workload)]
