@@ -1,53 +1,31 @@
 """The HTTP server and its routes."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
-import anyio
 from aiohttp import web
 
 from gpustat_svc.node.node import Node
 from gpustat_svc.server.http import metrics, statistics
-from gpustat_svc.server.http.connections import HttpConnections
+from gpustat_svc.server.http.connections import Handler, serving_app
 from gpustat_svc.server.listeners import HttpListener
 from gpustat_svc.telemetry.publication import Publication
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-STOP_GRACE_SECONDS = 0.25
-
-
-@asynccontextmanager
-async def serving(node: Node, listener: HttpListener, max_connections: int) -> AsyncIterator[None]:
+def serving(
+    node: Node, listener: HttpListener, max_connections: int
+) -> AbstractAsyncContextManager[None]:
     """Serve HTTP for as long as the block runs."""
-    routes, connections = _Routes(node, listener), HttpConnections(max_connections)
-
-    @web.middleware
-    async def note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
-        connections.note_request(request.protocol)
-        return await handler(request)
-
-    app = web.Application(middlewares=[note_request, _errors_as_json])
+    routes, app = _Routes(node, listener), web.Application(middlewares=[_errors_as_json])
     app.router.add_get("/metrics", routes.metrics)
     app.router.add_get("/gpu/stats", partial(routes.readings, statistics.stats))
     app.router.add_get("/gpu/count", partial(routes.readings, statistics.count))
     app.router.add_get("/gpu/summary", partial(routes.readings, statistics.summary))
     app.router.add_get("/health", routes.health)
     app.router.add_get("/config", routes.config)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE_SECONDS)
-    await runner.setup()
-    try:
-        assert runner.server
-        async with anyio.create_task_group() as tasks:
-            for socket in listener.sockets:
-                tasks.start_soon(connections.accept, socket, runner.server, listener.tls)
-            yield
-            tasks.cancel_scope.cancel()
-    finally:
-        with anyio.CancelScope(shield=True):
-            await runner.cleanup()
+    return serving_app(app, listener, max_connections)
 
 
 class _Routes:

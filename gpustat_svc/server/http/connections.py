@@ -6,13 +6,46 @@ aiohttp has no limit on connections, and never closes one that has sent no reque
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 
 import anyio
+from aiohttp import web
+
+from gpustat_svc.server.listeners import HttpListener
 
 IDLE_TIMEOUT_SECONDS = 20.0
 ACCEPT_RETRY_SECONDS = 0.1
+STOP_GRACE_SECONDS = 0.25
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+@asynccontextmanager
+async def serving_app(
+    app: web.Application, listener: HttpListener, max_connections: int
+) -> AsyncIterator[None]:
+    """Serve an application for as long as the block runs."""
+    connections = HttpConnections(max_connections)
+
+    @web.middleware
+    async def note_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+        connections.note_request(request.protocol)
+        return await handler(request)
+
+    app.middlewares.insert(0, note_request)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=STOP_GRACE_SECONDS)
+    await runner.setup()
+    try:
+        assert runner.server
+        async with anyio.create_task_group() as tasks:
+            for bound in listener.sockets:
+                tasks.start_soon(connections.accept, bound, runner.server, listener.tls)
+            yield
+            tasks.cancel_scope.cancel()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()
 
 
 class HttpConnections:

@@ -1,0 +1,76 @@
+"""Keeps what the page shows: the nodes' snapshots, a short history, and recent events.
+
+It asks the agents at its own pace, so the number of open pages makes no difference to them.
+"""
+
+import json
+import math
+import random
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import anyio
+from anyio.abc import TaskStatus
+
+from gpustat_client import AsyncClient, Fleet, NodeState, Tls
+from gpustat_svc.model.node_names import short_names
+from gpustat_svc.model.usage import IDLE_AFTER_SECONDS
+from gpustat_svc.web import page_data
+from gpustat_svc.web.recent_events import RecentEvents, newest
+
+HISTORY_SECONDS = 300
+HISTORY_STEP_SECONDS = 2
+EVENTS_INTERVAL_SECONDS = 5.0
+# Pages that poll within this time share one encoding of the state.
+CACHE_SECONDS = 0.5
+
+
+class Lab:
+    """The state of all nodes, while `run` runs."""
+
+    def __init__(self, addresses: Sequence[str], tls: Tls | None) -> None:
+        self._fleet = Fleet(addresses, tls=tls, fields=page_data.FIELDS)
+        self._events = {a: RecentEvents(AsyncClient(a, tls=tls)) for a in addresses}
+        # Each sample has its time, and all GPUs' values as JSON.
+        self._history: deque[tuple[float, str]] = deque(
+            maxlen=HISTORY_SECONDS // HISTORY_STEP_SECONDS
+        )
+        self._cached = -math.inf, ""
+
+    async def run(self, task_status: TaskStatus[None]) -> None:
+        async with self._fleet, anyio.create_task_group() as tasks:
+            for events in self._events.values():
+                # The first calls are spread out, so that the later ones are too.
+                delay = random.uniform(0, min(EVENTS_INTERVAL_SECONDS, len(self._events) / 50))
+                tasks.start_soon(events.run, delay, EVENTS_INTERVAL_SECONDS)
+            task_status.started()
+            while True:
+                sample = page_data.history_sample(now := round(time.time(), 3), self._fleet.nodes)
+                self._history.append((now, _encode(sample)))
+                await anyio.sleep(HISTORY_STEP_SECONDS)
+
+    def state_json(self, after: float) -> bytes:
+        """Return the state, with those samples of the history that are later than `after`."""
+        if time.monotonic() - self._cached[0] > CACHE_SECONDS:
+            self._cached = time.monotonic(), _encode(self._state(self._fleet.nodes))
+        samples = ",".join(sample for at, sample in self._history if at > after)
+        return f'{{"state":{self._cached[1]},"history":[{samples}]}}'.encode()
+
+    def _state(self, nodes: Sequence[NodeState]) -> page_data.Json:
+        names = short_names({node.address: node.hostname for node in nodes})
+        return {
+            "time": time.time(),
+            "historySeconds": HISTORY_SECONDS,
+            "idleAfterSeconds": IDLE_AFTER_SECONDS,
+            "nodes": [page_data.node(node, names[node.address]) for node in nodes],
+            "events": [
+                page_data.event(event, address, names[address])
+                for address, event in newest(self._events)
+            ],
+            "eventsMissing": [names[a] for a, events in self._events.items() if events.has_gaps],
+        }
+
+
+def _encode(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

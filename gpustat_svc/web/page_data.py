@@ -1,0 +1,143 @@
+"""Converts the API's messages to the JSON that the page's script reads. Unknown values are null."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpustat_client import NodeState
+from gpustat_svc.model import usage
+from gpustat_svc.model.events import describe_event
+from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.v1.events_pb2 import Event
+from gpustat_svc.web.recent_events import is_routine
+
+Json = dict[str, Any]
+
+# These are the fields of `Gpu` that the page shows.
+FIELDS = (
+    *("name", "health", "memory", "utilization", "power", "thermal", "activity"),
+    *("processes", "sharing", "mig_devices", "missing"),
+)
+_HEALTH = {
+    pb.HEALTH_STATE_HEALTHY: "healthy",
+    pb.HEALTH_STATE_DEGRADED: "degraded",
+    pb.HEALTH_STATE_UNHEALTHY: "unhealthy",
+}
+
+
+def node(state: NodeState, name: str) -> Json:
+    """Return a node with its GPUs and queue, or else with its `problem`."""
+    result: Json = {"address": state.address, "name": name, "gpus": [], "waiters": []}
+    if not (snapshot := state.snapshot):
+        return result | {"problem": {"code": state.status, "message": str(state.error or "")}}
+    if snapshot.HasField("error"):
+        error = snapshot.error
+        problem = {"code": error.code, "message": error.message, "remedy": error.fix}
+        return result | {"problem": problem}
+    return result | {
+        "driver": snapshot.driver_version,
+        "simulated": snapshot.simulated,
+        "recovering": snapshot.recovering,
+        "gpus": [_gpu(gpu, snapshot) for gpu in snapshot.gpus],
+        "waiters": [_waiter(waiter, snapshot) for waiter in snapshot.waiters],
+        "waiterCount": snapshot.waiter_count,
+    }
+
+
+def history_sample(time: float, nodes: Sequence[NodeState]) -> Json:
+    """Return each GPU's utilization and memory use in percent, by address and then by index."""
+    values = {
+        state.address: {gpu.index: _percents(gpu) for gpu in state.snapshot.gpus}
+        for state in nodes
+        if state.snapshot
+    }
+    return {"time": time, "nodes": values}
+
+
+def event(message: Event, address: str, node_name: str) -> Json:
+    return {
+        "time": message.event_time.seconds,
+        "address": address,
+        "node": node_name,
+        "index": _known(message, "index"),
+        "code": message.code,
+        "message": describe_event(message),
+        "routine": is_routine(message),
+    }
+
+
+def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid,
+        "name": gpu.name.removeprefix("NVIDIA "),
+        "health": _HEALTH.get(gpu.health.state, "unknown"),
+        "conditions": [
+            {"code": c.code, "message": c.message, "remedy": c.remedy, "time": c.start_time.seconds}
+            for c in gpu.health.conditions
+        ],
+        "free": usage.is_free(gpu, snapshot),
+        "heldBack": gpu.sharing.held_back,
+        **_memory(gpu),
+        "utilization": _known(gpu.utilization, "gpu_percent"),
+        "tensor": _known(gpu.activity, "tensor_percent"),
+        "celsius": _known(gpu.thermal, "gpu_celsius"),
+        "watts": _known(gpu.power, "draw_watts"),
+        "limitWatts": _known(gpu.power, "limit_watts"),
+        "processesKnown": all(missing.field != "processes" for missing in gpu.missing),
+        "processes": [_process(process, snapshot) for process in gpu.processes],
+        "tenants": [_tenant(tenant, snapshot) for tenant in usage.tenants_of(gpu)],
+        "mig": [
+            {"profile": d.profile, "free": d.sharing.idle and not snapshot.recovering, **_memory(d)}
+            for d in gpu.mig_devices
+        ],
+    }
+
+
+def _memory(device: pb.Gpu | pb.MigDevice) -> Json:
+    return {
+        "usedBytes": _known(device.memory, "used_bytes"),
+        "totalBytes": _known(device.memory, "total_bytes"),
+        "availableBytes": _known(device.sharing, "available_bytes"),
+    }
+
+
+def _process(process: pb.Process, snapshot: pb.Snapshot) -> Json:
+    return {
+        "pid": process.pid,
+        "name": process.name,
+        "user": usage.owner_name(process),
+        "workload": usage.workload_name(process.workload),
+        "usedBytes": _known(process, "used_bytes"),
+        "utilization": _known(process, "sm_percent"),
+        "age": usage.age_seconds(process, snapshot),
+        "idle": usage.idle_seconds(process, snapshot),
+    }
+
+
+def _tenant(tenant: pb.Tenant, snapshot: pb.Snapshot) -> Json:
+    age = snapshot.sample_time.seconds - tenant.start_time.seconds
+    return {
+        "holder": tenant.lease_holder,
+        "workload": usage.workload_name(tenant.workload),
+        "bytes": None if tenant.whole_device else _known(tenant, "leased_bytes"),
+        "age": age if tenant.HasField("start_time") else None,
+    }
+
+
+def _waiter(waiter: pb.Waiter, snapshot: pb.Snapshot) -> Json:
+    return {
+        "holder": waiter.holder,
+        "gpuCount": waiter.gpu_count,
+        "bytes": _known(waiter, "memory_bytes"),
+        "age": snapshot.sample_time.seconds - waiter.start_time.seconds,
+    }
+
+
+def _percents(gpu: pb.Gpu) -> list[int | None]:
+    memory = gpu.memory
+    used = round(100 * memory.used_bytes / memory.total_bytes) if memory.total_bytes else None
+    return [_known(gpu.utilization, "gpu_percent"), used]
+
+
+def _known(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
