@@ -45,6 +45,7 @@ def main(address: str) -> None:
         "In another terminal, try:\n\n"
         f"    {program} show{server}\n"
         f"    {program} watch{server}\n"
+        f"    {program} web{server}    # Then open http://127.0.0.1:50080/\n"
         f"    grpcurl -plaintext {shlex.quote(address)} gpustat_svc.v1.GpuStats/WatchSnapshots\n",
         flush=True,
     )

@@ -1,0 +1,82 @@
+// Draws the panels beside the GPUs: problems, memory by owner, the queue, and events.
+
+import { bar } from "./charts.js";
+import { h } from "./dom.js";
+import { clock, count, duration, gib, groupBy, name, sumBytes, table } from "./format.js";
+
+const MAX_EVENTS = 30;
+
+const gpusOf = (nodes) => nodes.flatMap((node) => node.gpus.map((gpu) => ({ node, gpu })));
+const nothing = (words) => h("p.muted", words);
+
+export function problems(nodes) {
+  const isUnhealthy = ({ gpu }) => gpu.health === "unhealthy";
+  const worstFirst = gpusOf(nodes).sort((a, b) => isUnhealthy(b) - isUnhealthy(a));
+  const items = [
+    ...nodes.filter((n) => n.problem).map((n) => problem(name(n.name), n.problem, "unhealthy")),
+    ...worstFirst.flatMap(({ node, gpu }) =>
+      gpu.conditions.map((c) => problem([name(node.name), ` GPU ${gpu.index}`], c, gpu.health)),
+    ),
+  ];
+  return items.length ? h("ul", items) : nothing("Nothing.");
+}
+
+/** Returns a list item for a node's problem or a GPU's condition. */
+export function problem(place, { code, message, remedy, time }, health) {
+  return h(
+    "li",
+    h("div", place && [h("b", place), " "], h(`span.tag.${health}`, code)),
+    h("div", message, time > 0 && h("span.muted", ` Since ${clock(time)}.`)),
+    remedy && h("div.muted", remedy),
+  );
+}
+
+/** Returns a table of memory by the processes' "user" or "workload". */
+export function usage(nodes, grouping, { idleAfterSeconds }) {
+  const processes = gpusOf(nodes).flatMap(({ gpu }) => gpu.processes.map((p) => ({ ...p, gpu })));
+  const owners = [...groupBy(processes, (process) => process[grouping] || "no pod or job")]
+    .map(([owner, own]) => ({ owner, own, bytes: sumBytes(own) }))
+    .sort((a, b) => b.bytes - a.bytes);
+  const rows = owners.map(({ owner, own, bytes }) => {
+    const idle = sumBytes(own.filter((process) => process.idle >= idleAfterSeconds));
+    const gpuCount = new Set(own.map((process) => process.gpu)).size;
+    const label = [name(owner), bar(bytes, owners[0].bytes)];
+    return [label, gpuCount, gib(bytes), idle !== null && h("span.warn", gib(idle))];
+  });
+  return rows.length ? table(["Owner", "GPUs>", "Memory>", "Idle>"], rows) : nothing("No process.");
+}
+
+export function queue(nodes) {
+  const row = ({ holder, bytes, age }, place, times) => {
+    return [name(holder), place, times + (bytes === null ? "whole" : gib(bytes)), duration(age)];
+  };
+  const held = gpusOf(nodes).flatMap(({ node, gpu }) =>
+    gpu.tenants
+      .filter((tenant) => tenant.holder)
+      .map((lease) => row(lease, [name(node.name), ` GPU ${gpu.index}`], "")),
+  );
+  const waiting = nodes.flatMap((node) =>
+    node.waiters.map((w) => row(w, name(node.name), `${w.gpuCount} × `)),
+  );
+  const more = nodes.reduce((sum, node) => sum + (node.waiterCount ?? 0), 0) - waiting.length;
+  return [
+    held.length > 0 && table(["Holder", "On", "Memory>", "Held>"], held),
+    waiting.length
+      ? table(["Waiter", "On", "Needs>", "Waited>"], waiting)
+      : nothing("Nobody is waiting."),
+    more > 0 && nothing(`${count(more, "more waiter")}.`),
+  ];
+}
+
+/** Returns a list of events. `missing` has the names of the nodes that could not list theirs. */
+export function events(list, missing = []) {
+  const items = list.slice(0, MAX_EVENTS).map((event) => {
+    const place = [name(event.node), event.index !== null && ` GPU ${event.index}`];
+    const heading = h("div", h("span.muted", clock(event.time)), " ", h("b", place), " ", event.code);
+    return h("li", heading, h("div.muted", event.message));
+  });
+  return [
+    items.length ? h("ul", items) : nothing("No recent event."),
+    missing.length > 0 && h("p.warn", "Events may be missing from ", name(missing.join(", ")), "."),
+  ];
+}
