@@ -1,4 +1,4 @@
-"""The `fit` command, which asks a server where a demand would fit."""
+"""The `fit` command, which asks servers where a demand would fit."""
 
 import itertools
 import sys
@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from gpustat_client import Client
-from gpustat_svc.cli.options import client_options, demand_options, filter_options, json_option
-from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, print_json, print_notice
+from gpustat_svc.cli.options import demand_options, filter_options, json_option, servers_options
+from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, print_json, print_node_json, print_notice
+from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
 from gpustat_svc.errors import VerdictCode
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
@@ -19,13 +20,22 @@ ATTEMPTS_BEFORE_NOTICE = 20
 
 
 @click.command()
-@client_options
+@servers_options
 @filter_options
 @demand_options
 @json_option
-def fit(client: Client, as_json: bool, **demand: Any) -> None:
-    """Print which GPUs fit a demand now, and why the others do not. Nothing is reserved."""
-    response = find_fit_after_grace(client, **demand)
+def fit(servers: Servers, as_json: bool, **demand: Any) -> None:
+    """Print which GPUs fit a demand now, and why the others do not. Nothing is reserved.
+
+    With several servers, the best node comes first.
+    """
+    if not (_fit_on_one if servers.is_one else _fit_on_many)(servers, as_json, demand):
+        sys.exit(EXIT_NEGATIVE_ANSWER)
+
+
+def _fit_on_one(servers: Servers, as_json: bool, demand: dict[str, Any]) -> bool:
+    with servers.client() as client:
+        response = find_fit_after_grace(client, **demand)
     if as_json:
         print_json(response)
     else:
@@ -33,8 +43,33 @@ def fit(client: Client, as_json: bool, **demand: Any) -> None:
         from gpustat_svc.cli.render.screen import print_view
 
         print_view(fit_view(response, demand["gpu_count"]))
+    return response.fits
+
+
+def _fit_on_many(servers: Servers, as_json: bool, demand: dict[str, Any]) -> bool:
+    answers = servers.ask_each(lambda client: client.find_fit(**demand))
+    answers.sort(key=lambda answer: _rank(answer, demand["memory_bytes"], demand["spread"]))
+    if as_json:
+        for answer in answers:
+            print_node_json(answer.address, answer.response, answer.error)
+    else:
+        from gpustat_svc.cli.render.fit import many_fits_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(many_fits_view(answers))
+    exit_if_all_failed([answer.error for answer in answers])
+    return any(answer.response and answer.response.fits for answer in answers)
+
+
+def _rank(answer: Answer[FindFitResponse], memory: int | None, spread: bool) -> tuple[int, ...]:
+    """Return a key that puts the best node first: the fullest that fits, or the emptiest."""
+    if not (response := answer.response):
+        return (2,)
     if not response.fits:
-        sys.exit(EXIT_NEGATIVE_ANSWER)
+        return (1,)
+    room = sum(v.available_bytes for v in response.verdicts if v.uuid in response.uuids)
+    count = sum(verdict.fits for verdict in response.verdicts)
+    return (0, *(-n if spread else n for n in ((room, count) if memory else (count, room))))
 
 
 def find_fit_after_grace(client: Client, **demand: Any) -> FindFitResponse:

@@ -5,7 +5,6 @@ import sys
 from typing import NoReturn
 
 import click
-from grpc import StatusCode
 
 import gpustat_svc
 from gpustat_client import GpuStatsError
@@ -14,15 +13,17 @@ from gpustat_svc.cli.diagnose import doctor, inject
 from gpustat_svc.cli.extender import extender
 from gpustat_svc.cli.fit import fit
 from gpustat_svc.cli.maintenance import clear_faults, cordon, uncordon
-from gpustat_svc.cli.query import config, events, queue, show, watch
+from gpustat_svc.cli.query import config, events, queue, show
 from gpustat_svc.cli.run.command import run
 from gpustat_svc.cli.serve import serve
+from gpustat_svc.cli.watch.command import watch
+from gpustat_svc.cli.web import web
 from gpustat_svc.errors import StartError
 
 
 @click.group(
     commands=[
-        *(serve, extender),
+        *(serve, extender, web),
         *(show, watch, events, config, fit, run, queue),
         *(doctor, inject, cordon, uncordon, clear_faults),
     ],
@@ -30,7 +31,7 @@ from gpustat_svc.errors import StartError
 )
 @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
 def cli() -> None:
-    """Serve this node's GPU readings over gRPC, query a server, or diagnose the node.
+    """Serve this node's GPU readings over gRPC, query servers, or diagnose the node.
 
     Exit status: 0 success, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
     unavailable.
@@ -50,9 +51,7 @@ def main() -> None:
     except StartError as error:
         _fail(str(error), output.EXIT_BAD_INPUT)
     except GpuStatsError as error:
-        bad_input = error.status in (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
-        status = output.EXIT_BAD_INPUT if bad_input else output.EXIT_UNAVAILABLE
-        _fail(output.format_error(error), status)
+        _fail(output.format_error(error), output.exit_status(error))
     except output.CommandError as error:
         _fail(str(error), error.status)
     except click.Abort:

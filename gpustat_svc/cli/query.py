@@ -1,92 +1,77 @@
-"""The commands that query a server: `show`, `watch`, `queue`, `events` and `config`."""
+"""The commands that ask servers once: `show`, `queue`, `events` and `config`."""
 
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from gpustat_client import Client, GpuStatsError
-from gpustat_svc.cli import values
-from gpustat_svc.cli.options import client_options, devices_option, filter_options, json_option
-from gpustat_svc.cli.output import print_json, print_notice
-from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse, WatchSnapshotsResponse
+from gpustat_client import Client, NodeState, Snapshot
+from gpustat_svc.cli import options, values
+from gpustat_svc.cli.options import client_options, json_option, servers_options
+from gpustat_svc.cli.output import (
+    EXIT_UNAVAILABLE,
+    format_error,
+    print_json,
+    print_node_json,
+    print_notice,
+)
+from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
+from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
+from gpustat_svc.model.node_names import short_names
+from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.v1.gpu_stats_pb2 import ListEventsResponse
+
+_QUEUE_FIELDS = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devices.sharing")
 
 # The `render` package is imported inside the commands, so that `serve` and --json never load rich.
 
 
 @click.command()
-@client_options
-@filter_options
+@servers_options
+@options.filter_options
+@options.process_options
 @json_option
-def show(client: Client, as_json: bool, **selection: Any) -> None:
-    """Print the GPUs, their tenants and their processes."""
-    snapshot = client.snapshot(**selection)
-    if as_json:
-        print_json(GetSnapshotResponse(snapshot=snapshot))
+def show(servers: Servers, processes: ProcessFilter, as_json: bool, **selection: Any) -> None:
+    """Print the GPUs, their tenants and their processes, of one node or of many."""
+    if servers.is_one:
+        with servers.client() as client:
+            print_snapshot(snapshot := client.snapshot(**selection), processes, as_json)
+        _note_unknown_idleness([snapshot], processes)
     else:
-        from gpustat_svc.cli.render.screen import print_view
-        from gpustat_svc.cli.render.snapshot import SnapshotView
-
-        print_view(SnapshotView(snapshot))
-
-
-@click.command()
-@client_options
-@filter_options
-@click.option(
-    "--interval",
-    type=values.interval,
-    metavar="DURATION",
-    help="Time between snapshots, such as 250ms.  [default: the server's]",
-)
-@json_option
-def watch(client: Client, interval: float | None, as_json: bool, **selection: Any) -> None:
-    """Show the GPUs live. It continues through driver outages and server restarts."""
-    screen = None
-    connected = False
-
-    def on_disconnect(error: GpuStatsError) -> None:
-        if not connected:
-            # A failure before the first snapshot usually means a wrong address, so do not retry.
-            raise error
-        if screen and screen.is_live:
-            screen.show_disconnected(str(error))
-        else:
-            print_notice(f"reconnecting. {error}")
-
-    with ExitStack() as stack, suppress(KeyboardInterrupt):  # Ctrl-C is the normal way to stop.
-        snapshots = client.watch(**selection, interval=interval, on_disconnect=on_disconnect)
-        stack.enter_context(closing(snapshots))
-        if not as_json:
-            from gpustat_svc.cli.render.screen import WatchScreen
-
-            screen = stack.enter_context(closing(WatchScreen()))
-        for snapshot in snapshots:
-            connected = True
-            if screen:
-                screen.show(snapshot)
-            else:
-                print_json(WatchSnapshotsResponse(snapshot=snapshot))
+        print_nodes(nodes := servers.snapshots(**selection), processes, as_json)
+        _note_unknown_idleness([node.snapshot for node in nodes if node.snapshot], processes)
+        _exit_if_none_is_readable(nodes)
 
 
 @click.command()
-@client_options
+@servers_options
 @json_option
-def queue(client: Client, as_json: bool) -> None:
+def queue(servers: Servers, as_json: bool) -> None:
     """Print who holds leases and who is waiting for one, with their sizes and ages."""
-    fields = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devices.sharing")
-    snapshot = client.snapshot(fields=fields)
-    if as_json:
-        print_json(GetSnapshotResponse(snapshot=snapshot))
-    else:
-        from gpustat_svc.cli.render.screen import print_view
-        from gpustat_svc.cli.render.tenants import queue_view
+    if servers.is_one:
+        with servers.client() as client:
+            snapshot = client.snapshot(fields=_QUEUE_FIELDS)
+        if as_json:
+            print_snapshot(snapshot, ProcessFilter(), as_json)
+        else:
+            from gpustat_svc.cli.render.screen import print_view
+            from gpustat_svc.cli.render.tenants import queue_view
 
-        print_view(queue_view(snapshot))
+            print_view(queue_view(snapshot))
+        return
+    nodes = servers.snapshots(fields=_QUEUE_FIELDS)
+    if as_json:
+        print_nodes(nodes, ProcessFilter(), as_json)
+    else:
+        from gpustat_svc.cli.render.fleet import queues_view
+        from gpustat_svc.cli.render.screen import print_view
+
+        print_view(queues_view(nodes))
+    _exit_if_none_is_readable(nodes)
 
 
 @click.command()
-@client_options
+@servers_options
 @click.option(
     "--since",
     type=values.time_span,
@@ -95,11 +80,17 @@ def queue(client: Client, as_json: bool) -> None:
     metavar="DURATION",
     help="How far back to go, such as 30m, 12h or 7d.",
 )
-@devices_option
+@options.devices_option
 @json_option
-def events(client: Client, since: float, devices: list[str], as_json: bool) -> None:
+def events(servers: Servers, as_json: bool, **selection: Any) -> None:
     """Print what has happened: XIDs, health changes, outages, cordons, leases, ended processes."""
-    response = client.events(since=since, devices=devices)
+    if not servers.is_one:
+        answers = servers.ask_each(lambda client: client.events(**selection))
+        _print_many_nodes_events(answers, as_json)
+        exit_if_all_failed([answer.error for answer in answers])
+        return
+    with servers.client() as client:
+        response = client.events(**selection)
     for finding in response.findings:
         print_notice(f"Events may be missing. {finding.message}")
     if as_json:
@@ -108,7 +99,7 @@ def events(client: Client, since: float, devices: list[str], as_json: bool) -> N
         from gpustat_svc.cli.render.events import events_view
         from gpustat_svc.cli.render.screen import print_view
 
-        print_view(events_view(response.events))
+        print_view(events_view({"": response.events}))
 
 
 @click.command()
@@ -124,3 +115,42 @@ def config(client: Client, as_json: bool) -> None:
         from gpustat_svc.cli.render.screen import print_view
 
         print_view(config_view(response))
+
+
+def _print_many_nodes_events(answers: Sequence[Answer[ListEventsResponse]], as_json: bool) -> None:
+    if as_json:
+        for answer in answers:
+            print_node_json(answer.address, answer.response, answer.error)
+        return
+    from gpustat_svc.cli.render.events import events_view
+    from gpustat_svc.cli.render.screen import print_view
+
+    names = short_names({answer.address: answer.hostname for answer in answers})
+    if found := {names[a.address]: a.response.events for a in answers if a.response}:
+        print_view(events_view(found))
+    for answer in answers:
+        name = names[answer.address]
+        if answer.error:
+            print_notice(f"The events of {name} are missing. {format_error(answer.error)}")
+        for finding in answer.response.findings if answer.response else ():
+            print_notice(f"Events of {name} may be missing. {finding.message}")
+
+
+def _note_unknown_idleness(snapshots: Sequence[Snapshot], processes: ProcessFilter) -> None:
+    """Say so if --idle-for has left out processes only because nothing is known about them."""
+    by_user = ProcessFilter(processes.user)
+    count = sum(
+        by_user.matches(process, snapshot)
+        and not (process.sm_percent or process.HasField("idle_since_time"))
+        for snapshot in snapshots
+        for gpu in snapshot.gpus
+        for process in gpu.processes
+    )
+    if count and processes.idle_seconds is not None:
+        print_notice(f"Processes that are left out because their utilization is unknown: {count}.")
+
+
+def _exit_if_none_is_readable(nodes: Sequence[NodeState]) -> None:
+    exit_if_all_failed([node.error for node in nodes])
+    if not any(node.snapshot and not node.snapshot.HasField("error") for node in nodes):
+        raise click.exceptions.Exit(EXIT_UNAVAILABLE)
