@@ -23,7 +23,7 @@ test: .venv/.installed-test ## Run the tests. They need no GPU.
 	$(BIN)/python -m compileall -q gpustat_svc clients/python # Once, and not in every worker.
 	$(BIN)/pytest -n 6 $(ARGS) # Most tests wait for timers, so there are more processes than cores.
 
-test-install: .venv/.installed-test ## Install a wheel and a git URL into clean environments.
+test-install: .venv/.installed-test .venv/.installed-lint ## Install a wheel and a git URL into clean environments.
 	$(BIN)/pytest -n 2 -m install $(ARGS)
 
 test-gpu: .venv/.installed-test ## Compare with nvidia-smi and the CUDA driver on a real GPU.

@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+import socket
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +17,7 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.extender.control_plane import PROGRAMS, ControlPlane  # noqa: E402
 from tests.harness import Server  # noqa: E402
+from tests.lab import Lab  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -76,10 +78,31 @@ def simulated(tmp_path_factory):
 
 
 @pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
 def socket_path():
     """A path for a Unix socket. pytest's own temporary paths are too long for one."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory) / "gpustat.sock"
+
+
+@pytest.fixture
+def closed_port():
+    """An address that refuses connections. It is bound, so that no other test can take it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{closed.getsockname()[1]}"
+
+
+@pytest.fixture
+def silent_port():
+    """An address that accepts connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ _forkserver = multiprocessing.get_context("forkserver")
 _forkserver.set_forkserver_preload(
     [
         "gpustat_svc.cli.main",
+        "gpustat_svc.cli.render.fleet",
         "gpustat_svc.cli.render.screen",
         "gpustat_svc.extender.app",
         "gpustat_svc.server.http.app",

@@ -19,12 +19,48 @@ ROOT = Path(__file__).parents[1]
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
-def oldest_dependencies():
+def oldest_dependencies(project=ROOT):
     """Return each dependency, pinned to the oldest version that pyproject.toml allows."""
     block = re.search(
-        r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S
+        r"^dependencies = \[(.*?)^\]", (project / "pyproject.toml").read_text(), re.M | re.S
     )
     return [f"{name}=={version}" for name, version in re.findall(r'"([\w-]+)>=([\d.]+)', block[1])]
+
+
+def assert_types_are_checked(python, directory):
+    """Check that mypy finds a misspelled field in a user's program, and nothing else."""
+    (directory / "user.py").write_text(
+        "from gpustat_client import Client, Gpu\n"
+        "gpu: Gpu = Client().snapshot().gpus[0]\n"
+        "print(gpu.memory.free_bytes, gpu.memory.fre)\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "user.py"]
+    report = subprocess.run(command, cwd=directory, capture_output=True, text=True).stdout
+    assert re.findall(r"error: (.*?)(?:;|  \[)", report) == ['"Memory" has no attribute "fre"']
+
+
+@pytest.mark.parametrize("source", ["path beside the oldest dependencies", "git URL"])
+def test_the_client_installs_alone(simulated, tmp_path, source):
+    python, project = tmp_path / "env/bin/python", ROOT / "clients/python"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    requirements = [project, *oldest_dependencies(project)]
+    if source == "git URL":
+        requirements = [f"git+file://{ROOT}#subdirectory=clients/python"]
+    subprocess.run([python, *PIP, "install", *requirements], check=True)
+
+    listed = subprocess.check_output([python, "-m", "pip", "list", "--format=freeze"], text=True)
+    names = {line.partition("==")[0].replace("_", "-") for line in listed.splitlines()}
+    assert names - {"pip", "setuptools", "typing-extensions"} == {
+        *("gpustat-client", "grpcio", "protobuf", "types-grpcio", "types-protobuf")
+    }
+    script = (
+        "from gpustat_client import *\n"
+        "with Fleet(timeout=30) as fleet, Client().lease('1GiB') as lease:\n"
+        "    print(len(to_rows(fleet.nodes[0].snapshot)), len(lease.uuids))"
+    )
+    outside = {"env": environment(GPUSTAT_SERVER=simulated.address), "cwd": tmp_path, "text": True}
+    assert subprocess.check_output([python, "-c", script], **outside) == "8 1\n"
+    assert_types_are_checked(python, tmp_path)
 
 
 @pytest.mark.parametrize("source", ["wheel beside the oldest dependencies", "git URL"])
@@ -48,6 +84,8 @@ def test_the_package_installs_into_a_clean_environment_and_serves(machine, tmp_p
     finally:
         assert server.stop() == 0
     assert "Traceback" not in server.log
+    assert list(tmp_path.glob("env/lib/*/site-packages/gpustat_svc/web/static/index.html"))
+    assert_types_are_checked(python, tmp_path)
     assert len(list(tmp_path.glob("env/lib/*/site-packages/gpustat_*/py.typed"))) == 2
 
 

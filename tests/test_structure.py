@@ -1,6 +1,8 @@
 """Checks the rules about the source that no linter knows."""
 
 import ast
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -33,3 +35,12 @@ def test_each_field_that_comes_from_the_driver_has_exactly_one_sampler():
 def test_no_sampler_mixes_fields_that_are_due_at_different_times():
     for fields in (set(each.fields) for group in SAMPLERS.values() for each in group):
         assert fields <= schedule.SETTINGS or fields.isdisjoint(schedule.SETTINGS)
+
+
+def test_serve_loads_no_library_that_only_the_displays_need():
+    modules = "gpustat_svc.cli.main, gpustat_svc.server.serve"
+    script = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"grpc", "rich", "prompt_toolkit", "aiohttp", "gpustat_svc.web"} & set(loaded) == {
+        "grpc"
+    }

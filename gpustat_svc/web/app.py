@@ -33,7 +33,7 @@ async def serve(lab: Lab, address: Address, insecure: bool) -> None:
     endpoints = sockets.resolve(address) if isinstance(address, TcpAddress) else []
     if not insecure and not all(endpoint.is_loopback for endpoint in endpoints):
         raise StartError(
-            f"{address} is not a loopback address, and the page has no TLS or login. Put a reverse "
+            f"{address} is not a loopback address. The page has no TLS or login, so put a reverse "
             "proxy in front of a Unix socket, or give --insecure to serve anyone who can connect."
         )
     own_host = address.host if isinstance(address, TcpAddress) and not insecure else None

@@ -1,4 +1,4 @@
-"""Tests the output of `show`, `watch` and `config` on a terminal."""
+"""Tests the output of the commands on a terminal. test_watch.py has the full-screen display."""
 
 import io
 import os
@@ -82,24 +82,14 @@ def test_names_are_shortened_before_any_number_is(wide_server, history, columns)
     assert GREEN in output
 
 
-@pytest.mark.parametrize("command", ["show", "watch"])
-def test_the_table_fits_a_narrow_terminal_and_is_colored(wide_server, command):
-    with terminal(command, "--server", wide_server.address, COLUMNS="72") as wait_for:
+def test_show_fits_a_narrow_terminal_and_is_colored(wide_server):
+    with terminal("show", "--server", wide_server.address, COLUMNS="72") as wait_for:
         assert GREEN in wait_for(WIDE_ROW)
 
 
-def test_watch_draws_history_and_clears_stale_values_on_disconnect(machine, serve):
-    machine.gpus[0].utilization = (0, 0)
-    server = serve()
-    with terminal("watch", "--interval", "0.2", "--server", server.address) as wait_for:
-        wait_for("▁▁")
-        machine.gpus[0].utilization = (100, 0)
-        machine.save()
-        wait_for("▁▁█")
-        server.stop()
-        last_frame = wait_for("Reconnecting").rpartition("\x1b[H")[2]
-    assert "Reconnecting" in last_frame
-    assert "H100" not in last_frame
+def test_a_long_process_name_wraps_before_any_number_is_cut(simulated):
+    with terminal("show", "--server", simulated.address, COLUMNS="72") as wait_for:
+        wait_for(r"3 +60318 +notebooks +5,930 MiB +0% +5h +4h +python3")
 
 
 def test_escape_codes_and_markup_in_names_are_not_interpreted(machine, serve):
@@ -118,10 +108,9 @@ def test_escape_codes_and_markup_in_names_are_not_interpreted(machine, serve):
 def test_a_terminal_without_unicode_gets_ascii(machine, serve):
     machine.gpus[0].name = "Gráfica"
     address = serve().address
-    with terminal(
-        "watch", "--server", address, PYTHONIOENCODING="ascii", COLUMNS="100"
-    ) as wait_for:
-        assert wait_for(r"Gr\S+fica.*\.{6}").isascii()
+    for command in ("show", "watch"):
+        with terminal(command, "--server", address, PYTHONIOENCODING="ascii") as wait_for:
+            assert wait_for(r"Gr\S+fica.*\.{6}").isascii()
     # Python reads PYTHONIOENCODING only at startup, so a forked process would ignore it.
     piped = run("show", "--server", address, command=[COMMAND], PYTHONIOENCODING="ascii")
     assert r"Gr\xe1fica" in piped.stdout

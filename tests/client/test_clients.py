@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
+import pickle
+import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -13,23 +14,17 @@ from datetime import timedelta
 import grpc
 import pytest
 
-from gpustat_client import AsyncClient, Client, GpuStatsError
+from gpustat_client import (
+    AsyncClient,
+    Client,
+    Fleet,
+    GpuStatsError,
+    InvalidRequestError,
+    UnavailableError,
+    to_rows,
+)
+from gpustat_svc.testing import SimulatedServer
 from tests.harness import TIMEOUT_SECONDS, environment, eventually
-
-
-@pytest.fixture
-def closed_port():
-    """An address that refuses connections. It is bound, so that no other test can take it."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{closed.getsockname()[1]}"
-
-
-@pytest.fixture
-def silent_port():
-    """An address that accepts connections and never answers."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +76,7 @@ async def test_every_call_fails_within_the_timeout_if_no_server_answers(request,
             calls = (*map(asyncio.to_thread, blocking), aio.snapshot(), aio.config())
             errors = await asyncio.gather(*calls, anext(aio.watch()), return_exceptions=True)
     for error in errors:
-        assert isinstance(error, GpuStatsError)
+        assert isinstance(error, UnavailableError)
         assert address in str(error)
     assert {(error.status, error.code) for error in errors} == {(status, None)}
 
@@ -201,3 +196,62 @@ async def test_closing_lets_an_async_call_finish(machine, serve):
         call = asyncio.create_task(client.snapshot(max_age=0))
         await asyncio.sleep(0.05)
     assert len((await call).gpus) == 4
+
+
+@pytest.mark.parametrize("size", ["70GiB", "75.2 GB", 75.2e9, 70 << 30])
+def test_a_size_may_be_text_or_a_float(simulated, size):
+    verdicts = simulated.client.find_fit(size, min_free_bytes=size).verdicts
+    assert [verdict.index for verdict in verdicts if verdict.fits] == [4, 5]
+
+
+@pytest.mark.parametrize("size", ["8", "8G", "lots", float("nan"), float("inf")])
+def test_a_bad_size_is_refused_by_its_arguments_name(simulated, size):
+    with pytest.raises(ValueError, match=r"^memory_bytes: "):
+        simulated.client.find_fit(size)
+
+
+async def test_an_error_keeps_grpcs_own_as_its_cause_and_can_be_pickled(simulated):
+    async with AsyncClient(simulated.address) as client:
+        calls = (
+            asyncio.to_thread(simulated.client.snapshot, devices=9),
+            asyncio.to_thread(next, simulated.client.watch(fields="none")),
+            client.snapshot(devices=9),
+            anext(client.watch(fields="none")),
+        )
+        for error in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(error, InvalidRequestError)
+            assert isinstance(error.__cause__, grpc.RpcError)
+            copy = pickle.loads(pickle.dumps(error))
+            assert (type(copy), copy.code, str(copy)) == (type(error), error.code, str(error))
+
+
+async def test_an_async_on_disconnect_is_awaited_and_may_end_the_watch(serve):
+    async def give_up(error):
+        await asyncio.sleep(0)
+        raise LookupError(error.code)
+
+    server = serve()
+    with pytest.raises(TypeError, match="on_disconnect is a coroutine function"):
+        next(server.client.watch(on_disconnect=give_up))
+    async with AsyncClient(server.address) as client:
+        stream = client.watch(interval=3600, on_disconnect=give_up)
+        await anext(stream)
+        server.stop()
+        with pytest.raises(LookupError, match="SHUTTING_DOWN"):
+            await anext(stream)
+
+
+def test_a_client_refuses_a_list_of_servers_in_the_environment(monkeypatch):
+    monkeypatch.setenv("GPUSTAT_SERVER", "127.0.0.1:1,127.0.0.1:2")
+    with pytest.raises(ValueError, match="use Fleet"):
+        Client()
+
+
+@pytest.mark.parametrize("exported", [Client, Fleet, SimulatedServer, to_rows])
+def test_every_parameter_is_documented(exported):
+    members = inspect.getmembers(exported, inspect.isfunction)
+    functions = [f for name, f in members if name == "__init__" or not name.startswith("_")]
+    for function in functions or [exported]:
+        entries = re.findall(r"^    ([\w, ]+):", inspect.getdoc(function), re.MULTILINE)
+        documented = set(", ".join(entries).split(", "))
+        assert set(inspect.signature(function).parameters) - documented <= {"self"}, function

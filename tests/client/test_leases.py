@@ -6,7 +6,15 @@ import threading
 
 import pytest
 
-from gpustat_client import AsyncClient, Client, GpuStatsError
+from gpustat_client import (
+    AsyncClient,
+    Client,
+    GpuStatsError,
+    LeaseLostError,
+    NeverFitsError,
+    NoRoomError,
+    UnavailableError,
+)
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, Error, memory
 from tests.harness import TIMEOUT_SECONDS, eventually
@@ -42,7 +50,7 @@ def test_a_wait_reports_its_position_and_times_out(start):
     server, updates = start(), []
     with server.client.lease():
         with (
-            pytest.raises(GpuStatsError, match="GPU 0 is leased whole") as error,
+            pytest.raises(NoRoomError, match="GPU 0 is leased whole") as error,
             server.client.lease(GIB, wait=0.3, on_wait=updates.append),
         ):
             pass
@@ -120,3 +128,51 @@ async def test_the_async_client_cancels_a_wait_and_reclaims_a_lease(start):
         await asyncio.to_thread(eventually, lambda: not tenants(server))
         async with AsyncClient(server.address) as fresh:
             assert (await fresh.find_fit()).fits
+
+
+def test_each_refusal_has_its_own_class(start):
+    client = start().client
+    with pytest.raises(NeverFitsError), client.lease("1TiB"):
+        pass
+    with client.lease(), pytest.raises(NoRoomError), client.lease("1GiB", wait=False):
+        pass
+
+
+@pytest.mark.parametrize("kind", ["sync", "async"])
+async def test_a_wait_that_ends_while_the_server_is_away_is_not_a_lack_of_room(start, kind):
+    server = start()
+    arguments = {"wait": 1.5, "on_wait": lambda _waiting: server.process.terminate()}
+    with server.client.lease(), pytest.raises(UnavailableError):  # noqa: PT012
+        if kind == "sync":
+            with server.client.lease(**arguments):
+                pass
+        async with AsyncClient(server.address) as client, client.lease(**arguments):
+            pass
+
+
+async def test_async_callbacks_are_awaited(machine, start):
+    server, seen, lost, cleaned_up = start(), [], asyncio.Event(), asyncio.Event()
+
+    async def on_wait(waiting):
+        await asyncio.sleep(0)
+        seen.append(waiting.position)
+        blocker.close()
+
+    async def on_lost(error):
+        seen.append(type(error))
+        lost.set()
+        await asyncio.sleep(0.1)  # The block ends meanwhile.
+        cleaned_up.set()
+
+    with Client(server.address) as blocker, blocker.lease():
+        async with (
+            AsyncClient(server.address) as client,
+            client.lease("60GiB", on_wait=on_wait, on_lost=on_lost),
+        ):
+            server.stop(signal.SIGKILL)
+            machine.gpus[0].memory = memory(used=60 * GIB)
+            machine.add_process(machine.gpus[0], used=60 * GIB)
+            start()
+            await asyncio.wait_for(lost.wait(), TIMEOUT_SECONDS)
+    await asyncio.wait_for(cleaned_up.wait(), TIMEOUT_SECONDS)
+    assert seen == [1, LeaseLostError]

@@ -46,6 +46,8 @@ def options_surface(group):
                 facts.append(f"variable {info['envvar']}")
             if info["default"] and isinstance(parameter, click.Option):
                 facts.append(f"default {info['default']}")
+                if info["multiple"] and len(info["default"]) == 1:  # It may have been single once.
+                    facts.append(f"default {info['default'][0]}")
             lines |= {f"{name} {flag} {fact}" for flag in parameter.opts for fact in facts}
     return lines
 

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 import gpustat_client
+from gpustat_svc import testing
 from gpustat_svc.cli.main import cli
 from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
 from gpustat_svc.extender.protocol import make_app
@@ -49,7 +50,7 @@ def test_protos():
 
 
 def test_client_names_and_signatures():
-    assert_still_offered("client", client_surface(gpustat_client))
+    assert_still_offered("client", client_surface(gpustat_client) | client_surface(testing))
 
 
 def test_commands_and_options():

@@ -3,12 +3,15 @@
 import logging
 import os
 import ssl
+import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from gpustat_client import AsyncClient, Client, GpuStatsError, Tls
+from gpustat_client import AsyncClient, Client, Fleet, GpuStatsError, Tls
+from gpustat_svc.common import pem
 from gpustat_svc.common.address import TcpAddress
 from gpustat_svc.errors import StartError
 from gpustat_svc.server.security import ListenerSecurity
@@ -89,6 +92,63 @@ async def test_the_async_client_reloads_new_files(serve, pki):
         assert len((await client.snapshot()).gpus) == 4
 
 
+async def test_files_are_read_only_for_new_connections_and_off_the_loop(serve, pki, monkeypatch):
+    address, readers, read_file = serve(*pki.mutual).address, [], pem.read_file
+    with Client(address, tls=pki.client) as sync:
+        async with AsyncClient(address, tls=pki.client) as aio:
+            monkeypatch.setattr(
+                pem, "read_file", lambda p: readers.append(threading.get_ident()) or read_file(p)
+            )
+            for _ in range(100):
+                await aio.snapshot(fields="index")
+            assert len(readers) == 3
+            assert threading.get_ident() not in readers
+            for _ in range(100):
+                sync.snapshot(fields="index")
+            assert len(readers) == 6
+
+
+def test_a_client_without_an_address_takes_tls_from_the_environment(serve, pki, monkeypatch):
+    plain, secure = serve().address, serve(*pki.mutual).address
+    monkeypatch.setenv("GPUSTAT_SERVER", secure)
+    with Client() as client, pytest.raises(GpuStatsError, match="may need TLS, and a client cert"):
+        client.snapshot()
+    monkeypatch.setenv("GPUSTAT_TLS_CA", str(pki.ca))
+    with Client() as client, pytest.raises(GpuStatsError, match="may need a client certificate"):
+        client.snapshot()
+    monkeypatch.setenv("GPUSTAT_TLS_CERT", str(pki.client.cert))
+    monkeypatch.setenv("GPUSTAT_TLS_KEY", str(pki.client.key))
+    assert answers(None, None)
+    assert answers(plain, None)
+    with Fleet(timeout=TIMEOUT_SECONDS) as fleet:
+        assert [node.status for node in fleet.nodes] == ["live"]
+
+
+def test_the_script_makes_certificates_for_a_lab(serve, tmp_path):
+    script, made = Path(__file__).parents[2] / "deploy/make-certificates.sh", tmp_path / "a lab"
+    subprocess.run([script, made, "node1"], check=True)
+    before = {path: path.read_bytes() for path in made.iterdir()}
+    subprocess.run([script, made, "node1", "127.0.0.2"], check=True)
+    assert before == {path: path.read_bytes() for path in before}
+    assert {path.stat().st_mode & 0o777 for path in made.glob("*.key")} == {0o600}
+
+    def start(node, host):
+        files = ("--tls-cert", made / f"{node}.pem", "--tls-key", made / f"{node}.key")
+        return serve(*files, "--tls-client-ca", made / "ca.pem", "--listen-read-only", f"{host}:0")
+
+    one, two = start("node1", "127.0.0.1"), start("127.0.0.2", "127.0.0.2")
+    files = {"ca": made / "ca.pem", "cert": made / "client.pem", "key": made / "client.key"}
+    assert answers(one.read_only_address, Tls(**files, server_name="node1"))
+    assert not answers(one.read_only_address, Tls(**files, server_name="node2"))
+    assert not answers(one.read_only_address, Tls(ca=files["ca"]))
+    variables = {f"GPUSTAT_TLS_{name.upper()}": str(path) for name, path in files.items()}
+    shown = run("show", "--server", f"{one.address},{two.read_only_address}", **variables)
+    assert shown.stdout.count("4 of 4 free") == 2
+    for name in ("node1:50051", "a b", "../x", "ca", ""):
+        result = subprocess.run([script, made, name], capture_output=True, text=True)
+        assert (result.returncode, "cannot name a node" in result.stderr) == (2, True)
+
+
 def test_a_half_replaced_pair_leaves_the_old_one_in_use(serve, pki, tmp_path):
     server = serve(*pki.one_way)
     new = Pki(tmp_path / "new")
@@ -106,8 +166,8 @@ def test_pem_files_from_windows_editors_work(serve, pki):
     assert answers(serve(*pki.mutual).address, pki.client)
 
 
-def encrypted(pem):
-    key = serialization.load_pem_private_key(pem, None)
+def encrypted(text):
+    key = serialization.load_pem_private_key(text, None)
     secret = serialization.BestAvailableEncryption(b"secret")
     return key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, secret)
 
@@ -163,14 +223,18 @@ def test_other_addresses_need_mutual_tls_or_insecure(pki, caplog, host):
 
 @pytest.mark.parametrize(
     "options",
-    [("--listen", "192.0.2.1:0"), ("--listen", "127.0.0.1:0", "--http", "0.0.0.0:0")],
-    ids=["gRPC", "HTTP"],
+    [
+        ("serve", "--simulate", "--listen", "192.0.2.1:0"),
+        ("serve", "--simulate", "--listen", "127.0.0.1:0", "--http", "0.0.0.0:0"),
+        ("serve", "--simulate", "--listen", "127.0.0.1:0", "--listen-read-only", "0.0.0.0:0"),
+        ("web", "--server", "127.0.0.1:0", "--listen", "0.0.0.0:0"),
+    ],
+    ids=["gRPC", "HTTP", "read-only", "web"],
 )
 def test_the_command_refuses_an_unsafe_address_before_binding(tmp_path, options):
     out, err = tmp_path / "out", tmp_path / "err"
-    arguments = ["serve", "--simulate", *options]
     patch = patches.forbid_tcp_bind
-    process = launch(arguments, env=environment(), stdout=out, stderr=err, patch=patch)
+    process = launch(options, env=environment(), stdout=out, stderr=err, patch=patch)
     assert (process.wait(TIMEOUT_SECONDS), out.read_text()) == (2, ""), err.read_text()
     (line,) = err.read_text().splitlines()
     assert line.startswith(f"gpustat-svc: {options[-1]} is not a loopback address.")

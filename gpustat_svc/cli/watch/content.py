@@ -32,7 +32,7 @@ PROCESS_ORDERS: dict[str, Callable[[Process, Snapshot], int | None]] = {
 Line = Text | list[Segment]
 
 
-class Page(NamedTuple):
+class DisplayPage(NamedTuple):
     """The lines that stay at the top, and those that scroll."""
 
     fixed: Sequence[Line]
@@ -68,17 +68,17 @@ class Content:
         for index in histories.keys() | percents.keys():
             histories.setdefault(index, deque(maxlen=MAX_HISTORY_WIDTH)).append(percents.get(index))
 
-    def page(self, nodes: Sequence[NodeState], console: Console) -> Page:
+    def page(self, nodes: Sequence[NodeState], console: Console) -> DisplayPage:
         if len(nodes) == 1 and not nodes[0].snapshot:
             notice = cells.text(f"Reconnecting. {nodes[0].error}", "yellow")
-            return Page([], console.render_lines(notice, pad=False))
+            return DisplayPage([], console.render_lines(notice, pad=False))
         if self.lists_processes:
             return self._process_page(nodes, console)
         chosen = [self._choose_gpus(node) for node in nodes]
         if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
             view = SnapshotView(snapshot, self._histories[nodes[0].address])
             heading, *body = console.render_lines(view, pad=False)
-            return Page([heading], body)
+            return DisplayPage([heading], body)
         if self.filter_text.strip():
             chosen = [node for node in chosen if self._keeps(node)]
         if self.order != "index":
@@ -89,7 +89,7 @@ class Content:
             lines += [Text(), *fleet.user_lines(chosen)]
         return _fitted_page([fleet.summary_line(nodes), header], lines or [Text(NO_MATCH)], console)
 
-    def _process_page(self, nodes: Sequence[NodeState], console: Console) -> Page:
+    def _process_page(self, nodes: Sequence[NodeState], console: Console) -> DisplayPage:
         key = PROCESS_ORDERS[self.order]
         processes = [
             (node, gpu, process)
@@ -133,8 +133,8 @@ class Content:
         return all(re.search(rf"(?<![a-z0-9]){re.escape(word)}", text) for word in wanted)
 
 
-def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) -> Page:
-    return Page(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
+def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) -> DisplayPage:
+    return DisplayPage(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
 
 
 def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:

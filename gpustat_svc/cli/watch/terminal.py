@@ -29,7 +29,7 @@ from gpustat_client import NodeState
 from gpustat_svc.cli.render.screen import stdout_console
 from gpustat_svc.cli.servers import NODE_TIMEOUT_SECONDS, Servers
 from gpustat_svc.cli.snapshots import narrowed
-from gpustat_svc.cli.watch.content import Content, Line, Page
+from gpustat_svc.cli.watch.content import Content, DisplayPage, Line
 from gpustat_svc.model.usage import ProcessFilter
 
 # Many nodes send their snapshots at different moments, so their updates are drawn together.
@@ -65,7 +65,7 @@ class Display:
         self._processes = processes
         self._console = stdout_console()
         self._content = Content()
-        self._page: Page | None = None  # None when it must be made anew.
+        self._page: DisplayPage | None = None  # None when it must be made anew.
         self._top = 0  # The number of the body's first line on the screen.
         self._filter = Buffer(multiline=False, on_text_changed=lambda _: self._apply_filter())
         self._main = Window(
@@ -145,7 +145,7 @@ class Display:
     def _shows_filter(self) -> bool:
         return bool(self._filter.text) or self._app.layout.has_focus(self._filter)
 
-    def _current_page(self) -> Page:
+    def _current_page(self) -> DisplayPage:
         columns = self._app.output.get_size().columns
         if not self._page or columns != self._console.width:
             self._console.width = columns

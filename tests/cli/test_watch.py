@@ -1,0 +1,135 @@
+"""The full-screen display of `watch`, in tmux."""
+
+import re
+import shlex
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests.double.machine import GIB, memory
+from tests.harness import environment, eventually
+from tests.launcher import COMMAND
+from tests.prerequisites import program
+
+
+class Tmux:
+    """A terminal that runs `watch`, and then prints its exit status."""
+
+    def __init__(self, socket):
+        self._command = [program("tmux"), "-u", "-f", "/dev/null", "-S", socket]
+
+    def __call__(self, *arguments, check=True):
+        how = {"env": environment(PYTHONUTF8="1"), "capture_output": True, "text": True}
+        return subprocess.run([*self._command, *arguments], check=check, **how).stdout
+
+    def watch(self, *options, columns=80, rows=24):
+        script = f"{shlex.join([COMMAND, 'watch', *options])}; echo status $?; read _"
+        self("new-session", "-d", "-x", str(columns), "-y", str(rows), "sh", "-c", script)
+
+    def press(self, *keys):
+        self("send-keys", *keys)
+
+    def shows(self, pattern):
+        """Return the screen once it matches a pattern."""
+        screens = [""]
+        try:
+            eventually(
+                lambda: (
+                    screens.append(self("capture-pane", "-p"))
+                    or re.search(pattern, screens[-1], re.DOTALL)
+                )
+            )
+        finally:
+            print(screens[-1])  # This is shown if the test fails.
+        return screens[-1]
+
+
+@pytest.fixture
+def tmux(socket_path):
+    yield (terminal := Tmux(socket_path.with_name("tmux")))
+    terminal("kill-server", check=False)
+
+
+def test_one_node_scrolls_to_its_last_row_and_quits(tmux, simulated):
+    tmux.watch("--server", simulated.address)
+    screen = tmux.shows(r"q quit  ↑↓ scroll  / filter  p processes  s sort: index  1-22 of 3\d\n$")
+    assert "61733" not in screen
+    tmux.press("Down")
+    tmux.shows(" 2-23 of ")
+    tmux.press("End")
+    assert "SIMULATED" in tmux.shows("61733").splitlines()[0]
+    tmux.press("PageUp")
+    tmux.shows(" 1-22 of ")
+    tmux("resize-window", "-x", "160", "-y", "50")
+    tmux.shows("H100 80GB.*61733.*sort: index\n$")
+    tmux.press("q")
+    assert "q quit" not in tmux.shows("status 0")
+
+
+def test_numbers_stay_whole_and_colored_in_a_narrow_terminal(tmux, machine, serve):
+    gpu = machine.gpus[0]
+    gpu.name = "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"
+    gpu.memory, gpu.utilization = memory(180 * GIB, 0, 150 * GIB), (100, 0)
+    gpu.milliwatts = gpu.limit_milliwatts = 1_200_000
+    tmux.watch("--server", serve().address, columns=72)
+    tmux.shows(r"0  RTX[^\n]* healthy +█+░+ +150.0/180.0  100%   50C  1200/1200W")
+    assert "\x1b[32mhealthy" in tmux("capture-pane", "-p", "-e")
+
+
+def test_the_history_is_drawn_and_old_values_vanish_on_a_disconnection(tmux, machine, serve):
+    machine.gpus[0].utilization = (0, 0)
+    server = serve()
+    tmux.watch("--interval", "0.2", "--server", server.address)
+    tmux.shows("▁▁")
+    machine.gpus[0].utilization = (100, 0)
+    machine.save()
+    tmux.shows("▁▁█")
+    server.stop()
+    assert "H100" not in tmux.shows("Reconnecting")
+    serve("--listen", server.address)
+    tmux.shows("H100")
+
+
+def test_many_nodes_can_be_sorted_and_filtered(tmux, lab):
+    tmux.watch("--server", lab.addresses)
+    tmux.shows("3 nodes   7 GPUs, 4 free.*alpha.*beta.*gamma.*User")
+    tmux.press("s")
+    tmux.shows(r"\nbeta [^\n]*\n  1 .*\nalpha .*\ngamma .*sort: free memory")
+    tmux.press("/", "free beta", "Enter")
+    screen = tmux.shows(r"3 of 3 free.*Filter: free beta\n q quit.*Esc clear")
+    assert (screen.count("H100"), "alpha" in screen) == (3, False)
+    tmux.press("/", "q")  # This is part of the filter, and does not quit.
+    tmux.shows("No GPU matches")
+    tmux.press("Escape")
+    tmux.shows("alpha")
+    tmux.press("p")
+    tmux.shows(r"PID.*\nbeta [^\n]*40,960 MiB.*\nalpha .*\ngamma [^\n]*<img src=x>\[red\]\\x1b")
+    tmux.press("C-c")
+    tmux.shows("^status 0")
+
+
+def test_a_frozen_node_loses_its_figures_and_gets_them_back(tmux, lab):
+    tmux.watch("--server", lab.addresses, "--interval", "0.2", columns=160, rows=50)
+    tmux.shows("History.*3 of 4 free")
+    lab.servers["beta"].process.send_signal(signal.SIGSTOP)
+    try:
+        screen = tmux.shows(r"beta [^\n]* has stopped sending snapshots")
+    finally:
+        lab.servers["beta"].process.send_signal(signal.SIGCONT)
+    assert screen.count("H100") == 3
+    tmux.shows("3 of 4 free")
+
+
+def test_sigterm_restores_the_terminal(tmux, simulated):
+    tmux.watch("--server", simulated.address)
+    tmux.shows("q quit")
+    (watch,) = psutil.Process(int(tmux("display", "-p", "#{pane_pid}"))).children()
+    watch.terminate()
+    assert "q quit" not in tmux.shows("status 143")
+
+
+def test_a_wrong_address_ends_the_command_with_the_cause(tmux, closed_port):
+    tmux.watch("--server", closed_port)
+    tmux.shows("^gpustat-svc: Cannot reach .*Connection refused\nstatus 3")

@@ -1,0 +1,165 @@
+"""`gpustat-svc web`, in headless Chromium."""
+
+import json
+import re
+import signal
+from contextlib import ExitStack
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.capacity.holders import Holders
+from tests.double.machine import Error
+from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch
+from tests.lab import UNSAFE_NAME
+from tests.launcher import launch
+from tests.prerequisites import program
+
+expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
+
+
+class Web:
+    """The command, on a free loopback port unless `listen` says where."""
+
+    def __init__(self, log, servers, listen="127.0.0.1:0"):
+        arguments = ["web", "--server", servers, "--listen", listen]
+        self.process, self._log = launch(arguments, env=environment(), stdout=log, stderr=log), log
+        self.url = eventually(lambda: re.search(r"the page at (\S+)", log.read_text()))[1]
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(TIMEOUT_SECONDS) == 0
+        assert "Traceback" not in self._log.read_text()
+
+
+@pytest.fixture
+def start_web(tmp_path_factory):
+    with ExitStack() as cleanup:
+
+        def start(*arguments):
+            web = Web(tmp_path_factory.mktemp("web") / "log", *arguments)
+            cleanup.callback(web.stop)
+            return web
+
+        yield start
+
+
+@pytest.fixture
+async def page():
+    """A page that fails its test if it has a script error, or asks another host for anything."""
+    errors, urls = [], []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program("chromium"))
+        page = await browser.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: urls.append(request.url))
+        # An error in drawing is caught with those of the network, and logged.
+        page.on("console", lambda m: re.search("fetch|signal", m.text) or errors.append(m.text))
+        yield page
+        await browser.close()
+    assert [error for error in errors if "ERR_" not in str(error)] == []
+    assert all(url.startswith("http://127.0.0.1:") for url in urls)
+
+
+async def test_the_page_shows_a_lab_and_follows_its_changes(lab, start_web, page):
+    await page.goto(start_web(lab.addresses).url)
+    await expect(page.locator("#summary")).to_have_text("4 free of 7 on 3 nodes")
+    await expect(page.locator(".tile")).to_have_text(["alpha1 free", "beta3 free", "gamma0 free"])
+    await expect(page.locator("#usage tbody tr")).to_have_text(["ada260.0 GiB", "bo110.0 GiB"])
+    await page.get_by_label("by pod or job").check()
+    await expect(page.locator("#usage tbody tr")).to_have_text(["no pod or job370.0 GiB"])
+
+    beta, alpha = lab.machines["beta"], lab.servers["alpha"]
+    beta.raise_xid(beta.gpus[1], 79)
+    beta.break_calls(Error.GPU_IS_LOST, beta.gpus[1])
+    await expect(page.locator("#problems")).to_contain_text(re.compile("GPU 1 GPU_LOST.*Reboot"))
+    lost = page.locator(".gpu", has_text="unhealthy")
+    assert not re.search(r"%|GiB|°C", await lost.inner_text())
+    with alpha.client.lease(holder=UNSAFE_NAME), Holders(alpha.address) as holders:
+        holders.waiting()
+        await expect(page.locator("#queue tbody tr")).to_have_count(2)
+        await expect(page.locator("#queue")).to_contain_text("<img src=x>")
+        await page.get_by_label("with leases").check()
+        await expect(page.locator("#events")).to_contain_text(re.compile("<img src=x>.*XID_79"))
+        await page.get_by_label("with leases").uncheck()
+        await expect(page.locator("#events")).not_to_contain_text("LEASE_GRANTED")
+    assert await page.locator("img").count() == 0
+
+
+async def test_the_filter_and_the_details_work_by_keyboard(lab, start_web, page):
+    await page.goto(start_web(lab.addresses).url)
+    await expect(page.locator(".gpu")).to_have_count(7)
+    await page.keyboard.type("/free BETA")
+    await expect(page.locator(".gpu")).to_have_count(3)
+    await page.get_by_label("Filter").fill("(no [such")
+    await expect(page.locator("#nodes")).to_have_text("No GPU matches the filter.")
+    await page.get_by_label("Filter").fill("bo")
+    for key in ("Tab", "Tab", "Enter"):
+        await page.keyboard.press(key)
+    dialog = page.get_by_role("dialog", name="gamma GPU 0")
+    await expect(dialog).to_contain_text("<img src=x>[red]")
+    assert await page.locator("img").count() == 0
+    # The utilization is 20%, and the chart's y axis points down.
+    line = dialog.locator("path.line").first
+    await expect(line).to_have_attribute("d", re.compile(r"^M[\d.]+,80 [\d.]+,80"))
+    await page.keyboard.press("Escape")
+    lab.machines["gamma"].gpus[0].utilization = (77, 0)
+    lab.machines["gamma"].save()
+    await expect(page.locator(".gpu:focus")).to_contain_text("77%")
+
+
+async def test_stale_figures_are_hidden_until_the_node_or_the_page_recovers(lab, start_web, page):
+    web, beta = start_web(lab.addresses), lab.servers["beta"]
+    await page.goto(web.url)
+    await expect(page.locator(".gpu")).to_have_count(7)
+    beta.process.send_signal(signal.SIGSTOP)
+    try:
+        await expect(page.locator(".node .problem")).to_contain_text("stopped sending snapshots")
+        await expect(page.locator(".gpu")).to_have_count(3)
+    finally:
+        beta.process.send_signal(signal.SIGCONT)
+    await expect(page.locator(".gpu")).to_have_count(7)
+
+    web.stop()
+    await expect(page.get_by_role("alert")).to_contain_text("Reconnecting")
+    await expect(page.locator(".gpu").first).to_be_hidden()
+    start_web(lab.addresses, web.url.split("/")[2])
+    await expect(page.locator(".gpu").first).to_be_visible()
+    await expect(page.get_by_role("alert")).to_be_hidden()
+
+
+async def test_the_page_fits_a_phone_in_light_and_dark(simulated, start_web, page):
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(start_web(simulated.address).url)
+    await expect(page.locator(".gpu").nth(3)).to_contain_text("idle 4 h")
+    await page.locator(".gpu").nth(7).click()
+    await expect(page.get_by_role("dialog")).to_contain_text("3g.40gb")
+    for selector in ("html", "dialog"):
+        assert await page.locator(selector).evaluate("e => e.scrollWidth <= e.clientWidth")
+    for scheme, color in (("light", "rgb(244, 245, 247)"), ("dark", "rgb(16, 19, 24)")):
+        await page.emulate_media(color_scheme=scheme)
+        await expect(page.locator("body")).to_have_css("background-color", color)
+
+
+def test_the_server_is_read_only_and_answers_only_to_its_own_names(simulated, start_web):
+    url = start_web(simulated.address).url
+    assert fetch(url, headers={"Host": "localhost:8080"})[0] == 200
+    assert fetch(f"{url}state", headers={"Host": "elsewhere.test"})[0] == 403
+    assert fetch(f"{url}state", {})[0] == 405
+    assert fetch(f"{url}state?after=soon") == (400, "`after` must be a number.")
+    assert fetch(f"{url}static/..%2fapp.py")[0] in (403, 404)
+    last = json.loads(fetch(f"{url}state")[1])["history"][-1]["time"]
+    assert all(
+        s["time"] > last for s in json.loads(fetch(f"{url}state?after={last}")[1])["history"]
+    )
+
+
+def test_a_hidden_gpu_stays_off_the_page(machine, serve, start_web):
+    server = serve(CUDA_VISIBLE_DEVICES="1")
+    server.fresh()
+    for gpu in machine.gpus[:2]:
+        machine.raise_xid(gpu, 79)
+    url = start_web(server.address).url + "state"
+    body = eventually(lambda: json.loads(text := fetch(url)[1])["state"]["events"] and text)
+    assert machine.gpus[1].uuid in body
+    assert not re.search(rf'{machine.gpus[0].uuid}|"index":0|"0":', body)
