@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, driver, extender, faults, footprint, leases, load, peers, state
+from benchmarks import cdi, driver, extender, faults, footprint, lab, leases, load, peers, state
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -34,6 +34,9 @@ BENCHMARKS = {
     "leases": leases.many_leases,
     "waiters": leases.many_waiters,
     "replicas": leases.many_replicas,
+    "show": lab.show,
+    "web": lab.web,
+    "viewers": lab.pages,
     "filter": extender.filtering,
 }
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import Any
 
 import grpc
 import uvloop
@@ -46,18 +47,21 @@ async def watch(number: int, raw: bytes, _context: object) -> AsyncIterator[byte
         await asyncio.sleep(interval)
 
 
-async def serve(port: int, count: int) -> None:
+def methods_of(number: int) -> dict[str, Any]:
+    return {"WatchSnapshots": grpc.unary_stream_rpc_method_handler(partial(watch, number))}
+
+
+async def serve(port: int, count: int, methods: Callable[[int], dict[str, Any]]) -> None:
+    """Serve agents forever. `methods` gives each one's handlers, by its number."""
+    allow_many_connections()
     servers = [grpc.aio.server(options=list(GRPC_OPTIONS.items())) for _ in range(count)]
     for number, server in enumerate(servers):
-        handler: grpc.RpcMethodHandler[bytes, bytes]
-        handler = grpc.unary_stream_rpc_method_handler(partial(watch, number))
-        methods = {"WatchSnapshots": handler}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
+        handler = grpc.method_handlers_generic_handler(SERVICE, methods(number))
+        server.add_generic_rpc_handlers([handler])
         server.add_insecure_port(f"{address_of(number)}:{port}")
         await server.start()
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    allow_many_connections()
-    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2])))
+    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2]), methods_of))
