@@ -13,12 +13,15 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from gpustat_svc.cli.main import COMMANDS
+
 COMMAND = str(Path(sys.executable).with_name("gpustat-svc"))
 
 _forkserver = multiprocessing.get_context("forkserver")
 _forkserver.set_forkserver_preload(
     [
         "gpustat_svc.cli.main",
+        *(f"gpustat_svc.cli.{module}" for module in COMMANDS.values()),
         "gpustat_svc.cli.render.fleet",
         "gpustat_svc.cli.render.screen",
         "gpustat_svc.extender.app",

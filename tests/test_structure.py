@@ -37,10 +37,8 @@ def test_no_sampler_mixes_fields_that_are_due_at_different_times():
         assert fields <= schedule.SETTINGS or fields.isdisjoint(schedule.SETTINGS)
 
 
-def test_serve_loads_no_library_that_only_the_displays_need():
-    modules = "gpustat_svc.cli.main, gpustat_svc.server.serve"
+def test_serve_loads_nothing_that_only_clients_need():
+    modules = "gpustat_svc.cli.main, gpustat_svc.cli.serve, gpustat_svc.server.serve"
     script = f"import sys, {modules}; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert {"grpc", "rich", "prompt_toolkit", "aiohttp", "gpustat_svc.web"} & set(loaded) == {
-        "grpc"
-    }
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert {"grpc", "gpustat_client", "rich", "prompt_toolkit", "aiohttp"} & loaded == {"grpc"}

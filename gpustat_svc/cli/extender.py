@@ -7,7 +7,10 @@ import click
 
 from gpustat_client import Tls
 from gpustat_svc.cli import logs, values
-from gpustat_svc.cli.options import file_setting, log_option, setting, tls_options
+from gpustat_svc.cli.client_options import (
+    tls_options,
+)
+from gpustat_svc.cli.options import file_setting, log_option, setting
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 from gpustat_svc.common.address import TcpAddress
 

@@ -8,7 +8,10 @@ from typing import Any
 import click
 
 from gpustat_client import Client
-from gpustat_svc.cli.options import demand_options, filter_options, json_option, servers_options
+from gpustat_svc.cli.client_options import (
+    servers_options,
+)
+from gpustat_svc.cli.options import demand_options, filter_options, json_option
 from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, print_json, print_node_json, print_notice
 from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
 from gpustat_svc.errors import VerdictCode

@@ -1,48 +1,56 @@
 """The entry point, which turns each expected error into one line and an exit status."""
 
+import importlib
 import os
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 import click
 
 import gpustat_svc
-from gpustat_client import GpuStatsError
 from gpustat_svc.cli import output
-from gpustat_svc.cli.diagnose import doctor, inject
-from gpustat_svc.cli.extender import extender
-from gpustat_svc.cli.fit import fit
-from gpustat_svc.cli.maintenance import clear_faults, cordon, uncordon
-from gpustat_svc.cli.query import config, events, queue, show
-from gpustat_svc.cli.run.command import run
-from gpustat_svc.cli.serve import serve
-from gpustat_svc.cli.watch.command import watch
-from gpustat_svc.cli.web import web
 from gpustat_svc.errors import StartError
 
+# The module of each command.
+COMMANDS = {
+    "serve": "serve",
+    "extender": "extender",
+    "web": "web",
+    "watch": "watch.command",
+    "fit": "fit",
+    "run": "run.command",
+    **dict.fromkeys(("show", "queue", "events", "config"), "query"),
+    **dict.fromkeys(("doctor", "inject"), "diagnose"),
+    **dict.fromkeys(("cordon", "uncordon", "clear-faults"), "maintenance"),
+}
 
-@click.group(
-    commands=[
-        *(serve, extender, web),
-        *(show, watch, events, config, fit, run, queue),
-        *(doctor, inject, cordon, uncordon, clear_faults),
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-@click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
-def cli() -> None:
-    """Serve this node's GPU readings over gRPC, query servers, or diagnose the node.
 
-    Exit status: 0 success, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
-    unavailable.
-    """
+def make_group(names: Iterable[str] = COMMANDS) -> click.Group:
+    """Return the program with these commands. The modules of the others are not imported."""
+
+    @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+    @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
+    def group() -> None:
+        """Serve this node's GPU readings over gRPC, query servers, or diagnose the node.
+
+        Exit status: 0 success, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
+        unavailable.
+        """
+
+    for name in names:
+        module = importlib.import_module(f"gpustat_svc.cli.{COMMANDS[name]}")
+        group.add_command(getattr(module, name.replace("-", "_")))
+    return group
 
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     _fill_standard_descriptors()
+    # Loading only the chosen command keeps the server small.
+    group = make_group([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     try:
-        sys.exit(cli.main(prog_name="gpustat-svc", standalone_mode=False))
+        sys.exit(group.main(prog_name="gpustat-svc", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(output.EXIT_BAD_INPUT)
@@ -50,8 +58,6 @@ def main() -> None:
         _fail(error.format_message(), output.EXIT_BAD_INPUT)
     except StartError as error:
         _fail(str(error), output.EXIT_BAD_INPUT)
-    except GpuStatsError as error:
-        _fail(output.format_error(error), output.exit_status(error))
     except output.CommandError as error:
         _fail(str(error), error.status)
     except click.Abort:

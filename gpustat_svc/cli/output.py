@@ -5,13 +5,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from gpustat_client import GpuStatsError, InvalidRequestError
 from gpustat_svc.text import printable
+
+if TYPE_CHECKING:  # `serve` has no use for the client library.
+    from gpustat_client import GpuStatsError
 
 EXIT_NEGATIVE_ANSWER = 1  # The demand does not fit, or a check found errors.
 EXIT_BAD_INPUT = 2
@@ -43,13 +46,14 @@ def with_options(message: str) -> str:
     return message.replace("demand.allow_mig", "--allow-mig")
 
 
-def format_error(error: GpuStatsError) -> str:
+def format_error(error: "GpuStatsError") -> str:
     """Return a failed call's message, preceded by its code if it has one."""
     return f"{error.code}: {error}" if error.code else str(error)
 
 
-def exit_status(error: GpuStatsError) -> int:
-    return EXIT_BAD_INPUT if isinstance(error, InvalidRequestError) else EXIT_UNAVAILABLE
+def exit_status(error: "GpuStatsError") -> int:
+    is_bad_input = error.status.name in ("INVALID_ARGUMENT", "NOT_FOUND")
+    return EXIT_BAD_INPUT if is_bad_input else EXIT_UNAVAILABLE
 
 
 @contextmanager
@@ -77,7 +81,7 @@ def print_json(message: Message) -> None:
     _print_fields(MessageToDict(message, preserving_proto_field_name=True))
 
 
-def print_node_json(address: str, response: Message | None, error: GpuStatsError | None) -> None:
+def print_node_json(address: str, response: Message | None, error: "GpuStatsError | None") -> None:
     """Print one of several servers' responses with its `server`, or else its `error`."""
     fields: dict[str, object] = {"server": address}
     if error:

@@ -7,7 +7,12 @@ import click
 
 from gpustat_client import Client, NodeState, Snapshot
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.options import client_options, json_option, servers_options
+from gpustat_svc.cli.client_options import (
+    client_options,
+    process_options,
+    servers_options,
+)
+from gpustat_svc.cli.options import json_option
 from gpustat_svc.cli.output import (
     EXIT_UNAVAILABLE,
     format_error,
@@ -29,7 +34,7 @@ _QUEUE_FIELDS = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devi
 @click.command()
 @servers_options
 @options.filter_options
-@options.process_options
+@process_options
 @json_option
 def show(servers: Servers, processes: ProcessFilter, as_json: bool, **selection: Any) -> None:
     """Print the GPUs, their tenants and their processes, of one node or of many."""

@@ -3,7 +3,10 @@
 import click
 
 from gpustat_svc.cli import logs
-from gpustat_svc.cli.options import log_option, servers_options
+from gpustat_svc.cli.client_options import (
+    servers_options,
+)
+from gpustat_svc.cli.options import log_option
 from gpustat_svc.cli.servers import Servers
 from gpustat_svc.common.address import Address, parse_address
 

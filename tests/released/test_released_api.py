@@ -14,7 +14,7 @@ import yaml
 
 import gpustat_client
 from gpustat_svc import testing
-from gpustat_svc.cli.main import cli
+from gpustat_svc.cli.main import make_group
 from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
 from gpustat_svc.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
@@ -54,7 +54,7 @@ def test_client_names_and_signatures():
 
 
 def test_commands_and_options():
-    assert_still_offered("options", options_surface(cli))
+    assert_still_offered("options", options_surface(make_group()))
 
 
 def test_codes_and_their_statuses():

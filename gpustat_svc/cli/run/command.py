@@ -12,9 +12,12 @@ import click
 
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc.cli import values
+from gpustat_svc.cli.client_options import (
+    client_options,
+)
 from gpustat_svc.cli.fit import find_fit_after_grace
-from gpustat_svc.cli.options import client_options, demand_options, filter_options
-from gpustat_svc.cli.output import CommandError, format_error, notice, print_notice, with_options
+from gpustat_svc.cli.options import demand_options, filter_options
+from gpustat_svc.cli.output import CommandError, notice, print_notice, with_options
 from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.common import identity, proc, stderr
 from gpustat_svc.errors import Code
@@ -161,8 +164,10 @@ def _errors_as_run_failure() -> Iterator[None]:
         yield
     except click.ClickException as error:
         raise CommandError(error.format_message(), EXIT_RUN_FAILED) from error
-    except GpuStatsError as error:
-        message = with_options(format_error(error))
-        if error.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ:
+    except CommandError as failure:
+        if not isinstance(cause := failure.__cause__, GpuStatsError):
+            raise
+        message = with_options(str(failure))
+        if cause.code == Code.NEVER_FITS and "CUDA_VISIBLE_DEVICES" in os.environ:
             message += " Only the GPUs in CUDA_VISIBLE_DEVICES were considered."
-        raise CommandError(message, EXIT_RUN_FAILED) from error
+        raise CommandError(message, EXIT_RUN_FAILED) from cause

@@ -8,6 +8,10 @@ import click
 
 from gpustat_client import GpuStatsError, NodeState
 from gpustat_svc.cli import options, values
+from gpustat_svc.cli.client_options import (
+    process_options,
+    servers_options,
+)
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.cli.servers import Servers
 from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
@@ -17,9 +21,9 @@ DEFAULT_PRINT_INTERVAL_SECONDS = 1.0
 
 
 @click.command()
-@options.servers_options
+@servers_options
 @options.filter_options
-@options.process_options
+@process_options
 @click.option(
     "--interval",
     type=values.interval,
