@@ -32,7 +32,7 @@ test-gpu: .venv/.installed-test ## Compare with nvidia-smi and the CUDA driver o
 bench: .venv/.installed-test .venv/.installed-bench ## Measure what docs/performance.md reports.
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: .venv/.installed-lint .venv/.installed-extender check-generated ## Check style, types, imports and protos. Needs buf.
+lint: .venv/.installed-lint .venv/.installed-test check-generated ## Check style, types, imports and protos. Needs buf.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -48,8 +48,9 @@ generate: .venv/protoc/.installed ## Write the generated code anew from protos/.
 	rm -f gpustat_svc/v1/*_pb2* gpustat_svc/kubelet/v1/*_pb2*
 	$(call stubs,.)
 
-picture: .venv/.installed ## Draw docs/watch.svg anew.
+picture: .venv/.installed-test ## Draw the pictures in docs/ anew. It takes 5 minutes.
 	$(BIN)/python docs/picture.py
+	$(BIN)/python docs/web_picture.py
 
 check-generated: .venv/protoc/.installed
 	rm -rf build/stubs && mkdir -p build/stubs
