@@ -66,6 +66,7 @@ class Code(_NamedEnum):
     NVML_SONAME_NEEDS_HOOK = auto()
     HOOK_MISSING = auto()
     NVML_NOT_ON_PATH = auto()
+    LIBRARY_NOT_MOUNTED = auto()
     DEVICE_NODE_MISSING = auto()
     DEVICE_NUMBER_STALE = auto()
     UVM_NOT_IN_SPEC = auto()
@@ -77,7 +78,11 @@ class Code(_NamedEnum):
     SPEC_IGNORED = auto()
     SPEC_NONCONFORMING = auto()
     SPEC_SHADOWED = auto()
+    SPEC_NOT_SCANNED = auto()
+    SPEC_NOT_PORTABLE = auto()
     NO_SPECS = auto()
+    GVISOR_NO_NVPROXY = auto()
+    GVISOR_SOCKET_MOUNT = auto()
     GVISOR_HOOK_FAILS = auto()
     GVISOR_MIG_UNSUPPORTED = auto()
     GVISOR_DRIVER_UNSUPPORTED = auto()
@@ -100,6 +105,7 @@ class Code(_NamedEnum):
     NOTHING_ADVERTISED = auto()
     NO_SHARING_SOURCE = auto()
     PLACEMENT_UNKNOWN = auto()
+    PROCESSES_UNIDENTIFIED = auto()
 
     # Findings about hearing XIDs, and about the state database.
     XIDS_UNHEARD = auto()

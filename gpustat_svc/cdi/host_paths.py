@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpustat_svc.cdi import nvidia
+from gpustat_svc.cdi.companions import omitted_companions
 from gpustat_svc.cdi.spec import Edits, Mount
 from gpustat_svc.common.files import decode
 from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
@@ -13,6 +14,7 @@ from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
 # A mounted directory with such a name may hold libraries, in one of the subdirectories below.
 _LIBRARY_DIR_NAME = re.compile(r"lib(32|64)?|\w+-linux-gnu|usr|current|wsl|driver|[\w-]*nvidia")
 _LIBRARY_SUBDIRS = ("", "/lib64", "/lib", "/lib/x86_64-linux-gnu", "/lib/aarch64-linux-gnu")
+_PROGRAM_DIRS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin")
 
 
 @dataclass
@@ -23,36 +25,34 @@ class HostPaths:
     sources: dict[str, FileStat | PathStatus] = field(default_factory=dict)
     # Each mounted directory that was searched has the relative paths of its NVML files here.
     libraries: dict[str, list[str]] = field(default_factory=dict)
-    absent_programs: set[str] = field(default_factory=set)
+    programs: dict[str, FileStat | PathStatus] = field(default_factory=dict)
 
     def look_up(self, edits: Edits, host: HostFiles) -> None:
         """Add the paths that these edits refer to."""
         for node in edits.device_nodes:
             self.nodes.setdefault(node.source, host.look(node.source, follow=False))
-        for source in edits.bind_sources:
+        for source in (*edits.bind_sources, *_companion_paths(edits)):
             if source.startswith("/"):
                 self.sources.setdefault(source, host.look(source))
         for source in (mount.host_path for mount in library_dir_mounts(edits)):
             if isinstance(self.source(source), FileStat):
-                found = (p for sub in _LIBRARY_SUBDIRS for p in nvml_files(host, source + sub))
-                self.libraries[source] = [path.removeprefix(source) for path in found]
-        # A container often mounts the host's libraries but not its programs. A hook's program is
-        # therefore called absent only if a program that every host has can be seen.
-        if edits.hooks and isinstance(host.look("/usr/bin/env"), FileStat):
-            for hook in edits.hooks:
-                is_host_path = hook.hook_name != "startContainer" and hook.path.startswith("/")
-                if is_host_path and host.look(hook.path) is PathStatus.ABSENT:
-                    self.absent_programs.add(hook.path)
+                files = (p for sub in _LIBRARY_SUBDIRS for p in nvml_files(host, source + sub))
+                self.libraries[source] = [path.removeprefix(source) for path in files]
+        for path in _program_paths(edits):
+            found = host.look(path)
+            # A container often mounts the host's libraries but not its programs.
+            is_hidden = found is PathStatus.ABSENT and not _sees_programs(host, path)
+            self.programs.setdefault(path, PathStatus.UNSEEN if is_hidden else found)
 
     def subset(self, edits: Edits) -> "HostPaths":
         """Return a copy with only the paths that these edits refer to."""
         nodes = {node.source for node in edits.device_nodes}
-        sources = {mount.host_path for mount in edits.mounts}
+        sources = {*(mount.host_path for mount in edits.mounts), *_companion_paths(edits)}
         return HostPaths(
             {path: found for path, found in self.nodes.items() if path in nodes},
             {path: found for path, found in self.sources.items() if path in sources},
             {path: found for path, found in self.libraries.items() if path in sources},
-            self.absent_programs & {hook.path for hook in edits.hooks},
+            {path: self.program(path) for path in _program_paths(edits) if path in self.programs},
         )
 
     def node(self, path: str) -> FileStat | PathStatus:
@@ -62,6 +62,29 @@ class HostPaths:
     def source(self, path: str) -> FileStat | PathStatus:
         """Return what is at a mount's source, or UNSEEN if it was not looked up."""
         return self.sources.get(path, PathStatus.UNSEEN)
+
+    def program(self, path: str) -> FileStat | PathStatus:
+        """Return what is at a hook's path, or UNSEEN if it was not looked up."""
+        return self.programs.get(path, PathStatus.UNSEEN)
+
+
+def _companion_paths(edits: Edits) -> list[str]:
+    return [path for companion in omitted_companions(edits) for path in companion.paths]
+
+
+def _program_paths(edits: Edits) -> list[str]:
+    """Return the hooks' programs that are on the host. A startContainer hook's is in the image."""
+    on_host = (hook.path for hook in edits.hooks if hook.hook_name != "startContainer")
+    return [path for path in on_host if path.startswith("/")]
+
+
+def _sees_programs(host: HostFiles, path: str) -> bool:
+    """Return whether a program's own directory, or any usual one, is seen to have files.
+
+    No single program shows this, because a host like Talos has not even /usr/bin/env.
+    """
+    listings = map(host.names_in, (posixpath.dirname(path), *_PROGRAM_DIRS))
+    return any(isinstance(names, list) and names for names in listings)
 
 
 def library_dir_mounts(container: Edits) -> list[Mount]:

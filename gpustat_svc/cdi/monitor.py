@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyio
 
+from gpustat_svc.cdi.checks import own_container
 from gpustat_svc.cdi.mapping import Inventory
 from gpustat_svc.cdi.registry import DEFAULT_DIRS, SpecScanner
 from gpustat_svc.cdi.state import CdiState
@@ -98,7 +99,10 @@ class CdiMonitor:
             return
         host, local = self.new_host_files(), HostFiles(Path("/"), mounted_alone=_SPEC_DIR_NAME)
         registry = self._scanner.scan(local if self._given_dirs else host, self._directories)
-        own_files = local if self._in_container and inventory.nvml_missing else None
-        state = CdiState(registry, inventory, host, own_files)
+        libraries = own_container.find_libraries(local) if inventory.nvml_missing else None
+        # A bare runtime leaves no mark of a container, but a misnamed library is a fault anywhere.
+        state = CdiState(
+            registry, inventory, host, libraries if libraries or self._in_container else None
+        )
         self._log.record(state.default_report.findings)
         self._state, self._state_sources = state, [host, local]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpustat_svc.cdi import checks, injection, nvidia, oci
+from gpustat_svc.cdi import advice, checks, injection, nvidia, oci
 from gpustat_svc.cdi.advice import MOUNT_HOST_ROOT
 from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.host_paths import HostPaths
@@ -58,20 +58,30 @@ def preview(
     container = replace(oci.contents(config), device_nodes=tuple(nodes.values()))
     unseen_fix = _RUN_INJECT if not host and original != Edits() else MOUNT_HOST_ROOT
     other_nodes = frozenset(original.device_nodes).difference(known_nodes)
+    files = {definition.file.path: definition.file for definition in definitions}.values()
+    regenerate = " ".join(file.regenerate for file in files) or advice.regenerate()
     context = CheckContext(
-        SUBJECT, container, runtime, host_paths, state.driver_version, unseen_fix, other_nodes
+        SUBJECT,
+        container,
+        runtime,
+        host_paths,
+        state.driver_version,
+        regenerate,
+        unseen_fix,
+        other_nodes,
     )
     findings = [*checks.check_container(context), *checks.check_entries(context)]
     findings += _check_numbers_known(edits, host_paths)
-    for file in {definition.file.path: definition.file for definition in definitions}.values():
-        findings += state.check_device_set(file)
+    for file in files:
+        findings += [*state.check_device_set(file), *state.engine_findings.get(file.path, ())]
     has_gpu = nvidia.has_gpu(container)
     if request.check_only and not (has_gpu or runtime.legacy_visible_devices(container)):
         findings.append(_no_gpu_finding(names))
 
     response = PreviewInjectionResponse(injection=_summary(edits))
     if runtime.gvisor and (has_gpu or names or any(map(nvidia.is_toolkit_hook, container.hooks))):
-        response.runtime_flags.append(NVPROXY_FLAG)
+        if runtime.has_nvproxy:
+            response.runtime_flags.append(NVPROXY_FLAG)
     elif runtime.gvisor and container.device_nodes and not request.check_only:
         config["linux"]["devices"] = []
         findings.append(_devices_cleared_finding(container))
@@ -128,7 +138,8 @@ def _why_unresolved(name: str, state: CdiState) -> str:
     for path, _priority, (spec, problem, _denied) in registry.files:
         if problem and spec.kind in ("", kind):
             reasons.append(f"{path} is ignored ({problem})")
-    reasons += [f"{f.subject} is ignored" for f in registry.findings if f.code == Code.SPEC_IGNORED]
+    skipped = (f for f in registry.findings if f.code in (Code.SPEC_IGNORED, Code.SPEC_NOT_SCANNED))
+    reasons += [f"{finding.subject} is ignored" for finding in skipped]
     return "; ".join(reasons)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
-from gpustat_svc.cdi import validation
+from gpustat_svc.cdi import advice, validation
 from gpustat_svc.cdi.advice import MOUNT_HOST_ROOT
 from gpustat_svc.cdi.spec import Edits, Spec, SpecDevice
 from gpustat_svc.common.documents import decode_document
@@ -39,6 +39,11 @@ class SpecFile(NamedTuple):
     priority: int
     parsed: ParsedSpec
 
+    @property
+    def regenerate(self) -> str:
+        """A sentence that says how to have this file written anew."""
+        return advice.regenerate(self.path, self.parsed.spec.kind)
+
 
 class Definition(NamedTuple):
     """A CDI device as one file defines it, under a qualified name such as nvidia.com/gpu=0."""
@@ -58,6 +63,7 @@ class Registry:
     """The spec files in some directories, and the devices that a runtime resolves from them."""
 
     directories: Sequence[str]
+    source: HostFiles  # The view in which the directories were read.
     files: list[SpecFile] = field(default_factory=list)
     devices: dict[str, Definition] = field(default_factory=dict)
     conflicts: dict[str, list[Definition]] = field(default_factory=dict)
@@ -86,10 +92,10 @@ class SpecScanner:
         self._cache: dict[tuple[str, FileStat | PathStatus], ParsedSpec] = {}
 
     def scan(self, host: HostFiles, directories: Sequence[str]) -> Registry:
-        registry = Registry(directories)
+        registry = Registry(directories, host)
         previous, self._cache = self._cache, {}
         for priority, directory in enumerate(directories):
-            for path in _spec_paths(host, directory, registry.findings):
+            for path in spec_paths(host, directory, registry.findings):
                 version = (path, host.look(path))
                 self._cache[version] = previous.get(version) or _read(host, path)
                 registry.files.append(SpecFile(path, priority, self._cache[version]))
@@ -121,7 +127,7 @@ def _read(host: HostFiles, path: str) -> ParsedSpec:
         return ParsedSpec(Spec(), f"it cannot be read: {error.strerror}", denied)
 
 
-def _spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Iterator[str]:
+def spec_paths(host: HostFiles, directory: str, findings: list[Finding]) -> Iterator[str]:
     """Yield the files that a runtime reads in a directory, and add findings for what it skips."""
 
     def ignored(path: str, why: str, fix: str) -> None:

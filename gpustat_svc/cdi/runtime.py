@@ -18,11 +18,15 @@ MAX_DRIVERS = 1024
 # This NVIDIA hook stops a runsc container from starting: https://github.com/google/gvisor/issues/13283
 FAILING_HOOK = "disable-device-node-modification"
 # Each constant is the date of the first runsc release that behaves as its name says.
+HAS_NVPROXY_SINCE = 20230501  # The feature is from May 2023, so no earlier release has it.
 TAKES_CDI_HOOK_AS_REQUEST_SINCE = 20260406
 RUNS_CREATE_CONTAINER_HOOKS_SINCE = 20260520
 SKIPS_FAILING_HOOK_SINCE = 20260601
 
-_RELEASE = re.compile(r"(?:runsc version )?(?:release-)?(20[0-9]{6})(?:\.[0-9]+)?(?:-\S+)?")
+# This is the output of `runsc --version`, or a part of it. Debian puts 0.0~ before the date.
+_RELEASE = re.compile(
+    r"(?:runsc version )?(?:release-|0\.0~)?(20[0-9]{6})(?:\.[0-9]+)?(?:[-+~]\S+)?(?:\s+spec: .*)?"
+)
 _DRIVER = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}")
 
 
@@ -37,6 +41,10 @@ class ContainerRuntime:
 
     def is_at_least(self, release: int) -> bool:
         return self.release is None or self.release >= release
+
+    @property
+    def has_nvproxy(self) -> bool:
+        return self.gvisor and self.is_at_least(HAS_NVPROXY_SINCE)
 
     def why_skipped(self, hook: SpecHook) -> str | None:
         """Return why the runtime does not run a hook, or None if it does."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from gpustat_svc.cdi import checks, nvidia, validation
-from gpustat_svc.cdi.advice import GENERATE_COMMAND
+from gpustat_svc.cdi import checks, engines, nvidia, validation
+from gpustat_svc.cdi.advice import generate_command
 from gpustat_svc.cdi.checks import own_container, specs
 from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.host_paths import HostPaths, kernel_module_version
@@ -25,12 +25,16 @@ from gpustat_svc.v1.finding_pb2 import Finding
 class CdiState:
     """The specs, the visible CDI devices, and what the host has at the paths that they name.
 
-    Only the constructor reads files. `own_files` are the files of this process's container, and
-    are given only if NVML failed to load there.
+    Only the constructor reads files. `own_libraries` are NVML's files in this process's own root,
+    and are given only if it has a GPU but NVML failed to load.
     """
 
     def __init__(
-        self, registry: Registry, inventory: Inventory, host: HostFiles, own_files: HostFiles | None
+        self,
+        registry: Registry,
+        inventory: Inventory,
+        host: HostFiles,
+        own_libraries: list[str] | None,
     ) -> None:
         self.registry = registry
         self.inventory = inventory
@@ -40,7 +44,17 @@ class CdiState:
             name: [device.uuid for device in devices_behind(definition, inventory)]
             for name, definition in self.devices.items()
         }
-        self._own_libraries = own_container.find_libraries(own_files) if own_files else None
+        self._own_libraries = own_libraries
+        # Directories that the user gave are not the host's, so its engines' settings say nothing.
+        is_hosts = registry.source is host
+        settings = list(engines.read_settings(host)) if is_hosts and registry.devices else []
+        self.engine_findings = {
+            file.path: list(engines.check_file(file, registry.source, settings))
+            for file in registry.files
+            if not file.parsed.error
+        }
+        if not is_hosts:
+            registry.findings += engines.check_default_dirs(registry, host)
         # Each spec's path maps to the container that each of its devices would make.
         self._containers: dict[str, list[Edits]] = defaultdict(list)
         for definition in registry.devices.values():
@@ -105,19 +119,19 @@ class CdiState:
         yield from specs.check_conflicts(self.registry, self.inventory)
         for file in self.registry.files:
             yield from specs.check_file(file, self.registry)
+            yield from self.engine_findings.get(file.path, ())
             if union := self._unions.get(path := file.path):
-                context = CheckContext(path, union, runtime, self.host_paths, self.driver_version)
+                context = CheckContext(
+                    path, union, runtime, self.host_paths, self.driver_version, file.regenerate
+                )
                 for container in dict.fromkeys(self._containers[path]):
                     yield from checks.check_container(replace(context, container=container))
                 yield from checks.check_entries(context)
                 yield from self.check_device_set(file)
         if not (self.registry.files or self.registry.findings):
             places = " or ".join(self.registry.directories)
-            fix = f"NVIDIA's own runtime needs none. For other runtimes, run {GENERATE_COMMAND}."
+            fix = f"NVIDIA's own runtime needs none. For other runtimes, run {generate_command()}."
             yield note(Code.NO_SPECS, places, f"There is no CDI spec in {places}.", fix)
-        if not self.inventory.readable and any(map(nvidia.has_gpu, self._unions.values())):
-            message = "Not every GPU can be read, so the specs were not compared with the GPUs."
-            yield note(Code.NOT_CHECKED, "GPUs", message, "Run `gpustat-svc show` to see why.")
 
     def _checked_edits(self, definition: Definition) -> Edits:
         """Return a device's edits, without the nodes of particular GPUs if the device is hidden.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from gpustat_svc.common.files import read_file
+from gpustat_svc.common.proc import in_gvisor
 
 MAX_SYMLINKS = 40
 _ABSENT_ERRNOS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -48,7 +49,8 @@ def in_container(environment: Mapping[str, str]) -> bool:
     """Return whether this process runs in a container, going by the marks that engines leave."""
     files = ("/.dockerenv", "/run/.containerenv")
     variables = ("KUBERNETES_SERVICE_HOST", "container", "APPTAINER_CONTAINER")
-    return any(map(os.path.lexists, files)) or any(name in environment for name in variables)
+    has_mark = any(map(os.path.lexists, files)) or any(name in environment for name in variables)
+    return has_mark or in_gvisor()
 
 
 class HostFiles:

@@ -10,6 +10,7 @@ from gpustat_svc.v1.finding_pb2 import Finding
 def check_container(context: CheckContext) -> Iterator[Finding]:
     """Run the checks that need the whole contents of exactly one container."""
     yield from library.check_loadable(context)
+    yield from library.check_companions(context)
     yield from paths.check_uvm(context)
 
 

@@ -17,6 +17,7 @@ class CheckContext:
     runtime: ContainerRuntime
     host_paths: HostPaths
     driver_version: str  # It is empty if unknown.
+    regenerate: str  # This sentence says how to have the container's spec written anew.
     # This is the fix to suggest for host paths that could not be seen.
     unseen_fix: str = MOUNT_HOST_ROOT
     # An OCI config gives these nodes by their numbers, so their paths on the host are unknown.

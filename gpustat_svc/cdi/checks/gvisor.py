@@ -4,6 +4,7 @@ Its limits are described in https://github.com/google/gvisor/blob/master/g3doc/u
 """
 
 import re
+import stat
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
@@ -11,19 +12,28 @@ from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.cdi.runtime import FAILING_HOOK, SKIPS_FAILING_HOOK_SINCE, parse_driver_version
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
+from gpustat_svc.hostfs.host import FileStat
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 # nvproxy proxies neither kind of node. A GPU works without the first kind, but not the second.
 _OPTIONAL_NODES = ("/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", "/dev/dri/", "/dev/nvidia-caps/")
 _ESSENTIAL_NODES = (nvidia.WSL_NODE, *nvidia.TEGRA_PREFIXES)
+_NVIDIA_SOCKETS = ("/nvidia-persistenced/socket", "/nvidia-fabricmanager/socket")
 _MIG_REQUEST = re.compile(r"MIG-|[0-9]:[0-9]")
 
 
 def check(context: CheckContext) -> Iterator[Finding]:
     yield from _check_hooks(context)
+    yield from _check_sockets(context)
     request = context.runtime.legacy_visible_devices(context.container)
     if request or nvidia.has_gpu(context.container):
+        if not context.runtime.has_nvproxy:
+            release = f"{context.runtime.release}.0"
+            message = f"runsc {release} has no nvproxy, so no container can use a GPU under it."
+            fix = f"Upgrade to runsc {SKIPS_FAILING_HOOK_SINCE}.0 or later."
+            yield error(Code.GVISOR_NO_NVPROXY, "runtime.release", message, fix)
+            return
         yield from _check_nodes(context, request or "")
         yield from _check_driver(context)
 
@@ -48,6 +58,20 @@ def _check_hooks(context: CheckContext) -> Iterator[Finding]:
         message = "Which hooks runsc runs depends on its release. The latest was assumed."
         fix = "Give the date that `runsc --version` prints."
         yield note(Code.NOT_CHECKED, "runtime.release", message, fix)
+
+
+def _check_sockets(context: CheckContext) -> Iterator[Finding]:
+    """Warn of a mounted socket. See https://github.com/google/gvisor/issues/14214"""
+    for mount in context.container.mounts:
+        found = context.host_paths.source(mount.host_path)
+        is_socket = isinstance(found, FileStat) and stat.S_ISSOCK(found.mode)
+        if is_socket or mount.host_path.endswith(_NVIDIA_SOCKETS):
+            message = (
+                f"The socket {mount.container_path} is mounted in {context.subject}. runsc fails "
+                "to start if that path is already a socket, as when the host's /run is mounted too."
+            )
+            fix = "Remove that mount for gVisor's containers, which cannot use it by default."
+            yield warning(Code.GVISOR_SOCKET_MOUNT, mount.container_path, message, fix)
 
 
 def _check_nodes(context: CheckContext, request: str) -> Iterator[Finding]:

@@ -5,12 +5,13 @@ searches its directory. NVIDIA's specs leave the last two to createContainer hoo
 releases of runsc skip: https://github.com/google/gvisor/pull/13034
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from posixpath import basename, dirname, join, normpath
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.checks.context import CheckContext
+from gpustat_svc.cdi.companions import EVERY_PROGRAM, omitted_companions
 from gpustat_svc.cdi.host_paths import ld_library_path, library_dir_mounts
 from gpustat_svc.cdi.nvidia import NVML, SONAME
 from gpustat_svc.cdi.runtime import (
@@ -21,14 +22,17 @@ from gpustat_svc.cdi.runtime import (
 from gpustat_svc.cdi.spec import SpecHook
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note, warning
-from gpustat_svc.hostfs.host import PathStatus
+from gpustat_svc.hostfs.host import FileStat, PathStatus
 from gpustat_svc.text import short_list
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _SYSTEM_DIRS = ("/lib/x86_64-linux-gnu", "/lib/aarch64-linux-gnu", "/lib64", "/lib")
+# Red Hat's loader searches these, but most images are built on Debian or Ubuntu.
+_RED_HAT_DIRS = frozenset(("/usr/lib64", "/lib64"))
 _CUDA_IMAGE_DIRS = ("/usr/local/nvidia/lib64", "/usr/local/nvidia/lib")
 # The loader of some common image searches each of these by default.
 LOADER_DIRS = (*(f"/usr{path}" for path in _SYSTEM_DIRS), *_SYSTEM_DIRS, *_CUDA_IMAGE_DIRS)
+_ADD_TO_PATH = "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder."
 
 
 def check_loadable(context: CheckContext) -> Iterator[Finding]:
@@ -41,7 +45,21 @@ def check_loadable(context: CheckContext) -> Iterator[Finding]:
         if not files:
             yield _explain_not_mounted(context)
         elif not _can_load(context, files, running):
-            yield _explain_not_loadable(context, files)
+            yield _explain_not_loadable(context, files, running)
+
+
+def check_companions(context: CheckContext) -> Iterator[Finding]:
+    """Yield a finding for each use of the GPU whose libraries the host has but does not share."""
+    left_out = defaultdict(list)
+    for companion in omitted_companions(context.container):
+        found = (p for p in companion.paths if isinstance(context.host_paths.source(p), FileStat))
+        if path := next(found, None):
+            left_out[companion.needed_by].append(path)
+    for use, paths in left_out.items():
+        message = f"{use} needs the host's {short_list(paths)}, which {context.subject} leaves out."
+        fix = f"Upgrade the NVIDIA Container Toolkit. {context.regenerate} Or add the mounts."
+        make = error if use == EVERY_PROGRAM else warning
+        yield make(Code.LIBRARY_NOT_MOUNTED, paths[0], message, fix)
 
 
 def check_version(context: CheckContext) -> Iterator[Finding]:
@@ -61,7 +79,7 @@ def check_version(context: CheckContext) -> Iterator[Finding]:
             f"The libraries in {context.subject} belong to driver {short_list(stale)}, but the "
             f"running driver is {context.driver_version}."
         )
-        fix = f"{REGENERATE} Then recreate the containers that were made with the old one."
+        fix = f"{context.regenerate} Then recreate the containers that were made with the old one."
         yield error(Code.DRIVER_VERSION_STALE, context.subject, message, fix)
 
 
@@ -96,14 +114,22 @@ def _explain_not_mounted(context: CheckContext) -> Finding:
     if nvidia.is_tegra(context.container):
         fix = "This is normal on a Jetson before JetPack 6, which has no NVML."
         return note(Code.NVML_NOT_MOUNTED, context.subject, message, fix)
-    fix = f"Give the container a CDI device's mounts and hooks, not only its nodes. {REGENERATE}"
-    return error(Code.NVML_NOT_MOUNTED, context.subject, message, fix)
+    fix = "Give the container a CDI device's mounts and hooks, not only its nodes."
+    return error(Code.NVML_NOT_MOUNTED, context.subject, message, f"{fix} {context.regenerate}")
 
 
-def _explain_not_loadable(context: CheckContext, files: list[str]) -> Finding:
+def _explain_not_loadable(
+    context: CheckContext, files: list[str], running: Sequence[SpecHook]
+) -> Finding:
     """Return why NVML does not load, though it is mounted at `files`."""
     subject, hooks = context.subject, context.container.hooks
     mount_again = f"mount the library a second time as {_soname_path(files[0])}"
+    if directories := sorted(_RED_HAT_DIRS.intersection(_soname_dirs(files, running))):
+        message = (
+            f"In {subject}, {SONAME} is only in {directories[0]}, which the loader of a Debian or "
+            "Ubuntu image does not search."
+        )
+        return warning(Code.NVML_NOT_ON_PATH, subject, message, _ADD_TO_PATH)
     if _can_load(context, files, hooks):
         runsc = f"runsc {RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0 or later"
         runsc += f" (best, {SKIPS_FAILING_HOOK_SINCE}.0)"
@@ -122,8 +148,7 @@ def _explain_not_loadable(context: CheckContext, files: list[str]) -> Finding:
         return error(Code.NVML_SONAME_NEEDS_HOOK, subject, message, fix)
     if directories := _soname_dirs(files, hooks):
         message = f"In {subject}, {SONAME} is in {short_list(directories)}, off the loader's path."
-        fix = "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder."
-        return warning(Code.NVML_NOT_ON_PATH, subject, message, fix)
+        return warning(Code.NVML_NOT_ON_PATH, subject, message, _ADD_TO_PATH)
     message = f"In {subject}, programs ask for {SONAME}, but nothing gives {files[0]} that name."
     fix = f"Keep the spec's update-ldcache and create-symlinks hooks, or {mount_again}."
     return error(Code.NVML_SONAME_MISSING, subject, message, fix)
@@ -131,7 +156,8 @@ def _explain_not_loadable(context: CheckContext, files: list[str]) -> Finding:
 
 def _can_load(context: CheckContext, files: list[str], hooks: Sequence[SpecHook]) -> bool:
     """Return whether the loader finds NVML once these hooks have run."""
-    searched = {*LOADER_DIRS, *_ldconfig_dirs(hooks), *ld_library_path(context.container)}
+    searched = set(LOADER_DIRS) - _RED_HAT_DIRS
+    searched.update(ld_library_path(context.container), *map(_ldconfig_folders, hooks))
     return not searched.isdisjoint(_soname_dirs(files, hooks))
 
 
@@ -140,20 +166,21 @@ def _soname_dirs(files: list[str], hooks: Sequence[SpecHook]) -> list[str]:
     # The create-symlinks hook takes each link as TARGET::LINK.
     links = [link.rpartition("::")[2] for h in hooks for link in nvidia.flag_values(h, "--link")]
     # ldconfig links every library in its directories under the library's soname.
-    ldconfig_dirs = _ldconfig_dirs(hooks)
+    ldconfig_dirs = set(LOADER_DIRS if any(map(_runs_ldconfig, hooks)) else ())
+    ldconfig_dirs.update(*map(_ldconfig_folders, hooks))
     links += [_soname_path(file) for file in files if dirname(file) in ldconfig_dirs]
     return [dirname(path) for path in (*files, *links) if basename(path) == SONAME]
 
 
-def _ldconfig_dirs(hooks: Sequence[SpecHook]) -> set[str]:
-    """Return the directories on which these hooks run ldconfig."""
-    found: set[str] = set()
-    for hook in hooks:
-        if nvidia.action(hook) == "update-ldcache":
-            found.update(LOADER_DIRS, nvidia.ldcache_folders(hook))
-        elif nvidia.program(hook).startswith("ldconfig"):
-            found.update(LOADER_DIRS, map(normpath, hook.args[1:]))
-    return found
+def _runs_ldconfig(hook: SpecHook) -> bool:
+    return nvidia.action(hook) == "update-ldcache" or nvidia.program(hook).startswith("ldconfig")
+
+
+def _ldconfig_folders(hook: SpecHook) -> list[str]:
+    """Return the directories that a hook gives to ldconfig, beyond the image's own."""
+    if nvidia.program(hook).startswith("ldconfig"):
+        return list(map(normpath, hook.args[1:]))
+    return nvidia.ldcache_folders(hook) if _runs_ldconfig(hook) else []
 
 
 def _soname_path(file: str) -> str:

@@ -37,8 +37,8 @@ def check(libraries: list[str], runtime: ContainerRuntime) -> Iterator[Finding]:
         code = Code.NVML_SONAME_NEEDS_HOOK if why else Code.NVML_SONAME_MISSING
         why = why or f"runsc before {RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0 skips it"
         message = (
-            f"This container has {libraries[0]}, but not under the name {SONAME}. A "
+            f"{libraries[0]} is here, but not under the name {SONAME}. In a container, a "
             f"createContainer hook should have linked it; {why}."
         )
-        fix = "Run ldconfig in the container for now, and move to a runtime that runs the hook."
+        fix = "Run ldconfig here. For containers, move to a runtime that runs the hook."
         yield error(code, libraries[0], message, fix)

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Iterator
 
 from gpustat_svc.cdi import nvidia
-from gpustat_svc.cdi.advice import GENERATE_COMMAND, REGENERATE
 from gpustat_svc.cdi.checks.context import CheckContext
 from gpustat_svc.errors import Code
 from gpustat_svc.findings import error, note
@@ -20,7 +19,7 @@ def check_mounts(context: CheckContext) -> Iterator[Finding]:
     if missing := [path for path, found in sources.items() if found is PathStatus.ABSENT]:
         missing.sort(key=lambda path: nvidia.NVML not in path)  # The message names NVML first.
         message = f"The host has no {short_list(missing)}, which {context.subject} mounts."
-        fix = f"Put it back, or start the driver's container. Otherwise, run {GENERATE_COMMAND}."
+        fix = f"Put it back, or start the driver's container. {_otherwise(context)}"
         yield error(Code.MOUNT_SOURCE_MISSING, missing[0], message, fix)
     for path, found in sources.items():
         is_nvml = posixpath.basename(path).startswith(nvidia.NVML)
@@ -31,10 +30,14 @@ def check_mounts(context: CheckContext) -> Iterator[Finding]:
 
 
 def check_hooks(context: CheckContext) -> Iterator[Finding]:
-    running = (hook for hook in context.container.hooks if not context.runtime.why_skipped(hook))
-    if missing := [h.path for h in running if h.path in context.host_paths.absent_programs]:
+    running = [hook for hook in context.container.hooks if not context.runtime.why_skipped(hook)]
+    if in_image := [hook.path for hook in running if hook.hook_name == "startContainer"]:
+        message = f"Whether the image has {short_list(in_image)}, which is a hook, is unknown."
+        yield note(Code.NOT_CHECKED, in_image[0], message, "Make sure that the image has it.")
+    programs = {hook.path: context.host_paths.program(hook.path) for hook in running}
+    if missing := [path for path, found in programs.items() if found is PathStatus.ABSENT]:
         message = f"The host has no {short_list(missing)}, which {context.subject} runs as a hook."
-        fix = f"Install it, or if it has moved, run {GENERATE_COMMAND}."
+        fix = f"Install it. {_otherwise(context)}"
         yield error(Code.HOOK_MISSING, missing[0], message, fix)
 
 
@@ -56,11 +59,11 @@ def check_nodes(context: CheckContext) -> Iterator[Finding]:
                 f"{node.source} is {node.major}:{node.minor} in {context.subject}, but "
                 f"{found.major}:{found.minor} on the host, so the container gets another device."
             )
-            fix = f"The numbers can change at each boot, so keep specs out of /etc. {REGENERATE}"
+            fix = f"{context.regenerate} The numbers can change at each boot, so do that at boot."
             yield error(Code.DEVICE_NUMBER_STALE, node.source, message, fix)
     if missing:
         message = f"The host has no {short_list(missing)}, which {context.subject} needs."
-        fix = f"{_MAKE_NODES} Otherwise, run {GENERATE_COMMAND}."
+        fix = f"{_MAKE_NODES} {_otherwise(context)}"
         yield error(Code.DEVICE_NODE_MISSING, missing[0], message, fix)
     if wrong_type:
         message = (
@@ -76,6 +79,9 @@ def check_unseen(context: CheckContext) -> Iterator[Finding]:
     host, sources = context.host_paths, context.container.bind_sources
     unseen = [n.source for n in context.host_nodes if host.node(n.source) is PathStatus.UNSEEN]
     unseen += [path for path in sources if host.source(path) is PathStatus.UNSEEN]
+    hooks = (h for h in context.container.hooks if not context.runtime.why_skipped(h))
+    programs = (hook.path for hook in hooks if hook.hook_name != "startContainer")
+    unseen += [path for path in programs if host.program(path) is PathStatus.UNSEEN]
     if unseen:
         message = f"The host's {short_list(unseen)} could not be seen to check {context.subject}."
         yield note(Code.NOT_CHECKED, context.subject, message, context.unseen_fix)
@@ -90,5 +96,9 @@ def check_uvm(context: CheckContext) -> Iterator[Finding]:
     needs_no_uvm = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL_NODE)
     if not (mounts_dev or needs_no_uvm or context.runtime.legacy_visible_devices(container)):
         message = f"There is no {uvm} in {context.subject}, so NVML can work, but CUDA cannot."
-        fix = f"Load its module with `nvidia-modprobe -u -c 0`. {REGENERATE}"
+        fix = f"Load its module with `nvidia-modprobe -u -c 0`. {context.regenerate}"
         yield error(Code.UVM_NOT_IN_SPEC, context.subject, message, fix)
+
+
+def _otherwise(context: CheckContext) -> str:
+    return f"Otherwise, {context.regenerate[0].lower()}{context.regenerate[1:]}"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from gpustat_svc.cdi import nvidia, validation
-from gpustat_svc.cdi.advice import REGENERATE
 from gpustat_svc.cdi.mapping import UUID, Inventory, devices_behind, is_visible
 from gpustat_svc.cdi.registry import Definition, Registry, SpecFile
 from gpustat_svc.errors import Code
@@ -57,18 +56,24 @@ def check_device_set(
 ) -> Iterator[Finding]:
     """Yield a finding if a file does not match the GPUs. `visible` are the devices it resolves."""
     if not inventory.readable:
+        if any(map(nvidia.has_gpu, file.parsed.spec.all_edits)):
+            message = "Not every GPU can be read, so the specs were not compared with the GPUs."
+            yield note(Code.NOT_CHECKED, "GPUs", message, "Run `gpustat-svc show` to see why.")
         return
+    if inventory.limited_by_runtime and any(not inventory.find(d.device.name) for d in visible):
+        message = "This container has only some GPUs, so the specs of others were not checked."
+        yield note(Code.NOT_CHECKED, "GPUs", message, "Run this on the host.")
     if stale := list(_stale_uuids(visible, inventory)):
         message = f"{file.path} names GPUs that are gone or have moved: {short_list(stale)}."
-        yield error(Code.DEVICE_SET_STALE, file.path, message, REGENERATE)
+        yield error(Code.DEVICE_SET_STALE, file.path, message, file.regenerate)
     elif names := [d.name for d in visible if _has_no_gpu(d, inventory)]:
         message = f"In {file.path}, no existing GPU or MIG device is behind {short_list(names)}."
-        yield warning(Code.DEVICE_SET_STALE, file.path, message, REGENERATE)
+        yield warning(Code.DEVICE_SET_STALE, file.path, message, file.regenerate)
     elif uuids := _unlisted_uuids(file, inventory):
         message = f"{file.path} has no device for {short_list(uuids)}."
         # The toolkit's refresh service does not notice MIG changes:
         # https://github.com/NVIDIA/nvidia-container-toolkit/issues/1828
-        fix = f"Nothing refreshes a spec when MIG changes. {REGENERATE}"
+        fix = f"Nothing refreshes a spec when MIG changes. {file.regenerate}"
         yield warning(Code.DEVICE_SET_STALE, file.path, message, fix)
 
 
