@@ -21,6 +21,7 @@ from gpustat_svc.node.event_query import event_query
 from gpustat_svc.node.inventory import take_inventory
 from gpustat_svc.node.pipeline import Pipeline
 from gpustat_svc.node.settings import NodeSettings
+from gpustat_svc.sharing.attribution.names import check_identified
 from gpustat_svc.sources import schedule
 from gpustat_svc.telemetry.publication import Publication, View
 from gpustat_svc.telemetry.query import Query, needed_fields, parse_query
@@ -152,6 +153,7 @@ class Node:
             time_slicing=tenants.replicas.report(),
             health=self.pipeline.health.report(publication),
         )
+        config.time_slicing.findings.extend(check_identified(publication.gpus))
         server = config.server
         server.boot_id = tenants.attributor.boot_id
         server.version = gpustat_svc.__version__

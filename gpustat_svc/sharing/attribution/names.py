@@ -3,15 +3,35 @@
 import functools
 import os
 import pwd
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpustat_svc.common import proc
+from gpustat_svc.errors import Code
+from gpustat_svc.findings import warning
 from gpustat_svc.sharing.attribution.pid_cache import PidCache
 from gpustat_svc.text import valid_unicode
 from gpustat_svc.threads import JobThread
 from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.v1.finding_pb2 import Finding
+
+
+def check_identified(gpus: Sequence[pb.Gpu]) -> Iterator[Finding]:
+    """Yield a finding if this process's PID namespace keeps every GPU process from being named."""
+    reasons = {m.reason for gpu in gpus for m in gpu.missing if m.field == "processes.name"}
+    any_named = any(process.name for gpu in gpus for process in gpu.processes)
+    is_nested = proc.pid_namespace() != proc.HOST_PID_NAMESPACE
+    if is_nested and not any_named and reasons - {pb.MISSING_REASON_TIMED_OUT}:
+        message = (
+            "No GPU process has a name, user or pod, because the server is not in the kernel's "
+            "first PID namespace, and so cannot tell which process a PID from the driver means."
+        )
+        fix = (
+            "Run it with the host's PIDs (--pid=host, or hostPID). If the node is itself a "
+            "container, as under kind, mount the real host's / and name it with --host-root."
+        )
+        yield warning(Code.PROCESSES_UNIDENTIFIED, "PID namespace", message, fix)
 
 
 class _Names(NamedTuple):

@@ -19,6 +19,8 @@ _HELM_PATHS = (
     ("config.map", "config.default", "migStrategy"),
     ("devicePlugin.config.data", "devicePlugin.config.default", "mig.strategy"),
 )
+# Argo CD, k3s and Flux's ConfigMaps hold Helm values as text under these keys.
+_TEXT_KEYS = ("values", "valuesContent", "values.yaml")
 
 
 class _NamedConfigs(NamedTuple):
@@ -34,6 +36,8 @@ def find_config(data: bytes, key: str) -> PluginConfig:
     """Return the config in a file. `key`, if not empty, chooses one by name. Raises InputError."""
     documents = list(load_objects(decode_document(data)))
     candidates = [found for document in documents if (found := _configs_in(document))]
+    if not any(_may_be_for_plugin(found, key) for found in candidates):
+        candidates = [found for d in documents for found in _wrapped_values(d)] or candidates
     if not candidates:
         raise InputError(_explain_no_config(documents))
     candidates = [found for found in candidates if _may_be_for_plugin(found, key)] or candidates
@@ -73,11 +77,33 @@ def _configs_in(document: YamlNode) -> _NamedConfigs | YamlNode | None:
         return None
     if kind := document.find("kind"):
         return _named_configs(document.find("data")) if kind.value == "ConfigMap" else None
+    is_bare = any(match_key(key, _BARE_CONFIG_KEYS) for key in document.value)
+    return _helm_values(document) or (document if is_bare else None)
+
+
+def _helm_values(node: YamlNode) -> _NamedConfigs | None:
     for paths in _HELM_PATHS:
-        configs, default, mig_strategy = (document.find(*path.split(".")) for path in paths)
+        configs, default, mig_strategy = (node.find(*path.split(".")) for path in paths)
         if configs:
             return _named_configs(configs, default, mig_strategy)
-    return document if any(match_key(key, _BARE_CONFIG_KEYS) for key in document.value) else None
+    return None
+
+
+def _wrapped_values(node: YamlNode, may_hold_text: bool = True) -> Iterator[_NamedConfigs]:
+    """Yield the Helm values at any depth, as in a HelmRelease, an Application or a parent chart."""
+    if isinstance(node.value, list):
+        for item in node.value:
+            yield from _wrapped_values(item, may_hold_text)
+    elif isinstance(node.value, dict):
+        if found := _helm_values(node):
+            yield found
+            return
+        for key, child in node.value.items():
+            if may_hold_text and key in _TEXT_KEYS and isinstance(child.value, str):
+                for document in load_all("\n" * child.line + child.value):
+                    yield from _wrapped_values(document, may_hold_text=False)
+            else:
+                yield from _wrapped_values(child, may_hold_text)
 
 
 def _named_configs(configs: YamlNode | None, *settings: YamlNode | None) -> _NamedConfigs | None:
@@ -103,7 +129,11 @@ def _may_be_for_plugin(found: _NamedConfigs | YamlNode, key: str) -> bool:
     """Return False for what looks like another program's ConfigMap in a file of manifests."""
     if isinstance(found, YamlNode):
         return True
-    texts = (node.value for node in found.configs.values() if isinstance(node.value, str))
+    texts = (
+        node.value
+        for name, node in found.configs.items()
+        if isinstance(node.value, str) and name not in _TEXT_KEYS
+    )
     return key in found.configs if key else any("sharing" in t or "migStrategy" in t for t in texts)
 
 

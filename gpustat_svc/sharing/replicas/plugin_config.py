@@ -5,7 +5,7 @@ The rules are those of https://github.com/NVIDIA/k8s-device-plugin/tree/v0.20.0/
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from gpustat_svc.errors import InputError
@@ -31,6 +31,14 @@ GKE_KEY = "GPUSharingConfig"
 _TOP_KEYS = ("version", "flags", "sharing", "resources", "imex")
 # If a config has both blocks, the plugin uses the one that is later here.
 _STRATEGIES = {"timeSlicing": SHARING_STRATEGY_TIME_SLICING, "mps": SHARING_STRATEGY_MPS}
+# This says where each setting about sharing belongs.
+_PLACES = {
+    **dict.fromkeys(("renameByDefault", "failRequestsGreaterThanOne"), "sharing.timeSlicing"),
+    **dict.fromkeys(("resources", "replicas"), "sharing.timeSlicing"),
+    **dict.fromkeys(_STRATEGIES, "sharing"),
+    "sharing": "the top level",
+    "migStrategy": "flags",
+}
 _RESOURCE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?")
 _DEVICE = re.compile(r"[0-9]+(:[0-9]+)?|(GPU|MIG|MIG-GPU)-[-0-9a-fA-F]{32,36}(/[0-9]+/[0-9]+)?")
 _MAX_NAME_LENGTH = 63
@@ -65,6 +73,7 @@ def parse(document: YamlNode) -> PluginConfig:
             config.mig_strategy = parse_mig_strategy(node)
         elif difflib.get_close_matches(key[:40].lower(), ["migstrategy"], cutoff=0.85):
             ignored.append(f"line {node.line}: {quoted(key)} is not migStrategy")
+    ignored += _misplaced_flags(top["flags"]) if "flags" in top else ()
     blocks = _known_fields(top.get("sharing", YamlNode({}, 1)), "sharing", _STRATEGIES, ignored)
     for key, strategy in _STRATEGIES.items():
         if key in blocks:
@@ -78,6 +87,19 @@ def parse_mig_strategy(node: YamlNode) -> str:
     if node.value not in MIG_STRATEGIES:
         raise node.type_error("migStrategy", "none, single or mixed")
     return str(node.value)
+
+
+def _misplaced_flags(flags: YamlNode, path: str = "flags") -> Iterator[str]:
+    """Yield a description of each setting about sharing that stands under `flags` in vain.
+
+    See https://github.com/NVIDIA/k8s-device-plugin/issues/1433
+    """
+    for key, node in flags.value.items() if isinstance(flags.value, dict) else ():
+        name = match_key(key, _PLACES)
+        if name and (place := _PLACES[name]) != path:
+            yield f"line {node.line}: `{name}` has no effect under {path}; move it to {place}"
+        elif section := match_key(key, ["plugin", "gfd"]):
+            yield from _misplaced_flags(node, f"{path}.{section}")
 
 
 def _parse_block(block: YamlNode, key: str, ignored: list[str]) -> dict[str, AdvertisedResource]:
