@@ -45,7 +45,7 @@ def _state_homes():
 def environment(**changes):
     """Return this process's environment, without the variables that affect the product."""
     prefixes = ("GPUSTAT_", "CUDA_", "NVIDIA_", "GRPC_", "FORCE_COLOR", "NO_COLOR", "COLUMNS")
-    prefixes += ("NODE_NAME", "KUBE", "HELM_", "STATE_DIRECTORY", "SUDO_USER")
+    prefixes += ("NODE_NAME", "KUBE", "HELM_", "STATE_DIRECTORY", "SUDO_USER", "NOTIFY_SOCKET")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     # No command may find the state of the person who runs the tests, or that of another test.
     return kept | {"XDG_STATE_HOME": tempfile.mkdtemp(dir=_state_homes().name)} | changes

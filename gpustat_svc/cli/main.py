@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Iterable
 from typing import NoReturn
@@ -47,6 +48,9 @@ def make_group(names: Iterable[str] = COMMANDS) -> click.Group:
 def main() -> None:
     """Run the command in `sys.argv`, and exit with its status."""
     _fill_standard_descriptors()
+    # The kernel gives a container's first process only those signals that it has a handler for.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     # Loading only the chosen command keeps the server small.
     group = make_group([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
     try:

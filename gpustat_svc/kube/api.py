@@ -116,6 +116,10 @@ class KubeApi:
 async def connect(kubeconfig: Path | None) -> AsyncIterator[KubeApi]:
     """Yield a client that uses a kubeconfig, or the pod's service account. Raises StartError."""
     settings = client.Configuration()
+    # Since Python 3.13, strict checks refuse the CA of many older clusters, which kubectl accepts.
+    # The chain and the name are still verified.
+    # See https://github.com/tomplus/kubernetes_asyncio/issues/349
+    settings.disable_strict_ssl_verification = True
     await credentials.load(settings, kubeconfig)
     try:
         connection = client.ApiClient(settings)

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 import gpustat_svc
 from gpustat_svc.common.address import Address, TcpAddress
 from gpustat_svc.node.node import Node
-from gpustat_svc.server import descriptors
+from gpustat_svc.server import descriptors, systemd
 from gpustat_svc.server.handlers import SERVICE, GpuStatsService
 from gpustat_svc.server.listeners import HttpListener, ListenAddresses, Listeners
 from gpustat_svc.server.security import ListenerSecurity
@@ -89,6 +89,7 @@ async def serve(
                     log.info("Read-only calls are served on %s.", _describe(read_only, security))
                 version = gpustat_svc.__version__
                 log.info("gpustat-svc %s is listening on %s.", version, _describe(bound, security))
+                systemd.notify_ready()
                 task_status.started(bound)
                 log.info("Stopping on %s.", (await anext(signals)).name)
             finally:
