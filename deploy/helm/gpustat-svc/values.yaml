@@ -2,6 +2,8 @@ image:
   # No image is published. Build deploy/Dockerfile, and push it where your nodes can pull it.
   repository: gpustat-svc
   tag: "" # If empty, the chart's appVersion is used.
+  digest: "" # Such as sha256:4f5b..., which then decides instead of the tag.
+  pullPolicy: "" # If empty, Kubernetes chooses.
   pullSecrets: []
 
 agent:
@@ -9,6 +11,10 @@ agent:
   # NVIDIA's runtime gives the agent the GPUs and libnvidia-ml.so.1 without taking a replica.
   runtimeClassName: nvidia
   nodeSelector: {} # If empty, the GPU Operator's label nvidia.com/gpu.present=true is used.
+  # Also select nvidia.com/gpu.deploy.client=true. GPU Operator 26.7 and later sets that label, and
+  # removes the agent from a node while it upgrades the driver. With an older one, no agent would run.
+  gpuOperatorClient: false
+  affinity: {}
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   priorityClassName: ""
@@ -16,8 +22,12 @@ agent:
     requests: { cpu: 20m, memory: 96Mi }
     limits: { memory: 512Mi }
   extraArgs: []
+  env: [] # More variables, as in a container's spec.
+  podLabels: {}
+  podAnnotations: {}
+  updateStrategy: {} # If empty, one node is updated at a time.
 
-  # The next three features need host access. With all three off, the agent runs as `nobody`.
+  # The next four features need host access. With all of them off, the agent runs as `nobody`.
   # Report which pod holds which replica. This mounts the kubelet's PodResources socket, which
   # needs UID 0.
   placements: true
@@ -27,6 +37,9 @@ agent:
   tenants: true
   # Check the CDI specs. This mounts the host's / read-only, to see the files that they name.
   cdi: false
+  # Also read XIDs from the kernel log. This makes the container privileged, because no lesser right
+  # lets it open /dev/kmsg.
+  kernelLog: false
 
   # The directory on each node that keeps faults, cordons and events. If it is empty, an agent with
   # host access uses /var/lib/gpustat-svc. One without uses an emptyDir, which goes with its pod. If
@@ -50,9 +63,24 @@ tls:
 metrics:
   enabled: false
   port: 9400
+  plain: false # Serve them without TLS, to anyone who can reach the pod. gRPC keeps mutual TLS.
   # Create a PodMonitor, and a PrometheusRule from alerts.yaml, for the Prometheus Operator.
   operator: false
   labels: {} # The labels by which your Prometheus selects those two objects.
+  interval: "" # The PodMonitor's scrape interval, such as 15s. If empty, it is Prometheus's own.
+  relabelings: []
+  metricRelabelings: []
+  # Put the Grafana dashboard in a ConfigMap, with the labels that Grafana's sidecar looks for.
+  dashboard:
+    enabled: false
+    labels: { grafana_dashboard: "1" }
+
+# Admit only this release's pods to the agents' gRPC port. Some network plugins replace the source
+# address of a connection to a host port, so you may have to add your nodes' addresses to grpcFrom.
+networkPolicy:
+  enabled: false
+  grpcFrom: [] # More peers, as in an ingress rule's `from`.
+  metricsFrom: [] # If empty, any peer may reach the metrics port.
 
 # A second kube-scheduler, with the extender beside it. Pods choose it by schedulerName.
 scheduler:
@@ -61,7 +89,10 @@ scheduler:
   image: "" # The kube-scheduler image, at your cluster's version.
   defaultGpuMemory: "" # Such as 4Gi. If empty, shared nodes reject pods with no gpu-memory.
   nodeSelector: {}
+  affinity: {}
   tolerations: []
+  podLabels: {}
+  podAnnotations: {}
   resources:
     requests: { cpu: 100m, memory: 128Mi }
   extender:

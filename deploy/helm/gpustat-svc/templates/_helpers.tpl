@@ -9,8 +9,20 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* The `image` and `imagePullPolicy` of a container. */}}
 {{- define "gpustat.image" -}}
-{{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $image := .Values.image }}
+{{- $name := printf "%s:%v" $image.repository ($image.tag | default .Chart.AppVersion) -}}
+image: {{ list $name $image.digest | compact | join "@" | quote }}
+{{- with $image.pullPolicy }}
+imagePullPolicy: {{ . }}
+{{- end }}
+{{- end }}
+
+{{/* A pod's labels: the user's, and those that select it. The list also has the component's values. */}}
+{{- define "gpustat.podLabels" -}}
+{{- $own := include "gpustat.labels" (initial .) | fromYaml -}}
+{{ merge $own ((last .).podLabels | default dict) | toJson }}
 {{- end }}
 
 {{- define "gpustat.agentSecret" -}}

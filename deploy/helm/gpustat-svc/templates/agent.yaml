@@ -1,6 +1,10 @@
 {{- $agent := .Values.agent }}
-{{- $root := or $agent.placements $agent.tenants $agent.cdi }}
+{{- $root := or $agent.placements $agent.tenants $agent.cdi $agent.kernelLog | default false }}
 {{- $stateDir := $agent.stateDir | default (ternary "/var/lib/gpustat-svc" "" $root) }}
+{{- $nodes := $agent.nodeSelector | default (dict "nvidia.com/gpu.present" "true") | deepCopy }}
+{{- if $agent.gpuOperatorClient }}
+{{- $_ := set $nodes "nvidia.com/gpu.deploy.client" "true" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -10,9 +14,15 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "gpustat.labels" (list . "agent") | nindent 6 }}
+  {{- with $agent.updateStrategy }}
+  updateStrategy: {{ toJson . }}
+  {{- end }}
   template:
     metadata:
-      labels: {{- include "gpustat.labels" (list . "agent") | nindent 8 }}
+      labels: {{ include "gpustat.podLabels" (list . "agent" $agent) }}
+      {{- with $agent.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       automountServiceAccountToken: false
       # A Service named gpustat would set GPUSTAT_* variables, which the agent reads as options.
@@ -25,7 +35,10 @@ spec:
       priorityClassName: {{ . }}
       {{- end }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ $agent.nodeSelector | default (dict "nvidia.com/gpu.present" "true") | toJson }}
+      nodeSelector: {{ toJson $nodes }}
+      {{- with $agent.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       tolerations: {{ toJson $agent.tolerations }}
       securityContext:
         runAsNonRoot: {{ not $root }}
@@ -35,7 +48,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: agent
-          image: {{ include "gpustat.image" . }}
+          {{- include "gpustat.image" . | nindent 10 }}
           args:
             - serve
             - --listen=0.0.0.0:{{ $agent.port }}
@@ -47,6 +60,12 @@ spec:
             - --log-format=json
             {{- if .Values.metrics.enabled }}
             - --http=0.0.0.0:{{ .Values.metrics.port }}
+            {{- if .Values.metrics.plain }}
+            - --http-plain
+            {{- end }}
+            {{- end }}
+            {{- if $agent.kernelLog }}
+            - --kernel-log=/dev/kmsg
             {{- end }}
             {{- if $agent.placements }}
             - --kubelet-socket=/run/pod-resources/kubelet.sock
@@ -71,16 +90,29 @@ spec:
             - { name: GPUSTAT_SERVER, value: "unix:/run/gpustat/gpustat.sock" }
             # This is a variable and not an option, so that `kubectl exec ... cordon` finds it too.
             - { name: STATE_DIRECTORY, value: /var/lib/gpustat-svc }
+            {{- range $agent.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - { name: grpc, containerPort: {{ $agent.port }}, hostPort: {{ $agent.port }} }
             {{- if .Values.metrics.enabled }}
             - { name: metrics, containerPort: {{ .Values.metrics.port }} }
             {{- end }}
           # The kubelet's gRPC probes cannot present a client certificate, so these use the socket.
-          # A restart cannot repair the driver, so liveness runs `config`, which needs no driver.
-          # Readiness runs `show`, which fails without one.
-          livenessProbe:
+          # `config` needs no driver, and `show` fails without one.
+          startupProbe:
             exec: { command: [gpustat-svc, config, --json] }
+            periodSeconds: 3
+            timeoutSeconds: 15
+            failureThreshold: 40
+          # A restart cannot repair the driver, with one exception. After a driver upgrade, only a
+          # new container gets the new library.
+          livenessProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - state=`gpustat-svc config --json` && ! echo "$state" | grep -o '"code":"DRIVER_MISMATCH"'
             periodSeconds: 60
             timeoutSeconds: 15
           readinessProbe:
@@ -88,7 +120,11 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 15
           resources: {{ toJson $agent.resources }}
+          {{- if $agent.kernelLog }}
+          securityContext: { privileged: true, readOnlyRootFilesystem: true }
+          {{- else }}
           securityContext: {{- include "gpustat.confined" . | nindent 12 }}
+          {{- end }}
           volumeMounts:
             - { name: socket, mountPath: /run/gpustat }
             - { name: state, mountPath: /var/lib/gpustat-svc }

@@ -37,7 +37,7 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [{{ $name }}]
+    resourceNames: [{{ include "gpustat.name" . }}-leader]
     verbs: [get, update]
 {{- range list (list .Release.Namespace $name) (list "kube-system" "extension-apiserver-authentication-reader") }}
 ---

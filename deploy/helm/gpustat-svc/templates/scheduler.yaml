@@ -3,7 +3,7 @@ apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 leaderElection:
   leaderElect: true
-  resourceName: {{ include "gpustat.name" . }}-scheduler
+  resourceName: {{ include "gpustat.name" . }}-leader
   resourceNamespace: {{ .Release.Namespace | quote }}
 # By default, the extender gets only a sample of a large cluster's nodes, which may all be full.
 percentageOfNodesToScore: 100
@@ -22,6 +22,14 @@ extenders:
 {{- if .Values.scheduler.enabled }}
 {{- $scheduler := .Values.scheduler }}
 {{- $name := printf "%s-scheduler" (include "gpustat.name" .) }}
+# The scheduler would create this Lease itself, but Helm would then not remove it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ include "gpustat.name" . }}-leader
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -45,14 +53,17 @@ spec:
     matchLabels: {{- include "gpustat.labels" (list . "scheduler") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 8 }}
-      annotations:
-        checksum/config: {{ include "gpustat.schedulerConfig" . | sha256sum }}
+      labels: {{ include "gpustat.podLabels" (list . "scheduler" $scheduler) }}
+      {{- $checksum := dict "checksum/config" (include "gpustat.schedulerConfig" . | sha256sum) }}
+      annotations: {{ merge $checksum ($scheduler.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson $scheduler.nodeSelector }}
+      {{- with $scheduler.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       tolerations: {{ toJson $scheduler.tolerations }}
       securityContext:
         runAsNonRoot: true
@@ -72,7 +83,7 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/scheduler, readOnly: true }
         - name: extender
-          image: {{ include "gpustat.image" . }}
+          {{- include "gpustat.image" . | nindent 10 }}
           args:
             - extender
             - --listen=127.0.0.1:50052

@@ -1,0 +1,29 @@
+{{- if (.Values.networkPolicy).enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "gpustat.name" . }}-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpustat.labels" (list . "agent") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "gpustat.labels" (list . "agent") | nindent 6 }}
+  # An agent opens no connection, so no egress is allowed.
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{ port: {{ .Values.agent.port }} }]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: gpustat-svc
+              app.kubernetes.io/instance: {{ .Release.Name | quote }}
+        {{- range .Values.networkPolicy.grpcFrom }}
+        - {{ toJson . }}
+        {{- end }}
+    {{- if .Values.metrics.enabled }}
+    - ports: [{ port: {{ .Values.metrics.port }} }]
+      {{- with .Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- end }}
+{{- end }}
