@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gpustat_client import NodeState
 from gpustat_svc.cli.output import print_json, print_node_json
+from gpustat_svc.model.node_names import distinct
 from gpustat_svc.model.usage import ProcessFilter
 from gpustat_svc.telemetry.selection import summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
@@ -32,15 +33,16 @@ def print_snapshot(snapshot: Snapshot, processes: ProcessFilter, as_json: bool) 
 
 
 def print_nodes(nodes: Sequence[NodeState], processes: ProcessFilter, as_json: bool) -> None:
-    nodes = [narrowed(node, processes) for node in nodes]
     if as_json:
-        for node in nodes:
+        for node in (narrowed(node, processes) for node in nodes):
             print_node_json(node.address, GetSnapshotResponse(snapshot=node.snapshot), node.error)
     else:
         from gpustat_svc.cli.render.fleet import FleetView
         from gpustat_svc.cli.render.screen import print_view
 
-        print_view(FleetView(nodes, with_processes=processes.is_active))
+        whole = distinct(nodes)
+        shown = [narrowed(node, processes) for node in whole]
+        print_view(FleetView(whole, shown, with_processes=processes.is_active))
 
 
 def _narrowed_snapshot(snapshot: Snapshot, processes: ProcessFilter) -> Snapshot:

@@ -12,17 +12,14 @@ from gpustat_svc.text import quoted
 MAX_SERVERS = 5000
 MAX_HOSTS_FILE_BYTES = 1 << 20
 
-# A socket's path may contain commas, so it ends only where the next entry is unmistakable.
-_ENTRY = re.compile(r" *(unix:.*?(?=, *(?:unix:|@|[^,/]+:[0-9]+ *(?:,|$))|$)|[^,]+)", re.DOTALL)
 # A number alone is a port without its host, far more often than it is a host name.
 _HOST = re.compile(r"(?![0-9]+$)[\w.-]{1,253}", re.ASCII)
-_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def parse_servers(text: str) -> list[Address]:
     """Return the distinct servers of a list, in order. Raises ValueError, with the cause."""
     servers: list[Address] = []
-    for entry in filter(str.strip, _ENTRY.findall(text)):
+    for entry in filter(None, map(str.strip, text.split(","))):
         servers += _read_hosts_file(entry[1:].strip()) if entry[0] == "@" else [_parse(entry)]
     if not servers:
         raise ValueError(f"{quoted(text)} names no server.")
@@ -35,11 +32,14 @@ def _parse(entry: str) -> Address:
     """Return an address in which the port may be left out."""
     if entry.startswith("unix:"):
         return parse_address(entry)
-    entry = entry.strip()
     with suppress(ValueError):
         host = ipaddress.ip_address(entry.removeprefix("[").removesuffix("]"))
         return TcpAddress(str(host), DEFAULT_PORT)
-    address = TcpAddress(entry, DEFAULT_PORT) if _HOST.fullmatch(entry) else parse_address(entry)
+    try:
+        address = parse_address(f"{entry}:{DEFAULT_PORT}" if _HOST.fullmatch(entry) else entry)
+    except ValueError:
+        forms = "Write a host, host:port or unix:PATH."
+        raise ValueError(f"{quoted(entry)} is not an address. {forms}") from None
     assert isinstance(address, TcpAddress)
     return address._replace(host=address.host.lower())
 
@@ -62,7 +62,7 @@ def _read_hosts_file(name: str) -> list[Address]:
     servers = []
     for number, line in enumerate(decode(data).splitlines(), start=1):
         try:
-            if entry := _COMMENT.sub("", line).strip():
+            if entry := line.partition("#")[0].strip():
                 servers.append(_parse(entry))
         except ValueError as error:
             raise ValueError(f"{name}, line {number}: {error}") from error

@@ -59,7 +59,9 @@ class Agents:
         """Start to follow a node's agent. `notify` is called after every update of its report."""
         agent = Agent(node, self._settings, notify)
         if agent.address:
-            self._by_address.setdefault(agent.address, []).append(agent)
+            if sharers := self._by_address.setdefault(agent.address, []):
+                agent.report = sharers[0].report
+            sharers.append(agent)
             self.fleet.add(agent.address)
         return agent
 

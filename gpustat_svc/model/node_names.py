@@ -1,9 +1,19 @@
 """Names the nodes of a lab for people, from their addresses and the host names that they report."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from gpustat_client import NodeState
 from gpustat_svc.common.address import DEFAULT_PORT
+
+
+def distinct(nodes: Iterable[NodeState]) -> list[NodeState]:
+    """Return the nodes, with a server that was given under several addresses only once."""
+    by_server: dict[object, NodeState] = {}
+    for node in nodes:
+        started = node.snapshot and node.snapshot.server_start_time.ToNanoseconds()
+        by_server.setdefault((node.hostname, started) if started else node.address, node)
+    return list(by_server.values())
 
 
 def full_name(address: str, hostname: str) -> str:

@@ -62,6 +62,10 @@ def tenants_of(gpu: Gpu) -> list[Tenant]:
     return [*gpu.sharing.tenants, *(t for mig in gpu.mig_devices for t in mig.sharing.tenants)]
 
 
+def tenant_names(gpu: Gpu) -> list[str]:
+    return [tenant.lease_holder or workload_name(tenant.workload) for tenant in tenants_of(gpu)]
+
+
 def age_seconds(process: Process, snapshot: Snapshot) -> int | None:
     """Return a process's age by its server's clock, or None if that is unknown."""
     known = process.HasField("start_time")

@@ -97,11 +97,13 @@ class Node:
         self, demand: ParsedDemand, *, read_only: bool = False
     ) -> pb.FindFitResponse:
         demand, leases = await self._checked_demand(demand), self.pipeline.leases
-        max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS) if read_only else 0
-        publication = await self.pipeline.get(max_age, schedule.FOR_FIT, patient=read_only)
-        # A caller who has just released a lease expects to see its memory.
-        if leases.releasing and not read_only:
+        if read_only:
+            max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS)
+            publication = await self.pipeline.get(max_age, schedule.POLLED, patient=True)
+        else:
             publication = await self.pipeline.get(0, schedule.FOR_FIT)
+            if leases.releasing:  # A caller who has just released a lease expects its memory back.
+                publication = await self.pipeline.get(0, schedule.FOR_FIT)
         if publication.error_code:
             raise as_error(publication.header.error)
         fit = leases.find_fit(demand)

@@ -58,6 +58,8 @@ class SimulatedServer:
     def lose_gpu(self, index: int) -> None:
         """Have a GPU fall off the bus, so that it is unhealthy and has no readings.
 
+        Losing the last GPU is an outage, as on a real node: calls then fail with NO_GPU_READABLE.
+
         Args:
             index: The GPU.
         """

@@ -14,7 +14,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from gpustat_client import AsyncClient, Fleet, NodeState, Tls
-from gpustat_svc.model.node_names import short_names
+from gpustat_svc.model.node_names import distinct, short_names
 from gpustat_svc.model.usage import IDLE_AFTER_SECONDS
 from gpustat_svc.web import page_data
 from gpustat_svc.web.recent_events import RecentEvents, newest
@@ -53,22 +53,22 @@ class Lab:
     def state_json(self, after: float) -> bytes:
         """Return the state, with those samples of the history that are later than `after`."""
         if time.monotonic() - self._cached[0] > CACHE_SECONDS:
-            self._cached = time.monotonic(), _encode(self._state(self._fleet.nodes))
+            self._cached = time.monotonic(), _encode(self._state(distinct(self._fleet.nodes)))
         samples = ",".join(sample for at, sample in self._history if at > after)
         return f'{{"state":{self._cached[1]},"history":[{samples}]}}'.encode()
 
     def _state(self, nodes: Sequence[NodeState]) -> page_data.Json:
         names = short_names({node.address: node.hostname for node in nodes})
+        recent = {address: self._events[address] for address in names}
         return {
             "time": time.time(),
             "historySeconds": HISTORY_SECONDS,
             "idleAfterSeconds": IDLE_AFTER_SECONDS,
             "nodes": [page_data.node(node, names[node.address]) for node in nodes],
             "events": [
-                page_data.event(event, address, names[address])
-                for address, event in newest(self._events)
+                page_data.event(event, address, names[address]) for address, event in newest(recent)
             ],
-            "eventsMissing": [names[a] for a, events in self._events.items() if events.has_gaps],
+            "eventsMissing": [names[a] for a, events in recent.items() if events.has_gaps],
         }
 
 

@@ -45,7 +45,16 @@ def test_show_lists_each_gpu_under_its_node_and_totals_by_user(lab, tmp_path):
 
     shown = run("show", "--user", "bo", GPUSTAT_SERVER=lab.addresses)
     assert sum("H100" in line for line in lines_of(shown)) == 1
+    assert "3 of 4 free" in shown.stdout  # A filter hides GPUs, but does not make them busy.
     assert shown.stdout.endswith(r"<img src=x>[red]\x1b]0;x\x07" + "\n")
+
+
+def test_a_server_with_two_addresses_counts_once_and_names_its_lease(serve, socket_path):
+    server = serve("--listen", "127.0.0.1:0", "--listen", f"unix:{socket_path}")
+    with server.client.lease(holder="ada: train"):
+        lines = lines_of(run("show", "--server", ",".join(server.addresses)))
+    assert lines[0] == "1 node 4 GPUs, 3 free"
+    assert sum(line.endswith("leased, ada: train") for line in lines) == 1
 
 
 def test_a_dead_frozen_or_driverless_node_gets_one_line_with_the_cause(lab, closed_port):

@@ -54,7 +54,9 @@ def tmux(socket_path):
 
 def test_one_node_scrolls_to_its_last_row_and_quits(tmux, simulated):
     tmux.watch("--server", simulated.address)
-    screen = tmux.shows(r"q quit  ↑↓ scroll  / filter  p processes  s sort: index  1-22 of 3\d\n$")
+    screen = tmux.shows(
+        r"q quit  ↑↓ scroll  / filter  Tab processes  s sort: index  1-22 of 3\d\n$"
+    )
     assert "61733" not in screen
     tmux.press("Down")
     tmux.shows(" 2-23 of ")
@@ -98,14 +100,16 @@ def test_many_nodes_can_be_sorted_and_filtered(tmux, lab):
     tmux.press("s")
     tmux.shows(r"\nbeta [^\n]*\n  1 .*\nalpha .*\ngamma .*sort: free memory")
     tmux.press("/", "free beta", "Enter")
-    screen = tmux.shows(r"3 of 3 free.*Filter: free beta\n q quit.*Esc clear")
+    screen = tmux.shows(r"3 of 4 free.*Filter: free beta\n q quit.*Esc clear")
     assert (screen.count("H100"), "alpha" in screen) == (3, False)
     tmux.press("/", "q")  # This is part of the filter, and does not quit.
     tmux.shows("No GPU matches")
     tmux.press("Escape")
     tmux.shows("alpha")
-    tmux.press("p")
+    tmux.press("Tab")
     tmux.shows(r"PID.*\nbeta [^\n]*40,960 MiB.*\nalpha .*\ngamma [^\n]*<img src=x>\[red\]\\x1b")
+    tmux.press("Tab")
+    tmux.shows(r"4 free\nalpha [^\n]*1 of 2 free\nbeta [^\n]*\ngamma [^\n]*\n\n")
     tmux.press("C-c")
     tmux.shows("^status 0")
 

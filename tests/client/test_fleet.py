@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from gpustat_client import Fleet, InvalidRequestError, UnavailableError
+from gpustat_client import Fleet, InvalidRequestError, UnavailableError, to_rows
 from tests.double.machine import Error
 from tests.harness import TIMEOUT_SECONDS, eventually
 
@@ -99,3 +99,11 @@ def test_an_exception_in_on_update_is_logged_and_ends_nothing(simulated, caplog)
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises(ValueError, match=message):
         Fleet(**{"addresses": "127.0.0.1:0"} | arguments)
+
+
+def test_a_forked_child_gets_an_error_instead_of_a_hang(simulated, monkeypatch):
+    with Fleet(simulated.address, timeout=TIMEOUT_SECONDS) as fleet:
+        assert len(to_rows([None, *(node.snapshot for node in fleet.nodes)])) == 8
+    monkeypatch.setattr("os.getpid", lambda: 1)
+    with pytest.raises(RuntimeError, match="forked"), Fleet(simulated.address):
+        pass

@@ -4,8 +4,8 @@ import pytest
 
 from gpustat_svc.common.servers import parse_servers
 
-HOSTS = "# The lab\nnode1\n\n  node2:7000  # Upstairs\nNODE1:50051\n::1\nunix:/run/a,b.sock\n"
-EXPECTED = ["node1:50051", "node2:7000", "[::1]:50051", "unix:/run/a,b.sock"]
+HOSTS = "# The lab\nnode1\n\n  node2:7000  # Upstairs\nNODE1:50051\n::1\nunix:/run/a.sock#Here\n"
+EXPECTED = ["node1:50051", "node2:7000", "[::1]:50051", "unix:/run/a.sock"]
 
 
 def parsed(text):
@@ -18,7 +18,7 @@ def parsed(text):
         ("a, b:1 ,,A,", ["a:50051", "b:1"]),
         ("10.0.0.1,[::1],[::1]:2", ["10.0.0.1:50051", "[::1]:50051", "[::1]:2"]),
         ("unix:/a,unix:/b", ["unix:/a", "unix:/b"]),
-        ("a,unix:/my dir/a,b.sock,c:1", ["a:50051", "unix:/my dir/a,b.sock", "c:1"]),
+        ("a:1,unix:/my dir/a.sock,c", ["a:1", "unix:/my dir/a.sock", "c:50051"]),
     ],
 )
 def test_a_list_is_split_at_its_commas(text, addresses):

@@ -76,8 +76,12 @@ def test_max_age_still_holds_for_fields_that_are_seldom_sampled(machine, serve):
 
 
 def test_fit_does_not_wait_for_a_distant_poll(serve):
-    with visitor(serve(*READ_ONLY, "--interval", "1h")) as client:
+    with visitor(serve(*READ_ONLY, "--interval", "3s")) as client:
+        # At the second poll, the fields that are sampled every 10 s are older than the interval.
+        stream = client.watch()
+        *_, polled = itertools.islice(stream, 2)
         assert client.find_fit().fits
+        assert client.snapshot().sequence == polled.sequence
 
 
 def test_callers_leave_streams_for_leases(serve):

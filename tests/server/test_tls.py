@@ -120,6 +120,8 @@ def test_a_client_without_an_address_takes_tls_from_the_environment(serve, pki, 
     monkeypatch.setenv("GPUSTAT_TLS_KEY", str(pki.client.key))
     assert answers(None, None)
     assert answers(plain, None)
+    with Client(plain, tls=pki.client) as client, pytest.raises(GpuStatsError, match="not use TLS"):
+        client.snapshot()
     with Fleet(timeout=TIMEOUT_SECONDS) as fleet:
         assert [node.status for node in fleet.nodes] == ["live"]
 

@@ -93,8 +93,9 @@ async def test_the_filter_and_the_details_work_by_keyboard(lab, start_web, page)
     await expect(page.locator(".gpu")).to_have_count(3)
     await page.get_by_label("Filter").fill("(no [such")
     await expect(page.locator("#nodes")).to_have_text("No GPU matches the filter.")
+    await expect(page.locator(".tile").nth(1)).to_have_text("beta3 free")
     await page.get_by_label("Filter").fill("bo")
-    for key in ("Tab", "Tab", "Enter"):
+    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
         await page.keyboard.press(key)
     dialog = page.get_by_role("dialog", name="gamma GPU 0")
     await expect(dialog).to_contain_text("<img src=x>[red]")

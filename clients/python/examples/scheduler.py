@@ -1,6 +1,7 @@
 """A small scheduler: it leases memory for each job on the node that has the most room.
 
-Run it to place some jobs on three simulated nodes, one of which has a faulty GPU.
+Run it to place some jobs on three simulated nodes, one of which has a faulty GPU. On real nodes,
+a scheduler needs their --listen addresses, because read-only ones grant no lease.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from gpustat_client import (
     NeverFitsError,
     NodeState,
     NoRoomError,
+    Tls,
     UnavailableError,
 )
 
@@ -24,12 +26,12 @@ def room(node: NodeState) -> int:
 
 
 @contextmanager
-def place(fleet: Fleet, job: str, memory: str) -> Iterator[str | None]:
-    """Hold a lease for a job, and yield its node's name, or None if no node has room."""
+def place(fleet: Fleet, job: str, memory: str, tls: Tls | None = None) -> Iterator[str | None]:
+    """Hold a lease for a job, and yield its node's name, or None if no node grants one."""
     with ExitStack() as stack:
         # Snapshots only give the order. The lease decides, so two schedulers never collide.
         for node in sorted(filter(room, fleet.nodes), key=room, reverse=True):
-            client = stack.enter_context(Client(node.address))
+            client = stack.enter_context(Client(node.address, tls=tls))
             try:
                 stack.enter_context(client.lease(memory, holder=job, wait=False))
             except (NoRoomError, NeverFitsError, UnavailableError):

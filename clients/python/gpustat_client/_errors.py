@@ -105,4 +105,6 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
     cause = cause.rpartition("Failed to connect to remote host: ")[2]
     if failed_to_connect and endpoint.lacks and any(words in cause for words in _HANG_UPS):
         cause += f". The server may need {endpoint.lacks}."
+    elif "WRONG_VERSION_NUMBER" in cause:
+        cause = "The server does not use TLS, but this client is set up for it."
     return f"Cannot reach {endpoint.address}: {cause}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable
 
@@ -129,7 +130,8 @@ class Fleet:
             await asyncio.wait(self._tasks)
 
     def __enter__(self) -> "Fleet":
-        entering = asyncio.run_coroutine_threadsafe(self.__aenter__(), _background_loop())
+        loop = _background_loop()
+        entering = asyncio.run_coroutine_threadsafe(self.__aenter__(), loop)
         try:
             return entering.result()
         finally:
@@ -148,13 +150,23 @@ class Fleet:
         return updated
 
 
-@functools.cache
 def _background_loop() -> asyncio.AbstractEventLoop:
     """Return the event loop of all fleets in blocking code.
 
     They share one, because grpc.aio logs spurious errors when it serves several loops:
     https://github.com/grpc/grpc/issues/25364
     """
+    loop, pid = _start_loop()
+    if pid != os.getpid():
+        raise RuntimeError(
+            "A Fleet cannot run in a process that was forked after its parent used one. "
+            'Use the "spawn" or "forkserver" start method of multiprocessing.'
+        )
+    return loop
+
+
+@functools.cache
+def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="gpustat-fleet", daemon=True).start()
-    return loop
+    return loop, os.getpid()

@@ -26,7 +26,7 @@ class NodeState:
     """What a `Fleet` knows about one server."""
 
     address: str
-    """The server, as `host:port` or `unix:PATH`. A `Client` takes it as it is."""
+    """The server, as `host:port` or `unix:PATH`. Give a `Client` the fleet's `tls` too."""
     status: Literal["connecting", "live", "stale", "unreachable"] = "connecting"
     """"stale" means connected but silent for too long. "unreachable" includes a refused request."""
     snapshot: Snapshot | None = None

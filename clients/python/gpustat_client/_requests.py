@@ -34,7 +34,9 @@ Size = int | float | str
 def timeout_seconds(timeout: Seconds, name: str = "timeout") -> float:
     """Return a timeout in seconds. Raises ValueError, naming the argument, if it is invalid."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT_SECONDS:
+    if not isinstance(seconds, int | float):
+        raise ValueError(f"{name} is {timeout!r}; it must be a number of seconds or a timedelta.")
+    if not 0 < seconds <= MAX_TIMEOUT_SECONDS:
         raise ValueError(f"{name} is {timeout!r}; it must be above 0 seconds and at most a year.")
     return seconds
 

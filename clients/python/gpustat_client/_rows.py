@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 
-def to_rows(snapshots: Snapshot | Iterable[Snapshot]) -> list[dict[str, Any]]:
+def to_rows(snapshots: Snapshot | Iterable[Snapshot | None]) -> list[dict[str, Any]]:
     """Return one row for each GPU of each snapshot, with None for every unknown value.
 
         pandas.DataFrame(to_rows(client.snapshot()))
@@ -21,10 +21,11 @@ def to_rows(snapshots: Snapshot | Iterable[Snapshot]) -> list[dict[str, Any]]:
     Lists, such as the processes and MIG devices, are left out.
 
     Args:
-        snapshots: One snapshot, or any finite number of them.
+        snapshots: One snapshot, or any finite number of them. None is skipped, so that the
+            snapshots of all the nodes of a `Fleet` can be given.
     """
     rows = []
-    for snapshot in [snapshots] if isinstance(snapshots, Snapshot) else snapshots:
+    for snapshot in [snapshots] if isinstance(snapshots, Snapshot) else filter(None, snapshots):
         time = snapshot.sample_time.ToDatetime(timezone.utc)
         for gpu in snapshot.gpus:
             row = {"hostname": snapshot.hostname, "sample_time": time, **dict(_columns(gpu))}

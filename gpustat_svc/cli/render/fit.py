@@ -10,7 +10,7 @@ from gpustat_svc.cli.output import format_error, with_options
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.servers import Answer
-from gpustat_svc.model.node_names import full_name
+from gpustat_svc.model.node_names import full_name, short_names
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 
@@ -40,16 +40,18 @@ def fit_view(response: FindFitResponse, device_count: int) -> Group:
 
 def many_fits_view(answers: Sequence[Answer[FindFitResponse]]) -> Group:
     """Return the best node, which is the first, and then one line for each node."""
-    best, names = answers[0].response, [full_name(a.address, a.hostname) for a in answers]
-    if best and best.fits:
-        heading = text(f"Fits on {names[0]}: {','.join(best.uuids)}", "bold green")
+    if (best := answers[0].response) and best.fits:
+        name = full_name(answers[0].address, answers[0].hostname)
+        heading = text(f"Fits on {name}: {','.join(best.uuids)}", "bold green")
     else:
         answered = "that answered" if answers[-1].error else "now"
         heading = text(f"Does not fit on any node {answered}.", "bold red")
-    table = cells.table("Node", "Verdict", "GPUs", "")
-    for name, answer in zip(names, answers, strict=True):
-        table.add_row(text(name), *_node_cells(answer))
-    return Group(heading, Text(), table)
+    names = short_names({answer.address: answer.hostname for answer in answers})
+    rows = [[text(names[answer.address]), *_node_cells(answer)] for answer in answers]
+    lines = cells.aligned(("Node", "Verdict", "GPUs", ""), rows)
+    for line in lines:
+        line.no_wrap = False  # The reasons at the end must not be cut off.
+    return Group(heading, Text(), *lines)
 
 
 def _node_cells(answer: Answer[FindFitResponse]) -> list[Text]:

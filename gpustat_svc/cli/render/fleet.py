@@ -16,9 +16,15 @@ from gpustat_svc.cli.render.tenants import queue_view
 from gpustat_svc.model import usage
 from gpustat_svc.model.node_names import full_name, short_names
 from gpustat_svc.text import short_list
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNHEALTHY, Gpu, Process, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import (
+    HEALTH_STATE_HEALTHY,
+    HEALTH_STATE_UNHEALTHY,
+    Gpu,
+    Process,
+    Snapshot,
+)
 
-# A terminal of at least this width gets the power, the history and each user's memory.
+# A terminal of at least this width gets more columns, and each user's memory.
 WIDE = 120
 HISTORY_WIDTH = 20
 
@@ -31,13 +37,14 @@ NodeProcess = tuple[NodeState, Gpu, Process]
 class FleetView:
     """A rich renderable with each node's GPUs, and then the totals by user."""
 
-    nodes: Sequence[NodeState]
+    whole: Sequence[NodeState]
+    nodes: Sequence[NodeState]  # The same, with only the GPUs and processes to list.
     with_processes: bool = False
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         ascii_only = options.ascii_only or not console.is_terminal
-        lines = [summary_line(self.nodes), Text()]
-        lines += gpu_lines(self.nodes, options.max_width, ascii_only)
+        lines = [summary_line(self.whole), Text()]
+        lines += gpu_lines(self.whole, self.nodes, options.max_width, ascii_only)
         if processes := list(processes_of(self.nodes)):
             lines += [Text(), *user_lines(self.nodes)]
             lines += [Text(), *process_lines(self.nodes, processes)] if self.with_processes else []
@@ -71,14 +78,19 @@ def summary_line(nodes: Sequence[NodeState]) -> Text:
 
 
 def gpu_lines(
+    whole: Sequence[NodeState],
     nodes: Sequence[NodeState],
     width: int,
     ascii_only: bool,
     histories: Mapping[str, History] | None = None,
 ) -> list[Text]:
-    """Return a header, and for each node its own line and then those of its GPUs."""
-    headers = ["GPU>", "Name", "Health", "Memory", "GiB>", "Util>", "Temp>"]
+    """Return a header, and for each node its own line and then those of its GPUs.
+
+    `nodes` have the GPUs to list. The free ones are counted in `whole`, which is not filtered.
+    """
+    headers = ["GPU>", "Name", "Memory", "GiB>", "Util>", "Temp>"]
     if is_wide := width >= WIDE:
+        headers.insert(2, "Health")
         headers += ["Power>", "History"] if histories is not None else ["Power>"]
     rows = []
     for node in nodes:
@@ -89,11 +101,11 @@ def gpu_lines(
                 history = list(histories.get(node.address, {}).get(gpu.index, ()))
                 percents = ([None] * HISTORY_WIDTH + history)[-HISTORY_WIDTH:]
                 row.append(cells.sparkline(percents, ascii_only=ascii_only))
-            rows.append([*row, _occupants(gpu, snapshot, with_sizes=is_wide)])
+            rows.append([*row, _occupants(gpu, snapshot, is_wide=is_wide)])
     remaining = iter(cells.aligned([*headers, "Use"], rows))
-    lines = [next(remaining)]
+    lines, by_address = [next(remaining)], {node.address: node for node in whole}
     for node in nodes:
-        lines.append(node_line(node))
+        lines.append(node_line(by_address[node.address]))
         if snapshot := readable(node):
             lines += [next(remaining) for _gpu in snapshot.gpus]
     return lines
@@ -170,7 +182,8 @@ def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
     name = cells.model(gpu)
     name.truncate(26 if is_wide else 14, overflow="crop" if ascii_only else "ellipsis")
     return [
-        *(text(gpu.index), name, cells.health(gpu.health.state)),
+        *(text(gpu.index), name),
+        *([cells.health(gpu.health.state)] if is_wide else []),
         cells.memory_bar(gpu.memory, 12 if is_wide else 6, ascii_only=ascii_only),
         cells.memory_usage(gpu.memory),
         field(gpu.utilization, "gpu_percent", "{:>3}%"),
@@ -179,10 +192,12 @@ def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
     ]
 
 
-def _occupants(gpu: Gpu, snapshot: Snapshot, *, with_sizes: bool) -> Text:
+def _occupants(gpu: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
     """Return a GPU's condition codes and its users, or "free"."""
-    style = str(cells.health(gpu.health.state).style)
-    parts = [text(condition.code, style) for condition in gpu.health.conditions]
+    health = cells.health(gpu.health.state)
+    parts = [text(condition.code, str(health.style)) for condition in gpu.health.conditions]
+    if not is_wide:  # There is no room for the codes, or for a column that mostly says "healthy".
+        parts = [health] if gpu.health.state != HEALTH_STATE_HEALTHY else []
     if usage.is_free(gpu, snapshot):
         parts.append(text("free", "bold green"))
     by_user = defaultdict(list)
@@ -190,13 +205,13 @@ def _occupants(gpu: Gpu, snapshot: Snapshot, *, with_sizes: bool) -> Text:
         by_user[usage.owner_name(process)].append(process)
     for user, processes in by_user.items():
         parts.append(part := text(user))
-        if with_sizes and (size := usage.used_bytes(processes)):
+        if is_wide and (size := usage.used_bytes(processes)):
             part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
         if seconds := _long_idle(processes, snapshot):
             part.append(f" idle {cells.duration(seconds).plain}", "yellow")
-    if not gpu.processes:  # A pod can hold a GPU without running anything on it.
-        parts += [text(usage.workload_name(tenant.workload)) for tenant in gpu.sharing.tenants]
     parts.append(lease_mark(gpu.sharing))
+    if not gpu.processes:  # A pod or a lease can hold a GPU without running anything on it.
+        parts += map(text, usage.tenant_names(gpu))
     if devices := gpu.mig_devices:
         free = sum(device.sharing.idle and not snapshot.recovering for device in devices)
         parts.append(text(f"MIG: {free} of {len(devices)} free", "cyan"))

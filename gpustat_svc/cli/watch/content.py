@@ -13,7 +13,9 @@ from rich.text import Text
 from gpustat_client import NodeState
 from gpustat_svc.cli.render import cells, fleet
 from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
+from gpustat_svc.cli.snapshots import narrowed
 from gpustat_svc.model import usage
+from gpustat_svc.model.usage import ProcessFilter
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot
 
 # Each order puts the largest value first. An unknown value reads as 0, and so comes last.
@@ -28,6 +30,8 @@ PROCESS_ORDERS: dict[str, Callable[[Process, Snapshot], int | None]] = {
     "idle time": usage.idle_seconds,
     "age": usage.age_seconds,
 }
+
+LISTINGS = ("GPUs", "processes", "nodes")
 
 Line = Text | list[Segment]
 
@@ -44,20 +48,24 @@ class Content:
 
     def __init__(self) -> None:
         self.filter_text = ""
-        self.lists_processes = False
+        self.listing = LISTINGS[0]
         self._order_number = 0
         self._histories: dict[str, dict[int, deque[int | None]]] = defaultdict(dict)
 
     @property
     def order(self) -> str:
-        names = list(PROCESS_ORDERS if self.lists_processes else GPU_ORDERS)
+        names = list(PROCESS_ORDERS if self.listing == "processes" else GPU_ORDERS)
         return names[self._order_number % len(names)]
 
     def next_order(self) -> None:
         self._order_number += 1
 
-    def switch_list(self) -> None:
-        self.lists_processes, self._order_number = not self.lists_processes, 0
+    def next_listing(self, node_count: int) -> str:
+        choices = LISTINGS if node_count > 1 else LISTINGS[:2]
+        return choices[(choices.index(self.listing) + 1) % len(choices)]
+
+    def switch_listing(self, node_count: int) -> None:
+        self.listing, self._order_number = self.next_listing(node_count), 0
 
     def record(self, node: NodeState) -> None:
         """Append each GPU's utilization to its history, or None if the node lacks it."""
@@ -68,12 +76,17 @@ class Content:
         for index in histories.keys() | percents.keys():
             histories.setdefault(index, deque(maxlen=MAX_HISTORY_WIDTH)).append(percents.get(index))
 
-    def page(self, nodes: Sequence[NodeState], console: Console) -> DisplayPage:
+    def page(
+        self, whole: Sequence[NodeState], processes: ProcessFilter, console: Console
+    ) -> DisplayPage:
+        nodes = [narrowed(node, processes) for node in whole]
         if len(nodes) == 1 and not nodes[0].snapshot:
             notice = cells.text(f"Reconnecting. {nodes[0].error}", "yellow")
             return DisplayPage([], console.render_lines(notice, pad=False))
-        if self.lists_processes:
-            return self._process_page(nodes, console)
+        summary = fleet.summary_line(whole)
+        if self.listing == "processes":
+            header, *lines = self._process_lines(nodes)
+            return _fitted_page([summary, header], lines or [Text("No process matches.")], console)
         chosen = [self._choose_gpus(node) for node in nodes]
         if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
             view = SnapshotView(snapshot, self._histories[nodes[0].address])
@@ -83,13 +96,17 @@ class Content:
             chosen = [node for node in chosen if self._keeps(node)]
         if self.order != "index":
             chosen.sort(key=self._node_rank, reverse=True)
+        if self.listing == "nodes":
+            by_address = {node.address: node for node in whole}
+            lines = [fleet.node_line(by_address[node.address]) for node in chosen]
+            return _fitted_page([summary], lines or [Text("No node matches.")], console)
         ascii_only = console.options.ascii_only
-        header, *lines = fleet.gpu_lines(chosen, console.width, ascii_only, self._histories)
+        header, *lines = fleet.gpu_lines(whole, chosen, console.width, ascii_only, self._histories)
         if any(fleet.processes_of(chosen)):
             lines += [Text(), *fleet.user_lines(chosen)]
-        return _fitted_page([fleet.summary_line(nodes), header], lines or [Text(NO_MATCH)], console)
+        return _fitted_page([summary, header], lines or [Text(NO_MATCH)], console)
 
-    def _process_page(self, nodes: Sequence[NodeState], console: Console) -> DisplayPage:
+    def _process_lines(self, nodes: Sequence[NodeState]) -> list[Text]:
         key = PROCESS_ORDERS[self.order]
         processes = [
             (node, gpu, process)
@@ -97,9 +114,7 @@ class Content:
             if self._matches([*_gpu_words(node, gpu), *_process_words(process)])
         ]
         processes.sort(key=lambda entry: -(key(entry[2], entry[0].snapshot or Snapshot()) or 0))
-        header, *lines = fleet.process_lines(nodes, processes)
-        lines = lines or [Text("No process matches.")]
-        return _fitted_page([fleet.summary_line(nodes), header], lines, console)
+        return fleet.process_lines(nodes, processes)
 
     def _choose_gpus(self, node: NodeState) -> NodeState:
         if not node.snapshot:
@@ -108,7 +123,8 @@ class Content:
             gpu
             for gpu in node.snapshot.gpus
             if self._matches(
-                [*_gpu_words(node, gpu), *(w for p in gpu.processes for w in _process_words(p))]
+                [*_gpu_words(node, gpu), *usage.tenant_names(gpu)]
+                + [word for process in gpu.processes for word in _process_words(process)]
             )
         ]
         gpus.sort(key=GPU_ORDERS[self.order], reverse=True)
@@ -142,7 +158,6 @@ def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:
     return [
         *(node.address, node.hostname, gpu.name, cells.health(gpu.health.state).plain),
         *(condition.code for condition in gpu.health.conditions),
-        *(usage.workload_name(t.workload) for t in gpu.sharing.tenants if not gpu.processes),
         "free" if is_free else "",
     ]
 

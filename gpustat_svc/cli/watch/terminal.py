@@ -28,8 +28,8 @@ from rich.text import Text
 from gpustat_client import NodeState
 from gpustat_svc.cli.render.screen import stdout_console
 from gpustat_svc.cli.servers import NODE_TIMEOUT_SECONDS, Servers
-from gpustat_svc.cli.snapshots import narrowed
 from gpustat_svc.cli.watch.content import Content, DisplayPage, Line
+from gpustat_svc.model.node_names import distinct
 from gpustat_svc.model.usage import ProcessFilter
 
 # Many nodes send their snapshots at different moments, so their updates are drawn together.
@@ -62,6 +62,7 @@ class Display:
         self._fleet = servers.fleet(timeout, **request, on_update=self._on_update)
         self._redraw_delay = 0 if servers.is_one else MANY_NODES_REDRAW_SECONDS
         self._redraw_timer: asyncio.TimerHandle | None = None
+        self._node_count = len(servers.addresses)
         self._processes = processes
         self._console = stdout_console()
         self._content = Content()
@@ -111,7 +112,7 @@ class Display:
         bind("home g", lambda: self._scroll(-sys.maxsize))
         bind("end G", lambda: self._scroll(sys.maxsize))
         bind("s", lambda: self._change(self._content.next_order))
-        bind("p tab", lambda: self._change(self._content.switch_list))
+        bind("tab", lambda: self._change(lambda: self._content.switch_listing(self._node_count)))
         bind("/", lambda: self._app.layout.focus(self._filter))
         bind("enter", lambda: self._app.layout.focus(self._main), when=is_typing)
         bind("escape", self._clear_filter, when=True)
@@ -149,8 +150,8 @@ class Display:
         columns = self._app.output.get_size().columns
         if not self._page or columns != self._console.width:
             self._console.width = columns
-            nodes = [narrowed(node, self._processes) for node in self._fleet.nodes]
-            self._page = self._content.page(nodes, self._console)
+            nodes = distinct(self._fleet.nodes)
+            self._page = self._content.page(nodes, self._processes, self._console)
         return self._page
 
     def _body_height(self) -> int:
@@ -182,7 +183,7 @@ class Display:
                 "q": "quit",
                 "j/k" if self._console.options.ascii_only else "↑↓": "scroll",
                 "Esc" if content.filter_text else "/": "clear" if content.filter_text else "filter",
-                "p": "GPUs" if content.lists_processes else "processes",
+                "Tab": content.next_listing(self._node_count),
                 "s": f"sort: {content.order}",
             }
         self._scroll(0)

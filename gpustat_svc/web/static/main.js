@@ -53,9 +53,9 @@ function draw() {
   const listed = events.filter((event) => byId("routine").checked || !event.routine);
   document.title = `${freeCount(state.nodes)} free · GPUs`;
   update(byId("summary"), summary(state.nodes));
-  update(byId("overview"), state.nodes.length > 1 && overview(nodes));
+  update(byId("overview"), state.nodes.length > 1 && overview(state.nodes));
   update(byId("nodes"), nodeList(nodes, state, history));
-  update(byId("problems"), panels.problems(nodes));
+  update(byId("problems"), panels.problems(state.nodes));
   update(byId("usage"), panels.usage(nodes, grouping, state));
   update(byId("queue"), panels.queue(nodes));
   update(byId("events"), panels.events(listed, state.eventsMissing));

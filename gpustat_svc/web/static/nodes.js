@@ -20,8 +20,8 @@ export function summary(nodes) {
       h("strong.good", `${freeCount(nodes)} free`),
       ` of ${gpus.length} on ${count(nodes.length - away, "node")}`,
     ),
-    unhealthy > 0 && h("span.tag.unhealthy", `${unhealthy} unhealthy`),
-    away > 0 && h("span.tag.unhealthy", `${count(away, "node")} unavailable`),
+    unhealthy > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${unhealthy} unhealthy`),
+    away > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${count(away, "node")} unavailable`),
   ];
 }
 
