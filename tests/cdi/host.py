@@ -129,6 +129,7 @@ class CdiHost:
         path = self.path(host_path)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_suffix(".new").write_text(text)
+        path.with_suffix(".new").chmod(0o644)
         path.with_suffix(".new").replace(path)
 
     def save(self, host_path=SPEC_PATH):

@@ -132,6 +132,24 @@ def version_too_low(host, machine):
     host.spec["cdiVersion"] = "0.3.0"
 
 
+def hook_gone_on_a_host_without_env(host, machine):
+    hook_gone(host, machine)
+    host.path("/usr/bin/env").unlink()
+
+
+def only_in_lib64(host, machine):
+    host.shared["mounts"][0] = mount(host.nvml, "/usr/lib64/libnvidia-ml.so.1")
+    del host.shared["hooks"]
+
+
+def cuda_left_out(host, machine):
+    del host.shared["mounts"][1]
+
+
+def engine_scans_only_etc(host, machine):
+    host.write("/etc/containers/containers.conf", '[engine]\ncdi_spec_dirs = ["/etc/cdi"]\n')
+
+
 def yml_suffix(host, machine):
     host.save("/etc/cdi/nvidia.yml")
 
@@ -163,6 +181,10 @@ def relative_hook(host, machine):
         (mig_turned_on, "DEVICE_SET_STALE"),
         (second_file_with_same_names, "DEVICE_CONFLICT"),
         (version_too_low, "SPEC_INVALID"),
+        (hook_gone_on_a_host_without_env, "HOOK_MISSING"),
+        (only_in_lib64, "NVML_NOT_ON_PATH"),
+        (cuda_left_out, "LIBRARY_NOT_MOUNTED"),
+        (engine_scans_only_etc, "SPEC_NOT_SCANNED"),
         (yml_suffix, "SPEC_IGNORED"),
         (relative_hook, "SPEC_NONCONFORMING"),
     ],
@@ -370,7 +392,9 @@ def test_the_fix_for_a_start_container_hook_is_to_change_its_stage(host):
 
 def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, machine, doctor):
     del machine.gpus[:2]
-    assert problem_codes(doctor(NVIDIA_VISIBLE_DEVICES="2,3")) == []
+    assert [(f.code, f.subject) for f in doctor(NVIDIA_VISIBLE_DEVICES="2,3")] == [
+        ("NOT_CHECKED", "GPUs")
+    ]
 
 
 @pytest.mark.parametrize(

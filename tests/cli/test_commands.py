@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 import gpustat_svc
@@ -180,3 +182,17 @@ def test_invalid_sizes_are_rejected(text):
 )
 def test_durations_are_parsed(text, seconds):
     assert values.interval(text) == seconds
+
+
+def test_watch_obeys_sigterm_as_the_first_process_of_a_container(simulated):
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("This user cannot make a PID namespace.")
+    command = [*unshare, COMMAND, "watch", "--json", "--interval=1h", "--server", simulated.address]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as parent:
+        try:
+            parent.stdout.readline()
+            psutil.Process(parent.pid).children()[0].terminate()
+            assert parent.wait(TIMEOUT_SECONDS) == 128 + signal.SIGTERM
+        finally:
+            parent.kill()

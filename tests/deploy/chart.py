@@ -15,7 +15,12 @@ EVERYTHING = (
 )
 NO_HOST_ACCESS = ("--set=agent.placements=false,agent.tenants=false",)
 # Sets of values that between them turn each feature on and off.
-VALUE_SETS = [(), NO_HOST_ACCESS, (*EVERYTHING, "--set=agent.cdi=true")]
+EXTRAS = (
+    "--set=agent.cdi=true,agent.kernelLog=true,agent.gpuOperatorClient=true",
+    "--set=networkPolicy.enabled=true,metrics.plain=true,metrics.dashboard.enabled=true",
+    "--set=networkPolicy.grpcFrom[0].ipBlock.cidr=10.0.0.0/8,agent.updateStrategy.type=OnDelete",
+)
+VALUE_SETS = [(), NO_HOST_ACCESS, (*EVERYTHING, *EXTRAS)]
 
 
 @cache

@@ -5,6 +5,7 @@ There is no kubelet, so their containers run as plain processes.
 
 import base64
 import json
+import os
 import ssl
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart import EVERYTHING, VALUE_SETS, helm, pod_spec, render
+from tests.double.machine import Error
 from tests.extender.cluster import Cluster
 from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER
 from tests.harness import Server, environment, eventually, fetch, first_json, run
@@ -58,8 +60,9 @@ class Container:
     def probe(self, kind):
         """Return whether the liveness, readiness or startup probe succeeds."""
         program, *arguments = self.spec[f"{kind}Probe"]["exec"]["command"]
-        assert program == "gpustat-svc"
-        return run(*arguments, **self.variables).returncode == 0
+        path = f"{Path(COMMAND).parent}:{os.environ['PATH']}"
+        command = None if program == "gpustat-svc" else [program]
+        return run(*arguments, command=command, PATH=path, **self.variables).returncode == 0
 
     def _localize(self, text):
         for original, local in self.paths.items():
@@ -79,8 +82,7 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         variables = node.machine.environment | agent.variables
         server = Server(root / "log", *agent.arguments[1:], **variables)
         cluster.callback(server.stop)
-        assert agent.probe("liveness")
-        assert agent.probe("readiness")
+        assert all(map(agent.probe, ("startup", "liveness", "readiness")))
         state = json.loads(run("config", "--json", **agent.variables).stdout)["time_slicing"]
         assert state["strategy"] == "SHARING_STRATEGY_TIME_SLICING"
 
@@ -105,6 +107,8 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         node.machine.break_calls("crash")
         eventually(lambda: not agent.probe("readiness"))
         assert agent.probe("liveness")
+        node.machine.break_calls(Error.LIB_RM_VERSION_MISMATCH)
+        eventually(lambda: not agent.probe("liveness"))
 
 
 def test_the_sidecar_example_serves_its_program(control_plane, machine, socket_path):

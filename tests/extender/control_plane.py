@@ -79,6 +79,7 @@ class ControlPlane(ExitStack):
             f"--tls-private-key-file={pem}",
             f"--token-auth-file={directory}/tokens",
             "--anonymous-auth=false",
+            "--allow-privileged",
             "--authorization-mode=RBAC",
             "--enable-priority-and-fairness=false",
             f"--service-account-issuer={self.url}",

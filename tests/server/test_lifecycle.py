@@ -119,3 +119,11 @@ def test_the_json_log_records_each_change_once(machine, serve):
     records = [json.loads(line) for line in server.log.splitlines()]
     assert {tuple(record) for record in records} == {("time", "level", "message")}
     assert [r["level"] for r in records if r["message"].startswith("GPU 0")] == ["warning", "info"]
+
+
+def test_systemd_is_told_once_the_server_listens(serve, socket_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(socket_path))
+        systemd.settimeout(TIMEOUT_SECONDS)
+        serve(NOTIFY_SOCKET=str(socket_path))
+        assert systemd.recv(100) == b"READY=1"

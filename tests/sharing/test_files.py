@@ -1,6 +1,7 @@
 """The device plugin's config and the node's labels, as people really save them."""
 
 import json
+from textwrap import indent
 
 import pytest
 import yaml
@@ -31,6 +32,7 @@ ENCODINGS = {
     "no last line end": lambda text: text.rstrip().encode(),
     "comments": lambda text: f"# GPUs\n\n{text}\n# end\n".encode(),
 }
+OPERATOR_VALUES = nested_configs("devicePlugin:\n  config:\n    data:\n", 6, any=CONFIG)
 LAYOUTS = {
     "bare": CONFIG,
     "JSON": json.dumps(yaml.safe_load(CONFIG), indent=2),
@@ -45,7 +47,13 @@ LAYOUTS = {
     "Helm": nested_configs(
         "config:\n  default: b\n  map:\n", 4, a=config_with_replicas(2), b=CONFIG
     ),
-    "Operator": nested_configs("devicePlugin:\n  config:\n    data:\n", 6, any=CONFIG),
+    "Operator": OPERATOR_VALUES,
+    "parent chart": "gpu-operator:\n" + indent(OPERATOR_VALUES, "  "),
+    "Flux": "kind: HelmRelease\nspec:\n  values:\n" + indent(OPERATOR_VALUES, "    "),
+    "Flux's ConfigMap": config_map(**{"values.yaml": OPERATOR_VALUES}),
+    "k3s": "kind: HelmChart\nspec:\n  valuesContent: |\n" + indent(OPERATOR_VALUES, "    "),
+    "Argo CD": "kind: Application\nspec:\n sources:\n - helm:\n    valuesObject:\n"
+    + indent(OPERATOR_VALUES, "     "),
     "GKE": '{"GPUSharingConfig": {"GPUSharingStrategy": "mps", "MaxSharedClientsPerGPU": 4}}',
 }
 
@@ -116,6 +124,21 @@ def test_what_the_plugin_ignores_is_ignored_and_reported(more, ignored):
     assert shared(CONFIG + more) == {GPU: (GPU, 4)}
     (clause,) = find_config((CONFIG + more).encode(), "").ignored
     assert ignored in clause
+
+
+@pytest.mark.parametrize(
+    ("flags", "ignored"),
+    [
+        ("{renameByDefault: true}", "`renameByDefault` has no effect under flags; move it to shar"),
+        ("{plugin: {migStrategy: mixed}}", "under flags.plugin; move it to flags"),
+        ("{sharing: {}}", "move it to the top level"),
+    ],
+)
+def test_a_setting_under_the_wrong_key_is_reported(flags, ignored):
+    (report,) = find_config(f"{CONFIG}\nflags: {flags}\n".encode(), "").ignored
+    assert ignored in report
+    fine = "{migStrategy: none, failOnInitError: true, plugin: {passDeviceSpecs: true}}"
+    assert not find_config(f"{CONFIG}\nflags: {fine}\n".encode(), "").ignored
 
 
 def test_a_config_that_has_no_effect_is_reported():

@@ -301,8 +301,10 @@ def test_in_a_pid_namespace_an_ambiguous_pid_gets_no_name(machine, serve):
     server = serve("--host-root", "/", command=[*unshare, COMMAND])
     try:
         gpu = named(server)
+        findings = server.client.config().time_slicing.findings
     finally:
         server.stop(signal.SIGKILL)  # unshare passes no other signal on.
+    assert "PROCESSES_UNIDENTIFIED" in [finding.code for finding in findings]
     assert gpu.processes[0].pid == 1
     assert not gpu.processes[0].HasField("name")
     assert missing(gpu)["processes.name"] == "UNSUPPORTED"
