@@ -14,7 +14,7 @@ RELEASED_PROTOS := tests/released/protos.binpb
 stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
 
-.PHONY: run test test-install test-gpu bench lint generate check-generated picture record-release
+.PHONY: run test test-install test-e2e test-gpu bench lint generate check-generated picture record-release
 
 run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where there is no driver.
 	@exec $(BIN)/python deploy/demo.py $(LISTEN)
@@ -25,6 +25,10 @@ test: .venv/.installed-test ## Run the tests. They need no GPU.
 
 test-install: .venv/.installed-test .venv/.installed-lint ## Install a wheel and a git URL into clean environments.
 	$(BIN)/pytest -n 2 -m install $(ARGS)
+
+test-e2e: .venv/.installed-test ## Run the deployments on real runtimes, a kubelet and systemd. Needs root.
+	tests/e2e/prepare.sh build/e2e
+	$(BIN)/pytest -m e2e tests/e2e $(ARGS)
 
 test-gpu: .venv/.installed-test ## Compare with nvidia-smi and the CUDA driver on a real GPU.
 	$(BIN)/pytest -m gpu $(ARGS)
