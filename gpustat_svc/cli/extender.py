@@ -70,12 +70,13 @@ def extender(
         from gpustat_svc.kube.api import ApiError
     except ModuleNotFoundError as error:
         raise click.UsageError("This command needs gpustat-svc[extender] installed.") from error
-    from gpustat_svc.extender.agent import Agents, AgentSettings
     from gpustat_svc.extender.app import serve
     from gpustat_svc.extender.cluster import ClusterCache
+    from gpustat_svc.extender.node_capacity import FIELDS
+    from gpustat_svc.kube.agents import Agents, AgentSettings
 
     try:
-        agents = Agents(AgentSettings(agent_port, tls, allow_simulated))
+        agents = Agents(AgentSettings(agent_port, tls, allow_simulated), FIELDS)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
     click.get_current_context().with_resource(logs.to_stderr(log_format))

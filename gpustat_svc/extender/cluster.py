@@ -8,9 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from gpustat_svc.extender.agent import Agent, Agents
-from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
+from gpustat_svc.extender.node_capacity import (
+    AgentReport,
+    NodeCapacity,
+    agent_report,
+    compute_capacity,
+)
 from gpustat_svc.extender.objects import GpuNode, GpuPod, parse_node, parse_pod
+from gpustat_svc.kube.agents import Agent, Agents
 from gpustat_svc.kube.objects import Json
 
 # The API server abandons a request after a minute. After this long, a Binding that got no response
@@ -48,7 +53,7 @@ class NodeInfo:
 
     def recompute(self, without: Iterable[str] = ()) -> NodeCapacity | None:
         """Return the capacity from the cached pods and report, leaving out some pods by UID."""
-        report = self.agent.report if self.agent else AgentReport()
+        report = agent_report(self.agent.status) if self.agent else AgentReport()
         return self.capacity_with(self.pods.values(), report, without)
 
 
@@ -131,11 +136,11 @@ class ClusterCache:
         info = self.nodes[name]
         info.node = node
         gpu_node = node if node and node.allocatable else None
-        if info.agent and (not gpu_node or gpu_node.address != info.agent.node.address):
+        if info.agent and (not gpu_node or gpu_node.address != info.agent.ip):
             self.agents.unwatch(info.agent)
             info.agent = None
         if gpu_node and not info.agent:
-            info.agent = self.agents.watch(gpu_node, partial(self._refresh, name))
+            info.agent = self.agents.watch(name, gpu_node.address, partial(self._refresh, name))
         self._refresh(name)
 
     def _refresh(self, name: str) -> None:

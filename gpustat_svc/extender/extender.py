@@ -10,7 +10,7 @@ import anyio
 
 from gpustat_svc.extender.admission import check_admission
 from gpustat_svc.extender.cluster import ClusterCache, NodeInfo
-from gpustat_svc.extender.node_capacity import NodeCapacity
+from gpustat_svc.extender.node_capacity import NodeCapacity, agent_report
 from gpustat_svc.extender.objects import GpuPod
 from gpustat_svc.extender.rejection import Rejection, RetryOn
 from gpustat_svc.kube.api import ApiError, KubeApi
@@ -156,7 +156,8 @@ class Extender:
         pods = list(info.assumed.values())
         listed = await self.api.list("pods", f"spec.nodeName={pod.node},{UNFINISHED_PODS}")
         pods += map(self.cache.parse_pod, listed["items"])
-        capacity = info.capacity_with(pods, await agent.fetch_report(), without=[pod.uid])
+        report = agent_report(await self.cache.agents.fetch(agent))
+        capacity = info.capacity_with(pods, report, without=[pod.uid])
         return check_admission(pod, capacity) if capacity else _UNKNOWN_NODE
 
     def _capacity(self, pod: GpuPod, name: str) -> NodeCapacity | None:

@@ -9,6 +9,7 @@ from gpustat_svc.extender import budgets
 from gpustat_svc.extender.budgets import DeviceBudget, MemoryGroup
 from gpustat_svc.extender.objects import GpuNode, GpuPod
 from gpustat_svc.extender.rejection import Rejection
+from gpustat_svc.kube.agents import AgentStatus
 from gpustat_svc.model.devices import memory_groups
 from gpustat_svc.model.resources import GPU, SHARED, resource_names
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
@@ -22,6 +23,15 @@ class AgentReport(NamedTuple):
 
     snapshot: Snapshot | None = None
     rejection: Rejection | None = Rejection("had a GPU agent that has not answered yet")
+
+
+def agent_report(status: AgentStatus) -> AgentReport:
+    if status.problem:
+        rejection = Rejection(f"had a GPU agent {status.problem}", status.detail)
+        return AgentReport(status.snapshot, rejection)
+    is_recovering = status.snapshot and status.snapshot.recovering
+    waiting = "had a GPU agent that is waiting for leases to be reclaimed"
+    return AgentReport(status.snapshot, Rejection(waiting) if is_recovering else None)
 
 
 @dataclass(slots=True)

@@ -16,9 +16,9 @@ from gpustat_svc.capacity.lease_request import parse_lease_request
 from gpustat_svc.capacity.leases import Leases
 from gpustat_svc.capacity.ledger import Ledger
 from gpustat_svc.extender.admission import check_admission
-from gpustat_svc.extender.agent import AgentSettings, snapshot_report
-from gpustat_svc.extender.node_capacity import compute_capacity
+from gpustat_svc.extender.node_capacity import agent_report, compute_capacity
 from gpustat_svc.extender.objects import parse_node, parse_pod
+from gpustat_svc.kube.agents import AgentSettings, snapshot_status
 from gpustat_svc.sharing.attribution.owners import Attribution
 from gpustat_svc.sharing.replicas.monitor import Placements
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
@@ -142,7 +142,9 @@ class NodeModel:
     def bind_pod(self, gib):
         """Bind a pod if the extender admits it by a new reading. The kubelet picks any GPU."""
         node = parse_node(objects.node("n", "", 10 * len(self.uuids), len(self.uuids)))
-        capacity = compute_capacity(node, [], snapshot_report(self.read(), AgentSettings(0)))
+        capacity = compute_capacity(
+            node, [], agent_report(snapshot_status(self.read(), AgentSettings(0)))
+        )
         if not check_admission(parse_pod(objects.pod("p", f"{gib}Gi"), None), capacity):
             self.pods.append(pid := self.new_pid())
             self.processes[pid] = (self.rng.choice(self.uuids), gib, True)

@@ -7,7 +7,7 @@ import pytest
 
 from gpustat_client import _lease
 from gpustat_svc.capacity import grace, unleased_use
-from gpustat_svc.extender import agent
+from gpustat_svc.extender import node_capacity
 from tests.capacity.node_model import KEEPALIVE, TICK, USABLE_GIB, NodeModel
 
 
@@ -76,7 +76,7 @@ def test_what_running_holders_and_bound_pods_were_promised_never_exceeds_a_devic
     [
         (grace, "STALL_SECONDS", math.inf),
         (_lease, "TRUST_GRANT_FOR_SECONDS", math.inf),
-        (agent, "Rejection", lambda *_arguments: None),
+        (node_capacity, "Rejection", lambda *_arguments: None),
     ],
     ids=["server stalls", "client stalls", "extender in the grace period"],
 )

@@ -5,15 +5,15 @@ import time
 import anyio
 
 from gpustat_client import _node_stream
-from gpustat_svc.extender import agent, extender
-from gpustat_svc.kube import informer
+from gpustat_svc.extender import extender
+from gpustat_svc.kube import agents, informer
 from gpustat_svc.kube.api import ApiError, KubeApi
 
 
 def freeze_cached_state():
     """Make the extender's watches and agent streams deliver nothing after their first answer."""
     informer.Informer.run = lambda self: anyio.sleep_forever()
-    agent.WATCH_INTERVAL_SECONDS = agent.STALE_AFTER_SECONDS = 3600
+    agents.WATCH_INTERVAL_SECONDS = agents.STALE_AFTER_SECONDS = 3600
 
 
 def time_out_binding(pod_name, node_name):
@@ -76,9 +76,9 @@ def expire_token_once():
 
 
 def poll_agents_quickly():
-    agent.WATCH_INTERVAL_SECONDS = _node_stream.MAX_RETRY_SECONDS = 0.2
+    agents.WATCH_INTERVAL_SECONDS = _node_stream.MAX_RETRY_SECONDS = 0.2
 
 
 def detect_stale_agents_quickly():
     poll_agents_quickly()
-    agent.STALE_AFTER_SECONDS = 2
+    agents.STALE_AFTER_SECONDS = 2
