@@ -40,7 +40,7 @@ async def serve(
         except OSError as error:
             raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
         async with connect(kubeconfig) as api, cache.agents.fleet:
-            bound_pods = f"spec.nodeName!=,{UNFINISHED_PODS}"
+            bound_pods = {"fieldSelector": f"spec.nodeName!=,{UNFINISHED_PODS}"}
             pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, bound_pods)
             nodes = Informer(api, "nodes", cache.update_node, cache.delete_node)
             await pods.relist()

@@ -154,7 +154,8 @@ class Extender:
         #   3. The Binding takes effect. The watch shows that, and A is no longer assumed.
         # Without the copy, A would now be in neither set, and would not be charged.
         pods = list(info.assumed.values())
-        listed = await self.api.list("pods", f"spec.nodeName={pod.node},{UNFINISHED_PODS}")
+        selector = f"spec.nodeName={pod.node},{UNFINISHED_PODS}"
+        listed = await self.api.list("pods", {"fieldSelector": selector})
         pods += map(self.cache.parse_pod, listed["items"])
         report = agent_report(await self.cache.agents.fetch(agent))
         capacity = info.capacity_with(pods, report, without=[pod.uid])

@@ -24,7 +24,7 @@ class Informer:
     kind: Kind
     on_update: Callable[[Json], None]  # Takes an object that was added, modified or listed again.
     on_delete: Callable[[str], None]  # Takes the UID of an object that is gone.
-    field_selector: str = ""
+    selectors: Json = field(default_factory=dict)  # `fieldSelector`, `labelSelector` or both.
     # False before the first list, and whenever changes may be missed because the watch is down.
     synced: bool = field(default=False, init=False)
     _uids: set[str] = field(default_factory=set, init=False)
@@ -34,8 +34,8 @@ class Informer:
         """List every object, and report those that have disappeared. Raises ApiError."""
         listed, token = set(), None
         while True:
-            paging = {"limit": PAGE_SIZE, "_continue": token}
-            page = await self.api.list(self.kind, self.field_selector, **paging)
+            query = {**self.selectors, "limit": PAGE_SIZE, "continue": token}
+            page = await self.api.list(self.kind, query)
             for item in page["items"]:
                 listed.add(item["metadata"]["uid"])
                 self._apply("ADDED", item)
@@ -51,7 +51,7 @@ class Informer:
             try:
                 if not self._version:
                     await self.relist()
-                watch = self.api.watch(self.kind, self.field_selector, self._version)
+                watch = self.api.watch(self.kind, self.selectors, self._version)
                 async with aclosing(watch) as events:
                     async for event in events:
                         self.synced = True

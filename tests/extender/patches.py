@@ -68,7 +68,7 @@ def expire_token_once():
 
     async def get_pod_with_expired_token(self, *name):
         if not calls:
-            self._core.api_client.configuration.api_key["BearerToken"] = "Bearer expired"
+            self._connection.configuration.api_key["BearerToken"] = "Bearer expired"
         calls.append(name)
         return await get_pod(self, *name)
 
