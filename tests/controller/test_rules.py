@@ -1,0 +1,88 @@
+"""The rules for conditions, Events and taints, in this process."""
+
+import pytest
+
+from gpustat_svc.controller.taints import SliceDevice, TaintRule, parse_devices, wanted_rules
+from gpustat_svc.controller.verdicts import events, wanted_condition
+from gpustat_svc.kube import agents
+from gpustat_svc.kube.agents import AgentStatus
+from gpustat_svc.v1 import snapshot_pb2 as pb
+
+HEALTH = {
+    "well": {"state": pb.HEALTH_STATE_HEALTHY},
+    "slow": {"state": pb.HEALTH_STATE_DEGRADED, "conditions": [{"code": "POWER_BRAKE"}]},
+    "sick": {"state": pb.HEALTH_STATE_UNHEALTHY, "conditions": [{"code": "XID_79"}]},
+    "late": {"state": pb.HEALTH_STATE_UNKNOWN},
+    "blind": {"state": pb.HEALTH_STATE_UNKNOWN, "conditions": [{"code": "HEALTH_CHECK_FAILED"}]},
+}
+PROBLEMS = {"away": agents.UNREACHABLE, "outage": agents.NO_DRIVER}
+
+
+def gpus(words):
+    states = (word for word in words.split() if word in HEALTH)
+    return [pb.Gpu(index=n, uuid=f"GPU-{n}", health=HEALTH[s]) for n, s in enumerate(states)]
+
+
+@pytest.mark.parametrize(
+    ("history", "statuses", "reasons"),
+    [
+        ("well, slow, late, well", "False False False False", ""),
+        ("late, well", "Unknown False", ""),
+        ("well, blind, well away", "False Unknown Unknown", ""),
+        ("sick, late, sick, slow", "True True True False", "GpuUnhealthy GpuRecovered"),
+        ("sick, sick away, late outage, sick", "True Unknown Unknown True", "GpuUnhealthy"),
+        ("sick, well away, well", "True Unknown False", "GpuUnhealthy GpuRecovered"),
+        ("well, sick outage", "False True", "GpuUnhealthy"),
+        ("well late, sick late, sick sick", "Unknown True True", "GpuUnhealthy GpuUnhealthy"),
+        ("well sick, well", "True False", "GpuUnhealthy"),
+    ],
+)
+def test_conditions_and_events_follow_a_nodes_history(history, statuses, reasons):
+    condition, seen, recorded = None, [], []
+    for step in history.split(", "):
+        status = AgentStatus(pb.Snapshot(gpus=gpus(step)), PROBLEMS.get(step.split()[-1], ""))
+        before = condition.unhealthy if condition else {}
+        condition = wanted_condition(status, condition)
+        assert wanted_condition(status, condition) == condition
+        seen.append(condition.status)
+        recorded += [event.reason for event in events(before, condition.unhealthy, status)]
+    assert (seen, recorded) == (statuses.split(), reasons.split())
+
+
+def test_a_cordons_reason_stays_text_and_fits_in_an_event():
+    (gpu,) = gpus("sick")
+    gpu.health.conditions[0].message = "x\nGPU 7 (GPU-7): " + "é" * 2000
+    condition = wanted_condition(AgentStatus(pb.Snapshot(gpus=[gpu]), ""), None)
+    assert list(condition.unhealthy) == ["GPU-0"]
+    assert len(condition.message.encode()) <= 1024
+
+
+@pytest.mark.parametrize(
+    ("health", "published", "existing", "wanted"),
+    [
+        ("sick well", {"a": 1, "b": 0}, {}, {"b": 0}),
+        ("slow late blind", {"a": 0, "b": 1, "c": 2}, {}, {}),
+        ("late", {"a": 0}, {"a": 0}, {"a": 0}),
+        ("", {"a": 0}, {"a": 0}, {"a": 0}),
+        ("sick", {}, {"a": 0}, {"a": 0}),
+        ("well", {}, {"a": 0}, {}),
+        ("sick well", {"a": 1, "b": 0}, {"a": 0}, {"b": 0}),
+        ("well", {"a": 0}, {"a": 5}, {}),
+    ],
+    ids=["by UUID", "usable", "unknown", "no agent", "no slices", "healed", "moved", "replaced"],
+)
+def test_rules_follow_the_gpus(health, published, existing, wanted):
+    def rules(numbers):
+        return {TaintRule("n", "n", name, f"GPU-{number}") for name, number in numbers.items()}
+
+    devices = [SliceDevice("n", name, f"GPU-{number}", "") for name, number in published.items()]
+    assert wanted_rules("n", gpus(health), devices, rules(existing)) == rules(wanted)
+
+
+def test_a_mig_device_without_a_parent_attribute_is_found_through_the_agent():
+    (gpu,) = gpus("sick")
+    gpu.mig_devices.add(uuid="MIG-1")
+    entry = {"name": "m", "basic": {"attributes": {"gpu.nvidia.com/uuid": {"string": "MIG-1"}}}}
+    devices = list(parse_devices({"spec": {"pool": {"name": "n"}, "devices": [entry]}}))
+    assert (rules := wanted_rules("n", [gpu], devices, ())) == {TaintRule("n", "n", "m", "GPU-0")}
+    assert wanted_rules("n", [], devices, rules) == rules
