@@ -24,6 +24,7 @@ _forkserver.set_forkserver_preload(
         *(f"gpustat_svc.cli.{module}" for module in COMMANDS.values()),
         "gpustat_svc.cli.render.fleet",
         "gpustat_svc.cli.render.screen",
+        "gpustat_svc.controller.app",
         "gpustat_svc.extender.app",
         "gpustat_svc.server.http.app",
         "gpustat_svc.server.serve",

@@ -17,6 +17,7 @@ from gpustat_svc.errors import StartError
 COMMANDS = {
     "serve": "serve",
     "extender": "extender",
+    "controller": "controller",
     "web": "web",
     "watch": "watch.command",
     "fit": "fit",
