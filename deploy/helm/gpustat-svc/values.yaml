@@ -7,7 +7,7 @@ image:
   pullSecrets: []
 
 agent:
-  port: 50051 # A host port. The extender connects to it at each node's InternalIP.
+  port: 50051 # A host port. The extender and the controller connect to it at each node's InternalIP.
   # NVIDIA's runtime gives the agent the GPUs and libnvidia-ml.so.1 without taking a replica.
   runtimeClassName: nvidia
   nodeSelector: {} # If empty, the GPU Operator's label nvidia.com/gpu.present=true is used.
@@ -99,3 +99,17 @@ scheduler:
     resources:
       requests: { cpu: 100m, memory: 192Mi }
     extraArgs: []
+
+# Keeps the node condition GpuUnhealthy, and records Events. Run only one in a cluster.
+controller:
+  enabled: false
+  # Also taint unhealthy and cordoned GPUs of NVIDIA's DRA driver. docs/kubernetes.md has the gates.
+  taintDevices: false
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  podLabels: {}
+  podAnnotations: {}
+  resources:
+    requests: { cpu: 50m, memory: 160Mi }
+  extraArgs: []

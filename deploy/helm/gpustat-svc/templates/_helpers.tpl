@@ -43,3 +43,30 @@ allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 capabilities: { drop: [ALL] }
 {{- end }}
+
+{{/* The options with which the extender and the controller call the agents. */}}
+{{- define "gpustat.clientArgs" -}}
+- --agent-port={{ .Values.agent.port }}
+- --tls-ca=/etc/gpustat/tls/ca.crt
+- --tls-cert=/etc/gpustat/tls/tls.crt
+- --tls-key=/etc/gpustat/tls/tls.key
+- --tls-server-name={{ include "gpustat.serverName" . }}
+- --log-format=json
+{{- end }}
+
+{{/* Where and as whom a Deployment's pod runs. The list has the root context and its values. */}}
+{{- define "gpustat.deploymentPod" -}}
+enableServiceLinks: false
+imagePullSecrets: {{ toJson (first .).Values.image.pullSecrets }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+{{- with (last .).affinity }}
+affinity: {{ toJson . }}
+{{- end }}
+tolerations: {{ toJson (last .).tolerations }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65534
+  runAsGroup: 65534
+  fsGroup: 65534
+  seccompProfile: { type: RuntimeDefault }
+{{- end }}

@@ -58,19 +58,7 @@ spec:
       annotations: {{ merge $checksum ($scheduler.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ $name }}
-      enableServiceLinks: false
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson $scheduler.nodeSelector }}
-      {{- with $scheduler.affinity }}
-      affinity: {{ toJson . }}
-      {{- end }}
-      tolerations: {{ toJson $scheduler.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65534
-        runAsGroup: 65534
-        fsGroup: 65534
-        seccompProfile: { type: RuntimeDefault }
+      {{- include "gpustat.deploymentPod" (list . $scheduler) | nindent 6 }}
       containers:
         - name: scheduler
           image: {{ required "Set scheduler.image to kube-scheduler's image, at your cluster's version." $scheduler.image | quote }}
@@ -87,12 +75,7 @@ spec:
           args:
             - extender
             - --listen=127.0.0.1:50052
-            - --agent-port={{ .Values.agent.port }}
-            - --tls-ca=/etc/gpustat/tls/ca.crt
-            - --tls-cert=/etc/gpustat/tls/tls.crt
-            - --tls-key=/etc/gpustat/tls/tls.key
-            - --tls-server-name={{ include "gpustat.serverName" . }}
-            - --log-format=json
+            {{- include "gpustat.clientArgs" . | nindent 12 }}
             {{- with $scheduler.defaultGpuMemory }}
             - --default-gpu-memory={{ . }}
             {{- end }}

@@ -1,0 +1,99 @@
+{{- $controller := .Values.controller | default dict }}
+{{- if and $controller.taintDevices (not $controller.enabled) }}
+{{- fail "controller.taintDevices needs controller.enabled." }}
+{{- end }}
+{{- if $controller.enabled }}
+{{- $name := printf "%s-controller" (include "gpustat.name" .) }}
+{{- $role := printf "%s-%s" .Release.Namespace $name }}
+{{- $taints := printf "%s-taints" $role }}
+{{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+rules:
+  - { apiGroups: [""], resources: [nodes], verbs: [list, watch] }
+  - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
+{{- if $controller.taintDevices }}
+---
+# This role also owns the DeviceTaintRules, so the garbage collector removes them when it is deleted.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $taints }}
+rules:
+  - { apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch] }
+  - { apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete] }
+  - { apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [{{ $taints }}], verbs: [get] }
+{{- end }}
+{{- range ternary (list $role $taints) (list $role) ($controller.taintDevices | default false) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ . }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ . }} }
+subjects: {{ toJson $subjects }}
+{{- end }}
+---
+# Events about nodes belong in the namespace `default`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: { name: {{ $role }}, namespace: default }
+rules:
+  - { apiGroups: [""], resources: [events], verbs: [create] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: { name: {{ $role }}, namespace: default }
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }} }
+subjects: {{ toJson $subjects }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpustat.labels" (list . "controller") | nindent 4 }}
+spec:
+  # Two controllers would each record every Event.
+  replicas: 1
+  strategy: { type: Recreate }
+  selector:
+    matchLabels: {{- include "gpustat.labels" (list . "controller") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{ include "gpustat.podLabels" (list . "controller" $controller) }}
+      {{- with $controller.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "gpustat.deploymentPod" (list . $controller) | nindent 6 }}
+      containers:
+        - name: controller
+          {{- include "gpustat.image" . | nindent 10 }}
+          args:
+            - controller
+            {{- include "gpustat.clientArgs" . | nindent 12 }}
+            {{- if $controller.taintDevices }}
+            - --taint-devices
+            - --taint-owner={{ $taints }}
+            {{- end }}
+            {{- range $controller.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          resources: {{ toJson $controller.resources }}
+          securityContext: {{- include "gpustat.confined" . | nindent 12 }}
+          volumeMounts:
+            - { name: tls, mountPath: /etc/gpustat/tls, readOnly: true }
+      volumes:
+        - name: tls
+          secret: { secretName: {{ include "gpustat.clientSecret" . }}, defaultMode: 0440 }
+{{- end }}
