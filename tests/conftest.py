@@ -15,6 +15,7 @@ from tests.sharing.kubelet import Kubelet
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.extender.cluster import Cluster  # noqa: E402
 from tests.extender.control_plane import PROGRAMS, ControlPlane  # noqa: E402
 from tests.harness import Server  # noqa: E402
 from tests.lab import Lab  # noqa: E402
@@ -141,3 +142,10 @@ def control_plane(tmp_path_factory):
         program(name)
     with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
         yield plane.start()
+
+
+@pytest.fixture
+def cluster(control_plane):
+    """An empty cluster on the shared control plane."""
+    with Cluster(control_plane) as cluster:
+        yield cluster

@@ -5,7 +5,7 @@ from functools import cache
 
 import yaml
 
-from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER, run_tool
+from tests.extender.control_plane import CHART, NAMESPACE, WITH_CONTROLLER, WITH_SCHEDULER, run_tool
 from tests.prerequisites import program
 
 EVERYTHING = (
@@ -16,6 +16,7 @@ EVERYTHING = (
 NO_HOST_ACCESS = ("--set=agent.placements=false,agent.tenants=false",)
 # Sets of values that between them turn each feature on and off.
 EXTRAS = (
+    *WITH_CONTROLLER,
     "--set=agent.cdi=true,agent.kernelLog=true,agent.gpuOperatorClient=true",
     "--set=networkPolicy.enabled=true,metrics.plain=true,metrics.dashboard.enabled=true",
     "--set=networkPolicy.grpcFrom[0].ipBlock.cidr=10.0.0.0/8,agent.updateStrategy.type=OnDelete",

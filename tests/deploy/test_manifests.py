@@ -16,7 +16,7 @@ import yaml
 from tests.deploy.chart import EVERYTHING, VALUE_SETS, helm, pod_spec, render
 from tests.double.machine import Error
 from tests.extender.cluster import Cluster
-from tests.extender.control_plane import CHART, NAMESPACE, WITH_SCHEDULER
+from tests.extender.control_plane import CHART, NAMESPACE
 from tests.harness import Server, environment, eventually, fetch, first_json, run
 from tests.launcher import COMMAND
 from tests.sharing.samples import CONFIG
@@ -33,7 +33,7 @@ def test_the_api_server_accepts_the_chart(control_plane, tmp_path, options):
 def test_an_upgrade_keeps_the_certificates(control_plane):
     path = f"/api/v1/namespaces/{NAMESPACE}/secrets/gpustat-agent-tls"
     before = control_plane.call("GET", path)["data"]
-    control_plane.helm("upgrade", "gpustat", CHART, *WITH_SCHEDULER, "--set=tls.serverName=other")
+    control_plane.install("--set=tls.serverName=other")
     assert control_plane.call("GET", path)["data"] == before
     assert "--tls-server-name=gpustat-agent" in control_plane.helm("get", "manifest", "gpustat")
 

@@ -87,8 +87,9 @@ def test_four_of_five_pods_run_and_an_uninstall_leaves_nothing(cluster):
 
 
 def test_a_fatal_xid_outlasts_the_agents_pod(cluster):
-    install(cluster)
+    install(cluster, "controller.enabled=true")
     wait_for_agent(cluster)
+    cluster.wait("node/node1", "condition=GpuUnhealthy=False")
     machine, (before,) = cluster.box.machine, cluster.items(*AGENT_PODS)
     machine.raise_xid(machine.gpus[0], 79)
     eventually(lambda: "XID_79" in in_agent(cluster, "events"))
@@ -97,8 +98,9 @@ def test_a_fatal_xid_outlasts_the_agents_pod(cluster):
     assert [pod["metadata"]["uid"] for pod in cluster.items(*AGENT_PODS)] != [
         before["metadata"]["uid"]
     ]
+    cluster.wait("node/node1", "condition=GpuUnhealthy")
     in_agent(cluster, "clear-faults", "0")
-    eventually(lambda: " healthy" in in_agent(cluster, "show"))
+    cluster.wait("node/node1", "condition=GpuUnhealthy=False")
 
 
 def test_the_agent_gives_way_to_a_driver_upgrade(cluster):

@@ -1,6 +1,7 @@
 """One test's nodes, pods, extender and scheduler, on the shared control plane."""
 
 import json
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -89,6 +90,13 @@ class Cluster(ExitStack):
         self.extender = extender = self.plane.extender(self, *options, agents, port=port, **how)
         self.callback(lambda: _check_log(extender.log.read_text()))
 
+    def start_controller(self, *options, **how):
+        """Start a controller, and return its process once it has listed everything."""
+        process = self.plane.controller(self, f"--agent-port={self.agent_port}", *options, **how)
+        self.callback(lambda: _check_log(process.log.read_text()))
+        eventually(lambda: "is running" in process.log.read_text())
+        return process
+
     def start_scheduler(self, **options):
         self.plane.scheduler(self, self.extender and self.extender.port, **options)
 
@@ -138,5 +146,5 @@ class Cluster(ExitStack):
 
 
 def _check_log(log):
-    print(log)  # Shown if the test failed.
+    print(log[-5000:], file=sys.stderr)  # Shown if the test failed.
     assert "Traceback" not in log

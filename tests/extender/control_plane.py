@@ -16,15 +16,28 @@ import yaml
 from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch, free_port
 from tests.launcher import launch
 
-PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "helm")
+PROGRAMS = (
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubectl",
+    "helm",
+)
 CHART = Path(__file__).parents[2] / "deploy/helm/gpustat-svc"
 NAMESPACE = "gpu"
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+RULES = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
 WITH_SCHEDULER = ("--set", "scheduler.enabled=true,scheduler.image=kube-scheduler")
-# Lines of the token file. The extender and the scheduler get only the permissions in the chart.
+WITH_CONTROLLER = ("--set", "controller.enabled=true,controller.taintDevices=true")
+DRA_GATES = "--feature-gates=DRAConsumableCapacity=true,DRADeviceTaints=true"
+DRA_VERSIONS = "--runtime-config=resource.k8s.io/v1alpha3=true"
+# Lines of the token file. All but the first get only the permissions in the chart.
 USERS = {
     "admin": "admin,1,system:masters",
     "extender": "extender,2",
     "scheduler": f"system:serviceaccount:{NAMESPACE}:gpustat-scheduler,3",
+    "controller": f"system:serviceaccount:{NAMESPACE}:gpustat-controller,4",
 }
 # Go programs spend much of their start collecting garbage. This trades memory for that CPU time.
 GO_SETTINGS = {"GOGC": "400"}
@@ -90,7 +103,7 @@ class ControlPlane(ExitStack):
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         ]
         self.start_api_server()
-        self.helm("install", "gpustat", CHART, "--create-namespace", *WITH_SCHEDULER)
+        self.install()
         binding = {
             "metadata": {"name": "extender"},
             "roleRef": {"kind": "ClusterRole", "name": f"{NAMESPACE}-gpustat-extender"},
@@ -101,8 +114,14 @@ class ControlPlane(ExitStack):
         self.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority)
         return self
 
-    def start_api_server(self):
-        self.api_server = self.spawn(*self._api_server_command)
+    def install(self, *options):
+        """Install the chart, or upgrade it to these options, with everything turned on."""
+        install = ("upgrade", "--install", "gpustat", CHART, "--create-namespace")
+        self.helm(*install, *WITH_SCHEDULER, *WITH_CONTROLLER, *options)
+
+    def start_api_server(self, *, with_dra=True):
+        dra = (DRA_GATES, DRA_VERSIONS) if with_dra else ()
+        self.api_server = self.spawn(*self._api_server_command, *dra)
 
         def is_ready():
             assert self.api_server.poll() is None, self.api_server.log.read_text()[-2000:]
@@ -185,6 +204,19 @@ class ControlPlane(ExitStack):
         process.port = int(eventually(listening, 3 * TIMEOUT_SECONDS)[1])
         return process
 
+    def controller(self, cleanup, *arguments, **how):
+        """Start a controller that has only the chart's roles, and that `cleanup` stops."""
+        options = (f"--kubeconfig={self.kubeconfig('controller')}", *arguments)
+        return self._launch("controller", ["controller", *options], cleanup, **how)
+
+    def stock_components(self, cleanup):
+        """Start the default scheduler, and the controllers for claims and for garbage."""
+        common = (f"--kubeconfig={self.kubeconfig('admin')}", "--secure-port=0", DRA_GATES)
+        common += ("--leader-elect=false",)
+        self.spawn("kube-scheduler", *common, cleanup=cleanup)
+        controllers = "--controllers=resourceclaim-controller,garbage-collector-controller"
+        self.spawn("kube-controller-manager", *common, controllers, cleanup=cleanup)
+
     def scheduler(self, cleanup, extender_port, *, slow_bindings=False):
         """Start kube-scheduler with the chart's config, but with no extender if the port is None.
 
@@ -205,7 +237,8 @@ class ControlPlane(ExitStack):
         return self.spawn("kube-scheduler", "--secure-port=0", f"--config={file}", cleanup=cleanup)
 
     def clear(self):
-        """Delete what a test may leave: pods, nodes and the scheduler's leader lease."""
+        """Delete what a test may leave."""
         self.call("DELETE", "/api/v1/namespaces/default/pods?gracePeriodSeconds=0")
-        self.call("DELETE", "/api/v1/nodes")
+        for path in ("/api/v1/nodes", "/api/v1/namespaces/default/events", SLICES, RULES):
+            self.call("DELETE", path)
         self.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases")

@@ -1,0 +1,133 @@
+"""Claims, on the stock scheduler, with real agents and a controller that has the chart's roles."""
+
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+
+from tests.controller import dra
+from tests.controller.patches import react_quickly
+from tests.extender.cluster import PODS
+from tests.extender.control_plane import CHART, NAMESPACE, RULES
+from tests.harness import eventually, run
+
+pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stock_cluster(control_plane):
+    with ExitStack() as cleanup:
+        control_plane.call("POST", "/apis/resource.k8s.io/v1/deviceclasses", dra.DEVICE_CLASS)
+        control_plane.kubectl("apply", "-f", CHART.parents[1] / "claims.yaml")
+        control_plane.stock_components(cleanup)
+        yield
+
+
+@pytest.fixture
+def add_node(cluster):
+    """A function that adds a node whose GPUs only NVIDIA's DRA driver advertises."""
+
+    def add(gpu_count):
+        node = cluster.add_node(gpu_count, replica_count=0, labelled=False)
+        dra.publish_gpus(cluster.plane, node)
+        return node
+
+    yield add
+    cluster.plane.call("DELETE", f"{PODS}?gracePeriodSeconds=0")
+    eventually(lambda: not cluster.plane.call("GET", dra.CLAIMS)["items"], 60)
+
+
+def add_pods(cluster, prefix, count, template="gpu-8000mi"):
+    claims = [{"name": "gpu", "resourceClaimTemplateName": template}]
+    container = {"name": "main", "image": "none", "resources": {"claims": [{"name": "gpu"}]}}
+    for number in range(count):
+        spec = {"resourceClaims": claims, "containers": [container]}
+        cluster.plane.call("POST", PODS, {"metadata": {"name": f"{prefix}{number}"}, "spec": spec})
+
+
+def wait_for_shares(cluster, bound_count):
+    """Return how many shares each device has, once this many pods are bound and no other can be."""
+    cluster.wait_for(bound_count, message="cannot allocate all claims")
+    claims = cluster.plane.call("GET", dra.CLAIMS)["items"]
+    allocations = (c["status"]["allocation"] for c in claims if "allocation" in c["status"])
+    return Counter(result["device"] for a in allocations for result in a["devices"]["results"])
+
+
+@pytest.mark.parametrize(("gpu_count", "pod_count"), [(1, 5), (8, 40)])
+def test_each_gpu_takes_four_claims(cluster, add_node, gpu_count, pod_count):
+    add_node(gpu_count)
+    cluster.start_controller("--taint-devices")
+    add_pods(cluster, "pod", pod_count)
+    assert wait_for_shares(cluster, 4 * gpu_count) == {f"gpu-{n}": 4 for n in range(gpu_count)}
+
+
+def test_a_claim_for_two_gpus_gets_distinct_ones(cluster, add_node):
+    add_node(2)
+    add_pods(cluster, "pod", 1, "two-gpus-8000mi")
+    assert wait_for_shares(cluster, 1) == {"gpu-0": 1, "gpu-1": 1}
+
+
+def raise_xid(node):
+    node.machine.raise_xid(node.machine.gpus[0], 79)
+
+
+def reset(node):
+    node.machine.gpus[0].millijoules = 1000
+    node.machine.save()
+
+
+def command(*arguments):
+    def act(node):
+        node.agent.fresh()
+        result = run(*arguments, "0", **node.machine.environment)
+        assert result.returncode == 0, result.stderr
+
+    return act
+
+
+@pytest.mark.parametrize(
+    ("sicken", "heal", "reason"),
+    [
+        (raise_xid, reset, "GpuFault"),
+        (raise_xid, command("clear-faults"), "GpuFault"),
+        (command("cordon"), command("uncordon"), "GpuCordoned"),
+    ],
+    ids=["reset", "clear-faults", "cordon"],
+)
+def test_pods_avoid_a_sick_gpu_until_it_recovers(cluster, add_node, sicken, heal, reason):
+    plane, node = cluster.plane, add_node(2)
+    controller = cluster.start_controller("--taint-devices", patch=react_quickly)
+    add_pods(cluster, "early", 1)
+    assert wait_for_shares(cluster, 1) == {"gpu-0": 1}
+    sicken(node)
+    eventually(lambda: dra.events(plane))
+    assert (dra.tainted(plane), dra.condition(plane, node)["reason"]) == (["gpu-0"], reason)
+    add_pods(cluster, "late", 6)
+    assert wait_for_shares(cluster, 5) == {"gpu-0": 1, "gpu-1": 4}
+
+    # A new controller adopts the rule and repeats no Event. It then learns of the recovery.
+    (rule,) = plane.call("GET", RULES)["items"]
+    controller.kill()
+    controller = cluster.start_controller("--taint-devices", patch=react_quickly)
+    assert plane.history(RULES, rule) == []
+    heal(node)
+    assert wait_for_shares(cluster, 7) == {"gpu-0": 3, "gpu-1": 4}
+    eventually(lambda: len(dra.events(plane)) > 1)
+    assert [reason for reason, _message in dra.events(plane)] == ["GpuUnhealthy", "GpuRecovered"]
+    assert (dra.tainted(plane), dra.condition(plane, node)["status"]) == ([], "False")
+    assert cluster.evicted() == []
+
+
+def test_an_uninstall_leaves_no_taint(cluster, add_node):
+    plane, node = cluster.plane, add_node(1)
+    owner = f"--taint-owner={NAMESPACE}-gpustat-controller-taints"
+    assert owner in plane.helm("get", "manifest", "gpustat")
+    cluster.start_controller("--taint-devices", owner)
+    raise_xid(node)
+    eventually(lambda: dra.tainted(plane))
+    try:
+        plane.helm("uninstall", "gpustat")
+        eventually(lambda: not dra.tainted(plane), 60)
+        assert not plane.call("GET", "/apis/coordination.k8s.io/v1/namespaces/gpu/leases")["items"]
+    finally:
+        plane.install()
