@@ -5,7 +5,19 @@ import platform
 import sys
 from importlib.metadata import version
 
-from benchmarks import cdi, driver, extender, faults, footprint, lab, leases, load, peers, state
+from benchmarks import (
+    cdi,
+    controller,
+    driver,
+    extender,
+    faults,
+    footprint,
+    lab,
+    leases,
+    load,
+    peers,
+    state,
+)
 from benchmarks.rig import Rig
 
 BENCHMARKS = {
@@ -38,6 +50,7 @@ BENCHMARKS = {
     "web": lab.web,
     "viewers": lab.pages,
     "filter": extender.filtering,
+    "controller": controller.controller,
 }
 
 
