@@ -73,6 +73,7 @@ def test_99_replicas_of_one_gpu_are_reported_with_a_warning(machine, serve, writ
     assert finding.code == EXCEED
     assert "1 GPU is advertised as 99 devices" in finding.message
     assert "kube-scheduler" in finding.fix
+    assert "DRA" in finding.fix
     assert "KAI" in finding.fix
     (gpu,) = server.fresh().gpus
     assert (gpu.sharing.replica_count, gpu.sharing.resource_name) == (99, GPU)

@@ -31,7 +31,8 @@ _RESTART_FIX = (
 _OVERCOMMIT_FIX = (
     "On Kubernetes 1.36 or later, use DRA with consumable capacity instead of replicas, and "
     "`gpustat-svc controller --taint-devices` for health. "
-    "With the device plugin, run `gpustat-svc extender` and give pods a gpu-memory annotation. "
+    "With the device plugin, run `gpustat-svc extender` beside kube-scheduler, and give pods a "
+    "gpu-memory annotation. "
     "KAI calls no extenders and shares GPUs without replicas: turn the plugin's sharing off "
     "on its nodes, and use KAI's own gpu-memory annotation."
 )
