@@ -1,15 +1,18 @@
 """Claims, on the stock scheduler, with real agents and a controller that has the chart's roles."""
 
+import re
+import subprocess
 from collections import Counter
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from tests.controller import dra
 from tests.controller.patches import react_quickly
 from tests.extender.cluster import PODS
 from tests.extender.control_plane import CHART, NAMESPACE, RULES
-from tests.harness import eventually, run
+from tests.harness import environment, eventually, run
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
@@ -65,6 +68,28 @@ def test_a_claim_for_two_gpus_gets_distinct_ones(cluster, add_node):
     add_node(2)
     add_pods(cluster, "pod", 1, "two-gpus-8000mi")
     assert wait_for_shares(cluster, 1) == {"gpu-0": 1, "gpu-1": 1}
+
+
+def test_the_manuals_pod_and_kubectl_commands_work(cluster, add_node):
+    plane, node = cluster.plane, add_node(1)
+    manual = (CHART.parents[2] / "docs/kubernetes.md").read_text()
+    (pod,) = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
+    look, remove = re.findall(r"```sh\n(kubectl get .*?)```", manual, re.DOTALL)
+    variables = environment(KUBECONFIG=str(plane.kubeconfig("admin")), HOME=str(plane.directory))
+
+    def shell(script):
+        return subprocess.check_output(["sh", "-ec", script], env=variables, text=True)
+
+    controller = cluster.start_controller("--taint-devices")
+    plane.call("POST", PODS, yaml.safe_load(pod))
+    assert wait_for_shares(cluster, 1) == {"gpu-0": 1}
+    raise_xid(node)
+    eventually(lambda: dra.events(plane))
+    assert shell(look).count("XID_79") == 2  # It is in the condition and in the Event.
+    controller.kill()
+    controller.wait()
+    shell(remove)
+    assert not dra.condition(plane, node)
 
 
 def raise_xid(node):
