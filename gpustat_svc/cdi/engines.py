@@ -29,11 +29,12 @@ _TOO_OLD = {"0.6.0": "4.3", "0.7.0": "5.0", "0.8.0": "5.1", "1.0.0": "5.4", "1.1
 
 
 class EngineSetting(NamedTuple):
-    """The spec directories that an engine's config file lists, or None if it cannot be read."""
+    """The spec directories that an engine's config file lists, or why it cannot be read."""
 
     engine: str
     path: str
-    directories: Sequence[str] | None
+    directories: Sequence[str] = ()
+    problem: str | None = None
 
 
 def read_settings(host: HostFiles) -> Iterator[EngineSetting]:
@@ -45,8 +46,10 @@ def read_settings(host: HostFiles) -> Iterator[EngineSetting]:
             text = decode(host.read(path))
             if key in text and (found := _find(_parse(text, path), key)) is not None:
                 yield EngineSetting(engine, path, found)
-        except (OSError, ValueError, RecursionError):
-            yield EngineSetting(engine, path, None)
+        except OSError as error:
+            yield EngineSetting(engine, path, problem=error.strerror or str(error))
+        except (ValueError, RecursionError) as error:
+            yield EngineSetting(engine, path, problem=str(error))
 
 
 def check_file(
@@ -57,9 +60,9 @@ def check_file(
     if isinstance(found := files.look(file.path), FileStat) and not found.mode & stat.S_IROTH:
         message = f"Not every user can read {file.path}, so rootless engines ignore it."
         yield note(Code.SPEC_NOT_PORTABLE, file.path, message, "For those, give it mode 0644.")
-    for engine, path, directories in settings:
-        if directories is None:
-            message = f"{path} cannot be read, so which specs {engine} scans is unknown."
+    for engine, path, directories, problem in settings:
+        if problem is not None:
+            message = f"{path} cannot be read ({problem}), so what {engine} scans is unknown."
             yield note(Code.NOT_CHECKED, path, message, "Correct it, or run this as root.")
         elif files.locate(dirname(file.path)) not in map(files.locate, directories):
             listed = short_list(directories) or "no directory"

@@ -106,6 +106,18 @@ def test_an_engines_own_spec_directories_are_compared(host, path, text, codes):
     assert [finding.code for finding in host.findings()] == codes
 
 
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("containerd/config.toml", "cdi_spec_dirs = []\n[plugins\n"),
+        ("docker/daemon.json", '{"cdi-spec-dirs": [],\noops}'),
+    ],
+)
+def test_a_malformed_engine_config_is_reported_with_its_line(host, path, text):
+    host.write(f"/etc/{path}", text)
+    assert "line 2" in by_code(host.findings())["NOT_CHECKED"].message
+
+
 def test_a_spec_outside_the_given_directories_is_named(host, run_local):
     host.path("/etc/cdi").mkdir()
     only_etc = ("--cdi-spec-dir", host.path("/etc/cdi"))
