@@ -47,7 +47,7 @@ def read_settings(host: HostFiles) -> Iterator[EngineSetting]:
             if key in text and (found := _find(_parse(text, path), key)) is not None:
                 yield EngineSetting(engine, path, found)
         except OSError as error:
-            yield EngineSetting(engine, path, problem=error.strerror or str(error))
+            yield EngineSetting(engine, path, problem=str(error.strerror))
         except (ValueError, RecursionError) as error:
             yield EngineSetting(engine, path, problem=str(error))
 
