@@ -22,6 +22,7 @@ from gpustat_svc.v1.finding_pb2 import SEVERITY_INFO
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 LIB = "/usr/lib/x86_64-linux-gnu"
+SONAME = f"{LIB}/libnvidia-ml.so.1"
 UVM_MAJOR = 509
 SPEC_PATH = "/var/run/cdi/nvidia.yaml"
 NODE_MODE = stat.S_IFCHR | 0o600
@@ -189,3 +190,11 @@ class CdiHost:
                 self.add_node(f"/dev/nvidia-caps/nvidia-cap{minor}", 511, minor)
             found.append([parent, *(f"/dev/nvidia-caps/nvidia-cap{minor}" for minor in minors)])
         return found or [[parent]]
+
+
+def runsc(release="", **details):
+    return Runtime(name="runsc", release=release, **details)
+
+
+def runsc_options(release):
+    return ["--runtime", "runsc", "--runtime-release", release]

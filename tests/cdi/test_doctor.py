@@ -6,7 +6,6 @@ The tables run in this process. Tests that use the `doctor` fixture run the real
 import shutil
 
 import pytest
-from google.protobuf.json_format import Parse
 
 from gpustat_svc.cdi.checks import own_container
 from gpustat_svc.cdi.mapping import Inventory
@@ -15,37 +14,21 @@ from gpustat_svc.cdi.runtime import ContainerRuntime, parse_runtime
 from gpustat_svc.cdi.state import CdiState
 from gpustat_svc.hostfs.host import HostFiles
 from gpustat_svc.v1.config_pb2 import Runtime
-from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR
-from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
-from tests.cdi.host import LIB, SPEC_PATH, CdiHost, by_code, hook, mount, nodes, problem_codes
+from tests.cdi.host import (
+    LIB,
+    SONAME,
+    SPEC_PATH,
+    CdiHost,
+    by_code,
+    hook,
+    mount,
+    nodes,
+    problem_codes,
+    runsc,
+    runsc_options,
+)
 from tests.double.machine import Error, Mig, uuid_of
-from tests.harness import refused, run
-
-SONAME = f"{LIB}/libnvidia-ml.so.1"
-
-
-def runsc(release="", **details):
-    return Runtime(name="runsc", release=release, **details)
-
-
-def runsc_options(release):
-    return ["--runtime", "runsc", "--runtime-release", release]
-
-
-@pytest.fixture
-def doctor(run_local):
-    """Runs `doctor --json`, checks its exit status, and returns its findings."""
-
-    def findings(*options, **variables):
-        result = run_local("doctor", "--json", *options, **variables)
-        assert result.stderr == ""
-        config = Parse(result.stdout, GetConfigResponse())
-        found = [*config.server.findings, *config.cdi.findings]
-        assert all(finding.fix and finding.subject for finding in found)
-        assert result.returncode == any(finding.severity == SEVERITY_ERROR for finding in found)
-        return found
-
-    return findings
+from tests.harness import run
 
 
 def nvml_not_mounted(host, machine):
@@ -299,57 +282,6 @@ def test_healthy_setups_give_no_warning(host, machine, arrange):
     assert {finding.code for finding in host.findings()} <= {"NO_SPECS"}
 
 
-@pytest.mark.parametrize(
-    ("runtime", "codes"),
-    [
-        (runsc("20260511.0"), ["NVML_SONAME_NEEDS_HOOK"]),
-        (runsc("release-20260520.0"), ["GVISOR_HOOK_FAILS"]),
-        (runsc("20260601.0"), []),
-        (runsc("20260601.0", rootfs_type="erofs"), ["NVML_SONAME_NEEDS_HOOK"]),
-        (runsc(), []),
-        (Runtime(name="crun"), []),
-    ],
-    ids=lambda value: " ".join(str(value).split()),
-)
-def test_the_stock_spec_under_each_runtime(host, runtime, codes):
-    assert problem_codes(host.findings(runtime)) == codes
-
-
-def test_doctor_takes_the_type_of_the_root_file_system(host, doctor):
-    findings = doctor(*runsc_options("20260601.0"), "--rootfs-type", "erofs")
-    assert problem_codes(findings) == ["NVML_SONAME_NEEDS_HOOK"]
-
-
-def test_the_advice_for_old_runsc_works(host):
-    assert SONAME in by_code(host.findings(runsc("20250101.0")))["NVML_SONAME_NEEDS_HOOK"].fix
-    host.shared["mounts"].append(mount(host.nvml, SONAME))
-    host.save()
-    findings = host.findings(runsc("20250101.0"))
-    assert problem_codes(findings) == []
-    assert "update-ldcache" in by_code(findings)["GVISOR_HOOK_SKIPPED"].message
-    assert "/dev/nvidia-uvm-tools" in by_code(findings)["NODE_NOT_PROXIED"].message
-
-
-def test_new_runsc_still_fails_on_the_hook_when_nvidia_ctk_runs_it(host):
-    host.shared["hooks"][1] = hook("hook", "disable-device-node-modification", program="nvidia-ctk")
-    host.save()
-    assert problem_codes(host.findings(runsc("20260801.0"))) == ["GVISOR_HOOK_FAILS"]
-
-
-def test_gvisor_supports_neither_mig_nor_every_driver(machine, doctor, tmp_path):
-    mig_turned_on(None, machine)
-    CdiHost(machine)
-    drivers = tmp_path / "drivers"
-    options = [*runsc_options("20260801.0"), "--supported-drivers", drivers]
-    drivers.write_bytes(b"\xef\xbb\xbf580.95.5\r\n\r\n590.48.01\r\n")
-    assert problem_codes(doctor(*options)) == ["GVISOR_MIG_UNSUPPORTED"]
-    drivers.write_text("580.65.06\n")
-    assert problem_codes(doctor(*options)) == [
-        "GVISOR_DRIVER_UNSUPPORTED",
-        "GVISOR_MIG_UNSUPPORTED",
-    ]
-
-
 def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor):
     machine.uninstall()
     assert problem_codes(doctor()) == ["NVML_NOT_FOUND"]
@@ -380,14 +312,6 @@ def test_specs_and_mig_devices_that_cannot_be_seen_are_not_called_absent(machine
     shutil.rmtree(host.path("/run"))
     host.path("/run").mkdir()
     assert [(f.code, f.subject) for f in doctor()] == [("NOT_CHECKED", "/var/run/cdi")]
-
-
-def test_the_fix_for_a_start_container_hook_is_to_change_its_stage(host):
-    host.shared["hooks"] = [{"hookName": "startContainer", "path": "/sbin/ldconfig"}]
-    host.save()
-    assert problem_codes(host.findings()) == []
-    finding = by_code(host.findings(runsc("20260801.0")))["NVML_SONAME_NEEDS_HOOK"]
-    assert finding.fix.startswith("Make it a createContainer hook")
 
 
 def test_a_container_with_some_of_the_gpus_does_not_call_the_spec_stale(host, machine, doctor):
@@ -459,16 +383,3 @@ def test_the_report_has_a_fix_under_each_finding(host, run_local):
     for label in ("  error NVML_SONAME_NEEDS_HOOK", "  warning ENTRY_INVALID"):
         assert lines[lines.index(label) + 2].startswith("    Fix: ")
     assert lines[-1] == "1 error, 1 warning, but not all was checked."
-
-
-def test_bad_runtime_options_get_one_line(machine, tmp_path):
-    (tmp_path / "drivers").write_text("Usage: runsc\n")
-    machine.save()
-    for options, words in [
-        (["--runtime", "kata"], "'runc', 'crun', 'runsc'"),
-        (["--runtime-release", "20260520.0"], "add --runtime runsc"),
-        (runsc_options("latest"), "write it like 20260520.0"),
-        (["--runtime", "runsc", "--supported-drivers", tmp_path / "drivers"], "'Usage:' is not"),
-        (["--runtime", "runsc", "--supported-drivers", tmp_path / "absent"], "No such file"),
-    ]:
-        assert words in refused("doctor", *options, **machine.environment)
