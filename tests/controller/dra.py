@@ -7,6 +7,7 @@ from tests.extender.control_plane import RULES, SLICES
 
 DRIVER = "gpu.nvidia.com"
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+TEMPLATES = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates"
 DEVICE_CLASS = {
     "metadata": {"name": DRIVER},
     "spec": {"selectors": [{"cel": {"expression": f"device.driver == '{DRIVER}'"}}]},
@@ -41,6 +42,17 @@ def publish(plane, node_name, devices):
 def publish_gpus(plane, node):
     gpus = enumerate(node.machine.gpus)
     publish(plane, node.name, [device(f"gpu-{n}", type="gpu", uuid=gpu.uuid) for n, gpu in gpus])
+
+
+def template_for(plane, gpu, cleanup):
+    """Copy the template for 8,000 MiB so that only this GPU matches, and return the copy's name."""
+    name, spec = "one-named-gpu", plane.call("GET", f"{TEMPLATES}/gpu-8000mi")["spec"]
+    (request,) = spec["spec"]["devices"]["requests"]
+    expression = f"device.attributes['{DRIVER}'].uuid == '{gpu.uuid}'"
+    request["exactly"]["selectors"] = [{"cel": {"expression": expression}}]
+    plane.call("POST", TEMPLATES, {"metadata": {"name": name}, "spec": spec})
+    cleanup.callback(plane.call, "DELETE", f"{TEMPLATES}/{name}")
+    return name
 
 
 def tainted(plane):

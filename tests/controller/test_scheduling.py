@@ -122,7 +122,8 @@ def command(*arguments):
 def test_pods_avoid_a_sick_gpu_until_it_recovers(cluster, add_node, sicken, heal, reason):
     plane, node = cluster.plane, add_node(2)
     controller = cluster.start_controller("--taint-devices", patch=react_quickly)
-    add_pods(cluster, "early", 1)
+    # The scheduler tries a node's slices in no fixed order, so this pod has to name its GPU.
+    add_pods(cluster, "early", 1, dra.template_for(plane, node.machine.gpus[0], cluster))
     assert wait_for_shares(cluster, 1) == {"gpu-0": 1}
     sicken(node)
     eventually(lambda: dra.events(plane))
