@@ -194,6 +194,8 @@ def test_old_lines_wait_for_a_database_that_is_slow_to_open(machine, watch, log)
     log.raise_xid(119)
     with locked(machine.state_dir):
         server = watch()
+        # A line counts as old until the server has read to the end, which a harmless XID shows.
+        eventually(lambda: log.raise_xid(13, 2) or xids(server.client.snapshot(), 2))
         log.raise_xid(120, 1)
         wait_for_codes(server, ["XID_120"], 1)
     wait_for_codes(server, ["XID_119"])
