@@ -21,11 +21,6 @@ def wait_for_condition(plane, node, status):
     )
 
 
-def raise_xid(node, index=0):
-    node.agent.fresh()
-    node.machine.raise_xid(node.machine.gpus[index], 79)
-
-
 def test_the_condition_follows_the_agent_and_is_written_only_on_a_change(cluster):
     plane, node = cluster.plane, cluster.add_node(2)
     ready = {"type": "Ready", "status": "True"}
@@ -37,7 +32,7 @@ def test_the_condition_follows_the_agent_and_is_written_only_on_a_change(cluster
     time.sleep(1)  # Several snapshots arrive in this time.
     assert dra.write_count(plane) == writes > 0
 
-    raise_xid(node, 1)
+    node.raise_xid(1)
     line = f"GPU 1 ({node.machine.gpus[1].uuid}): XID_79: The driver reported XID 79"
     assert wait_for_condition(plane, node, "True")["message"].startswith(line)
     node.agent.stop()
@@ -81,7 +76,7 @@ def test_taints_cover_mig_devices_and_outlast_the_agent_and_the_slices(cluster):
     }
     plane.call("POST", RULES, foreign)
     cluster.start_controller("--taint-devices", patch=react_quickly)
-    raise_xid(node)
+    node.raise_xid()
     expected = ["gpu-0-mig-a", "gpu-0-mig-b", "other"]
     eventually(lambda: dra.tainted(plane) == expected)
     rules = plane.call("GET", RULES)["items"]
@@ -104,7 +99,7 @@ def test_a_recovery_while_the_controller_is_away_is_caught_up_with(cluster):
     plane, node = cluster.plane, cluster.add_node()
     dra.publish_gpus(plane, node)
     controller = cluster.start_controller("--taint-devices")
-    raise_xid(node)
+    node.raise_xid()
     eventually(lambda: dra.events(plane))
     controller.terminate()
     assert controller.wait(TIMEOUT_SECONDS) == 0
@@ -133,7 +128,7 @@ def test_it_rides_out_an_api_server_that_hangs_or_refuses(cluster):
     wait_for_condition(plane, node, "False")
     plane.api_server.send_signal(signal.SIGSTOP)
     try:
-        raise_xid(node)
+        node.raise_xid()
         eventually(lambda: "cannot be reached" in controller.log.read_text())
     finally:
         plane.api_server.send_signal(signal.SIGCONT)
@@ -145,7 +140,7 @@ def test_it_rides_out_an_api_server_that_hangs_or_refuses(cluster):
         eventually(
             lambda: "devicetaint" not in plane.kubectl("auth", "can-i", "--list", as_controller)
         )
-        raise_xid(node, 1)
+        node.raise_xid(1)
         eventually(lambda: "forbidden" in controller.log.read_text() and len(dra.events(plane)) > 1)
     finally:
         plane.install()

@@ -10,7 +10,7 @@ import yaml
 
 from tests.controller import dra
 from tests.controller.patches import react_quickly
-from tests.extender.cluster import PODS
+from tests.extender.cluster import PODS, FakeNode
 from tests.extender.control_plane import CHART, NAMESPACE, RULES
 from tests.harness import environment, eventually, run
 
@@ -83,17 +83,13 @@ def test_the_manuals_pod_and_kubectl_commands_work(cluster, add_node):
     controller = cluster.start_controller("--taint-devices")
     plane.call("POST", PODS, yaml.safe_load(pod))
     assert wait_for_shares(cluster, 1) == {"gpu-0": 1}
-    raise_xid(node)
+    node.raise_xid()
     eventually(lambda: dra.events(plane))
     assert shell(look).count("XID_79") == 2  # It is in the condition and in the Event.
     controller.kill()
     controller.wait()
     shell(remove)
     assert not dra.condition(plane, node)
-
-
-def raise_xid(node):
-    node.machine.raise_xid(node.machine.gpus[0], 79)
 
 
 def reset(node):
@@ -113,8 +109,8 @@ def command(*arguments):
 @pytest.mark.parametrize(
     ("sicken", "heal", "reason"),
     [
-        (raise_xid, reset, "GpuFault"),
-        (raise_xid, command("clear-faults"), "GpuFault"),
+        (FakeNode.raise_xid, reset, "GpuFault"),
+        (FakeNode.raise_xid, command("clear-faults"), "GpuFault"),
         (command("cordon"), command("uncordon"), "GpuCordoned"),
     ],
     ids=["reset", "clear-faults", "cordon"],
@@ -149,7 +145,7 @@ def test_an_uninstall_leaves_no_taint(cluster, add_node):
     owner = f"--taint-owner={NAMESPACE}-gpustat-controller-taints"
     assert owner in plane.helm("get", "manifest", "gpustat")
     cluster.start_controller("--taint-devices", owner)
-    raise_xid(node)
+    node.raise_xid()
     eventually(lambda: dra.tainted(plane))
     try:
         plane.helm("uninstall", "gpustat")

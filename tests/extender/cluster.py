@@ -44,6 +44,11 @@ class FakeNode:
             gpu.memory = memory(TOTAL_MIB * MIB, RESERVED_MIB * MIB, mib * MIB)
         self.machine.save()
 
+    def raise_xid(self, index=0):
+        """Raise a fatal XID, once the agent has read the GPUs and so has subscribed to XIDs."""
+        eventually(self.agent.fresh)
+        self.machine.raise_xid(self.machine.gpus[index], 79)
+
     def start_pod(self, name, gpu):
         """Act as the kubelet: give a pod a free replica of a GPU, then publish its start time."""
         taken = {id_ for containers in self.kubelet.pods.values() for id_ in containers[0][GPU]}
