@@ -15,10 +15,10 @@ from tests.harness import TIMEOUT_SECONDS, eventually, refused, run
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
 
-def wait_for_condition(plane, node, status):
-    return eventually(
-        lambda: (found := dra.condition(plane, node)).get("status") == status and found
-    )
+def wait_for_condition(plane, node, status, **fields):
+    """Return the node's condition, once it has this status and these other fields."""
+    wanted = {"status": status, **fields}.items()
+    return eventually(lambda: (found := dra.condition(plane, node)).items() >= wanted and found)
 
 
 def test_the_condition_follows_the_agent_and_is_written_only_on_a_change(cluster):
@@ -114,8 +114,10 @@ def test_neither_a_simulated_agent_nor_a_dead_driver_is_called_healthy(cluster):
     simulated.start_agent("--simulate")
     broken.machine.break_calls(Error.DRIVER_NOT_LOADED)
     controller = cluster.start_controller(patch=react_quickly)
-    assert wait_for_condition(plane, simulated, "Unknown")["reason"] == "AgentSimulated"
-    assert "DRIVER_NOT_LOADED" in wait_for_condition(plane, broken, "Unknown")["message"]
+    # An agent that is slow to give its first answer is Unknown too, for another reason.
+    wait_for_condition(plane, simulated, "Unknown", reason="AgentSimulated")
+    outage = wait_for_condition(plane, broken, "Unknown", reason="DriverUnavailable")
+    assert "DRIVER_NOT_LOADED" in outage["message"]
     controller.kill()
     cluster.start_controller("--allow-simulated")
     wait_for_condition(plane, simulated, "False")
