@@ -158,8 +158,11 @@ def test_samplers_export_their_runs_times_and_failures(machine, start):
 def test_doctor_prints_what_each_call_costs(machine):
     machine.charge_latencies()
     calls = json.loads(run("doctor", "--timings", "--json", **machine.environment).stdout)["calls"]
-    assert "RunningProcesses" in calls[0]["function"]
-    assert calls[0]["median_seconds"] >= 0.004
+    medians = [call["median_seconds"] for call in calls]
+    assert medians == sorted(medians, reverse=True)
+    # These need not come first, because a busy machine can delay a call that is made only once.
+    listings = [call for call in calls if "RunningProcesses" in call["function"]]
+    assert min(call["median_seconds"] for call in listings) >= 0.004
     fan = next(call for call in calls if call["function"] == "nvmlDeviceGetFanSpeed")
     assert fan["count"] == fan["error_count"] == 40
     machine.repair()
