@@ -3,6 +3,7 @@
 import time
 
 from gpustat_svc.capacity import grace
+from gpustat_svc.sharing.attribution import pid_cache
 from gpustat_svc.telemetry import single_flight
 
 # This is also longer than a client trusts a grant for.
@@ -11,6 +12,10 @@ STALL_SECONDS = 1.5
 
 def notice_short_stalls():
     grace.STALL_SECONDS, grace.CHECK_INTERVAL_SECONDS = STALL_SECONDS, 0.05
+
+
+def wait_for_slow_lookups():
+    pid_cache.LOOKUP_TIMEOUT_SECONDS = 30
 
 
 def take_only_one_reading():

@@ -16,6 +16,7 @@ from gpustat_svc.common import identity
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Tenant
+from tests.capacity import patches
 from tests.capacity.holders import Holders, ending_of, grant_of
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Process, memory, numbered_gpu, uuid_of
 from tests.harness import HTTP, channel_to, eventually, fetch, run
@@ -287,9 +288,9 @@ def test_after_a_restart_reclaims_come_first(machine, start):
 
 def test_a_late_reclaim_is_credited_with_its_own_use(machine, start):
     use(machine, **{f"p{os.getpid()}": 20})
-    _server, holders = start(GPUSTAT_HOST_ROOT="/")
+    _server, holders = start(patch=patches.wait_for_slow_lookups, GPUSTAT_HOST_ROOT="/")
     me, lease = identity.process_ref(os.getpid()), {"id": "x", "uuids": [uuid_of(0)]}
-    assert eventually(lambda: next(holders.call(24 * GIB, reclaim=lease, process=me)).granted.id)
+    assert next(holders.call(24 * GIB, reclaim=lease, process=me)).granted.id == "x"
 
 
 def test_a_reclaim_waits_through_an_outage(machine, start, tmp_path):
