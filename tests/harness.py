@@ -208,6 +208,10 @@ class Server:
     def fresh(self, **selection):
         return self.client.snapshot(max_age=0, **selection)
 
+    def sync_state(self):
+        """Wait for the first reading, and until all that the server knows is in its database."""
+        self.client.events()  # ListEvents does both before it answers.
+
     def stop(self, how=signal.SIGTERM):
         self.client.close()
         self.process.send_signal(how)

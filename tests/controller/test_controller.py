@@ -103,6 +103,7 @@ def test_a_recovery_while_the_controller_is_away_is_caught_up_with(cluster):
     eventually(lambda: dra.events(plane))
     controller.terminate()
     assert controller.wait(TIMEOUT_SECONDS) == 0
+    node.agent.sync_state()
     assert run("clear-faults", "0", **node.machine.environment).returncode == 0
     cluster.start_controller("--taint-devices")
     eventually(lambda: len(dra.events(plane)) == 2)

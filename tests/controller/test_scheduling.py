@@ -99,7 +99,7 @@ def reset(node):
 
 def command(*arguments):
     def act(node):
-        node.agent.fresh()
+        node.agent.sync_state()
         result = run(*arguments, "0", **node.machine.environment)
         assert result.returncode == 0, result.stderr
 

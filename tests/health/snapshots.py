@@ -21,10 +21,11 @@ def wait_for_codes(server, expected, position=0):
 
 
 def with_fatal_xid(machine, server, xid=79):
-    """Raise an XID on the first GPU, and return the server once it reports that."""
+    """Raise an XID on the first GPU, and return the server once it has stored that."""
     server.fresh()
     machine.raise_xid(machine.gpus[0], xid)
     wait_for_codes(server, [f"XID_{xid}"])
+    server.sync_state()
     return server
 
 

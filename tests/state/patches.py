@@ -13,6 +13,10 @@ def retry_quickly():
     store.UNRESPONSIVE_AFTER_SECONDS = 1
 
 
+def wait_for_a_slow_disk():
+    store.SAVE_TIMEOUT_SECONDS = 30
+
+
 def write_all_the_time():
     store.SYNC_INTERVAL_SECONDS = 0
 

@@ -113,7 +113,7 @@ def test_a_running_server_restores_faults_and_cordons_to_a_new_file(machine, ser
     server = with_fatal_xid(machine, serve(patch=patches.retry_quickly))
     run("cordon", 0, **machine.environment)
     wait_for_codes(server, ["XID_79", "CORDONED"])
-    server.client.events()
+    server.sync_state()
     mishap(machine.state_dir / "state.db")
     eventually(lambda: not event_codes(server))
     server.stop()
@@ -199,9 +199,10 @@ def hanging(path):
 
 def test_a_hanging_disk_delays_no_call_and_is_caught_up_with(machine, serve):
     server = serve(patch=patches.retry_quickly)
-    server.client.events()
+    server.sync_state()
     with hanging(machine.state_dir / "state.db"):
-        with_fatal_xid(machine, server)
+        machine.raise_xid(machine.gpus[0], 79)
+        wait_for_codes(server, ["XID_79"])
         assert "hangs" in eventually(lambda: state_findings(server))["STATE_UNAVAILABLE"]
         with server.client.lease(GIB):
             assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY"), (1, "LEASE_GRANTED")]
@@ -245,7 +246,8 @@ def test_storms_push_out_neither_faults_nor_cordons_nor_their_events(machine, se
     assert (machine.state_dir / "state.db").stat().st_size <= 256 << 10
     assert {"XID_79", "XID_31", "CORDONED"} <= {event.code for event in events}
     ended = [event.processes[0].pid for event in events if event.code == "PROCESS_ENDED"]
-    assert 500 < len(ended) < 3000
+    # Each trim takes an eighth of them, so the count depends on when the last one happened.
+    assert 400 < len(ended) < 3000
     assert ended == list(range(6_003_900 - len(ended), 6_003_900))
     assert xids(server.fresh())[-1] == 31
     server.stop(signal.SIGKILL)

@@ -19,6 +19,7 @@ from tests.health.snapshots import (
     with_fatal_xid,
     xids,
 )
+from tests.state import patches
 
 
 @pytest.fixture
@@ -34,7 +35,10 @@ def command(machine):
 
 
 def test_a_fatal_xid_outlasts_sigkill_and_keeps_work_off_the_gpu(machine, serve):
-    server = with_fatal_xid(machine, serve())
+    server = serve(patch=patches.wait_for_a_slow_disk)
+    server.fresh()
+    machine.raise_xid(machine.gpus[0], 79)
+    wait_for_codes(server, ["XID_79"])  # A fault that has been seen must already be on disk.
     before = server.client.snapshot().gpus[0].health
     server.stop(signal.SIGKILL)
     server = serve()
@@ -113,6 +117,7 @@ def test_a_checkpoint_does_not_bring_back_a_cleared_fault(machine, serve, comman
 
 def test_a_cordon_keeps_new_work_off_a_gpu_and_outlasts_a_reboot(machine, serve, command):
     server = serve("--interval", "1h")
+    server.sync_state()
     with server.client.lease(GIB, devices=0) as lease:
         command("cordon", 0, "--reason", "fan rattles\x1b[2J", SUDO_USER="alice")
         wait_for_codes(server, ["CORDONED"])
@@ -138,7 +143,7 @@ def test_a_cordon_keeps_new_work_off_a_gpu_and_outlasts_a_reboot(machine, serve,
 
 def test_a_gpu_is_named_as_show_names_it_even_when_it_is_lost(machine, serve, command):
     server = serve()
-    server.fresh()
+    server.sync_state()
     first, *others = machine.gpus
     del machine.gpus[0]
     machine.save()
@@ -158,7 +163,7 @@ def test_a_gpu_can_be_cordoned_before_any_server_has_run(machine, serve):
 def test_bad_input_gets_one_line_and_changes_nothing(machine, serve, tmp_path):
     machine.gpus[1].enable_mig({0: Mig(uuid_of(0, "MIG"))})
     server = serve()
-    server.fresh()
+    server.sync_state()
     (tmp_path / "file").touch()
     for arguments, words in [
         (["0", "9"], "'9' is not the index, UUID or PCI bus ID of a GPU here (known: 0, 1, 2, 3)"),
@@ -176,11 +181,11 @@ def test_bad_input_gets_one_line_and_changes_nothing(machine, serve, tmp_path):
 
 
 def test_an_index_that_two_servers_use_for_different_gpus_is_refused(machine, serve, tmp_path):
-    serve().fresh()
+    serve().sync_state()
     container = Machine(tmp_path / "container", 0)
     container.gpus = machine.gpus[3:]
     container.save()
-    serve(**container.environment | {"STATE_DIRECTORY": str(machine.state_dir)}).client.events()
+    serve(**container.environment | {"STATE_DIRECTORY": str(machine.state_dir)}).sync_state()
     assert "Give the whole UUID" in refused("cordon", 0, "--state-dir", machine.state_dir)
 
 
@@ -224,7 +229,7 @@ def test_two_servers_share_a_directory(machine, serve, command):
     for server in (wide, narrow):
         server.fresh()
         wait_for_codes(server, ["XID_79", "CORDONED"])
-    narrow.client.events()
+    narrow.sync_state()
     events = event_codes(wide)
     for once in ((0, "XID_79"), (1, "XID_48"), (0, "PROCESS_ENDED"), (0, "CORDONED")):
         assert events.count(once) == 1
