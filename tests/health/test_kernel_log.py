@@ -194,8 +194,14 @@ def test_old_lines_wait_for_a_database_that_is_slow_to_open(machine, watch, log)
     log.raise_xid(119)
     with locked(machine.state_dir):
         server = watch()
+
+        def is_followed():
+            log.raise_xid(13, 2)
+            time.sleep(0.5)  # A log that grows faster than it is read has no end to reach.
+            return xids(server.client.snapshot(), 2)
+
         # A line counts as old until the server has read to the end, which a harmless XID shows.
-        eventually(lambda: log.raise_xid(13, 2) or xids(server.client.snapshot(), 2))
+        eventually(is_followed)
         log.raise_xid(120, 1)
         wait_for_codes(server, ["XID_120"], 1)
     wait_for_codes(server, ["XID_119"])
