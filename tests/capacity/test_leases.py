@@ -290,7 +290,7 @@ def test_a_late_reclaim_is_credited_with_its_own_use(machine, start):
     use(machine, **{f"p{os.getpid()}": 20})
     _server, holders = start(patch=patches.wait_for_slow_lookups, GPUSTAT_HOST_ROOT="/")
     me, lease = identity.process_ref(os.getpid()), {"id": "x", "uuids": [uuid_of(0)]}
-    assert next(holders.call(24 * GIB, reclaim=lease, process=me)).granted.id == "x"
+    assert holders.granted(24 * GIB, reclaim=lease, process=me).lease.id == "x"
 
 
 def test_a_reclaim_waits_through_an_outage(machine, start, tmp_path):

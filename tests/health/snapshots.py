@@ -20,11 +20,16 @@ def wait_for_codes(server, expected, position=0):
     eventually(lambda: codes(server.client.snapshot().gpus[position]) == expected)
 
 
-def with_fatal_xid(machine, server, xid=79):
-    """Raise an XID on the first GPU, and return the server once it has stored that."""
+def raise_fatal_xid(machine, server, xid=79):
+    """Raise an XID on the first GPU, and wait until the server reports it."""
     server.fresh()
     machine.raise_xid(machine.gpus[0], xid)
     wait_for_codes(server, [f"XID_{xid}"])
+
+
+def with_fatal_xid(machine, server, xid=79):
+    """Raise an XID on the first GPU, and return the server once it has stored that."""
+    raise_fatal_xid(machine, server, xid)
     server.sync_state()
     return server
 

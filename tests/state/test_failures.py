@@ -23,6 +23,7 @@ from tests.health.snapshots import (
     UNHEALTHY,
     event_codes,
     health_of,
+    raise_fatal_xid,
     wait_for_codes,
     with_fatal_xid,
     xids,
@@ -201,8 +202,7 @@ def test_a_hanging_disk_delays_no_call_and_is_caught_up_with(machine, serve):
     server = serve(patch=patches.retry_quickly)
     server.sync_state()
     with hanging(machine.state_dir / "state.db"):
-        machine.raise_xid(machine.gpus[0], 79)
-        wait_for_codes(server, ["XID_79"])
+        raise_fatal_xid(machine, server)
         assert "hangs" in eventually(lambda: state_findings(server))["STATE_UNAVAILABLE"]
         with server.client.lease(GIB):
             assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY"), (1, "LEASE_GRANTED")]

@@ -15,6 +15,7 @@ from tests.health.snapshots import (
     UNHEALTHY,
     event_codes,
     health_of,
+    raise_fatal_xid,
     wait_for_codes,
     with_fatal_xid,
     xids,
@@ -36,9 +37,7 @@ def command(machine):
 
 def test_a_fatal_xid_outlasts_sigkill_and_keeps_work_off_the_gpu(machine, serve):
     server = serve(patch=patches.wait_for_a_slow_disk)
-    server.fresh()
-    machine.raise_xid(machine.gpus[0], 79)
-    wait_for_codes(server, ["XID_79"])  # A fault that has been seen must already be on disk.
+    raise_fatal_xid(machine, server)  # A fault that has been reported must already be on disk.
     before = server.client.snapshot().gpus[0].health
     server.stop(signal.SIGKILL)
     server = serve()
