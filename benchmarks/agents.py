@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 import uvloop
 
-from gpustat_svc.server.handlers import SERVICE
-from gpustat_svc.server.serve import GRPC_OPTIONS
-from gpustat_svc.sockets import allow_many_connections
+from gpustat_svc.agent.api.handlers import SERVICE
+from gpustat_svc.agent.api.serve import GRPC_OPTIONS
+from gpustat_svc.net.sockets import allow_many_connections
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsRequest, WatchSnapshotsResponse
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Workload
 

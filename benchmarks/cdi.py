@@ -11,7 +11,7 @@ import yaml
 from benchmarks.figures import ROUNDS, Figure
 from benchmarks.peers import latency
 from benchmarks.rig import Rig
-from gpustat_svc.cdi.registry import parse
+from gpustat_svc.agent.cdi.registry import parse
 from tests.cdi.host import LIB, mount
 from tests.harness import eventually
 

@@ -16,10 +16,10 @@ import grpc
 import uvloop
 
 from benchmarks.agents import serve
-from gpustat_svc.node.node import Node
-from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.server import requests
-from gpustat_svc.server.handlers import SERVICE
+from gpustat_svc.agent.api import requests
+from gpustat_svc.agent.api.handlers import SERVICE
+from gpustat_svc.agent.service import Node
+from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 

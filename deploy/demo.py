@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gpustat_svc.common.address import DEFAULT_ADDRESS
+from gpustat_svc._base.address import DEFAULT_ADDRESS
 
 BIN = Path(sys.executable).parent
 PROBE_TIMEOUT_SECONDS = 10.0

@@ -6,9 +6,9 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+from gpustat_svc.agent.driver import schedule
+from gpustat_svc.agent.driver.worker.samplers import SAMPLERS
 from gpustat_svc.model.devices import IDENTITY_FIELDS, READING_FIELDS
-from gpustat_svc.sources import schedule
-from gpustat_svc.sources.worker.samplers import SAMPLERS
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,7 +38,7 @@ def test_no_sampler_mixes_fields_that_are_due_at_different_times():
 
 
 def test_serve_loads_nothing_that_only_clients_need():
-    modules = "gpustat_svc.cli.main, gpustat_svc.cli.serve, gpustat_svc.server.serve"
+    modules = "gpustat_svc.cli.main, gpustat_svc.cli.serve, gpustat_svc.agent.api.serve"
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert {"grpc", "gpustat_client", "rich", "prompt_toolkit", "aiohttp"} & loaded == {"grpc"}

@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from gpustat_client import GpuStatsError, Tls
+from gpustat_svc._base.address import DEFAULT_ADDRESS
+from gpustat_svc._base.pem import PemFiles
+from gpustat_svc._base.servers import parse_servers
 from gpustat_svc.cli import values
 from gpustat_svc.cli.options import Command, Decorator, file_setting, setting
 from gpustat_svc.cli.output import CommandError, exit_status, format_error
 from gpustat_svc.cli.servers import Servers
-from gpustat_svc.common.address import DEFAULT_ADDRESS
-from gpustat_svc.common.pem import PemFiles
-from gpustat_svc.common.servers import parse_servers
 from gpustat_svc.model.usage import ProcessFilter
 
 

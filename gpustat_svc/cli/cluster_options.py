@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import click
 
 from gpustat_client import Tls
+from gpustat_svc._base.address import DEFAULT_PORT
 from gpustat_svc.cli import logs
 from gpustat_svc.cli.client_options import tls_options
 from gpustat_svc.cli.options import Command, file_setting, log_option, setting
-from gpustat_svc.common.address import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from gpustat_svc.kube.agents import Agents
+    from gpustat_svc.cluster.kube.agents import Agents
 
 
 def cluster_options(command: Command) -> Command:
@@ -52,8 +52,8 @@ def prepare(
     log_format: str,
 ) -> "Agents":
     """Set this process up for a large cluster, and return its view of the agents."""
-    from gpustat_svc.kube.agents import Agents, AgentSettings
-    from gpustat_svc.sockets import allow_many_connections
+    from gpustat_svc.cluster.kube.agents import Agents, AgentSettings
+    from gpustat_svc.net.sockets import allow_many_connections
 
     try:
         agents = Agents(AgentSettings(agent_port, tls, allow_simulated), fields)

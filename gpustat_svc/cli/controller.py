@@ -31,7 +31,7 @@ def controller(
     require_extra()
     import uvloop
 
-    from gpustat_svc.controller.app import run
-    from gpustat_svc.controller.verdicts import FIELDS
+    from gpustat_svc.cluster.controller.app import run
+    from gpustat_svc.cluster.controller.verdicts import FIELDS
 
     uvloop.run(run(prepare(FIELDS, **options), kubeconfig, taint_devices, taint_owner))

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from gpustat_svc._base.errors import Code, ServiceError
+from gpustat_svc._base.text import valid_unicode
+from gpustat_svc.agent.settings import NodeSettings
+from gpustat_svc.agent.store.location import servers_directory
 from gpustat_svc.cli import options, values
 from gpustat_svc.cli.oneshot import ask_once
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, EXIT_UNAVAILABLE, CommandError, print_json
-from gpustat_svc.errors import Code, ServiceError
-from gpustat_svc.findings import all_findings
-from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.state.location import servers_directory
-from gpustat_svc.text import valid_unicode
+from gpustat_svc.model.findings import all_findings
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, Finding
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionRequest
 
 if TYPE_CHECKING:
-    from gpustat_svc.node.node import Node
-    from gpustat_svc.telemetry.publication import Publication
+    from gpustat_svc.agent.service import Node
+    from gpustat_svc.agent.snapshots.publication import Publication
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ async def _config_and_latest(
 
 def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -> T:
     """Return the result of `ask` on a node that runs in this process."""
-    from gpustat_svc.node.node import Node
+    from gpustat_svc.agent.service import Node
 
     try:
         return ask_once(Node(NodeSettings(**settings, read_only=True), os.environ), ask)

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
+from gpustat_svc._base.address import TcpAddress
 from gpustat_svc.cli import values
 from gpustat_svc.cli.cluster_options import cluster_options, prepare, require_extra
 from gpustat_svc.cli.options import setting
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
-from gpustat_svc.common.address import TcpAddress
 
 
 def _default_memory(text: str) -> int:
     """Return a size in bytes, written like the gpu-memory annotation or like other size options."""
-    from gpustat_svc.extender.objects import parse_gpu_memory
+    from gpustat_svc.cluster.extender.objects import parse_gpu_memory
 
     return parse_gpu_memory(text) or values.memory(text)
 
@@ -49,10 +49,10 @@ def extender(
     require_extra()
     import uvloop
 
-    from gpustat_svc.extender.app import serve
-    from gpustat_svc.extender.cluster import ClusterCache
-    from gpustat_svc.extender.node_capacity import FIELDS
-    from gpustat_svc.kube.api import ApiError
+    from gpustat_svc.cluster.extender.app import serve
+    from gpustat_svc.cluster.extender.cluster import ClusterCache
+    from gpustat_svc.cluster.extender.node_capacity import FIELDS
+    from gpustat_svc.cluster.kube.api import ApiError
 
     cache = ClusterCache(prepare(FIELDS, **options), default_gpu_memory)
     try:

@@ -8,13 +8,11 @@ from typing import Any
 import click
 
 from gpustat_client import Client
-from gpustat_svc.cli.client_options import (
-    servers_options,
-)
+from gpustat_svc._base.errors import VerdictCode
+from gpustat_svc.cli.client_options import servers_options
 from gpustat_svc.cli.options import demand_options, filter_options, json_option
 from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, print_json, print_node_json, print_notice
 from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
-from gpustat_svc.errors import VerdictCode
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 GRACE_POLL_INTERVAL_SECONDS = 0.2

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from gpustat_svc._base import proc
+from gpustat_svc._base.text import quoted, short_list
+from gpustat_svc.agent.store.records import KnownGpu, Records
 from gpustat_svc.cli.oneshot import read_nvml
-from gpustat_svc.common import proc
 from gpustat_svc.model.selectors import by_index_or_uuid, by_pci_bus_id
-from gpustat_svc.state.records import KnownGpu, Records
-from gpustat_svc.text import quoted, short_list
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 _read_nvml_once = functools.cache(read_nvml)

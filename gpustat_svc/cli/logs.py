@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
 
-from gpustat_svc.common import stderr
-from gpustat_svc.text import printable
+from gpustat_svc._base.text import printable
+from gpustat_svc.net import stderr
 
 log = logging.getLogger(__name__)
 

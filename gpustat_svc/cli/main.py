@@ -10,8 +10,8 @@ from typing import NoReturn
 import click
 
 import gpustat_svc
+from gpustat_svc._base.errors import StartError
 from gpustat_svc.cli import output
-from gpustat_svc.errors import StartError
 
 # The module of each command.
 COMMANDS = {

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 import click
 
+from gpustat_svc._base import identity
+from gpustat_svc._base.errors import EventCode
+from gpustat_svc._base.text import printable, valid_unicode
+from gpustat_svc.agent.store.location import servers_directory
+from gpustat_svc.agent.store.records import Change, Cordon, Operation, Records
 from gpustat_svc.cli import values
 from gpustat_svc.cli.known_gpus import find_gpus
 from gpustat_svc.cli.options import state_dir_option
 from gpustat_svc.cli.output import print_line, print_notice
-from gpustat_svc.common import identity
-from gpustat_svc.errors import EventCode
-from gpustat_svc.state.location import servers_directory
-from gpustat_svc.state.records import Change, Cordon, Operation, Records
-from gpustat_svc.text import printable, valid_unicode
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
 
 MAX_REASON_LENGTH = 500
@@ -102,8 +102,8 @@ def _apply(
 ) -> None:
     """Change all the named GPUs in one transaction, and then print what was done to each."""
     # The import is here so that the commands which only query a server never load SQLite.
-    from gpustat_svc.state.database import StateDatabase, StateError
-    from gpustat_svc.state.event_table import row_of
+    from gpustat_svc.agent.store.database import StateDatabase, StateError
+    from gpustat_svc.agent.store.event_table import row_of
 
     database = StateDatabase(state_dir or servers_directory(os.environ))
     try:

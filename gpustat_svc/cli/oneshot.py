@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-from gpustat_svc.sources.source import SourceCallbacks
+from gpustat_svc.agent.driver.source import SourceCallbacks
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 
@@ -35,6 +35,6 @@ def ask_once(service: S, ask: Callable[[S], Awaitable[T]]) -> T:
 
 def read_nvml() -> Snapshot:
     """Return one reading of every GPU that this process can open."""
-    from gpustat_svc.sources.nvml import NvmlSource
+    from gpustat_svc.agent.driver.nvml import NvmlSource
 
     return ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)

@@ -8,15 +8,15 @@ from typing import Any, get_args
 
 import click
 
-from gpustat_svc.cdi import RUNTIMES
+from gpustat_svc._base.address import parse_address
+from gpustat_svc._base.quantities import parse_size
+from gpustat_svc._base.text import valid_unicode
+from gpustat_svc.agent.cdi import RUNTIMES
+from gpustat_svc.agent.settings import NodeSettings
+from gpustat_svc.agent.snapshots.query import MAX_SELECTORS
+from gpustat_svc.agent.snapshots.visibility import Rule
+from gpustat_svc.agent.store.location import default_directory
 from gpustat_svc.cli import logs, values
-from gpustat_svc.common.address import parse_address
-from gpustat_svc.common.quantities import parse_size
-from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.state.location import default_directory
-from gpustat_svc.telemetry.query import MAX_SELECTORS
-from gpustat_svc.telemetry.visibility import Rule
-from gpustat_svc.text import valid_unicode
 from gpustat_svc.v1.config_pb2 import Runtime
 
 Command = Callable[..., None]
@@ -166,7 +166,7 @@ node_options = _combine(
 
 def add_default_paths(settings: dict[str, Any]) -> None:
     """Set the state directory and the kernel log of a real node, unless they are given."""
-    from gpustat_svc.sources import kernel_log
+    from gpustat_svc.agent.health import kernel_log
 
     settings["state_dir"] = settings["state_dir"] or default_directory(os.environ)
     host_root = settings["host_root"] or Path("/")

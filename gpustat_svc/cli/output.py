@@ -11,7 +11,7 @@ import click
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from gpustat_svc.text import printable
+from gpustat_svc._base.text import printable
 
 if TYPE_CHECKING:  # `serve` has no use for the client library.
     from gpustat_client import GpuStatsError

@@ -7,11 +7,7 @@ import click
 
 from gpustat_client import Client, NodeState, Snapshot
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.client_options import (
-    client_options,
-    process_options,
-    servers_options,
-)
+from gpustat_svc.cli.client_options import client_options, process_options, servers_options
 from gpustat_svc.cli.options import json_option
 from gpustat_svc.cli.output import (
     EXIT_UNAVAILABLE,

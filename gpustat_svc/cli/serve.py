@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from gpustat_svc._base.address import DEFAULT_ADDRESS, Address
+from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.cli import logs, options, values
 from gpustat_svc.cli.options import address_setting, file_setting, log_option, node_options, setting
-from gpustat_svc.common.address import DEFAULT_ADDRESS, Address
-from gpustat_svc.node.settings import NodeSettings
 
 
 @click.command()
@@ -86,11 +86,11 @@ def serve(
     # uvloop is installed only on Linux, and the client commands must also work elsewhere.
     import uvloop
 
-    from gpustat_svc.node.node import Node
-    from gpustat_svc.server import serve as server
-    from gpustat_svc.server.listeners import ListenAddresses
-    from gpustat_svc.server.security import ListenerSecurity
-    from gpustat_svc.sockets import allow_many_connections
+    from gpustat_svc.agent.api import serve as server
+    from gpustat_svc.agent.service import Node
+    from gpustat_svc.net.listeners import ListenAddresses
+    from gpustat_svc.net.security import ListenerSecurity
+    from gpustat_svc.net.sockets import allow_many_connections
 
     if node_settings["simulate"] and node_settings["pause_file"]:
         raise click.UsageError("--pause-file has no effect with --simulate, which uses no driver.")

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from gpustat_client import NodeState
+from gpustat_svc.agent.snapshots.selection import summarize
 from gpustat_svc.cli.output import print_json, print_node_json
 from gpustat_svc.model.node_names import distinct
 from gpustat_svc.model.usage import ProcessFilter
-from gpustat_svc.telemetry.selection import summarize
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 

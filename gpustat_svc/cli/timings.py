@@ -3,8 +3,8 @@
 import json
 import subprocess
 
+from gpustat_svc.agent.driver.worker_process import worker_command
 from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError, print_line
-from gpustat_svc.sources.worker_process import worker_command
 
 TIMEOUT_SECONDS = 120
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from gpustat_svc.common.address import TcpAddress, parse_address
-from gpustat_svc.common.documents import decode_document
-from gpustat_svc.common.files import MAX_FILE_BYTES
-from gpustat_svc.common.quantities import parse_duration, parse_size
-from gpustat_svc.errors import InputError
-from gpustat_svc.node.settings import MAX_INTERVAL_SECONDS, MIN_INTERVAL_SECONDS
-from gpustat_svc.text import quoted, valid_unicode
+from gpustat_svc._base.address import TcpAddress, parse_address
+from gpustat_svc._base.errors import InputError
+from gpustat_svc._base.files import MAX_FILE_BYTES
+from gpustat_svc._base.quantities import parse_duration, parse_size
+from gpustat_svc._base.text import quoted, valid_unicode
+from gpustat_svc.agent.hostfiles.documents import decode_document
+from gpustat_svc.agent.settings import MAX_INTERVAL_SECONDS, MIN_INTERVAL_SECONDS
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE_SECONDS = 600.0

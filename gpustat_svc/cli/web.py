@@ -2,13 +2,11 @@
 
 import click
 
+from gpustat_svc._base.address import Address, parse_address
 from gpustat_svc.cli import logs
-from gpustat_svc.cli.client_options import (
-    servers_options,
-)
+from gpustat_svc.cli.client_options import servers_options
 from gpustat_svc.cli.options import log_option
 from gpustat_svc.cli.servers import Servers
-from gpustat_svc.common.address import Address, parse_address
 
 
 # These two options have no variables, because GPUSTAT_LISTEN and GPUSTAT_INSECURE are the server's.
@@ -28,7 +26,7 @@ def web(servers: Servers, listen: Address, insecure: bool, log_format: str) -> N
     """Serve a live, read-only page of the servers' GPUs. The TLS options are for calling them."""
     import asyncio
 
-    from gpustat_svc.sockets import allow_many_connections
+    from gpustat_svc.net.sockets import allow_many_connections
     from gpustat_svc.web.app import serve
     from gpustat_svc.web.lab import Lab
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpustat_svc.errors import ConditionCode
+from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
     HEALTH_STATE_HEALTHY,

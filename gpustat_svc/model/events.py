@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
+from gpustat_svc._base.text import format_mib
 from gpustat_svc.model.usage import workload_name
-from gpustat_svc.text import format_mib
 from gpustat_svc.v1 import events_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Process
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gpustat_client import NodeState
-from gpustat_svc.common.address import DEFAULT_PORT
+from gpustat_svc._base.address import DEFAULT_PORT
 
 
 def distinct(nodes: Iterable[NodeState]) -> list[NodeState]:

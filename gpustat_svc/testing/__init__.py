@@ -14,7 +14,7 @@ import tempfile
 import uuid
 from contextlib import ExitStack, suppress
 
-from gpustat_svc.common.files import decode
+from gpustat_svc._base.files import decode
 
 __all__ = ["SimulatedServer"]
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import anyio
 
-from gpustat_svc.common.address import Address, TcpAddress
-from gpustat_svc.node.node import Node
-from gpustat_svc.node.settings import NodeSettings
-from gpustat_svc.server.listeners import ListenAddresses
-from gpustat_svc.server.security import ListenerSecurity
-from gpustat_svc.server.serve import serve
-from gpustat_svc.sources.simulated import SimulatedLayout
+from gpustat_svc._base.address import Address, TcpAddress
+from gpustat_svc.agent.api.serve import serve
+from gpustat_svc.agent.driver.simulated import SimulatedLayout
+from gpustat_svc.agent.service import Node
+from gpustat_svc.agent.settings import NodeSettings
+from gpustat_svc.net.listeners import ListenAddresses
+from gpustat_svc.net.security import ListenerSecurity
 
 
 async def main(gpu_count: int, hostname: str, host_root: Path) -> None:

@@ -8,12 +8,13 @@ from pathlib import Path
 import anyio
 from aiohttp import web
 
-from gpustat_svc import __version__, sockets
-from gpustat_svc.common.address import Address, TcpAddress
-from gpustat_svc.errors import StartError
-from gpustat_svc.server.http.connections import Handler, serving_app
-from gpustat_svc.server.listeners import ListenAddresses, Listeners
-from gpustat_svc.server.security import ListenerSecurity
+from gpustat_svc import __version__
+from gpustat_svc._base.address import Address, TcpAddress
+from gpustat_svc._base.errors import StartError
+from gpustat_svc.net import sockets
+from gpustat_svc.net.http_connections import Handler, serving_app
+from gpustat_svc.net.listeners import ListenAddresses, Listeners
+from gpustat_svc.net.security import ListenerSecurity
 from gpustat_svc.web.lab import Lab
 
 STATIC = Path(__file__).with_name("static")

@@ -12,15 +12,15 @@ from grpc import StatusCode
 
 from gpustat_client import GpuStatsError, HeldLease
 from gpustat_client._lease import LeaseSession
-from gpustat_svc.capacity.lease_request import parse_lease_request
-from gpustat_svc.capacity.leases import Leases
-from gpustat_svc.capacity.ledger import Ledger
-from gpustat_svc.extender.admission import check_admission
-from gpustat_svc.extender.node_capacity import agent_report, compute_capacity
-from gpustat_svc.extender.objects import parse_node, parse_pod
-from gpustat_svc.kube.agents import AgentSettings, snapshot_status
-from gpustat_svc.sharing.attribution.owners import Attribution
-from gpustat_svc.sharing.replicas.monitor import Placements
+from gpustat_svc.agent.leases.lease_request import parse_lease_request
+from gpustat_svc.agent.leases.leases import Leases
+from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.tenants.attribution.owners import Attribution
+from gpustat_svc.agent.tenants.replicas.monitor import Placements
+from gpustat_svc.cluster.extender.admission import check_admission
+from gpustat_svc.cluster.extender.node_capacity import agent_report, compute_capacity
+from gpustat_svc.cluster.extender.objects import parse_node, parse_pod
+from gpustat_svc.cluster.kube.agents import AgentSettings, snapshot_status
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB

@@ -2,9 +2,9 @@
 
 import time
 
-from gpustat_svc.capacity import grace
-from gpustat_svc.sharing.attribution import pid_cache
-from gpustat_svc.telemetry import single_flight
+from gpustat_svc.agent.driver import single_flight
+from gpustat_svc.agent.leases import grace
+from gpustat_svc.agent.tenants.attribution import pid_cache
 
 # This is also longer than a client trusts a grant for.
 STALL_SECONDS = 1.5

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from gpustat_svc.capacity.lease_request import parse_lease_request
-from gpustat_svc.capacity.leases import Leases
-from gpustat_svc.capacity.ledger import Ledger
-from gpustat_svc.sharing.attribution.owners import Attribution
-from gpustat_svc.sharing.replicas.monitor import Placements
+from gpustat_svc.agent.leases.lease_request import parse_lease_request
+from gpustat_svc.agent.leases.leases import Leases
+from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.tenants.attribution.owners import Attribution
+from gpustat_svc.agent.tenants.replicas.monitor import Placements
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,

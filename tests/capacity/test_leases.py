@@ -11,8 +11,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from gpustat_svc.capacity import listing
-from gpustat_svc.common import identity
+from gpustat_svc._base import identity
+from gpustat_svc.agent.leases import listing
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Tenant

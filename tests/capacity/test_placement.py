@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpustat_svc.capacity import placement
+from gpustat_svc.agent.leases import placement
 from tests.double.machine import GIB, NVLINK, memory, numbered_gpu
 from tests.harness import eventually
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from gpustat_client import _lease
-from gpustat_svc.capacity import grace, unleased_use
-from gpustat_svc.extender import node_capacity
+from gpustat_svc.agent.leases import grace, unleased_use
+from gpustat_svc.cluster.extender import node_capacity
 from tests.capacity.node_model import KEEPALIVE, TICK, USABLE_GIB, NodeModel
 
 

@@ -11,12 +11,12 @@ import stat
 import pytest
 import yaml
 
-from gpustat_svc.cdi.mapping import Inventory, VisibleDevice
-from gpustat_svc.cdi.preview import preview
-from gpustat_svc.cdi.registry import DEFAULT_DIRS, SpecScanner
-from gpustat_svc.cdi.runtime import parse_runtime
-from gpustat_svc.cdi.state import CdiState
-from gpustat_svc.hostfs.host import FileStat, HostFiles
+from gpustat_svc.agent.cdi.mapping import Inventory, VisibleDevice
+from gpustat_svc.agent.cdi.preview import preview
+from gpustat_svc.agent.cdi.registry import DEFAULT_DIRS, SpecScanner
+from gpustat_svc.agent.cdi.runtime import parse_runtime
+from gpustat_svc.agent.cdi.state import CdiState
+from gpustat_svc.agent.hostfiles.host import FileStat, HostFiles
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_INFO
 from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest

@@ -3,8 +3,8 @@
 import threading
 import time
 
-from gpustat_svc.cdi import monitor, registry
-from gpustat_svc.hostfs.host import HostFiles
+from gpustat_svc.agent.cdi import monitor, registry
+from gpustat_svc.agent.hostfiles.host import HostFiles
 
 
 def log_each_parse():

@@ -7,12 +7,12 @@ import shutil
 
 import pytest
 
-from gpustat_svc.cdi.checks import own_container
-from gpustat_svc.cdi.mapping import Inventory
-from gpustat_svc.cdi.registry import SpecScanner
-from gpustat_svc.cdi.runtime import ContainerRuntime, parse_runtime
-from gpustat_svc.cdi.state import CdiState
-from gpustat_svc.hostfs.host import HostFiles
+from gpustat_svc.agent.cdi.checks import own_container
+from gpustat_svc.agent.cdi.mapping import Inventory
+from gpustat_svc.agent.cdi.registry import SpecScanner
+from gpustat_svc.agent.cdi.runtime import ContainerRuntime, parse_runtime
+from gpustat_svc.agent.cdi.state import CdiState
+from gpustat_svc.agent.hostfiles.host import HostFiles
 from gpustat_svc.v1.config_pb2 import Runtime
 from tests.cdi.host import (
     LIB,

@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.cdi import validation
-from gpustat_svc.cdi.registry import parse
+from gpustat_svc.agent.cdi import validation
+from gpustat_svc.agent.cdi.registry import parse
 
 HEAD = "cdiVersion: 1.1.0\nkind: vendor.com/class\n"
 DEVICES = "devices:\n- name: a\n  containerEdits: {env: [A=1]}\n"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from gpustat_svc.cdi import injection, oci
-from gpustat_svc.cdi.spec import DeviceNode, Edits, Mount, SpecHook
-from gpustat_svc.errors import InputError
-from gpustat_svc.hostfs.host import PathStatus
+from gpustat_svc._base.errors import InputError
+from gpustat_svc.agent.cdi import injection, oci
+from gpustat_svc.agent.cdi.spec import DeviceNode, Edits, Mount, SpecHook
+from gpustat_svc.agent.hostfiles.host import PathStatus
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.cdi.monitor import CdiMonitor
-from gpustat_svc.hostfs.host import FileStat, HostFiles, PathStatus
+from gpustat_svc.agent.cdi.monitor import CdiMonitor
+from gpustat_svc.agent.hostfiles.host import FileStat, HostFiles, PathStatus
 from tests.cdi import patches
 from tests.cdi.host import SPEC_PATH, CdiHost, by_code, mount, nodes, problem_codes
 from tests.double.machine import Error, Mig, uuid_of

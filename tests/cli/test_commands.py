@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import gpustat_svc
+from gpustat_svc._base.quantities import parse_size
 from gpustat_svc.cli import values
 from gpustat_svc.cli.main import main
-from gpustat_svc.common.quantities import parse_size
 from tests.harness import TIMEOUT_SECONDS, environment, refused, run
 from tests.launcher import COMMAND
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpustat_svc.common.servers import parse_servers
+from gpustat_svc._base.servers import parse_servers
 
 HOSTS = "# The lab\nnode1\n\n  node2:7000  # Upstairs\nNODE1:50051\n::1\nunix:/run/a.sock#Here\n"
 EXPECTED = ["node1:50051", "node2:7000", "[::1]:50051", "unix:/run/a.sock"]

@@ -1,7 +1,7 @@
 """Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
 
-from gpustat_svc.controller import reconciler
-from gpustat_svc.kube import api
+from gpustat_svc.cluster.controller import reconciler
+from gpustat_svc.cluster.kube import api
 from tests.extender.patches import poll_agents_quickly, retry_watches_quickly
 
 

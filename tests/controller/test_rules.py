@@ -2,10 +2,15 @@
 
 import pytest
 
-from gpustat_svc.controller.taints import SliceDevice, TaintRule, parse_devices, wanted_rules
-from gpustat_svc.controller.verdicts import events, wanted_condition
-from gpustat_svc.kube import agents
-from gpustat_svc.kube.agents import AgentStatus
+from gpustat_svc.cluster.controller.taints import (
+    SliceDevice,
+    TaintRule,
+    parse_devices,
+    wanted_rules,
+)
+from gpustat_svc.cluster.controller.verdicts import events, wanted_condition
+from gpustat_svc.cluster.kube import agents
+from gpustat_svc.cluster.kube.agents import AgentStatus
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 HEALTH = {

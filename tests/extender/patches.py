@@ -5,9 +5,9 @@ import time
 import anyio
 
 from gpustat_client import _node_stream
-from gpustat_svc.extender import extender
-from gpustat_svc.kube import agents, informer
-from gpustat_svc.kube.api import ApiError, KubeApi
+from gpustat_svc.cluster.extender import extender
+from gpustat_svc.cluster.kube import agents, informer
+from gpustat_svc.cluster.kube.api import ApiError, KubeApi
 
 
 def freeze_cached_state():

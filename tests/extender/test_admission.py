@@ -5,11 +5,11 @@ from datetime import datetime, timezone
 
 import pytest
 
-from gpustat_svc.extender.admission import check_admission
-from gpustat_svc.extender.budgets import DeviceBudget, tightest
-from gpustat_svc.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
-from gpustat_svc.extender.objects import parse_gpu_memory, parse_node, parse_pod
-from gpustat_svc.extender.rejection import RetryOn
+from gpustat_svc.cluster.extender.admission import check_admission
+from gpustat_svc.cluster.extender.budgets import DeviceBudget, tightest
+from gpustat_svc.cluster.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
+from gpustat_svc.cluster.extender.objects import parse_gpu_memory, parse_node, parse_pod
+from gpustat_svc.cluster.extender.rejection import RetryOn
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gpustat_svc.sources.kernel_log import parse_line
+from gpustat_svc.agent.health.kernel_log import parse_line
 from tests.double.machine import Error
 from tests.harness import eventually, run
 from tests.health.snapshots import (

@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpustat_svc.health import rules, xids
-from gpustat_svc.health.fabric import fabric_condition
-from gpustat_svc.health.history import GpuHistory
-from gpustat_svc.health.stored_faults import StoredFaults
-from gpustat_svc.sources.source import DriverEvent, LogLine
-from gpustat_svc.state.store import StateStore
+from gpustat_svc.agent.driver.source import DriverEvent, LogLine
+from gpustat_svc.agent.health import rules, xids
+from gpustat_svc.agent.health.fabric import fabric_condition
+from gpustat_svc.agent.health.history import GpuHistory
+from gpustat_svc.agent.health.stored_faults import StoredFaults
+from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.health.snapshots import DEGRADED, HEALTHY, UNHEALTHY
 

@@ -14,9 +14,9 @@ import yaml
 
 import gpustat_client
 from gpustat_svc import testing
+from gpustat_svc._base.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
 from gpustat_svc.cli.main import make_group
-from gpustat_svc.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
-from gpustat_svc.extender.protocol import make_app
+from gpustat_svc.cluster.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, Error, Mig, uuid_of
 from tests.harness import eventually, fetch

@@ -3,9 +3,9 @@
 import os
 import sys
 
-from gpustat_svc.server import listeners, serve
-from gpustat_svc.server.http import connections
-from gpustat_svc.telemetry import publication
+from gpustat_svc.agent.api import serve
+from gpustat_svc.agent.snapshots import publication
+from gpustat_svc.net import http_connections, listeners
 
 
 def raise_in_summary():
@@ -28,6 +28,6 @@ def remove_memfd_create():
 
 
 def shorten_idle_timeouts():
-    connections.IDLE_TIMEOUT_SECONDS = 1
+    http_connections.IDLE_TIMEOUT_SECONDS = 1
     for timer in ("server_handshake_timeout_ms", "max_connection_idle_ms"):
         serve.GRPC_OPTIONS[f"grpc.{timer}"] //= 10

@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from gpustat_client import AsyncClient, GpuStatsError
-from gpustat_svc.server.serve import GRPC_OPTIONS
+from gpustat_svc.agent.api.serve import GRPC_OPTIONS
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, stalled_reader

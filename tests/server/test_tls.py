@@ -11,10 +11,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from gpustat_client import AsyncClient, Client, Fleet, GpuStatsError, Tls
-from gpustat_svc.common import pem
-from gpustat_svc.common.address import TcpAddress
-from gpustat_svc.errors import StartError
-from gpustat_svc.server.security import ListenerSecurity
+from gpustat_svc._base import pem
+from gpustat_svc._base.address import TcpAddress
+from gpustat_svc._base.errors import StartError
+from gpustat_svc.net.security import ListenerSecurity
 from tests.harness import TIMEOUT_SECONDS, environment, eventually, first, refused, run
 from tests.launcher import launch
 from tests.pki import Pki

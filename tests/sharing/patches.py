@@ -1,6 +1,6 @@
 """Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
 
-from gpustat_svc.sharing.replicas import kubelet, monitor
+from gpustat_svc.agent.tenants.replicas import kubelet, monitor
 
 
 def poll_sources_quickly():

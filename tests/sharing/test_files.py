@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.errors import InputError
-from gpustat_svc.sharing.replicas import labels
-from gpustat_svc.sharing.replicas.manifests import find_config
+from gpustat_svc._base.errors import InputError
+from gpustat_svc.agent.tenants.replicas import labels
+from gpustat_svc.agent.tenants.replicas.manifests import find_config
 from gpustat_svc.v1.config_pb2 import SharingStrategy
 from tests.sharing.samples import CONFIG, LABELS, config_map, config_with_replicas, nested_configs
 

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from gpustat_svc.sharing.attribution.idleness import IdlenessTracker
+from gpustat_svc.agent.tenants.attribution.idleness import IdlenessTracker
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Process
 from tests.double import machine as double
 from tests.double.machine import GIB, Error

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.sharing.replicas.config_files import DEFAULT_LABELS, DEFAULT_SOCKET
+from gpustat_svc.agent.tenants.replicas.config_files import DEFAULT_LABELS, DEFAULT_SOCKET
 from gpustat_svc.v1.config_pb2 import SharingSource, SharingStrategy
 from tests.double.machine import Mig, uuid_of
 from tests.harness import eventually, first, run

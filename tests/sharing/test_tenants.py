@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpustat_svc.sharing.attribution import pid_cache
-from gpustat_svc.sharing.attribution.cgroups import workload_of
-from gpustat_svc.threads import JobThread
+from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.tenants.attribution import pid_cache
+from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.harness import TIMEOUT_SECONDS, eventually, run
 from tests.sharing.kubelet import GPU, replicas

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from gpustat_svc.node import pipeline
-from gpustat_svc.sources import nvml, schedule
+from gpustat_svc.agent import pipeline
+from gpustat_svc.agent.driver import nvml, schedule
 
 
 def make_workers_unkillable():

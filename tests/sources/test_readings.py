@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.common.proc import HOST_PID_NAMESPACE
-from gpustat_svc.sources.worker.samplers import counters
+from gpustat_svc._base.proc import HOST_PID_NAMESPACE
+from gpustat_svc.agent.driver.worker.samplers import counters
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Fabric
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of

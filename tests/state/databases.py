@@ -5,8 +5,8 @@ import sqlite3
 import time
 from contextlib import closing, contextmanager
 
-from gpustat_svc.state.database import StateDatabase
-from gpustat_svc.state.event_table import row_of
+from gpustat_svc.agent.store.database import StateDatabase
+from gpustat_svc.agent.store.event_table import row_of
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_PROCESS, Event
 
 HOUR_NS = 3600 * 10**9

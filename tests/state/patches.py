@@ -2,7 +2,7 @@
 
 import time
 
-from gpustat_svc.state import database, store
+from gpustat_svc.agent.store import database, store
 
 # The moment at which format-1.db was made, so that its events have not expired.
 SAMPLE_TIME_NS = 1_798_230_000 * 10**9

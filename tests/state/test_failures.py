@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from gpustat_svc.state import event_buffer
-from gpustat_svc.state.event_table import EventQuery
-from gpustat_svc.state.records import Fault
-from gpustat_svc.state.store import StateStore
+from gpustat_svc.agent.store import event_buffer
+from gpustat_svc.agent.store.event_table import EventQuery
+from gpustat_svc.agent.store.records import Fault
+from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1.events_pb2 import Event
 from tests.double.machine import GIB, Process
 from tests.harness import TIMEOUT_SECONDS, eventually, refused, run

@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.state import location
+from gpustat_svc.agent.store import location
 from tests.double.machine import GIB, Error, Machine, Mig, uuid_of
 from tests.harness import eventually, refused, run
 from tests.health.snapshots import (

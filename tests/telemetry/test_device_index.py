@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpustat_svc.agent.conditions import GPU_LOST
+from gpustat_svc.agent.snapshots.device_index import DeviceIndex
 from gpustat_svc.model.devices import unreadable_gpu, was_read
-from gpustat_svc.sources.conditions import GPU_LOST
-from gpustat_svc.telemetry.device_index import DeviceIndex
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
 
 # A reading lists any of six GPUs in any order, and each either answers or cannot name itself.

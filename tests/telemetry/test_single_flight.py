@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpustat_client import AsyncClient
-from gpustat_svc.telemetry.single_flight import MIN_SPACING_SECONDS, SingleFlight
+from gpustat_svc.agent.driver.single_flight import MIN_SPACING_SECONDS, SingleFlight
 from tests.harness import TIMEOUT_SECONDS
 
 

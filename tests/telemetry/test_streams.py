@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 
-from gpustat_svc.telemetry.publication import MAX_CACHE_ENTRIES, Publication
-from gpustat_svc.telemetry.query import Query
-from gpustat_svc.telemetry.stream import Stream, StreamOptions
+from gpustat_svc.agent.snapshots.publication import MAX_CACHE_ENTRIES, Publication
+from gpustat_svc.agent.snapshots.query import Query
+from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsResponse
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, Gpu, Snapshot
 

@@ -9,7 +9,7 @@ from gpustat_client._endpoint import IDLE_TIMEOUT_SECONDS, Endpoint
 from gpustat_client._errors import GpuStatsError, UnavailableError
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._tls import Tls
-from gpustat_svc.common.pem import Pems
+from gpustat_svc._base.pem import Pems
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 
 DEFAULT_TIMEOUT_SECONDS = 10.0

@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 
 from gpustat_client._tls import Tls
-from gpustat_svc.common.address import DEFAULT_ADDRESS, UnixAddress, parse_address
-from gpustat_svc.common.pem import PemFiles, Pems
-from gpustat_svc.common.servers import parse_servers
+from gpustat_svc._base.address import DEFAULT_ADDRESS, UnixAddress, parse_address
+from gpustat_svc._base.pem import PemFiles, Pems
+from gpustat_svc._base.servers import parse_servers
 
 # A connection without calls is closed after between once and twice this time. The server would
 # close it after 30 s, which gRPC logs on the program's stderr.

@@ -5,7 +5,7 @@ from typing import Any
 from grpc import StatusCode
 
 from gpustat_client._endpoint import Endpoint
-from gpustat_svc.errors import CODE_TRAILER, Code
+from gpustat_svc._base.errors import CODE_TRAILER, Code
 
 
 class GpuStatsError(Exception):

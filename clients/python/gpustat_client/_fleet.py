@@ -12,8 +12,8 @@ from gpustat_client._endpoint import Endpoint, default_servers
 from gpustat_client._node_stream import NodeState, NodeStream, StreamSettings
 from gpustat_client._requests import Devices, Fields, Seconds, Size, timeout_seconds
 from gpustat_client._tls import Tls
-from gpustat_svc.common.pem import PemFiles
-from gpustat_svc.common.servers import parse_servers
+from gpustat_svc._base.pem import PemFiles
+from gpustat_svc._base.servers import parse_servers
 
 DEFAULT_TIMEOUT_SECONDS = 2.0
 

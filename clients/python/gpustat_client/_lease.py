@@ -18,8 +18,8 @@ from grpc import StatusCode
 from gpustat_client._errors import GpuStatsError, NoRoomError, timed_out
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._retry import ReconnectPolicy
-from gpustat_svc.errors import Code
-from gpustat_svc.threads import JobThread
+from gpustat_svc._base.errors import Code
+from gpustat_svc._base.threads import JobThread
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Condition

@@ -12,7 +12,7 @@ import grpc
 from gpustat_client import _errors
 from gpustat_client._endpoint import Endpoint
 from gpustat_client._errors import GpuStatsError, UnavailableError
-from gpustat_svc.common.backoff import Backoff
+from gpustat_svc._base.backoff import Backoff
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Snapshot

@@ -13,8 +13,8 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
-from gpustat_svc.common import identity
-from gpustat_svc.common.quantities import parse_size
+from gpustat_svc._base import identity
+from gpustat_svc._base.quantities import parse_size
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import PLACEMENT_PACK, PLACEMENT_SPREAD, Demand
 from gpustat_svc.v1.config_pb2 import Runtime

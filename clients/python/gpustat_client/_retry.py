@@ -7,7 +7,7 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from gpustat_client._errors import GpuStatsError
-from gpustat_svc.common.backoff import Backoff
+from gpustat_svc._base.backoff import Backoff
 
 FIRST_DELAY_SECONDS = 0.1
 MAX_DELAY_SECONDS = 1.0

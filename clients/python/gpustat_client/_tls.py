@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, fields
 
-from gpustat_svc.common.pem import File
+from gpustat_svc._base.pem import File
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpustat_svc.text import printable
+from gpustat_svc._base.text import printable
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 

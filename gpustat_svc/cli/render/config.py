@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from rich.console import Group
 from rich.text import Text
 
+from gpustat_svc.agent.tenants.replicas.report import SOURCE_NAMES, STRATEGY_NAMES
 from gpustat_svc.cli.render import cells
-from gpustat_svc.findings import all_findings
-from gpustat_svc.sharing.replicas.report import SOURCE_NAMES, STRATEGY_NAMES
+from gpustat_svc.model.findings import all_findings
 from gpustat_svc.v1.config_pb2 import Cdi, GpuFiltering, HealthMonitoring, Server, TimeSlicing
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 

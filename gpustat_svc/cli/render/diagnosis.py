@@ -8,11 +8,11 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from gpustat_svc._base.errors import Code
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.render.config import cdi_rows, filtering_rows, health_rows, sharing_rows
-from gpustat_svc.errors import Code
-from gpustat_svc.findings import all_findings
+from gpustat_svc.model.findings import all_findings
 from gpustat_svc.v1.config_pb2 import InjectedPath
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse, PreviewInjectionResponse

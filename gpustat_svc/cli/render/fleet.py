@@ -8,6 +8,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.text import Text
 
 from gpustat_client import NodeState
+from gpustat_svc._base.text import short_list
 from gpustat_svc.cli.output import format_error
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
@@ -15,7 +16,6 @@ from gpustat_svc.cli.render.snapshot import History, lease_mark, process_cells
 from gpustat_svc.cli.render.tenants import queue_view
 from gpustat_svc.model import usage
 from gpustat_svc.model.node_names import full_name, short_names
-from gpustat_svc.text import short_list
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
     HEALTH_STATE_UNHEALTHY,

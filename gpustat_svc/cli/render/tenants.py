@@ -7,10 +7,10 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from gpustat_svc._base.text import format_mib
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
 from gpustat_svc.model.usage import workload_name
-from gpustat_svc.text import format_mib
 from gpustat_svc.v1.snapshot_pb2 import Sharing, Snapshot, Tenant
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import click
 
 from gpustat_client import Client
+from gpustat_svc._base.text import quoted
+from gpustat_svc.agent.snapshots.visibility import VARIABLE, Visibility
 from gpustat_svc.cli.oneshot import read_nvml
-from gpustat_svc.telemetry.visibility import VARIABLE, Visibility
-from gpustat_svc.text import quoted
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 

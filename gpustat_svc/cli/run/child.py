@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpustat_svc._base.text import quoted
 from gpustat_svc.cli.output import CommandError
 from gpustat_svc.cli.run import descendants
-from gpustat_svc.text import quoted
 
 # These are the exit statuses that shells use.
 EXIT_CANNOT_RUN = 126

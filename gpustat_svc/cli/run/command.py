@@ -11,17 +11,16 @@ from typing import Any
 import click
 
 from gpustat_client import Client, GpuStatsError
+from gpustat_svc._base import identity, proc
+from gpustat_svc._base.errors import Code
+from gpustat_svc._base.text import short_list
 from gpustat_svc.cli import values
-from gpustat_svc.cli.client_options import (
-    client_options,
-)
+from gpustat_svc.cli.client_options import client_options
 from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import demand_options, filter_options
 from gpustat_svc.cli.output import CommandError, notice, print_notice, with_options
 from gpustat_svc.cli.run import allowed_devices
-from gpustat_svc.common import identity, proc, stderr
-from gpustat_svc.errors import Code
-from gpustat_svc.text import short_list
+from gpustat_svc.net import stderr
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
 EXIT_RUN_FAILED = 125

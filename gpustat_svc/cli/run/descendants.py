@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from gpustat_svc.common import proc
+from gpustat_svc._base import proc
 
 _PR_SET_CHILD_SUBREAPER = 36
 

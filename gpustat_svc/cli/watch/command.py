@@ -8,10 +8,7 @@ import click
 
 from gpustat_client import GpuStatsError, NodeState
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.client_options import (
-    process_options,
-    servers_options,
-)
+from gpustat_svc.cli.client_options import process_options, servers_options
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.cli.servers import Servers
 from gpustat_svc.cli.snapshots import print_nodes, print_snapshot

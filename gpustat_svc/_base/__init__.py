@@ -1,0 +1,1 @@
+"""What `gpustat_client` ships besides the stubs. It must stay light and portable."""

@@ -1,0 +1,82 @@
+"""Reads /proc, and tells whose PIDs it shows."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from gpustat_svc._base.files import decode, read_file
+
+# The kernel gives the host's PID namespace this fixed inode: PROC_PID_INIT_INO in
+# https://github.com/torvalds/linux/blob/v6.6/include/linux/proc_ns.h
+HOST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def read(path: str | Path) -> str:
+    """Return the text of a system file, with any invalid bytes replaced. Raises OSError."""
+    return decode(read_file(path))
+
+
+class ProcessStat(NamedTuple):
+    """Some fields of /proc/PID/stat."""
+
+    name: str
+    state: str
+    parent_pid: int
+    start_ticks: int  # Clock ticks since the boot.
+
+
+def process_stat(pid: int, directory: Path = Path("/proc")) -> ProcessStat | None:
+    """Return a process's status, or None if it cannot be read."""
+    try:
+        # The name is in parentheses, and may contain anything.
+        head, _, tail = read(directory / f"{pid}/stat").rpartition(")")
+        fields = tail.split()
+        return ProcessStat(head.partition("(")[2], fields[0], int(fields[1]), int(fields[19]))
+    except (OSError, IndexError, ValueError):
+        return None
+
+
+def boot_time(directory: Path) -> int | None:
+    """Return when the host of a proc directory booted, in Unix time, or None if that is unknown."""
+    try:
+        return int(read(directory / "stat").partition("\nbtime ")[2].split()[0])
+    except (OSError, IndexError, ValueError):
+        return None
+
+
+def boot_id(root: Path = Path("/")) -> str:
+    """Return the ID that all processes of a host share until it reboots, or "" if it has none."""
+    try:
+        return read(root / "proc/sys/kernel/random/boot_id").strip()
+    except OSError:
+        return ""
+
+
+def host_boot_id(host_root: Path | None) -> str:
+    """Return the boot ID under a host root, or else this process's own."""
+    return (boot_id(host_root) if host_root else "") or boot_id()
+
+
+def pid_namespace() -> int:
+    """Return the inode of this process's PID namespace, or 0 if it is unknown."""
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino
+    except OSError:
+        return 0
+
+
+def is_host_pid(pid: int) -> bool:
+    """Return whether a PID from NVML is certain to be one of the host's PID namespace.
+
+    In a container, older drivers report the host's PIDs and newer ones the container's, so a PID
+    that exists in the container is ambiguous: https://github.com/NVIDIA/nvidia-docker/issues/1483
+    """
+    return pid_namespace() == HOST_PID_NAMESPACE or not os.path.lexists(f"/proc/{pid}")
+
+
+def in_gvisor() -> bool:
+    """Return whether this process runs in a gVisor sandbox, whose kernel has a fixed build date.
+
+    See https://github.com/google/gvisor/blob/master/pkg/sentry/syscalls/linux/linux64.go
+    """
+    return os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"

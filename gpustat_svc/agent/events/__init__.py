@@ -1,0 +1,1 @@
+"""Records what happens to the GPUs as events, and selects those that a caller may see."""

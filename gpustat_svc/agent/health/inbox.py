@@ -1,0 +1,103 @@
+"""Holds the driver's events until their GPU is known, and leaves out log lines read before."""
+
+import itertools
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+
+from gpustat_svc.agent.driver.source import DriverEvent, LogLine
+from gpustat_svc.agent.health.history import REPEAT_WINDOW_SECONDS
+from gpustat_svc.agent.health.kernel_log import BOOT, pci_address
+from gpustat_svc.agent.store.records import LogCursor
+from gpustat_svc.agent.store.store import StateStore
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+# The limit is for each XID of each GPU, so that a storm of one cannot push out another.
+MAX_WAITING_EVENTS = 100
+
+# An event, after its number in the order of arrival.
+_Entry = tuple[int, DriverEvent]
+
+
+class Inbox:
+    """Events from NVML and the kernel log. Those about hidden GPUs are never taken out."""
+
+    def __init__(self, store: StateStore, boot_id: str) -> None:
+        self._store = store
+        self._boot_id = boot_id
+        self._numbers = itertools.count()
+        # The keys are the device and whether the events are the log's backlog, and then the XID.
+        self._waiting: dict[tuple[str, bool], defaultdict[object, deque[_Entry]]] = {}
+        self._boot_number = -1  # The events before this number are from an earlier boot.
+        self._log_is_caught_up = False
+        # These two are by UUID. The first has the cursors as they were when this server began.
+        self._resumed_from: dict[str, LogCursor | None] = {}
+        self._last_lines: dict[str, LogLine] = {}
+
+    def add(self, events: Iterable[DriverEvent]) -> None:
+        cursor_lines = {cursor.line for cursor in self._store.records.log_cursors.values()}
+        for event in events:
+            number, line = next(self._numbers), event.log_line
+            if event.device == BOOT:
+                self._boot_number = number
+                continue
+            if (key := (event.device, bool(line and line.is_backlog))) not in self._waiting:
+                self._waiting[key] = defaultdict(lambda: deque(maxlen=MAX_WAITING_EVENTS))
+            # A cursor's line has a queue of its own, because it is needed to find the new ones.
+            is_cursor = line and line.text and line.text in cursor_lines
+            self._waiting[key]["cursor" if is_cursor else event.xid].append((number, event))
+
+    def add_from_log(self, events: Iterable[DriverEvent], is_caught_up: bool) -> None:
+        """Add some lines of the kernel log. They wait until all its old lines have been added."""
+        self.add(events)
+        self._log_is_caught_up = is_caught_up
+
+    def take(self, gpu: Gpu) -> Iterator[tuple[DriverEvent, bool]]:
+        """Yield a GPU's events, each with whether it is only history and must change no health."""
+        yield from ((event, False) for _number, event in self._pop(gpu.uuid))
+        if not (self._log_is_caught_up and gpu.uuid and gpu.pci_bus_id):
+            return
+        address, cursor = pci_address(gpu.pci_bus_id), self._store.records.log_cursors.get(gpu.uuid)
+        # Without the stored cursor, there is no telling which of the old lines are unread.
+        if self._store.is_loaded:
+            self._resumed_from.setdefault(gpu.uuid, cursor)
+            yield from self._take_backlog(gpu.uuid, self._pop(address, is_backlog=True), cursor)
+        for _number, event in self._pop(address):
+            if event.log_line and not self._was_read(event.log_line, gpu.uuid):
+                self._last_lines[gpu.uuid] = event.log_line
+                yield event, False
+        if self._store.is_loaded and (gpu.uuid in self._last_lines or not cursor):
+            sequence, text, _is_backlog = self._last_lines.pop(gpu.uuid, LogLine(-1, "", False))
+            self._store.put(LogCursor(gpu.uuid, time.time_ns(), self._boot_id, sequence, text))
+
+    def _take_backlog(
+        self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
+    ) -> Iterator[tuple[DriverEvent, bool]]:
+        lines = [event.log_line for _number, event in entries if event.log_line]
+        texts = [line.text for line in lines]
+        start = (
+            texts.index(cursor.line) + 1 if cursor and cursor.line and cursor.line in texts else 0
+        )
+        unread = [n for n in range(start, len(lines)) if not self._was_read(lines[n], uuid)]
+        if unread:
+            self._last_lines.setdefault(uuid, lines[unread[-1]])
+        listed_at: dict[int | None, float] = {}
+        for number, event in (entries[position] for position in unread):
+            if cursor:  # The kernel's clock drifts, but the line is newer than the cursor.
+                event = event._replace(time_ns=max(event.time_ns, cursor.time_ns))
+            if cursor and number > self._boot_number:
+                yield event, False
+            elif abs(event.at - listed_at.get(event.xid, -math.inf)) >= REPEAT_WINDOW_SECONDS:
+                listed_at[event.xid] = event.at
+                yield event, True
+
+    def _pop(self, device: str, *, is_backlog: bool = False) -> list[_Entry]:
+        queues = self._waiting.pop((device, is_backlog), None)
+        return sorted(itertools.chain(*queues.values())) if queues else []
+
+    def _was_read(self, line: LogLine, uuid: str) -> bool:
+        """Return whether a line's sequence number shows that an earlier server has read it."""
+        cursor = self._resumed_from.get(uuid)
+        is_same_boot = cursor and cursor.boot_id == self._boot_id
+        return bool(cursor and is_same_boot and 0 <= line.sequence <= cursor.sequence)

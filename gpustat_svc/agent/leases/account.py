@@ -1,0 +1,336 @@
+"""The memory account of one GPU, or of one MIG GPU instance, at one reading.
+
+    unattributed = max(0, used - the sum of all tenants' use)
+    available    = max(0, total - reserved - the sum of max(leased, used) - unattributed)
+
+Replicas do not appear in this, because they add no memory. A process's use counts within the leases
+of its nearest owner. Use that cannot be attributed counts on top of all leases, so a failed
+attribution makes a device look fuller than it is, and never emptier.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from gpustat_svc._base.errors import VerdictCode
+from gpustat_svc.agent.leases import listing
+from gpustat_svc.agent.tenants.attribution.owners import Attribution, Owner, owners_of
+from gpustat_svc.agent.tenants.replicas.kubelet import PodName
+from gpustat_svc.agent.tenants.replicas.monitor import Placements
+from gpustat_svc.model.devices import is_mig_parent
+from gpustat_svc.v1 import snapshot_pb2 as pb
+
+# In a container, the driver may not list other containers' processes. A CUDA context needs about
+# this much memory, so more than this without a listed process means that there is an unlisted one.
+UNLISTED_PROCESS_BYTES = 256 << 20
+# Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
+MAX_DRIVER_RESERVE_BYTES = 1 << 30
+# This is nvidia-cuda-mps-server, cut to the length of a process name in Linux.
+MPS_SERVER_NAME = "nvidia-cuda-mps"
+# Names are cut to this length in messages, several of which must fit in one gRPC trailer.
+MAX_NAME_IN_MESSAGE = 48
+
+
+@dataclass(eq=False)
+class Reservation:
+    """The part of a lease that an account needs: its size, and whose use counts within it."""
+
+    size: int | None  # In bytes. None reserves the whole device.
+    holder: str = ""
+    owner: Owner | None = None
+    workload: pb.Workload | None = None  # The owner itself, or the workload that it runs in.
+    start_time: Timestamp | None = None  # When it was granted.
+
+
+class _Usage(NamedTuple):
+    """The used memory of an account, divided among its tenants. None is an unknown amount."""
+
+    by_lease: Mapping[Reservation, int | None]  # Only leases whose owner has processes here.
+    # The use outside all leases, as the device's UUID, the workload, and its bytes.
+    by_workload: Sequence[tuple[str, pb.Workload, int | None]]
+
+
+class Account:
+    """The processes, pods and leases that share one pool of memory.
+
+    `devices` is either the GPU itself, or the MIG devices of one of its GPU instances.
+    """
+
+    def __init__(
+        self,
+        gpu: pb.Gpu,
+        devices: Sequence[pb.Gpu | pb.MigDevice],
+        attributions: Mapping[int, Attribution],
+        placements: Placements,
+    ) -> None:
+        self.gpu = gpu
+        self.devices = devices
+        self.is_mig = devices[0] is not gpu
+        # MPS runs in exclusive mode too, but its server is the one process, and has many clients.
+        is_exclusive_mode = gpu.compute_mode == pb.COMPUTE_MODE_EXCLUSIVE_PROCESS
+        self.exclusive = is_exclusive_mode and not _is_shared_by_mps(gpu, placements)
+        self.held_back = False  # It is kept for a waiter.
+        self.closed_by = _closed_by(gpu, self.is_mig)
+        memory = devices[0].memory
+        self.usable_bytes = (
+            memory.total_bytes - memory.reserved_bytes if memory.HasField("total_bytes") else None
+        )
+        self.leased_bytes = 0
+        self.leases: dict[Reservation, str] = {}  # Oldest first, each with its device's UUID.
+        self.leased_whole = False  # A lease leaves nothing of the device for others.
+        self._largest_lease: Reservation | None = None
+        self._attributions = attributions
+        self._placements = placements
+        mig_uuids = {device.uuid for device in devices} if self.is_mig else {""}
+        self.processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
+        self._processes_known = all(missing.field != "processes" for missing in gpu.missing)
+        self._owners = {owner for p in self.processes for owner in attributions[p.pid].owners}
+        self._reserve_known = memory.HasField("reserved_bytes")
+        # Memory and processes are read one after the other, and a process may grow in between.
+        self._used_bytes = max(memory.used_bytes, sum(p.used_bytes for p in self.processes))
+        self._cached_usage: _Usage | None = None
+
+    def add_lease(self, reservation: Reservation, uuid: str) -> None:
+        self.leases[reservation] = uuid
+        if not self._largest_lease or (reservation.size or 0) > (self._largest_lease.size or 0):
+            self._largest_lease = reservation
+        self.leased_bytes += reservation.size or 0
+        self.leased_whole |= reservation.size is None or self.exclusive
+        if self.is_used_by(reservation.owner):
+            self._cached_usage = None
+
+    def is_used_by(self, owner: Owner | None) -> bool:
+        return owner in self._owners
+
+    def owners_of(self, process: pb.Process) -> tuple[Owner, ...]:
+        return self._attributions[process.pid].owners
+
+    @property
+    def unlisted_bytes(self) -> int:
+        """The used memory that the listed processes do not account for."""
+        return self._used_bytes - sum(process.used_bytes for process in self.processes)
+
+    @property
+    def capacity_bytes(self) -> int | None:
+        """The largest lease that the device could take if it were empty, or None if unknown now.
+
+        Where the driver counts its reserve as used, this is only known while the device is empty.
+        """
+        if self.usable_bytes is None or self._reserve_known:
+            return self.usable_bytes
+        is_empty = self._processes_known and not self.processes and not self._has_unlisted_use()
+        return self.usable_bytes - self._used_bytes if is_empty else None
+
+    @property
+    def occupants_known(self) -> bool:
+        """Whether both the device's processes and the pods that hold it could be listed."""
+        maybe_held = self._placements.maybe_held
+        return self._processes_known and all(d.uuid not in maybe_held for d in self.devices)
+
+    def occupant(self, requester: Reservation | None = None) -> str:
+        """Return what keeps the device from being idle, in words, or "" if nothing does.
+
+        The requester's own pod and processes do not count.
+        """
+        if self.leases:
+            return _describe_lease(next(iter(self.leases)))
+        return self.occupant_among(self.processes, self.unlisted_bytes, requester)
+
+    def occupant_among(
+        self, processes: Sequence[pb.Process], unlisted_bytes: int, requester: Reservation | None
+    ) -> str:
+        """Return the same as `occupant`, if the device had no leases and only this use."""
+        owner, workload = (requester.owner, requester.workload) if requester else (None, None)
+        own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
+        for pod in (pod for device in self.devices for pod in self._pods_on(device)):
+            if pod != own_pod:
+                return f"the pod {pod.namespace}/{pod.name}"
+        others = [p for p in processes if not p.graphics_only and owner not in self.owners_of(p)]
+        if others:
+            return _describe_process(max(others, key=lambda process: process.used_bytes))
+        is_unlisted = self._has_unlisted_use() and unlisted_bytes > UNLISTED_PROCESS_BYTES
+        return "a process that the driver does not list" if is_unlisted else ""
+
+    @cached_property
+    def _largest_process(self) -> pb.Process | None:
+        return max(self.processes, key=lambda process: process.used_bytes, default=None)
+
+    def largest_user(self) -> str:
+        """Return the lease or process that takes the most memory, in words, or "" if none does."""
+        lease, process = self._largest_lease, self._largest_process
+        if lease and (not process or (lease.size or 0) >= process.used_bytes):
+            return _describe_lease(lease)
+        return _describe_process(process) if process else ""
+
+    @property
+    def available_bytes(self) -> int | None:
+        """The size of the largest lease that fits now, or None while that is unknown."""
+        if self.closed_by:
+            return None if self.closed_by == VerdictCode.NO_READING else 0
+        if self.leased_whole or (self.exclusive and self.occupant()):
+            return 0
+        if self.usable_bytes is None or (self.exclusive and not self.occupants_known):
+            return None
+        return max(0, self.usable_bytes - self._committed_bytes(self._usage()))
+
+    def has_room_for(self, reservation: Reservation) -> bool:
+        """Return whether a new lease fits. What its owner already uses here counts within it."""
+        assert reservation.size is not None
+        assert self.usable_bytes is not None
+        absorbs_use = self.is_used_by(reservation.owner)
+        usage = self._divide_usage([*self.leases, reservation]) if absorbs_use else self._usage()
+        return self._committed_bytes(usage) + reservation.size <= self.usable_bytes
+
+    def write_sharing(self, placement_time_ns: int | None, max_lease_bytes: int) -> None:
+        """Set the `sharing` field of each device, whose leases may take this much of a snapshot."""
+        usage, advertised = self._usage(), self._placements.advertised
+        if (available := self.available_bytes) and self.held_back:
+            available = 0
+        uses = [*usage.by_lease.values(), *(used for _uuid, _workload, used in usage.by_workload)]
+        occupied = bool(self.closed_by or self.held_back or self.leases or self.occupant())
+        for device in self.devices:
+            sharing = device.sharing
+            sharing.CopyFrom(pb.Sharing(available_bytes=available, held_back=self.held_back))
+            if advertised is not None:
+                sharing.resource_name, sharing.replica_count = advertised.get(device.uuid, ("", 0))
+            if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
+                sharing.idle = not occupied
+            if self.usable_bytes is not None and not is_mig_parent(device):
+                sharing.unattributed_bytes = self._used_bytes - sum(filter(None, uses))
+            if placement_time_ns:
+                sharing.placement_time.FromNanoseconds(placement_time_ns)
+            if usage.by_workload or self.leases or self._pods_on(device):
+                self._write_tenants(device, usage, max_lease_bytes // len(self.devices))
+
+    def _write_tenants(
+        self, device: pb.Gpu | pb.MigDevice, usage: _Usage, max_lease_bytes: int
+    ) -> None:
+        # A tenant without processes is only known to use nothing if every process was attributed.
+        certain = all(self._attributions[process.pid].certain for process in self.processes)
+        no_use = 0 if certain and self._processes_known and not self._has_unlisted_use() else None
+        tenants = device.sharing.tenants
+        by_pod: defaultdict[PodName, list[pb.Tenant]] = defaultdict(list)
+        for uuid, workload, used in usage.by_workload:
+            if uuid == device.uuid:
+                tenant = tenants.add(workload=workload, used_bytes=used)
+                by_pod[PodName(workload.pod_namespace, workload.pod_name)].append(tenant)
+        for pod, count in sorted(self._pods_on(device).items()):
+            if len(by_pod[pod]) == 1:
+                by_pod[pod][0].replica_count, by_pod[pod][0].container = count, pod.container
+            else:
+                # Either the pod has no processes, or it was recreated under the same name. The
+                # kubelet gives no UID, so the replicas could then belong to either pod.
+                workload = pb.Workload(pod_namespace=pod.namespace, pod_name=pod.name)
+                used = None if by_pod[pod] else no_use
+                tenants.add(
+                    workload=workload, replica_count=count, used_bytes=used, container=pod.container
+                )
+        leases = (
+            pb.Tenant(
+                lease_holder=lease.holder,
+                leased_bytes=lease.size,
+                whole_device=lease.size is None or self.exclusive,
+                workload=lease.workload,
+                used_bytes=usage.by_lease.get(lease, no_use) if lease.owner else None,
+                start_time=lease.start_time,
+            )
+            for lease, uuid in self.leases.items()
+            if uuid == device.uuid
+        )
+        tenants.extend(listing.within(leases, max_lease_bytes))
+
+    def _usage(self) -> _Usage:
+        self._cached_usage = self._cached_usage or self._divide_usage(self.leases)
+        return self._cached_usage
+
+    def _divide_usage(self, leases: Iterable[Reservation]) -> _Usage:
+        """Assign each process to the leases of its nearest owner, or else to its workload."""
+        leases_by_owner: defaultdict[Owner | None, list[Reservation]] = defaultdict(list)
+        for lease in leases:
+            leases_by_owner[lease.owner].append(lease)
+        leased: defaultdict[Owner, list[pb.Process]] = defaultdict(list)
+        unleased: dict[tuple[str, tuple[Owner, ...]], tuple[pb.Workload, list[pb.Process]]] = {}
+        for process in self.processes:
+            owners, workload, _certain = self._attributions[process.pid]
+            if nearest := next((owner for owner in owners if owner in leases_by_owner), None):
+                leased[nearest].append(process)
+            elif workload:
+                key = (process.mig_uuid or self.gpu.uuid, owners_of(workload))
+                unleased.setdefault(key, (workload, []))[1].append(process)
+        by_lease: dict[Reservation, int | None] = {}
+        for owner, processes in leased.items():
+            by_lease.update(_split_usage(_total_use(processes), leases_by_owner[owner]))
+        by_workload = [
+            (key[0], w, _total_use(processes)) for key, (w, processes) in unleased.items()
+        ]
+        return _Usage(by_lease, by_workload)
+
+    def _committed_bytes(self, usage: _Usage) -> int:
+        """Return all used memory plus the unused part of each lease.
+
+        This is what the formula at the top of the module subtracts from the usable memory.
+        """
+        overlap = sum(min(lease.size or 0, used or 0) for lease, used in usage.by_lease.items())
+        return self._used_bytes + self.leased_bytes - overlap
+
+    def _pods_on(self, device: pb.Gpu | pb.MigDevice) -> Mapping[PodName, int]:
+        """Return the pods to which the kubelet gave replicas of a device, and how many."""
+        return self._placements.holders.get(device.uuid, {})
+
+    def _has_unlisted_use(self) -> bool:
+        """Return whether so much memory has no listed process that there must be another."""
+        listed = _total_use(self.processes)
+        threshold = UNLISTED_PROCESS_BYTES + (
+            0 if self._reserve_known else MAX_DRIVER_RESERVE_BYTES
+        )
+        return listed is not None and self._used_bytes - listed > threshold
+
+
+def _describe_lease(lease: Reservation) -> str:
+    return f"a lease of {lease.holder[:MAX_NAME_IN_MESSAGE]}"
+
+
+def _describe_process(process: pb.Process) -> str:
+    """Return words such as "a process of alice, python3 (PID 4121)"."""
+    if not process.name:
+        return f"a process (PID {process.pid})"
+    return f"a process of {process.user[:MAX_NAME_IN_MESSAGE]}, {process.name} (PID {process.pid})"
+
+
+def _is_shared_by_mps(gpu: pb.Gpu, placements: Placements) -> bool:
+    resource = (placements.advertised or {}).get(gpu.uuid)
+    by_plugin = placements.uses_mps and resource and resource.replica_count > 1
+    return bool(by_plugin) or any(p.name.startswith(MPS_SERVER_NAME) for p in gpu.processes)
+
+
+def _total_use(processes: Sequence[pb.Process]) -> int | None:
+    known = all(process.HasField("used_bytes") for process in processes)
+    return sum(process.used_bytes for process in processes) if known else None
+
+
+def _split_usage(
+    used: int | None, leases: Sequence[Reservation]
+) -> Iterator[tuple[Reservation, int | None]]:
+    """Divide one owner's use among its leases, oldest first. The last takes any excess too."""
+    for lease in leases:
+        if used is None:
+            yield lease, None
+        else:
+            part = used if lease is leases[-1] or lease.size is None else min(used, lease.size)
+            used -= part
+            yield lease, part
+
+
+def _closed_by(gpu: pb.Gpu, is_mig: bool) -> VerdictCode | None:
+    """Return why a device can take no work at all, or None if it can."""
+    if gpu.health.state == pb.HEALTH_STATE_UNHEALTHY:
+        return VerdictCode.UNHEALTHY
+    if gpu.health.state == pb.HEALTH_STATE_UNKNOWN:
+        return VerdictCode.NO_READING
+    if gpu.compute_mode == pb.COMPUTE_MODE_PROHIBITED:
+        return VerdictCode.PROHIBITED
+    return VerdictCode.MIG_ENABLED if not is_mig and is_mig_parent(gpu) else None

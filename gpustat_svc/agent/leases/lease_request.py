@@ -1,0 +1,107 @@
+"""One HoldLease call: its checked request, and the responses that go back to its caller."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpustat_svc._base.errors import ServiceError, bad_request
+from gpustat_svc.agent.leases.account import Reservation
+from gpustat_svc.agent.leases.demand import ParsedDemand, parse_demand
+from gpustat_svc.agent.snapshots.query import Query
+from gpustat_svc.agent.tenants.attribution.owners import owners_of
+from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
+from gpustat_svc.v1.snapshot_pb2 import Workload, Xid
+
+# Names go into every snapshot, so they are limited, to the length of Kubernetes' longest names.
+MAX_NAME_LENGTH = 253
+ANONYMOUS = "anonymous"
+
+
+class ResponseSlot:
+    """Holds the next response of one call. A newer one replaces it, and none is sent twice."""
+
+    def __init__(self) -> None:
+        self._latest = self._sent = b""
+        self._end_reason: ServiceError | None = None
+        self._changed = asyncio.Event()
+
+    async def next(self) -> bytes:
+        """Wait for a serialized HoldLeaseResponse. Raises ServiceError once the call has ended."""
+        while not self._end_reason and self._latest == self._sent:
+            self._changed.clear()
+            await self._changed.wait()
+        if self._end_reason:
+            # Many calls can share one reason, whose traceback would grow if it were raised itself.
+            raise ServiceError(self._end_reason.code, str(self._end_reason))
+        self._sent = self._latest
+        return self._sent
+
+    def put(self, response: HoldLeaseResponse) -> None:
+        if (serialized := response.SerializeToString()) != self._latest:
+            self._latest = serialized
+            self._changed.set()
+
+    def end(self, reason: ServiceError) -> None:
+        self._end_reason = reason
+        self._changed.set()
+
+
+@dataclass(eq=False)
+class LeaseRequest:
+    """What one HoldLease call asks for, and its state. Times in `*_at` are monotonic."""
+
+    demand: ParsedDemand
+    reservation: Reservation
+    wait: bool = False
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    reclaims: tuple[str, ...] = ()  # For a reclaim, the UUIDs of the devices that the lease had.
+    only_if_held: bool = False
+    uuids: tuple[str, ...] = ()  # Once it is granted, the UUIDs of its devices.
+    responses: ResponseSlot = field(default_factory=ResponseSlot)
+    start_time_ns: int = field(default_factory=time.time_ns)
+    tried: bool = False  # It has failed to fit in at least one reading.
+    arrived_at: float = 0.0
+    position_sent_at: float = 0.0
+    granted_at: float = 0.0
+    # The XIDs that its GPUs had at the grant. They were some earlier user's.
+    earlier_xids: Sequence[Xid] = ()
+    released_at: float | None = None
+
+
+def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
+    """Return a checked request. An owning process is verified later, because that needs /proc."""
+    demand = parse_demand(request.demand)
+    reservation = Reservation(demand.size, _checked_name(request.holder, "holder") or ANONYMOUS)
+    if request.HasField("process") and request.process.pid <= 0:
+        raise bad_request(f"process.pid is {request.process.pid}; it must be above zero.")
+    if request.HasField("workload"):
+        reservation.workload = _checked_workload(request.workload)
+        reservation.owner = owners_of(reservation.workload)[0]
+    if not request.HasField("reclaim"):
+        if request.only_if_held:
+            raise bad_request("only_if_held needs reclaim.")
+        return LeaseRequest(demand, reservation, request.wait)
+    lease_id, uuids = _checked_name(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)
+    if not lease_id or not len(uuids) == len(set(uuids)) == demand.device_count:
+        raise bad_request("reclaim needs the lease's id, and as many UUIDs as demand.gpu_count.")
+    demand = demand._replace(query=Query(devices=uuids), allow_mig=uuids[0].startswith("MIG-"))
+    return LeaseRequest(
+        demand, reservation, id=lease_id, reclaims=uuids, only_if_held=request.only_if_held
+    )
+
+
+def _checked_workload(given: Workload) -> Workload:
+    # The message is rebuilt, so that a request's unknown fields do not get into snapshots.
+    fields = {f.name: _checked_name(value, f"workload.{f.name}") for f, value in given.ListFields()}
+    workload = Workload(**fields)
+    if bool(workload.pod_namespace) != bool(workload.pod_name) or not fields:
+        raise bad_request("workload needs a pod_uid, pod_namespace with pod_name, or slurm_job_id.")
+    return workload
+
+
+def _checked_name(text: str, name: str) -> str:
+    if len(text) > MAX_NAME_LENGTH:
+        raise bad_request(f"{name} has {len(text)} characters; the limit is {MAX_NAME_LENGTH}.")
+    return text

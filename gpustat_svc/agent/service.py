@@ -1,0 +1,260 @@
+"""The answers to the API's calls, independent of gRPC and HTTP."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+
+import gpustat_svc
+from gpustat_svc._base.errors import Code, ServiceError
+from gpustat_svc.agent.cdi.inventory import take_inventory
+from gpustat_svc.agent.cdi.mapping import Inventory
+from gpustat_svc.agent.cdi.monitor import CdiMonitor
+from gpustat_svc.agent.cdi.preview import preview
+from gpustat_svc.agent.cdi.runtime import parse_runtime
+from gpustat_svc.agent.cdi.state import CdiState
+from gpustat_svc.agent.driver import schedule
+from gpustat_svc.agent.events.query import event_query
+from gpustat_svc.agent.hostfiles.host import in_container
+from gpustat_svc.agent.leases.demand import ParsedDemand
+from gpustat_svc.agent.leases.lease_request import LeaseRequest, ResponseSlot
+from gpustat_svc.agent.pipeline import Pipeline
+from gpustat_svc.agent.settings import NodeSettings
+from gpustat_svc.agent.snapshots.publication import Publication, View
+from gpustat_svc.agent.snapshots.query import Query, needed_fields, parse_query
+from gpustat_svc.agent.snapshots.selection import selector_error
+from gpustat_svc.agent.snapshots.state_logger import StateLogger
+from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
+from gpustat_svc.agent.tenants.attribution.names import check_identified
+from gpustat_svc.model.findings import as_error
+from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.capacity_pb2 import ProcessRef
+from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.snapshot_pb2 import GpuFilter
+
+# A read-only FindFit waits for the next poll, unless that is further away than this.
+READ_ONLY_FIT_WAIT_SECONDS = 1.0
+
+T = TypeVar("T")
+
+
+class Node:
+    """One GPU node. Its methods work while `run` runs, and raise ServiceError to fail a call.
+
+    `read_only` marks a caller who may neither speed up the polling nor crowd out leases.
+    """
+
+    def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
+        self.settings = settings
+        self.pipeline = Pipeline(settings, environment)
+        self.pipeline.subscribe(self._offer_to_streams)
+        self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
+        self._streams: set[Stream] = set()
+        self._cdi = CdiMonitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
+        # CDI checks need the GIL, so running several at once would only slow down the event loop.
+        self._cdi_lock = anyio.Lock()
+        self._closing = False
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self.pipeline.run)
+            tasks.start_soon(self._cdi.run, self._inventory)
+
+    async def snapshot(
+        self, query: Query, max_age: float | None, *, read_only: bool = False
+    ) -> bytes:
+        """Return a serialized GetSnapshotResponse."""
+        fields = schedule.ALL if max_age is None else needed_fields(query)
+        publication = await self.pipeline.get(max_age, fields, patient=read_only)
+        if publication.error_code:
+            raise as_error(publication.header.error)
+        if query.devices:
+            query = await self._resolve_cdi_names(query)
+        return _checked_view(publication, query).payload
+
+    @asynccontextmanager
+    async def watch(
+        self, query: Query, interval: float | None, changes_only: bool, *, read_only: bool = False
+    ) -> AsyncIterator[Stream]:
+        """Keep a stream open, and the poller fast enough for it, for as long as the block runs."""
+        query = await self._resolve_cdi_names(query)
+        first = await self.pipeline.get()
+        self._check_stream_limit(read_only=read_only)
+        if _can_check_selectors(query, first):
+            _checked_view(first, query)
+        shortest = self.settings.interval if read_only else 0
+        options = StreamOptions(max(shortest, interval or self.settings.interval), changes_only)
+        self._streams.add(stream := Stream(query, options, first))
+        period = max(shortest, options.poll_period)
+        try:
+            with self.pipeline.poller.at_least_every(period, needed_fields(query)):
+                yield stream
+        finally:
+            self._streams.remove(stream)
+
+    async def find_fit(
+        self, demand: ParsedDemand, *, read_only: bool = False
+    ) -> pb.FindFitResponse:
+        demand, leases = await self._checked_demand(demand), self.pipeline.leases
+        if read_only:
+            max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS)
+            publication = await self.pipeline.get(max_age, schedule.POLLED, patient=True)
+        else:
+            publication = await self.pipeline.get(0, schedule.FOR_FIT)
+            if leases.releasing:  # A caller who has just released a lease expects its memory back.
+                publication = await self.pipeline.get(0, schedule.FOR_FIT)
+        if publication.error_code:
+            raise as_error(publication.header.error)
+        fit = leases.find_fit(demand)
+        return pb.FindFitResponse(fits=bool(fit.uuids), uuids=fit.uuids, verdicts=fit.verdicts)
+
+    @asynccontextmanager
+    async def hold_lease(
+        self, request: LeaseRequest, owner: ProcessRef | None
+    ) -> AsyncIterator[ResponseSlot]:
+        """Wait for a lease and then hold it, for as long as the block runs."""
+        # Checking waits for the driver, which could make a reclaim miss the grace period.
+        if not request.reclaims:
+            request.demand = await self._checked_demand(request.demand)
+        lease, tenants = request.reservation, self.pipeline.tenants
+        lease.owner, lease.workload = await tenants.identify_owner(owner, lease.workload)
+        self._check_stream_limit(replaces_one=self.pipeline.leases.has_call(request.id))
+        with self.pipeline.leases.hold(request) as responses:
+            yield responses
+
+    async def list_events(self, request: pb.ListEventsRequest) -> pb.ListEventsResponse:
+        query = await self._resolve_cdi_names(parse_query(GpuFilter(devices=request.devices), ()))
+        pipeline, header = self.pipeline, (publication := await self.pipeline.get()).header
+        # An unreadable GPU's events are the ones most wanted, so it is listed as it last was.
+        gpus = [gpu for gpu in publication.gpus if gpu.uuid]
+        gpus += pipeline.health.unreadable_gpus(publication.gpus, header)
+        outages = [header.error] if header.error.code and not gpus else []
+        if error := selector_error(gpus, query, "devices"):
+            raise as_error(header.error) if outages else error
+        wanted = event_query(request, header.hostname, gpus, query, pipeline.visibility)
+        page, findings = await pipeline.state.read_events(wanted)
+        return pb.ListEventsResponse(
+            events=page.events.values(),
+            next_page_token=str(max(page.events)) if page.is_full else "",
+            findings=[*outages, *findings],
+        )
+
+    async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
+        checked_runtime = parse_runtime(runtime)
+        if not (state := await self._cdi.current_state(await self._inventory())):
+            cdi = self._cdi.unavailable_report()
+        elif checked_runtime.gvisor:
+            cdi = await self._in_cdi_thread(state.report, checked_runtime)
+        else:
+            cdi = state.default_report
+        publication = await self.pipeline.get()
+        header, tenants = publication.header, self.pipeline.tenants
+        config = pb.GetConfigResponse(
+            gpu_filtering=self.pipeline.visibility.state,
+            cdi=cdi,
+            time_slicing=tenants.replicas.report(),
+            health=self.pipeline.health.report(publication),
+        )
+        config.time_slicing.findings.extend(check_identified(publication.gpus))
+        server = config.server
+        server.boot_id = tenants.attributor.boot_id
+        server.version = gpustat_svc.__version__
+        server.listen_addresses.extend(addresses)
+        server.poll_interval.FromNanoseconds(round(self.settings.interval * 1e9))
+        server.start_time.CopyFrom(header.server_start_time)
+        server.simulated = header.simulated
+        if header.HasField("error"):
+            server.findings.append(header.error)
+        return config
+
+    async def preview(
+        self, request: pb.PreviewInjectionRequest, *, probe: bool = False
+    ) -> pb.PreviewInjectionResponse:
+        """Return what injecting the request's CDI devices would do.
+
+        With `probe`, the host paths that the request names are checked too. That would let a remote
+        caller find out which files exist, so only the command line sets it.
+        """
+        host = self._cdi.new_host_files() if probe else None
+        return await self._in_cdi_thread(preview, request, await self._cdi_state(), host)
+
+    def close(self) -> None:
+        """End every stream and lease, and refuse new ones."""
+        self._closing = True
+        self.pipeline.leases.close(_shutting_down())
+        for stream in self._streams:
+            stream.end(_shutting_down())
+
+    def _offer_to_streams(self, publication: Publication) -> None:
+        # With this tolerance, each stream takes the reading that is nearest to its due time.
+        tolerance = self.pipeline.poller.period / 2
+        for stream in self._streams:
+            stream.offer(publication, tolerance)
+
+    def _check_stream_limit(self, *, replaces_one: bool = False, read_only: bool = False) -> None:
+        if self._closing:
+            raise _shutting_down()
+        count = len(self._streams) + self.pipeline.leases.call_count
+        maximum = self.settings.max_streams // 2 if read_only else self.settings.max_streams
+        if count >= maximum and not replaces_one:
+            limit = f"{maximum} streams, leases included"
+            limit += ", beyond which it takes no read-only ones" if read_only else ""
+            raise ServiceError(Code.TOO_MANY_STREAMS, f"The server is at its limit of {limit}.")
+
+    async def _checked_demand(self, demand: ParsedDemand) -> ParsedDemand:
+        """Return the demand with its CDI names resolved, or raise if a selector names no device."""
+        query = await self._resolve_cdi_names(demand.query)
+        publication = await self.pipeline.get()
+        if not publication.error_code and (error := selector_error(publication.gpus, query)):
+            if error.code == Code.DEVICE_NOT_FOUND and not _can_check_selectors(query, publication):
+                raise ServiceError(
+                    Code.NO_READING, f"{error} It may be a GPU that is not read yet."
+                )
+            raise error
+        return demand._replace(query=query)
+
+    async def _resolve_cdi_names(self, query: Query) -> Query:
+        """Return the query with each CDI name replaced by the UUIDs that it stands for now."""
+        if not any("=" in device for device in query.devices):
+            return query
+        publication = await self.pipeline.get()
+        if publication.error_code and not _can_check_selectors(query, publication):
+            raise as_error(publication.header.error)
+        uuids = (await self._cdi_state()).uuids
+        devices = (device for name in query.devices for device in uuids.get(name) or [name])
+        return query._replace(devices=tuple(dict.fromkeys(devices)))
+
+    async def _inventory(self) -> Inventory:
+        return take_inventory(await self.pipeline.get(), self.pipeline.visibility)
+
+    async def _cdi_state(self) -> CdiState:
+        if not (state := await self._cdi.current_state(await self._inventory())):
+            raise as_error(self._cdi.unavailable_report().findings[0])
+        return state
+
+    async def _in_cdi_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._cdi_lock:
+            return await anyio.to_thread.run_sync(work, *arguments)
+
+
+def _checked_view(publication: Publication, query: Query) -> View:
+    """Return the query's view, or raise if one of its selectors does not name one device."""
+    if query.devices and (error := publication.selector_error(query)):
+        # Raising the cached exception itself would lengthen its traceback with every call.
+        raise ServiceError(error.code, str(error))
+    return publication.view(query)
+
+
+def _can_check_selectors(query: Query, publication: Publication) -> bool:
+    """Return whether a selector that matches nothing is certainly wrong.
+
+    It is not while some GPU has never been read, because the selector may name that GPU.
+    """
+    if not publication.gpus:
+        return not publication.error_code
+    return all(gpu.uuid for gpu in publication.gpus) or all(map(str.isdecimal, query.devices))
+
+
+def _shutting_down() -> ServiceError:
+    return ServiceError(Code.SHUTTING_DOWN, "The server is shutting down.")

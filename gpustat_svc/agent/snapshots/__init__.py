@@ -1,0 +1,1 @@
+"""The steps from a reading to the bytes that callers receive. `agent.pipeline` runs them."""

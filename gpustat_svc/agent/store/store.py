@@ -1,0 +1,247 @@
+"""The server's view of the state database. It answers from memory, and writes on a thread.
+
+What the server sees is always the database as last loaded, with its own unwritten changes on top.
+So it goes on working when the disk fails, and catches up when the disk is back.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+
+from gpustat_svc._base.errors import Code
+from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.store import event_table
+from gpustat_svc.agent.store.database import StateDatabase, StateError
+from gpustat_svc.agent.store.event_buffer import EventBuffer
+from gpustat_svc.agent.store.event_table import EventQuery, Page
+from gpustat_svc.agent.store.records import Change, Key, Operation, Record, Records, key_of
+from gpustat_svc.model.findings import FindingLogger, warning
+from gpustat_svc.v1.events_pb2 import Event
+from gpustat_svc.v1.finding_pb2 import Finding
+
+# The server writes its changes, and looks for those of other processes, this often.
+SYNC_INTERVAL_SECONDS = 0.5
+CHECKPOINT_INTERVAL_SECONDS = 60.0
+RETRY_INTERVAL_SECONDS = 2.0
+UNRESPONSIVE_AFTER_SECONDS = 2.0
+SAVE_TIMEOUT_SECONDS = 0.1
+STOP_TIMEOUT_SECONDS = 0.8
+# A disk that damages every new file must not be filled with them.
+MOVE_ASIDE_INTERVAL_SECONDS = 600.0
+MAX_EVENTS_PER_WRITE = 1000
+
+_FIXES = {
+    Code.STATE_DAMAGED: "The server moves a damaged file aside, if it may write to the directory.",
+    Code.STATE_TOO_NEW: "Upgrade gpustat-svc again, or give this release another --state-dir.",
+    Code.STATE_UNAVAILABLE: "Mend the disk or its permissions, or choose another --state-dir.",
+}
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class StateStore:
+    """Faults, cordons and events. Without a directory, they are kept only in memory."""
+
+    def __init__(self, directory: Path | None, hostname: str, *, read_only: bool = False) -> None:
+        self.records = Records()
+        self.is_loaded = not directory  # Until then, `records` lacks those on disk.
+        self._database = StateDatabase(directory) if directory else None
+        self._hostname = hostname
+        self._listeners: list[Callable[[], None]] = []
+        self._read_only = read_only
+        self._thread = JobThread("state")
+        self._started_ns = time.time_ns()
+        self._database_id = ""
+        self._saved = Records()
+        self._changes: dict[Key, Change] = {}
+        self._events = EventBuffer()
+        self._write_due_at = 0.0  # The first sync writes, to find out whether it can.
+        self._retry_at = self._may_move_aside_at = 0.0
+        self._needs_check = True
+        self._wake = asyncio.Event()
+        self._next_sync = asyncio.Event()  # Set when the next sync to start has ended.
+        self._is_hung = False
+        self._error: StateError | None = None
+        self._moved_aside: Finding | None = None
+        self._logger = FindingLogger(log, "The state database works again.")
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the database, or was until it was moved aside."""
+        findings = [self._moved_aside] if self._moved_aside else []
+        if self._database and (self._is_hung or self._error):
+            path = str(self._database.path)
+            error = self._error or StateError(Code.STATE_UNAVAILABLE, f"Access to {path} hangs.")
+            effect = "" if self._read_only else " New faults and events are kept only in memory."
+            findings.append(warning(error.code, path, f"{error}{effect}", _FIXES[error.code]))
+        return findings
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        """Have a function called whenever `records` may have got another process's changes."""
+        self._listeners.append(listener)
+
+    def put(self, record: Record) -> None:
+        self._add_change(Change(Operation.PUT, record))
+
+    def delete(self, record: Record) -> None:
+        self._add_change(Change(Operation.DELETE, record))
+
+    def update(self, record: Record, *, may_wait: bool) -> None:
+        """Change a record, unless another process deletes it first.
+
+        With `may_wait`, it is written with the next other change, or within a minute.
+        """
+        earlier = self._changes.get(key_of(record))
+        change = Change(earlier.operation if earlier else Operation.UPDATE, record)
+        self._add_change(change, CHECKPOINT_INTERVAL_SECONDS if may_wait else 0)
+
+    def add_event(self, event: Event) -> None:
+        """Store an event. If it has no time, it happened now."""
+        if not event.HasField("event_time"):
+            event.event_time.FromNanoseconds(time.time_ns())
+        self._events.add(event_table.row_of(event, self._started_ns, self._hostname))
+        self._write_due_at = 0
+
+    async def sync(self, timeout: float) -> None:
+        """Write and load at once, and wait at most this long for that, unless the disk hangs."""
+        if self._database and not self._is_hung:
+            self._wake.set()
+            with anyio.move_on_after(timeout):
+                await self._next_sync.wait()
+
+    async def save_new_records(self) -> None:
+        """Wait briefly until the database has every record, so that a crash cannot lose one."""
+        can_write = not (self._error or self._read_only)
+        if self._changes and can_write and self.records.by_key.keys() - self._saved.by_key.keys():
+            await self.sync(SAVE_TIMEOUT_SECONDS)
+
+    async def read_events(self, query: EventQuery) -> tuple[Page, list[Finding]]:
+        """Return a page of the events on disk and in memory, and why some may be missing."""
+        await self.sync(UNRESPONSIVE_AFTER_SECONDS)
+        events = self._events.read_page(query).events
+        if (database := self._database) and not self._is_hung:
+            try:
+                with anyio.fail_after(UNRESPONSIVE_AFTER_SECONDS):
+                    job = self._thread.submit(lambda: database.read_events(query))
+                    events |= (await asyncio.wrap_future(job)).events
+            except TimeoutError:
+                self._is_hung = True
+            except StateError as error:
+                self._error, self._needs_check = error, True
+        return event_table.first_page(sorted(events.items()), query.page_size), self.findings
+
+    async def run(self) -> None:
+        """Keep the database and memory in step until cancelled, and then write what is left."""
+        if not (database := self._database):
+            return
+        try:
+            while True:
+                self._wake.clear()
+                done, self._next_sync = self._next_sync, asyncio.Event()
+                await self._sync(database)
+                done.set()
+                with anyio.move_on_after(SYNC_INTERVAL_SECONDS):
+                    await self._wake.wait()
+        finally:
+            if self._write_due_at < math.inf and not self._read_only:
+                with anyio.move_on_after(STOP_TIMEOUT_SECONDS, shield=True):
+                    self._write_due_at = self._retry_at = 0
+                    await self._sync(database)
+
+    def _add_change(self, change: Change, delay: float = 0) -> None:
+        self._changes[key_of(change.record)] = change
+        self.records = self._saved.after(self._changes.values())
+        self._write_due_at = min(self._write_due_at, time.monotonic() + delay)
+
+    async def _sync(self, database: StateDatabase) -> None:
+        try:
+            await self._load(database)
+            if time.monotonic() < self._retry_at:
+                return
+            if self._needs_check:
+                await self._call(database.check)
+                self._needs_check = False
+            if time.monotonic() >= self._write_due_at and not self._read_only:
+                await self._write(database)
+            self._error = None
+        except StateError as error:
+            self._error, self._retry_at = error, time.monotonic() + RETRY_INTERVAL_SECONDS
+            may_move = not self._read_only and time.monotonic() >= self._may_move_aside_at
+            if error.code == Code.STATE_DAMAGED and may_move:
+                await self._replace_damaged(database, error)
+        finally:
+            self._logger.record(self.findings)
+
+    async def _load(self, database: StateDatabase) -> None:
+        if contents := await self._call(database.load_if_changed):
+            if self._database_id and contents.database_id != self._database_id:
+                self._write_again()  # The file was deleted or replaced.
+            self._database_id = contents.database_id
+            self._set_saved(contents.records)
+
+    async def _write(self, database: StateDatabase) -> None:
+        changes, rows = dict(self._changes), self._events.oldest(MAX_EVENTS_PER_WRITE)
+        self._write_due_at = math.inf
+        try:
+            await self._call(lambda: database.write(changes.values(), rows))
+        except BaseException:
+            self._write_due_at = 0
+            raise
+        self._events.remove(rows)
+        self._saved = self._saved.after(changes.values())
+        for key, written in changes.items():
+            if (change := self._changes[key]) is written:
+                del self._changes[key]
+            elif change.operation is Operation.PUT and change.is_version_of(written):
+                # The record is now stored, so a later write must not bring it back once deleted.
+                self._changes[key] = Change(Operation.UPDATE, change.record)
+        if len(rows) == MAX_EVENTS_PER_WRITE:
+            self._write_due_at = 0
+            self._wake.set()
+        await self._load(database)
+
+    async def _replace_damaged(self, database: StateDatabase, damage: StateError) -> None:
+        try:
+            path, salvaged = await self._call(database.move_aside)
+        except StateError:
+            return
+        self._set_saved(Records([*salvaged.by_key.values(), *self._saved.by_key.values()]))
+        self._write_again()
+        self._error, self._retry_at = None, 0
+        self._may_move_aside_at = time.monotonic() + MOVE_ASIDE_INTERVAL_SECONDS
+        message = f"{damage} It was moved to {path.name}, and a new one was started."
+        fix = (
+            "Its events are gone, and perhaps faults and cordons. Check those, and then delete it."
+        )
+        self._moved_aside = warning(Code.STATE_DAMAGED, str(path), message, fix)
+
+    def _set_saved(self, saved: Records) -> None:
+        self.is_loaded = True
+        self._saved, self.records = saved, saved.after(self._changes.values())
+        for listener in self._listeners:
+            listener()
+
+    def _write_again(self) -> None:
+        """Have all records written anew, because the database has lost them."""
+        for record in self.records.by_key.values():
+            self.put(record)
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        """Return the result of a blocking call, however long it takes, and report a hang."""
+        timer = asyncio.get_running_loop().call_later(UNRESPONSIVE_AFTER_SECONDS, self._note_hang)
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        finally:
+            timer.cancel()
+            self._is_hung = False
+
+    def _note_hang(self) -> None:
+        self._is_hung = True
+        self._logger.record(self.findings)

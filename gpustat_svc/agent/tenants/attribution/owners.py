@@ -1,0 +1,136 @@
+"""Finds who each GPU process belongs to: its ancestors, and its pod or Slurm job."""
+
+import asyncio
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import anyio
+
+from gpustat_svc._base import proc
+from gpustat_svc._base.text import valid_unicode
+from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.hostfiles.host import HostFiles
+from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
+from gpustat_svc.agent.tenants.attribution.pid_cache import PidCache
+from gpustat_svc.v1.capacity_pb2 import ProcessRef
+from gpustat_svc.v1.snapshot_pb2 import Workload
+
+# How long a lease request waits for the lookup of its owner.
+OWNER_TIMEOUT_SECONDS = 2.0
+MAX_ANCESTORS = 64
+# The kubelet makes a directory named NAMESPACE_NAME_UID here for each pod. Without the API server,
+# nothing else links a pod's UID to its name. See BuildPodLogsDirectory in
+# https://github.com/kubernetes/kubernetes/blob/master/pkg/kubelet/kuberuntime/helpers.go
+POD_LOGS = "/var/log/pods"
+
+# A key for something that can own a lease, such as ("process", PID, start time) or ("job", ID).
+Owner = tuple[str | int, ...]
+T = TypeVar("T")
+
+
+class Attribution(NamedTuple):
+    """Who a process belongs to."""
+
+    # The process itself, its ancestors, and then its workload. The nearest comes first.
+    owners: tuple[Owner, ...] = ()
+    workload: Workload | None = None
+    # Every lookup succeeded, so the process is known not to belong to any other workload.
+    certain: bool = False
+
+
+class _ProcessStat(NamedTuple):
+    owner: Owner  # It includes the start time, which tells apart processes that had the same PID.
+    parent_pid: int
+
+
+def owners_of(workload: Workload | None) -> tuple[Owner, ...]:
+    """Return each key under which a workload can own a lease, the most exact first."""
+    if not workload:
+        return ()
+    pod = ("pod", workload.pod_namespace, workload.pod_name)
+    return tuple(filter(all, (("uid", workload.pod_uid), pod, ("job", workload.slurm_job_id))))
+
+
+class Attributor:
+    """Looks up attributions in the host's /proc, off the event loop."""
+
+    def __init__(self, host_root: Path) -> None:
+        self._host_root = host_root
+        self._proc = host_root / "proc"
+        self._thread = JobThread("attribution")
+        self.boot_id = proc.host_boot_id(host_root)
+        self.cache = PidCache(self._thread, self._look_up, Attribution())
+
+    async def verify(self, process: ProcessRef) -> Attribution | None:
+        """Return a caller's process as an owner, or None unless it is certainly on this host."""
+        local = (self.boot_id, proc.pid_namespace())
+        if not all(local) or (process.boot_id, process.pid_namespace) != local:
+            return None
+        return await self._with_timeout(lambda: self._look_up_caller(process.pid))
+
+    async def with_pod_name(self, pod: Workload) -> Workload:
+        """Return a copy of a pod's workload that has its name too, if the pod has started."""
+        named = copy.copy(pod)
+        await self._with_timeout(lambda: self._add_pod_names([named]))
+        return copy.copy(named)  # After a timeout, the thread may still write to the first copy.
+
+    async def _with_timeout(self, work: Callable[[], T]) -> T | None:
+        with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
+            return await asyncio.wrap_future(self._thread.submit(work))
+        return None
+
+    def _look_up_caller(self, pid: int) -> Attribution | None:
+        on_host, local = _stat(self._proc, pid), _stat(Path("/proc"), pid)
+        # The two differ if the host's /proc is mounted into a container with its own PID namespace.
+        if not on_host or (local and local.owner != on_host.owner):
+            return None
+        workload = workload_of(self._cgroup_file(pid))
+        self._add_pod_names([workload])
+        return Attribution((on_host.owner,), workload)
+
+    def _look_up(self, pids: Collection[int]) -> dict[int, Attribution]:
+        workloads = {pid: workload_of(text) for pid in pids if (text := self._cgroup_file(pid))}
+        self._add_pod_names(workloads.values())
+        stat = functools.cache(functools.partial(_stat, self._proc))  # Ancestors are shared.
+        attributions = {}
+        for pid in pids:
+            workload = workloads.get(pid)
+            owners = (*_ancestry(pid, stat), *owners_of(workload))
+            is_unnamed_pod = workload and workload.pod_uid and not workload.pod_name
+            certain = pid in workloads and not is_unnamed_pod
+            attributions[pid] = Attribution(owners, workload, certain)
+        return attributions
+
+    def _cgroup_file(self, pid: int) -> str:
+        """Return the text of a process's cgroup file, or "" if it cannot be read or trusted."""
+        try:
+            return proc.read(self._proc / f"{pid}/cgroup") if proc.is_host_pid(pid) else ""
+        except OSError:
+            return ""
+
+    def _add_pod_names(self, workloads: Iterable[Workload | None]) -> None:
+        if not (pods := [workload for workload in workloads if workload and workload.pod_uid]):
+            return
+        listing = HostFiles(self._host_root).names_in(POD_LOGS)
+        directories = listing if isinstance(listing, list) else []
+        split = (valid_unicode(directory).split("_") for directory in directories)
+        names_by_uid = {parts[2]: parts[:2] for parts in split if len(parts) == 3}
+        for pod in pods:
+            pod.pod_namespace, pod.pod_name = names_by_uid.get(pod.pod_uid, ("", ""))
+
+
+def _ancestry(pid: int, stat: Callable[[int], _ProcessStat | None]) -> Iterator[Owner]:
+    """Yield a process, its parent, and so on."""
+    for _ in range(MAX_ANCESTORS):
+        if not pid or not (found := stat(pid)):
+            return
+        yield found.owner
+        pid = found.parent_pid
+
+
+def _stat(proc_directory: Path, pid: int) -> _ProcessStat | None:
+    stat = proc.process_stat(pid, proc_directory)
+    return _ProcessStat(("process", pid, stat.start_ticks), stat.parent_pid) if stat else None

@@ -1,0 +1,1 @@
+"""The programs that talk to the Kubernetes API. They are clients of the agents."""

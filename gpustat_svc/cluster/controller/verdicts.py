@@ -1,0 +1,122 @@
+"""Works out a node's GpuUnhealthy condition and its Events, from its agent's status.
+
+The condition's message lists the unhealthy GPUs. That is all the memory that the controller needs,
+so after a restart it repeats no Event.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpustat_svc._base.errors import ConditionCode
+from gpustat_svc._base.text import printable
+from gpustat_svc.cluster.kube import agents
+from gpustat_svc.cluster.kube.agents import AgentStatus
+from gpustat_svc.cluster.kube.objects import Json
+from gpustat_svc.model.devices import is_late, is_usable
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNHEALTHY, Gpu
+
+CONDITION_TYPE = "GpuUnhealthy"
+FIELDS = ("health.state", "health.conditions", "mig_devices.uuid")
+# An Event's message may have 1,024 bytes.
+MAX_CAUSES_BYTES = 900
+
+# Causes have no line break, so no text in them can pass for one of these lines.
+_GPU_LINE = re.compile(r"^GPU ([0-9]+) \(([^)]*)\): .*$", re.MULTILINE)
+_NO_UUID = "no UUID"
+_REASONS = {
+    agents.NO_DRIVER: "DriverUnavailable",
+    agents.SIMULATED: "AgentSimulated",
+}
+
+
+class NodeCondition(NamedTuple):
+    """The fields of a node's condition that say what is the case."""
+
+    status: str
+    reason: str
+    message: str
+
+    @property
+    def unhealthy(self) -> dict[str, str]:
+        """The message's line about each unhealthy GPU, by its UUID or else its index."""
+        matches = _GPU_LINE.finditer(self.message)
+        return {(m[1] if m[2] == _NO_UUID else m[2]): m[0] for m in matches}
+
+
+class NodeEvent(NamedTuple):
+    """The fields of a Kubernetes Event about one GPU."""
+
+    type: str
+    reason: str
+    message: str
+
+
+def current_condition(node: Json) -> NodeCondition | None:
+    for entry in (node.get("status") or {}).get("conditions") or ():
+        if entry["type"] == CONDITION_TYPE:
+            return NodeCondition(*(entry.get(name, "") for name in NodeCondition._fields))
+    return None
+
+
+def trusted_gpus(status: AgentStatus) -> list[Gpu]:
+    """Return the GPUs whose health can be believed. Faults are known even without a driver."""
+    is_current = status.problem in ("", agents.NO_DRIVER)
+    return list(status.snapshot.gpus) if status.snapshot and is_current else []
+
+
+def wanted_condition(status: AgentStatus, current: NodeCondition | None) -> NodeCondition:
+    gpus = {_key(gpu): gpu for gpu in trusted_gpus(status)}
+    before = current.unhealthy if current else {}
+    now = {
+        key: _line(gpu) for key, gpu in gpus.items() if gpu.health.state == HEALTH_STATE_UNHEALTHY
+    }
+    unknown = [gpu for key, gpu in gpus.items() if key not in now and not is_usable(gpu)]
+    is_only_late = unknown and not status.problem and all(map(is_late, unknown))
+    if current and is_only_late and now.keys() <= before.keys():
+        return current  # The next reading will tell.
+    # A GPU stays listed until it is seen to be usable, or a working agent no longer has it.
+    kept = {
+        key: line
+        for key, line in before.items()
+        if (not is_usable(gpus[key]) if key in gpus else status.problem)
+    }
+    lines = sorted((kept | now).values())
+    if now:
+        causes = {c.code for key in now for c in gpus[key].health.conditions}
+        reason = "GpuCordoned" if causes == {ConditionCode.CORDONED} else "GpuFault"
+        return NodeCondition("True", reason, "\n".join(lines))
+    if not (status.problem or unknown):
+        return NodeCondition("False", "GpusUsable", "No GPU is unhealthy or cordoned.")
+    if status.problem:
+        reason = _REASONS.get(status.problem, "AgentUnreachable")
+        code = f" ({status.detail})" if status.problem == agents.NO_DRIVER else ""
+        why = f"The node has a GPU agent {status.problem}{code}."
+    else:
+        reason, why = "HealthUnknown", "The health of some GPUs cannot be read."
+    why += " These were unhealthy when last seen:" if lines else ""
+    return NodeCondition("Unknown", reason, "\n".join([why, *lines]))
+
+
+def events(
+    before: Mapping[str, str], after: Mapping[str, str], status: AgentStatus
+) -> Iterator[NodeEvent]:
+    """Yield an Event for each GPU that is unhealthy in only one of two conditions."""
+    for key in sorted(after.keys() - before.keys()):
+        yield NodeEvent("Warning", "GpuUnhealthy", after[key])
+    for gpu in trusted_gpus(status):
+        if _key(gpu) in before.keys() - after.keys():
+            yield NodeEvent("Normal", "GpuRecovered", f"{_name(gpu)} can be used again.")
+
+
+def _key(gpu: Gpu) -> str:
+    return gpu.uuid or str(gpu.index)
+
+
+def _name(gpu: Gpu) -> str:
+    return f"GPU {gpu.index} ({printable(gpu.uuid) or _NO_UUID})"
+
+
+def _line(gpu: Gpu) -> str:
+    causes = printable(" ".join(f"{c.code}: {c.message}" for c in gpu.health.conditions))
+    return f"{_name(gpu)}: {causes.encode()[:MAX_CAUSES_BYTES].decode(errors='ignore')}"

@@ -1,0 +1,1 @@
+"""Listeners, TLS and sockets, for every program that serves."""
