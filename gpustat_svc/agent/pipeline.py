@@ -4,7 +4,6 @@ import asyncio
 import copy
 import math
 import socket
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,6 +12,7 @@ import anyio
 
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import valid_unicode
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver import schedule
 from gpustat_svc.agent.driver.nvml import NvmlSource
 from gpustat_svc.agent.driver.poller import Poller
@@ -47,7 +47,10 @@ _PERIODS_WITH_QUEUE = {
 class Pipeline:
     """Takes readings, turns each into a `Publication`, and passes that to its listeners."""
 
-    def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, settings: NodeSettings, environment: Mapping[str, str], clock: Clock
+    ) -> None:
+        self.clock = clock
         # In a pod, the host name is the pod's. By convention, NODE_NAME holds the node's.
         hostname = valid_unicode(environment.get("NODE_NAME") or socket.gethostname())
         self._reads = SingleFlight()
@@ -56,10 +59,10 @@ class Pipeline:
         self.poller = Poller(request_reading, settings.interval)
         self._index = DeviceIndex()
         self.visibility = Visibility(environment, settings.visibility_rule)
-        self.state = StateStore(settings.state_dir, hostname, read_only=settings.read_only)
-        self._recorder = EventRecorder(self.state)
+        self.state = StateStore(settings.state_dir, hostname, clock, read_only=settings.read_only)
+        self._recorder = EventRecorder(self.state, clock)
         self.health = NodeHealth(
-            settings, hostname, self.visibility.state, self.state, self._on_xid
+            settings, hostname, self.visibility.state, self.state, clock, self._on_xid
         )
         callbacks = SourceCallbacks(self.health.on_driver_event, request_reading)
         self.source: Source = (
@@ -67,8 +70,10 @@ class Pipeline:
             if settings.simulate
             else NvmlSource(callbacks, settings.pause_file)
         )
-        self.tenants = Tenants(settings, self.visibility.state)
-        self.leases = Leases(settings.lease_grace, partial(request_reading, schedule.FOR_FIT))
+        self.tenants = Tenants(settings, self.visibility.state, clock)
+        self.leases = Leases(
+            settings.lease_grace, partial(request_reading, schedule.FOR_FIT), clock
+        )
         self._listeners: list[Callable[[Publication], None]] = [self._recorder.record]
         self._publishing = asyncio.Lock()
         self._latest: Publication | None = None
@@ -78,7 +83,7 @@ class Pipeline:
         self._constant_fields = Snapshot(
             hostname=hostname, filtering_active=self.visibility.state.filtering_active
         )
-        self._constant_fields.server_start_time.FromNanoseconds(time.time_ns())
+        self._constant_fields.server_start_time.FromNanoseconds(self.clock.time_ns())
         self._constant_fields.poll_interval.FromNanoseconds(round(settings.interval * 1e9))
 
     def subscribe(self, listener: Callable[[Publication], None]) -> None:
@@ -107,7 +112,7 @@ class Pipeline:
         """
         if self._latest and max_age is None:
             return self._latest
-        not_before = -math.inf if max_age is None else time.monotonic() - max_age
+        not_before = -math.inf if max_age is None else self.clock.monotonic() - max_age
         while True:
             stale = frozenset(field for field in fields if self._sampled_at[field] < not_before)
             if self._latest and self._latest.started_at >= not_before and not stale:
@@ -120,7 +125,7 @@ class Pipeline:
 
     async def _take_reading(self, started_at: float, fields: Fields) -> None:
         """Sample these fields and publish a snapshot. `started_at` is now, in monotonic time."""
-        sample_time_ns = time.time_ns()
+        sample_time_ns = self.clock.time_ns()
 
         # 1. Read the driver. It can clear only the faults that were known before it began.
         known_before = await self.health.stored_records()

@@ -14,6 +14,7 @@ from gpustat_svc.agent.cdi.monitor import CdiMonitor
 from gpustat_svc.agent.cdi.preview import preview
 from gpustat_svc.agent.cdi.runtime import parse_runtime
 from gpustat_svc.agent.cdi.state import CdiState
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver import schedule
 from gpustat_svc.agent.events.query import event_query
 from gpustat_svc.agent.hostfiles.host import in_container
@@ -47,7 +48,7 @@ class Node:
 
     def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
         self.settings = settings
-        self.pipeline = Pipeline(settings, environment)
+        self.pipeline = Pipeline(settings, environment, Clock())
         self.pipeline.subscribe(self._offer_to_streams)
         self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
         self._streams: set[Stream] = set()

@@ -14,6 +14,7 @@ import click
 from gpustat_svc._base import identity
 from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import printable, valid_unicode
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store.location import servers_directory
 from gpustat_svc.agent.store.records import Change, Cordon, Operation, Records
 from gpustat_svc.cli import values
@@ -105,7 +106,7 @@ def _apply(
     from gpustat_svc.agent.store.database import StateDatabase, StateError
     from gpustat_svc.agent.store.event_table import row_of
 
-    database = StateDatabase(state_dir or servers_directory(os.environ))
+    database = StateDatabase(state_dir or servers_directory(os.environ), Clock())
     try:
         database_id, records = database.load()
         # A cordon in the caller's own directory would look like a success, and have no effect.

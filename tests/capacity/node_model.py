@@ -23,6 +23,7 @@ from gpustat_svc.cluster.extender.objects import parse_node, parse_pod
 from gpustat_svc.cluster.kube.agents import AgentSettings, snapshot_status
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Snapshot
+from tests.clocks import GivenClock
 from tests.double.machine import GIB
 from tests.extender import objects
 
@@ -118,7 +119,7 @@ class NodeModel:
     def restart_server(self):
         for job in self.jobs:
             job.disconnect()
-        self.leases = Leases(GRACE, lambda: None, lambda: self.now)
+        self.leases = Leases(GRACE, lambda: None, GivenClock(lambda: self.now))
         self.leases.grace.start()
 
     def stall_server(self):

@@ -20,6 +20,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     Snapshot,
     Workload,
 )
+from tests.clocks import GivenClock
 
 USABLE = {"GPU-a": 12, "GPU-b": 8}
 GRACE = 3
@@ -57,7 +58,7 @@ class History:
         self.now += GRACE
 
     def boot(self):
-        self.leases = Leases(GRACE, lambda: None, lambda: self.now)
+        self.leases = Leases(GRACE, lambda: None, GivenClock(lambda: self.now))
         self.leases.grace.start()
         self.grace_ends = self.now + GRACE
 

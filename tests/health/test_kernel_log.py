@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.health.kernel_log import parse_line
 from tests.double.machine import Error
 from tests.harness import eventually, run
@@ -100,7 +101,7 @@ def xid_events(server):
     ],
 )
 def test_the_forms_of_a_line(line, xid):
-    event = parse_line(line, None, is_backlog=False)
+    event = parse_line(line, None, is_backlog=False, clock=Clock())
     assert (event and (event.device, event.xid)) == (xid and ("0000:3b:00", xid))
 
 

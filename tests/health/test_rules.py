@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, LogLine
 from gpustat_svc.agent.health import rules, xids
 from gpustat_svc.agent.health.fabric import fabric_condition
@@ -17,7 +18,9 @@ DENIED, TIMED_OUT = pb.MISSING_REASON_DENIED, pb.MISSING_REASON_TIMED_OUT
 
 @pytest.fixture
 def history():
-    return GpuHistory(xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, "host"), "boot"))
+    return GpuHistory(
+        xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, "host", Clock()), "boot")
+    )
 
 
 def add_xid(history, code, seconds, from_log=False):
@@ -45,7 +48,9 @@ def state_at(history, seconds, joules=None, earlier=None):
 )
 def test_each_xid_has_its_words_and_its_effect(codes, state):
     for code in codes:
-        history = GpuHistory(xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, ""), ""))
+        history = GpuHistory(
+            xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, "", Clock()), "")
+        )
         add_xid(history, code, 0)
         assert (code, state_at(history, 1)) == (code, state)
         assert xids.meaning(code) != xids.meaning(999)

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from contextlib import closing, contextmanager
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.agent.store.event_table import row_of
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_PROCESS, Event
@@ -19,7 +20,7 @@ def add_events(directory, uuids, messages, age_ns=HOUR_NS // 2, code="PROCESS_EN
         event = Event(kind=EVENT_KIND_PROCESS, code=code, message=message, uuid=uuid)
         event.event_time.FromNanoseconds(start_ns + number * 10**6)
         rows.append(row_of(event, writer=time.time_ns()))
-    StateDatabase(directory).write([], rows)
+    StateDatabase(directory, Clock()).write([], rows)
 
 
 def query(directory, statement):

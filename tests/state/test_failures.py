@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store import event_buffer
 from gpustat_svc.agent.store.event_table import EventQuery
 from gpustat_svc.agent.store.records import Fault
@@ -215,7 +216,10 @@ def test_a_hanging_disk_delays_no_call_and_is_caught_up_with(machine, serve):
 
 
 async def test_a_fault_that_changes_while_it_is_written_can_still_be_cleared(tmp_path):
-    store, fault = StateStore(tmp_path, "host"), Fault("GPU-a", 1, "XID_79", 1, "boot", 5.0)
+    store, fault = (
+        StateStore(tmp_path, "host", Clock()),
+        Fault("GPU-a", 1, "XID_79", 1, "boot", 5.0),
+    )
     running = asyncio.create_task(store.run())
     await store.sync(TIMEOUT_SECONDS)
     with locked(tmp_path, "IMMEDIATE"):
@@ -256,7 +260,7 @@ def test_storms_push_out_neither_faults_nor_cordons_nor_their_events(machine, se
 
 async def test_events_in_memory_are_limited_by_the_same_rule(monkeypatch):
     monkeypatch.setattr(event_buffer, "MAX_BUFFER_BYTES", 64 << 10)
-    store = StateStore(None, "host")
+    store = StateStore(None, "host", Clock())
     for number, code in enumerate(["XID_79"] + ["XID_31"] * 2000):
         store.add_event(Event(uuid="GPU-a", code=code, message=f"{number:100}"))
     page, _findings = await store.read_events(EventQuery(["GPU-a"], 0, 5000, lambda event: event))

@@ -15,7 +15,9 @@ class LogLine(NamedTuple):
     """Identifies a line of the kernel log, so that a later server can resume after it."""
 
     sequence: int  # The kernel's number for it within one boot, or -1 if it has none.
-    text: str  # Empty if nothing tells it from another line with the same words.
+    # The line, with the sequence number or file offset that makes it unique. A line from a FIFO
+    # may have neither, and could then be mistaken for an earlier one, so its text is left empty.
+    text: str
     is_backlog: bool  # It was already there when the log was opened.
 
 

@@ -2,12 +2,12 @@
 
 import copy
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import format_mib
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
 from gpustat_svc.agent.health.history import event_condition
 from gpustat_svc.agent.leases.leases import LeaseChange
@@ -49,7 +49,8 @@ class _Running:
 class EventRecorder:
     """A listener of the pipeline that stores each change once."""
 
-    def __init__(self, store: StateStore) -> None:
+    def __init__(self, store: StateStore, clock: Clock) -> None:
+        self._clock = clock
         self._store = store
         self._error_code = ""
         self._outage_began_at = 0.0
@@ -99,7 +100,7 @@ class EventRecorder:
                 self._store.add_event(event)
 
     def _record_outage(self, publication: Publication) -> None:
-        error, now = publication.header.error, time.monotonic()
+        error, now = publication.header.error, self._clock.monotonic()
         event = pb.Event(kind=pb.EVENT_KIND_OUTAGE, code=error.code, message=error.message)
         if not error.code:
             event.code, event.message = EventCode.DRIVER_RECOVERED, "The driver can be read again."

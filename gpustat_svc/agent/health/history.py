@@ -26,10 +26,10 @@ RECOVERY_WINDOW_SECONDS = 60.0
 
 
 class _Heard(NamedTuple):
-    """The latest event that was no repeat, and whether NVML or the log (True) has reported it."""
+    """The last time that an XID was counted, by which later reports are known to be repeats."""
 
     event: DriverEvent
-    from_log: set[bool]
+    sources: set[str]  # Those of NVML and the kernel log that have reported this event.
 
 
 class GpuHistory:
@@ -39,7 +39,7 @@ class GpuHistory:
         self.faults = faults
         self._fatal_xids = fatal_xids
         self._was_read = False
-        self._conditions: dict[str, pb.Condition] = {}  # Those that readings show.
+        self._conditions: dict[str, pb.Condition] = {}  # The conditions that come from readings.
         self._heard: dict[int | None, _Heard] = {}
         self._degraded_since_ns: dict[int, int] = {}  # By XID.
         self._context_timeout_at = -math.inf
@@ -55,7 +55,7 @@ class GpuHistory:
         is_fatal = xid is None or xid in self._fatal_xids
         if self._is_repeat(event) and (code in self.faults.by_code or not is_fatal):
             return False
-        self._heard[xid] = _Heard(event, {bool(event.log_line)})
+        self._heard[xid] = _Heard(event, {_source_of(event)})
         if xid is not None:
             self._recent_xids.append(_xid(xid, event.time_ns))
         if is_fatal:
@@ -133,8 +133,8 @@ class GpuHistory:
     def _is_repeat(self, event: DriverEvent) -> bool:
         if not (heard := self._heard.get(event.xid)):
             return False
-        is_other_source = bool(event.log_line) not in heard.from_log
-        heard.from_log.add(bool(event.log_line))
+        is_other_source = _source_of(event) not in heard.sources
+        heard.sources.add(_source_of(event))
         window = OTHER_SOURCE_WINDOW_SECONDS if is_other_source else REPEAT_WINDOW_SECONDS
         return abs(event.at - heard.event.at) < window
 
@@ -152,6 +152,10 @@ def event_condition(event: DriverEvent) -> pb.Condition:
     return (
         conditions.GPU_UNAVAILABLE if event.xid is None else xids.condition(event.xid, fatal=True)
     )
+
+
+def _source_of(event: DriverEvent) -> str:
+    return "kernel log" if event.log_line else "NVML"
 
 
 def _xid(code: int, time_ns: int) -> pb.Xid:

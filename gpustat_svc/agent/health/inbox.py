@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, LogLine
 from gpustat_svc.agent.health.history import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.health.kernel_log import BOOT, pci_address
@@ -23,16 +23,19 @@ _Entry = tuple[int, DriverEvent]
 class Inbox:
     """Events from NVML and the kernel log. Those about hidden GPUs are never taken out."""
 
-    def __init__(self, store: StateStore, boot_id: str) -> None:
+    def __init__(self, store: StateStore, boot_id: str, clock: Clock) -> None:
+        self._clock = clock
         self._store = store
         self._boot_id = boot_id
         self._numbers = itertools.count()
-        # The keys are the device and whether the events are the log's backlog, and then the XID.
+        # Each device has one set of queues for new events, and one for the log's backlog. A set has
+        # one queue for each XID.
         self._waiting: dict[tuple[str, bool], defaultdict[object, deque[_Entry]]] = {}
         self._boot_number = -1  # The events before this number are from an earlier boot.
         self._log_is_caught_up = False
-        # These two are by UUID. The first has the cursors as they were when this server began.
+        # Each GPU's cursor as it was stored when this server began, by UUID.
         self._resumed_from: dict[str, LogCursor | None] = {}
+        # The newest line about each GPU that is not yet stored as its cursor, by UUID.
         self._last_lines: dict[str, LogLine] = {}
 
     def add(self, events: Iterable[DriverEvent]) -> None:
@@ -44,7 +47,7 @@ class Inbox:
                 continue
             if (key := (event.device, bool(line and line.is_backlog))) not in self._waiting:
                 self._waiting[key] = defaultdict(lambda: deque(maxlen=MAX_WAITING_EVENTS))
-            # A cursor's line has a queue of its own, because it is needed to find the new ones.
+            # A cursor's line has a queue of its own, because it marks where unread lines begin.
             is_cursor = line and line.text and line.text in cursor_lines
             self._waiting[key]["cursor" if is_cursor else event.xid].append((number, event))
 
@@ -69,7 +72,8 @@ class Inbox:
                 yield event, False
         if self._store.is_loaded and (gpu.uuid in self._last_lines or not cursor):
             sequence, text, _is_backlog = self._last_lines.pop(gpu.uuid, LogLine(-1, "", False))
-            self._store.put(LogCursor(gpu.uuid, time.time_ns(), self._boot_id, sequence, text))
+            now_ns = self._clock.time_ns()
+            self._store.put(LogCursor(gpu.uuid, now_ns, self._boot_id, sequence, text))
 
     def _take_backlog(
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None

@@ -18,6 +18,7 @@ from pathlib import Path
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.files import decode
 from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, LogLine
 from gpustat_svc.model.findings import FindingLogger, warning
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -52,7 +53,10 @@ class KernelLog:
     `on_events` gets each batch, and whether all that the log held when it was opened has been read.
     """
 
-    def __init__(self, path: Path, on_events: Callable[[list[DriverEvent], bool], None]) -> None:
+    def __init__(
+        self, path: Path, clock: Clock, on_events: Callable[[list[DriverEvent], bool], None]
+    ) -> None:
+        self._clock = clock
         self.path = path
         self.finding: Finding | None = None
         self.ready = asyncio.Event()  # Set once the old lines have been read, or cannot be.
@@ -63,7 +67,7 @@ class KernelLog:
     async def run(self) -> None:
         is_backlog = True
         while True:
-            batches = _follow(self.path, is_backlog)
+            batches = _follow(self.path, is_backlog, self._clock)
             try:
                 while True:
                     job = self._thread.submit(partial(next, batches))
@@ -99,7 +103,7 @@ def pci_address(bus_id: str) -> str:
     return f"{domain.lstrip('0'):0>4}:{rest.partition('.')[0]}"
 
 
-def parse_line(text: str, offset: int | None, is_backlog: bool) -> DriverEvent | None:
+def parse_line(text: str, offset: int | None, is_backlog: bool, clock: Clock) -> DriverEvent | None:
     """Return the XID or boot that a line reports. `offset` is its place in a regular file."""
     if not (match := _LINE.match(text := text.strip())):
         return None
@@ -110,14 +114,14 @@ def parse_line(text: str, offset: int | None, is_backlog: bool) -> DriverEvent |
         line = LogLine(int(match["sequence"]), text, is_backlog)
     else:
         line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
-    now = time.monotonic()
+    now = clock.monotonic()
     age = max(0, now - int(match["micros"]) / 1e6) if is_backlog and match["micros"] else 0
     device = pci_address(address) if (address := match["address"] or match["lost"]) else BOOT
     xid = int(match["xid"] or FELL_OFF_THE_BUS)
-    return DriverEvent(device, xid, time.time_ns() - round(age * 1e9), now - age, line)
+    return DriverEvent(device, xid, clock.time_ns() - round(age * 1e9), now - age, line)
 
 
-def _follow(path: Path, is_backlog: bool) -> Iterator[tuple[list[DriverEvent], bool]]:
+def _follow(path: Path, is_backlog: bool, clock: Clock) -> Iterator[tuple[list[DriverEvent], bool]]:
     """Yield the arguments for `on_events`, forever. This blocks, and raises OSError."""
     has_caught_up = False
     while True:
@@ -125,7 +129,7 @@ def _follow(path: Path, is_backlog: bool) -> Iterator[tuple[list[DriverEvent], b
             is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
             for lines in _line_batches(path, file.fileno(), is_regular):
                 parsed = (
-                    parse_line(decode(line), offset if is_regular else None, is_backlog)
+                    parse_line(decode(line), offset if is_regular else None, is_backlog, clock)
                     for offset, line in lines
                     if b"nvrm" in line.lower() or b"Linux version" in line
                 )

@@ -1,7 +1,6 @@
 """The pipeline's health step, with its sources besides NVML: the state and the kernel log."""
 
 import asyncio
-import time
 from collections.abc import Callable, Sequence
 
 import anyio
@@ -9,6 +8,7 @@ import anyio
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code, ConditionCode
 from gpustat_svc._base.text import valid_unicode
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
 from gpustat_svc.agent.health import report
 from gpustat_svc.agent.health.kernel_log import KernelLog
@@ -35,6 +35,7 @@ class NodeHealth:
         hostname: str,
         filtering: GpuFiltering,
         store: StateStore,
+        clock: Clock,
         on_event: Callable[[Gpu, DriverEvent], None],
     ) -> None:
         self.changed = asyncio.Event()
@@ -42,13 +43,16 @@ class NodeHealth:
         self._hostname = hostname
         self._filtering = filtering
         self._store = store
+        self._clock = clock
         store.subscribe(self.changed.set)
         # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
         self._boot_id = "" if proc.in_gvisor() else proc.host_boot_id(settings.host_root)
-        self._tracker = HealthTracker(settings.fatal_xids, store, self._boot_id, on_event)
+        self._tracker = HealthTracker(settings.fatal_xids, store, self._boot_id, clock, on_event)
         path = settings.kernel_log
         may_read = path and not (settings.read_only and path.is_fifo())
-        self._kernel_log = KernelLog(path, self._on_log_events) if path and may_read else None
+        self._kernel_log = (
+            KernelLog(path, clock, self._on_log_events) if path and may_read else None
+        )
         self._remembered: set[tuple[str, int, str]] = set()
         self._started = False
 
@@ -79,7 +83,7 @@ class NodeHealth:
             if gpu.uuid and (gpu.uuid, gpu.index, gpu.pci_bus_id) not in self._remembered:
                 self._remembered.add((gpu.uuid, gpu.index, gpu.pci_bus_id))
                 place = (gpu.index, gpu.pci_bus_id, self._hostname, self._boot_id)
-                self._store.put(KnownGpu(gpu.uuid, time.time_ns(), *place))
+                self._store.put(KnownGpu(gpu.uuid, self._clock.time_ns(), *place))
         self._tracker.add_reading(gpus, header, earlier, node_has_mig=node_has_mig)
 
     async def judge(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
@@ -98,8 +102,9 @@ class NodeHealth:
     ) -> list[Gpu]:
         """Return the GPUs that this host had before, but that the driver cannot identify now.
 
-        One that is simply absent may be another container's, so it counts only if it is known to
-        have failed. A server that is kept from any GPU gets none, because they may not be its own.
+        A GPU that is simply absent may be another container's, so it counts only if it is known to
+        have failed. If any GPU is hidden from this server or denied to it, the list is empty,
+        because a remembered GPU could then be one that the server must not show.
         """
         records, uuids = self._store.records, {gpu.uuid for gpu in gpus}
         if uuids.issuperset(records.gpus) or self._hides_gpus(gpus, header):

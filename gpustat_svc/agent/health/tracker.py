@@ -1,9 +1,9 @@
-"""The pipeline's health step."""
+"""Keeps each GPU's health history, and feeds it with readings and events."""
 
-import time
 from collections.abc import Callable, Collection, Sequence
 
 from gpustat_svc._base.errors import Code
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
 from gpustat_svc.agent.health.history import GpuHistory
 from gpustat_svc.agent.health.inbox import Inbox
@@ -24,9 +24,11 @@ class HealthTracker:
         fatal_xids: Collection[int],
         store: StateStore,
         boot_id: str,
+        clock: Clock,
         on_event: Callable[[Gpu, DriverEvent], None],
     ) -> None:
-        self.inbox = Inbox(store, boot_id)
+        self.inbox = Inbox(store, boot_id, clock)
+        self._clock = clock
         self._fatal_xids = fatal_xids
         self._store = store
         self._boot_id = boot_id
@@ -57,7 +59,7 @@ class HealthTracker:
 
     def write(self, gpus: Sequence[Gpu]) -> bool:
         """Set each GPU's `health` from its history, and return whether that changed any."""
-        any_changed, now = False, time.monotonic()
+        any_changed, now = False, self._clock.monotonic()
         for gpu in gpus:
             history = self.history(gpu)
             history.advance_to(now)

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -60,7 +59,7 @@ class LeaseRequest:
     only_if_held: bool = False
     uuids: tuple[str, ...] = ()  # Once it is granted, the UUIDs of its devices.
     responses: ResponseSlot = field(default_factory=ResponseSlot)
-    start_time_ns: int = field(default_factory=time.time_ns)
+    start_time_ns: int = 0
     tried: bool = False  # It has failed to fit in at least one reading.
     arrived_at: float = 0.0
     position_sent_at: float = 0.0

@@ -6,7 +6,6 @@ holder may have allocated the memory just before, and kept it.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,6 +16,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from gpustat_svc._base.errors import Code, EventCode, ServiceError, VerdictCode
 from gpustat_svc._base.text import quoted
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.conditions import DEVICE_GONE
 from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
@@ -57,13 +57,13 @@ class Leases:
         self,
         grace: float,
         request_reading: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
+        clock: Clock,
     ) -> None:
         self.call_count = 0  # The number of open HoldLease calls.
         self.releasing = False  # Some released lease is still charged to its accounts.
         self._request_reading = request_reading
         self._clock = clock
-        self.grace = GracePeriod(grace, clock, request_reading)
+        self.grace = GracePeriod(grace, clock.monotonic, request_reading)
         self._history = LeaseHistory()
         # A request is in one of these three. Each is keyed by lease ID, with the oldest first.
         self._arrivals: dict[str, LeaseRequest] = {}  # Not yet granted, refused or queued.
@@ -101,7 +101,8 @@ class Leases:
         elif request.only_if_held:
             responses.end(ServiceError(Code.LEASE_LOST, "The lease is no longer held."))
         else:
-            request.arrived_at = self._clock()
+            request.arrived_at = self._clock.monotonic()
+            request.start_time_ns = self._clock.time_ns()
             self._arrivals[request.id] = request
             self._request_reading()
         self.call_count += 1
@@ -111,7 +112,7 @@ class Leases:
             self.call_count -= 1
             taken_over = request.responses is not responses
             if not taken_over and request.uuids:
-                request.released_at, self.releasing = self._clock(), True
+                request.released_at, self.releasing = self._clock.monotonic(), True
                 self._request_reading()
             elif not taken_over and self._find(request.id) is request:
                 self._dequeue(request)
@@ -132,7 +133,7 @@ class Leases:
     def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> list[LeaseChange]:
         """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
         self.grace.check_for_stall()
-        self._changes, now = [], self._clock()
+        self._changes, now = [], self._clock.monotonic()
         for request in list(self._held.values()):
             if request.released_at is not None and request.released_at <= started_at:
                 del self._held[request.id]
@@ -247,14 +248,14 @@ class Leases:
         return self._grant(request, request.reclaims)
 
     def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
-        request.uuids, request.granted_at = tuple(uuids), self._clock()
+        request.uuids, request.granted_at = tuple(uuids), self._clock.monotonic()
         request.earlier_xids = self._xids_on(uuids)
         code = EventCode.LEASE_RECLAIMED if request.reclaims else EventCode.LEASE_GRANTED
         self._changes.append(LeaseChange(code, request))
         self._dequeue(request)
         self._held[request.id] = request
         request.reservation.start_time = Timestamp()
-        request.reservation.start_time.FromNanoseconds(time.time_ns())
+        request.reservation.start_time.FromNanoseconds(self._clock.time_ns())
         for account in map(self._pass.ledger.by_uuid.__getitem__, uuids):
             self._history.note_grant(account, request.granted_at, is_reclaim=bool(request.reclaims))
         self._pass.add_lease(request.reservation, uuids)

@@ -7,7 +7,6 @@ servers and commands can share the file. docs/state.md describes the format.
 import os
 import secrets
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.files import decode
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.event_table import EventQuery, EventRow, Page
 from gpustat_svc.agent.store.records import (
@@ -79,7 +79,8 @@ class Contents(NamedTuple):
 class StateDatabase:
     """The database in one state directory. The first write creates both."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, clock: Clock) -> None:
+        self._clock = clock
         self.path = directory.absolute() / FILE_NAME
         self._loaded_stamp: object = None
 
@@ -107,11 +108,12 @@ class StateDatabase:
             for row in events:
                 if not event_table.is_duplicate(connection, row):
                     event_table.insert(connection, row)
-            event_table.trim(connection, TRIM_ABOVE_BYTES)
+            event_table.trim(connection, TRIM_ABOVE_BYTES, self._clock.time_ns())
 
     def read_events(self, query: EventQuery) -> Page:
         with self._transaction("read") as connection:
-            return event_table.read_page(connection, query) if connection else Page({})
+            now_ns = self._clock.time_ns()
+            return event_table.read_page(connection, query, now_ns) if connection else Page({})
 
     def check(self) -> None:
         """Read the whole file, to find damage in the parts that other methods seldom touch."""
@@ -125,7 +127,7 @@ class StateDatabase:
         for kind in _TABLES:
             with suppress(StateError), self._transaction("read") as connection:
                 salvaged.extend(_read_table(connection, kind) if connection else ())
-        target = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}")
+        target = self.path.with_name(f"{FILE_NAME}.damaged-{self._clock.time_ns()}")
         with self._explained("rename the damaged"):
             for suffix in ("-journal", ""):
                 with suppress(FileNotFoundError):

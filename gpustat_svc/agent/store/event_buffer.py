@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.event_table import EventQuery, EventRow, Page
 
@@ -14,7 +15,8 @@ TRIM_PERIOD = 32
 class EventBuffer:
     """An event table in memory, which is paged and trimmed by the same rules as the one on disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._connection = sqlite3.connect(":memory:", isolation_level=None)
         self._added_count = 0
         for statement in event_table.SCHEMA:
@@ -24,7 +26,7 @@ class EventBuffer:
         event_table.insert(self._connection, row)
         self._added_count += 1
         if not self._added_count % TRIM_PERIOD:
-            event_table.trim(self._connection, MAX_BUFFER_BYTES)
+            event_table.trim(self._connection, MAX_BUFFER_BYTES, self._clock.time_ns())
 
     def oldest(self, count: int) -> list[EventRow]:
         rows = self._connection.execute("SELECT * FROM events ORDER BY time_ns LIMIT ?", [count])
@@ -35,4 +37,4 @@ class EventBuffer:
         self._connection.executemany("DELETE FROM events WHERE time_ns = ?", times)
 
     def read_page(self, query: EventQuery) -> Page:
-        return event_table.read_page(self._connection, query)
+        return event_table.read_page(self._connection, query, self._clock.time_ns())

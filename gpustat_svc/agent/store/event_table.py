@@ -2,7 +2,6 @@
 
 import heapq
 import sqlite3
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -81,13 +80,13 @@ def is_duplicate(connection: sqlite3.Connection, row: EventRow) -> bool:
     )
 
 
-def trim(connection: sqlite3.Connection, max_bytes: int) -> None:
+def trim(connection: sqlite3.Connection, max_bytes: int, now_ns: int) -> None:
     """Delete the events that have expired, and more if the database is larger than this.
 
     The commonest code of each device loses its oldest events first, so a storm displaces only its
     own kind.
     """
-    connection.execute("DELETE FROM events WHERE time_ns < ?", [time.time_ns() - RETENTION_NS])
+    connection.execute("DELETE FROM events WHERE time_ns < ?", [now_ns - RETENTION_NS])
     while _used_bytes(connection) > max_bytes:
         groups = connection.execute(
             "SELECT sum(length(event)), count(*), device, code FROM events GROUP BY device, code"
@@ -102,10 +101,10 @@ def trim(connection: sqlite3.Connection, max_bytes: int) -> None:
         )
 
 
-def read_page(connection: sqlite3.Connection, query: EventQuery) -> Page:
+def read_page(connection: sqlite3.Connection, query: EventQuery, now_ns: int) -> Page:
     # Merging one index scan for each device makes a page's cost independent of the table's size.
     select = "SELECT time_ns, event FROM events WHERE device = ? AND time_ns > ? ORDER BY time_ns"
-    after_ns = max(query.after_ns, time.time_ns() - RETENTION_NS)
+    after_ns = max(query.after_ns, now_ns - RETENTION_NS)
     scans = [connection.execute(select, (device, after_ns)) for device in set(query.devices)]
     try:
         parts = ((at, query.visible_part(event)) for at, event in _decode(heapq.merge(*scans)))

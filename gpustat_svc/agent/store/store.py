@@ -7,7 +7,6 @@ So it goes on working when the disk fails, and catches up when the disk is back.
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +15,7 @@ import anyio
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.database import StateDatabase, StateError
 from gpustat_svc.agent.store.event_buffer import EventBuffer
@@ -49,19 +49,22 @@ log = logging.getLogger(__name__)
 class StateStore:
     """Faults, cordons and events. Without a directory, they are kept only in memory."""
 
-    def __init__(self, directory: Path | None, hostname: str, *, read_only: bool = False) -> None:
+    def __init__(
+        self, directory: Path | None, hostname: str, clock: Clock, *, read_only: bool = False
+    ) -> None:
         self.records = Records()
         self.is_loaded = not directory  # Until then, `records` lacks those on disk.
-        self._database = StateDatabase(directory) if directory else None
+        self._database = StateDatabase(directory, clock) if directory else None
         self._hostname = hostname
+        self._clock = clock
         self._listeners: list[Callable[[], None]] = []
         self._read_only = read_only
         self._thread = JobThread("state")
-        self._started_ns = time.time_ns()
+        self._started_ns = self._clock.time_ns()
         self._database_id = ""
         self._saved = Records()
         self._changes: dict[Key, Change] = {}
-        self._events = EventBuffer()
+        self._events = EventBuffer(clock)
         self._write_due_at = 0.0  # The first sync writes, to find out whether it can.
         self._retry_at = self._may_move_aside_at = 0.0
         self._needs_check = True
@@ -105,7 +108,7 @@ class StateStore:
     def add_event(self, event: Event) -> None:
         """Store an event. If it has no time, it happened now."""
         if not event.HasField("event_time"):
-            event.event_time.FromNanoseconds(time.time_ns())
+            event.event_time.FromNanoseconds(self._clock.time_ns())
         self._events.add(event_table.row_of(event, self._started_ns, self._hostname))
         self._write_due_at = 0
 
@@ -158,22 +161,22 @@ class StateStore:
     def _add_change(self, change: Change, delay: float = 0) -> None:
         self._changes[key_of(change.record)] = change
         self.records = self._saved.after(self._changes.values())
-        self._write_due_at = min(self._write_due_at, time.monotonic() + delay)
+        self._write_due_at = min(self._write_due_at, self._clock.monotonic() + delay)
 
     async def _sync(self, database: StateDatabase) -> None:
         try:
             await self._load(database)
-            if time.monotonic() < self._retry_at:
+            if self._clock.monotonic() < self._retry_at:
                 return
             if self._needs_check:
                 await self._call(database.check)
                 self._needs_check = False
-            if time.monotonic() >= self._write_due_at and not self._read_only:
+            if self._clock.monotonic() >= self._write_due_at and not self._read_only:
                 await self._write(database)
             self._error = None
         except StateError as error:
-            self._error, self._retry_at = error, time.monotonic() + RETRY_INTERVAL_SECONDS
-            may_move = not self._read_only and time.monotonic() >= self._may_move_aside_at
+            self._error, self._retry_at = error, self._clock.monotonic() + RETRY_INTERVAL_SECONDS
+            may_move = not self._read_only and self._clock.monotonic() >= self._may_move_aside_at
             if error.code == Code.STATE_DAMAGED and may_move:
                 await self._replace_damaged(database, error)
         finally:
@@ -215,7 +218,7 @@ class StateStore:
         self._set_saved(Records([*salvaged.by_key.values(), *self._saved.by_key.values()]))
         self._write_again()
         self._error, self._retry_at = None, 0
-        self._may_move_aside_at = time.monotonic() + MOVE_ASIDE_INTERVAL_SECONDS
+        self._may_move_aside_at = self._clock.monotonic() + MOVE_ASIDE_INTERVAL_SECONDS
         message = f"{damage} It was moved to {path.name}, and a new one was started."
         fix = (
             "Its events are gone, and perhaps faults and cordons. Check those, and then delete it."

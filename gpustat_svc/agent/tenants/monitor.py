@@ -1,11 +1,11 @@
 """The pipeline's step that finds out which pods and Slurm jobs share each device."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import anyio
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.tenants.attribution.idleness import IdlenessTracker
 from gpustat_svc.agent.tenants.attribution.names import ProcessNames
@@ -23,7 +23,8 @@ STARTUP_TIMEOUT_SECONDS = 3.0
 class Tenants:
     """Combines what /proc says about processes with what the kubelet says about replicas."""
 
-    def __init__(self, settings: NodeSettings, filtering: GpuFiltering) -> None:
+    def __init__(self, settings: NodeSettings, filtering: GpuFiltering, clock: Clock) -> None:
+        self._clock = clock
         host_root = settings.host_root or Path("/")
         paths = SharingPaths(
             host_root,
@@ -32,7 +33,7 @@ class Tenants:
             settings.device_plugin_config_key or "",
             settings.node_labels,
         )
-        self.replicas = ReplicaMonitor(paths, settings.ignore_pod)
+        self.replicas = ReplicaMonitor(paths, settings.ignore_pod, clock)
         self.attributor = Attributor(host_root)
         self._names = ProcessNames(host_root)
         self._idleness = IdlenessTracker(settings.interval)
@@ -54,7 +55,7 @@ class Tenants:
         processes = [process for gpu in gpus for process in gpu.processes]
         if not simulated:  # Simulated PIDs may belong to unrelated processes on this host.
             await self._names.fill(gpus)
-        self._idleness.update(gpus, time.time())
+        self._idleness.update(gpus, self._clock.time_ns() / 1e9)
         if simulated:
             workloads = {p.pid: p.workload if p.HasField("workload") else None for p in processes}
             self.attributions = {

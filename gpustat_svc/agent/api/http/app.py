@@ -41,9 +41,8 @@ class _Routes:
         if not self._rendered or self._rendered[0] is not publication:
             text = metrics.render(publication, pipeline.traffic_readings, host_label)
             self._rendered = publication, text
-        body = self._rendered[1] + metrics.render_changing(
-            publication, pipeline.source.sampler_totals
-        )
+        age = pipeline.clock.monotonic() - publication.started_at
+        body = self._rendered[1] + metrics.render_changing(age, pipeline.source.sampler_totals)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def readings(

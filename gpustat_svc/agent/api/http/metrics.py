@@ -1,6 +1,5 @@
 """Renders /metrics: dcgm-exporter's metrics, and the gpustat_ metrics for health and sharing."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -74,10 +73,10 @@ def render(publication: Publication, traffic: Sequence[Publication], host_label:
     return out.render()
 
 
-def render_changing(publication: Publication, samplers: Mapping[str, SamplerTotals]) -> bytes:
-    """Return the metrics that differ between scrapes of the same snapshot."""
+def render_changing(age: float, samplers: Mapping[str, SamplerTotals]) -> bytes:
+    """Return the metrics that differ between scrapes of one snapshot, which is this old."""
     out = Exposition()
-    out.add(_AGE, {}, round(time.monotonic() - publication.started_at, 3))
+    out.add(_AGE, {}, round(age, 3))
     for name, totals in samplers.items():
         for metric, value in zip(_SAMPLER_TOTALS, totals, strict=True):
             out.add(metric, {"sampler": name}, value)

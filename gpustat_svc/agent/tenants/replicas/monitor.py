@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ import anyio
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.tenants.replicas import kubelet, report
 from gpustat_svc.agent.tenants.replicas.config_files import (
     SharingFileReader,
@@ -53,7 +53,8 @@ class Placements:
 class ReplicaMonitor:
     """Keeps `placements` and the time-slicing report up to date."""
 
-    def __init__(self, paths: SharingPaths, ignored_pods: Sequence[str] = ()) -> None:
+    def __init__(self, paths: SharingPaths, ignored_pods: Sequence[str], clock: Clock) -> None:
+        self._clock = clock
         self._ignored_pods = ignored_pods
         self.placements = Placements()
         # The Unix time just before the kubelet call behind `placements`, or None without one.
@@ -123,7 +124,7 @@ class ReplicaMonitor:
             # The extender trusts a placement only if this time is after the pod's start. A time
             # taken after the call would allow this race: the kubelet lists an old pod, a new pod of
             # the same name starts on another GPU, and the outdated list then gets a later time.
-            asked_at_ns = time.time_ns()
+            asked_at_ns = self._clock.time_ns()
             try:
                 job = self._kubelet_thread.submit(client.fetch)
                 self._pod_resources = await asyncio.wrap_future(job)
