@@ -4,7 +4,7 @@ import time
 
 from gpustat_svc.agent.driver import single_flight
 from gpustat_svc.agent.leases import grace
-from gpustat_svc.agent.tenants.attribution import pid_cache
+from gpustat_svc.agent.tenants.attribution import lookup_cache
 
 # This is also longer than a client trusts a grant for.
 STALL_SECONDS = 1.5
@@ -15,7 +15,7 @@ def notice_short_stalls():
 
 
 def wait_for_slow_lookups():
-    pid_cache.LOOKUP_TIMEOUT_SECONDS = 30
+    lookup_cache.LOOKUP_TIMEOUT_SECONDS = 30
 
 
 def take_only_one_reading():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from gpustat_svc._base.threads import JobThread
-from gpustat_svc.agent.tenants.attribution import pid_cache
+from gpustat_svc.agent.tenants.attribution import lookup_cache
 from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.harness import TIMEOUT_SECONDS, eventually, run
@@ -145,15 +145,15 @@ def test_while_the_kubelet_is_away_a_held_gpu_is_not_called_idle(machine, serve,
 
 async def test_names_stay_while_they_are_refreshed_but_not_if_that_hangs(monkeypatch):
     clock, may_answer = SimpleNamespace(monotonic=lambda: now), threading.Event()
-    monkeypatch.setattr(pid_cache, "time", clock)
-    cache = pid_cache.PidCache(
+    monkeypatch.setattr(lookup_cache, "time", clock)
+    cache = lookup_cache.LookupCache(
         JobThread("test"), lambda pids: may_answer.wait() and dict.fromkeys(pids, "name"), ""
     )
     now = 0
     may_answer.set()
-    monkeypatch.setattr(pid_cache, "LOOKUP_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
+    monkeypatch.setattr(lookup_cache, "LOOKUP_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
     assert await cache.get({1}) == {1: "name"}
-    monkeypatch.setattr(pid_cache, "LOOKUP_TIMEOUT_SECONDS", 0)
+    monkeypatch.setattr(lookup_cache, "LOOKUP_TIMEOUT_SECONDS", 0)
     may_answer.clear()
     names = []
     for now in (60, 65, 71):  # noqa: B007

@@ -11,7 +11,7 @@ from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc._base.threads import JobThread
-from gpustat_svc.agent.tenants.attribution.pid_cache import PidCache
+from gpustat_svc.agent.tenants.attribution.lookup_cache import LookupCache
 from gpustat_svc.model.findings import warning
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -48,7 +48,7 @@ class ProcessNames:
         self._host_root = host_root
         pending = _Names(missing_reason=pb.MISSING_REASON_TIMED_OUT)
         # A user lookup can hang on a directory server, so this shares its thread with nothing.
-        self._cache = PidCache(JobThread("names"), self._look_up, pending)
+        self._cache = LookupCache(JobThread("names"), self._look_up, pending)
 
     async def fill(self, gpus: Sequence[pb.Gpu]) -> None:
         """Set each process's name, user and start time, or list those fields as missing."""

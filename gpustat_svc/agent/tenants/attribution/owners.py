@@ -14,7 +14,7 @@ from gpustat_svc._base.text import valid_unicode
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.hostfiles.host import HostFiles
 from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
-from gpustat_svc.agent.tenants.attribution.pid_cache import PidCache
+from gpustat_svc.agent.tenants.attribution.lookup_cache import LookupCache
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.snapshot_pb2 import Workload
 
@@ -62,7 +62,7 @@ class Attributor:
         self._proc = host_root / "proc"
         self._thread = JobThread("attribution")
         self.boot_id = proc.host_boot_id(host_root)
-        self.cache = PidCache(self._thread, self._look_up, Attribution())
+        self.cache = LookupCache(self._thread, self._look_up, Attribution())
 
     async def verify(self, process: ProcessRef) -> Attribution | None:
         """Return a caller's process as an owner, or None unless it is certainly on this host."""

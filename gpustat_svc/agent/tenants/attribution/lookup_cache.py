@@ -18,7 +18,7 @@ LOOKUP_TIMEOUT_SECONDS = 0.1
 T = TypeVar("T")
 
 
-class PidCache(Generic[T]):
+class LookupCache(Generic[T]):
     """Holds what `look_up` returns for each PID, or `default` until it has."""
 
     def __init__(
