@@ -1,13 +1,16 @@
 """Whose each process is, and who shares each device."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.tenants.attribution import lookup_cache
 from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
+from gpustat_svc.agent.tenants.attribution.owners import Attributor
+from gpustat_svc.agent.tenants.attribution.processes import ProcessTable
+from gpustat_svc.v1.snapshot_pb2 import Gpu
+from tests.clocks import GivenClock
 from tests.double.machine import GIB, MIB, Error, Mig, memory, uuid_of
 from tests.harness import TIMEOUT_SECONDS, eventually, run
 from tests.sharing.kubelet import GPU, replicas
@@ -144,19 +147,36 @@ def test_while_the_kubelet_is_away_a_held_gpu_is_not_called_idle(machine, serve,
 
 
 async def test_names_stay_while_they_are_refreshed_but_not_if_that_hangs(monkeypatch):
-    clock, may_answer = SimpleNamespace(monotonic=lambda: now), threading.Event()
-    monkeypatch.setattr(lookup_cache, "time", clock)
+    may_answer = threading.Event()
     cache = lookup_cache.LookupCache(
-        JobThread("test"), lambda pids: may_answer.wait() and dict.fromkeys(pids, "name"), ""
+        JobThread("test"), lambda pids: may_answer.wait() and dict.fromkeys(pids, "name"), 5
     )
-    now = 0
     may_answer.set()
     monkeypatch.setattr(lookup_cache, "LOOKUP_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
-    assert await cache.get({1}) == {1: "name"}
+    assert await cache.get({1}, 0) == {1: "name"}
     monkeypatch.setattr(lookup_cache, "LOOKUP_TIMEOUT_SECONDS", 0)
     may_answer.clear()
-    names = []
-    for now in (60, 65, 71):  # noqa: B007
-        names.append((await cache.get({1}))[1])
+    names = [(await cache.get({1}, now)).get(1) for now in (60, 65, 71)]
     may_answer.set()
-    assert names == ["name", "name", ""]
+    assert names == ["name", "name", None]
+
+
+async def test_a_known_process_is_read_again_when_its_stat_changes_or_after_a_while(
+    machine, monkeypatch
+):
+    monkeypatch.setattr(lookup_cache, "LOOKUP_TIMEOUT_SECONDS", TIMEOUT_SECONDS)
+    root, pid, now = machine.directory, machine.add_process(machine.gpus[0], "first"), 0
+    table = ProcessTable(root, Attributor(root), GivenClock(lambda: now))
+
+    async def name_at(seconds):
+        nonlocal now
+        now, gpu = seconds, Gpu(processes=[{"pid": pid}])
+        await table.fill([gpu])
+        return gpu.processes[0].name
+
+    assert await name_at(0) == "first"
+    (root / f"proc/{pid}/comm").write_text("second")
+    assert [await name_at(5), await name_at(30)] == ["first", "second"]
+    (root / f"proc/{pid}/comm").write_text("third")
+    (root / f"proc/{pid}/stat").write_text(f"{pid} (third) S 0{' 0' * 19}")
+    assert [await name_at(34), await name_at(35)] == ["second", "third"]

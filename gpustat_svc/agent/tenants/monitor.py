@@ -8,13 +8,13 @@ import anyio
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.tenants.attribution.idleness import IdlenessTracker
-from gpustat_svc.agent.tenants.attribution.names import ProcessNames
 from gpustat_svc.agent.tenants.attribution.owners import Attribution, Attributor, Owner, owners_of
+from gpustat_svc.agent.tenants.attribution.processes import ProcessTable
 from gpustat_svc.agent.tenants.replicas.config_files import SharingPaths
 from gpustat_svc.agent.tenants.replicas.monitor import ReplicaMonitor
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import GpuFiltering
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Workload
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Workload
 
 # How long the first reading waits for the kubelet, so that it does not show held GPUs as idle.
 STARTUP_TIMEOUT_SECONDS = 3.0
@@ -35,7 +35,7 @@ class Tenants:
         )
         self.replicas = ReplicaMonitor(paths, settings.ignore_pod, clock)
         self.attributor = Attributor(host_root)
-        self._names = ProcessNames(host_root)
+        self._processes = ProcessTable(host_root, self.attributor, clock)
         self._idleness = IdlenessTracker(settings.interval)
         self._filtering = filtering
         self.attributions: Mapping[int, Attribution] = {}  # By PID, for the latest reading.
@@ -52,21 +52,11 @@ class Tenants:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self.replicas.ready.wait()
             self._started = True
-        processes = [process for gpu in gpus for process in gpu.processes]
-        if not simulated:  # Simulated PIDs may belong to unrelated processes on this host.
-            await self._names.fill(gpus)
+        if simulated:  # Simulated PIDs may belong to unrelated processes on this host.
+            self.attributions = {p.pid: _given_attribution(p) for g in gpus for p in g.processes}
+        else:
+            self.attributions = await self._processes.fill(gpus)
         self._idleness.update(gpus, self._clock.time_ns() / 1e9)
-        if simulated:
-            workloads = {p.pid: p.workload if p.HasField("workload") else None for p in processes}
-            self.attributions = {
-                pid: Attribution(owners_of(workload), workload, certain=True)
-                for pid, workload in workloads.items()
-            }
-            return
-        self.attributions = await self.attributor.cache.get({p.pid for p in processes})
-        for process in processes:
-            if workload := self.attributions[process.pid].workload:
-                process.workload.CopyFrom(workload)
 
     def set_gpus(self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> None:
         """Record a reading's visible GPUs, and all GPUs, so that a hidden one's pod is known."""
@@ -82,3 +72,8 @@ class Tenants:
         if workload and workload.pod_uid and not workload.pod_name:
             return owner, await self.attributor.with_pod_name(workload)
         return owner, workload
+
+
+def _given_attribution(process: Process) -> Attribution:
+    workload = process.workload if process.HasField("workload") else None
+    return Attribution(owners_of(workload), workload, certain=True)

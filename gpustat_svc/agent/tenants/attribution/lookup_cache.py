@@ -1,15 +1,12 @@
-"""A cache of facts about processes, which are looked up off the event loop."""
+"""A cache of facts about processes or users, which are looked up off the event loop."""
 
 import asyncio
 import math
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import Generic, TypeVar
 
 from gpustat_svc._base.threads import JobThread
 
-# This is short because PIDs are reused, processes rename themselves, and orphans get new parents.
-REFRESH_AFTER_SECONDS = 5.0
 # An entry is served while it is being refreshed, unless that has hung for this long.
 HUNG_AFTER_SECONDS = 10.0
 # How long a reading waits for a lookup. A slower one serves a later reading.
@@ -19,29 +16,32 @@ T = TypeVar("T")
 
 
 class LookupCache(Generic[T]):
-    """Holds what `look_up` returns for each PID, or `default` until it has."""
+    """Holds what `look_up` returns for each PID or UID, and refreshes it after `max_age`."""
 
     def __init__(
-        self, thread: JobThread, look_up: Callable[[Collection[int]], Mapping[int, T]], default: T
+        self,
+        thread: JobThread,
+        look_up: Callable[[Collection[int]], Mapping[int, T]],
+        max_age: float,
     ) -> None:
         self._thread = thread
         self._look_up = look_up
-        self._default = (-math.inf, default)
-        self._entries: dict[int, tuple[float, T]] = {}  # Each with the time of its lookup.
+        self._max_age = max_age
+        self._entries: Mapping[int, T] = {}
         self._job: asyncio.Future[Mapping[int, T]] | None = None
-        self._job_started_at = 0.0
+        self._job_started_at = -math.inf
 
-    async def get(self, pids: Collection[int]) -> dict[int, T]:
-        """Return a value for each PID, after looking up new and stale ones. Others are dropped."""
-        now = time.monotonic()
-        ages = {pid: now - self._entries.get(pid, self._default)[0] for pid in pids}
-        if not self._job and (stale := [pid for pid in pids if ages[pid] >= REFRESH_AFTER_SECONDS]):
-            self._job = asyncio.wrap_future(self._thread.submit(lambda: self._look_up(stale)))
+    async def get(self, keys: Set[int], now: float) -> Mapping[int, T]:
+        """Return the values that are known, after looking all up if any is new or stale."""
+        is_due = now >= self._job_started_at + self._max_age or not self._entries.keys() >= keys
+        if keys and is_due and not self._job:
+            self._job = asyncio.wrap_future(self._thread.submit(lambda: self._look_up(keys)))
             self._job_started_at = now
             await asyncio.wait([self._job], timeout=LOOKUP_TIMEOUT_SECONDS)
         if self._job and self._job.done():
-            found, self._job = self._job.result(), None
-            self._entries |= {pid: (self._job_started_at, value) for pid, value in found.items()}
-        is_hung = self._job and now - self._job_started_at >= HUNG_AFTER_SECONDS
-        self._entries = {pid: e for pid, e in self._entries.items() if pid in pids and not is_hung}
-        return {pid: self._entries.get(pid, self._default)[1] for pid in pids}
+            self._entries, self._job = self._job.result(), None
+        if self._job and now - self._job_started_at >= HUNG_AFTER_SECONDS:
+            self._entries = {}
+        if not self._entries.keys() <= keys:  # A PID that comes back is another process's.
+            self._entries = {key: value for key, value in self._entries.items() if key in keys}
+        return self._entries

@@ -1,17 +1,14 @@
 """Looks up the name, user and start time of each GPU process in the host's /proc."""
 
-import functools
 import os
 import pwd
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import valid_unicode
-from gpustat_svc._base.threads import JobThread
-from gpustat_svc.agent.tenants.attribution.lookup_cache import LookupCache
 from gpustat_svc.model.findings import warning
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -34,69 +31,44 @@ def check_identified(gpus: Sequence[pb.Gpu]) -> Iterator[Finding]:
         yield warning(Code.PROCESSES_UNIDENTIFIED, "PID namespace", message, fix)
 
 
-class _Names(NamedTuple):
-    process: str = ""
-    user: str = ""
-    start_time: int | None = None
+class ProcessNames(NamedTuple):
+    """A process's name, user and start time, or the reason why they are missing."""
+
+    name: str = ""
+    uid: int = -1
+    start_time: int | None = None  # In Unix time.
     missing_reason: pb.MissingReason.ValueType | None = None
 
 
-class ProcessNames:
-    """Adds names to processes, but only where a PID cannot be mistaken for another process's."""
+def read(
+    directory: Path, pid: int, stat: proc.ProcessStat | None, boot_time: int | None
+) -> ProcessNames:
+    """Return a process's names, but only if its PID cannot be mistaken for another process's."""
+    if not proc.is_host_pid(pid):
+        return ProcessNames(missing_reason=pb.MISSING_REASON_UNSUPPORTED)
+    try:
+        name = proc.read(directory / f"{pid}/comm").removesuffix("\n")
+        uid = int(proc.read(directory / f"{pid}/status").partition("\nUid:")[2].split()[0])
+    except PermissionError:
+        return ProcessNames(missing_reason=pb.MISSING_REASON_DENIED)
+    except (OSError, IndexError, ValueError):
+        return ProcessNames(missing_reason=pb.MISSING_REASON_FAILED)
+    if boot_time is None or not stat:
+        return ProcessNames(name, uid)
+    return ProcessNames(name, uid, boot_time + stat.start_ticks // os.sysconf("SC_CLK_TCK"))
 
-    def __init__(self, host_root: Path) -> None:
-        self._host_root = host_root
-        pending = _Names(missing_reason=pb.MISSING_REASON_TIMED_OUT)
-        # A user lookup can hang on a directory server, so this shares its thread with nothing.
-        self._cache = LookupCache(JobThread("names"), self._look_up, pending)
 
-    async def fill(self, gpus: Sequence[pb.Gpu]) -> None:
-        """Set each process's name, user and start time, or list those fields as missing."""
-        by_pid = await self._cache.get({process.pid for gpu in gpus for process in gpu.processes})
-        for gpu in gpus:
-            reason = None
-            for process in gpu.processes:
-                if (names := by_pid[process.pid]).missing_reason:
-                    reason = names.missing_reason
-                else:
-                    process.name, process.user = names.process, names.user
-                if names.start_time is not None:
-                    process.start_time.seconds = names.start_time
-            if reason:
-                gpu.missing.add(field="processes.name", reason=reason)
-                gpu.missing.add(field="processes.user", reason=reason)
-            if not all(process.HasField("start_time") for process in gpu.processes):
-                reason = reason or pb.MISSING_REASON_FAILED
-                gpu.missing.add(field="processes.start_time", reason=reason)
+def user_names(host_root: Path, uids: Collection[int]) -> dict[int, str]:
+    """Return the host's name for each user, or the number of one who has none."""
+    return {uid: _user_name(host_root, uid) for uid in uids}
 
-    def _look_up(self, pids: Collection[int]) -> dict[int, _Names]:
-        user_name = functools.cache(self._user_name)
-        boot_time = proc.boot_time(self._host_root / "proc")
-        return {pid: self._names(pid, user_name, boot_time) for pid in pids}
 
-    def _names(self, pid: int, user_name: Callable[[int], str], boot_time: int | None) -> _Names:
-        if not proc.is_host_pid(pid):
-            return _Names(missing_reason=pb.MISSING_REASON_UNSUPPORTED)
-        directory = self._host_root / f"proc/{pid}"
-        try:
-            name = proc.read(directory / "comm").removesuffix("\n")
-            uid = int(proc.read(directory / "status").partition("\nUid:")[2].split()[0])
-        except PermissionError:
-            return _Names(missing_reason=pb.MISSING_REASON_DENIED)
-        except (OSError, IndexError, ValueError):
-            return _Names(missing_reason=pb.MISSING_REASON_FAILED)
-        if boot_time is None or not (stat := proc.process_stat(pid, directory.parent)):
-            return _Names(name, user_name(uid))
-        uptime = stat.start_ticks // os.sysconf("SC_CLK_TCK")
-        return _Names(name, user_name(uid), boot_time + uptime)
-
-    def _user_name(self, uid: int) -> str:
-        """Return the host's name for a user, or the number if it has none."""
-        try:
-            if self._host_root == Path("/"):
-                return valid_unicode(pwd.getpwuid(uid).pw_name)
-            lines = proc.read(self._host_root / "etc/passwd").splitlines()
-        except (KeyError, OSError):
-            return str(uid)
-        accounts = (line.split(":") for line in lines if not line.startswith("#"))
-        return next((fields[0] for fields in accounts if fields[2:3] == [str(uid)]), str(uid))
+def _user_name(host_root: Path, uid: int) -> str:
+    try:
+        if host_root == Path("/"):
+            return valid_unicode(pwd.getpwuid(uid).pw_name)
+        lines = proc.read(host_root / "etc/passwd").splitlines()
+    except (KeyError, OSError):
+        return str(uid)
+    accounts = (line.split(":") for line in lines if not line.startswith("#"))
+    return next((fields[0] for fields in accounts if fields[2:3] == [str(uid)]), str(uid))

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -14,7 +13,6 @@ from gpustat_svc._base.text import valid_unicode
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.hostfiles.host import HostFiles
 from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
-from gpustat_svc.agent.tenants.attribution.lookup_cache import LookupCache
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.snapshot_pb2 import Workload
 
@@ -28,6 +26,7 @@ POD_LOGS = "/var/log/pods"
 
 # A key for something that can own a lease, such as ("process", PID, start time) or ("job", ID).
 Owner = tuple[str | int, ...]
+ReadStat = Callable[[int], proc.ProcessStat | None]
 T = TypeVar("T")
 
 
@@ -40,10 +39,9 @@ class Attribution(NamedTuple):
     # Every lookup succeeded, so the process is known not to belong to any other workload.
     certain: bool = False
 
-
-class _ProcessStat(NamedTuple):
-    owner: Owner  # It includes the start time, which tells apart processes that had the same PID.
-    parent_pid: int
+    @property
+    def lacks_pod_name(self) -> bool:
+        return bool(self.workload and self.workload.pod_uid and not self.workload.pod_name)
 
 
 def owners_of(workload: Workload | None) -> tuple[Owner, ...]:
@@ -60,9 +58,8 @@ class Attributor:
     def __init__(self, host_root: Path) -> None:
         self._host_root = host_root
         self._proc = host_root / "proc"
-        self._thread = JobThread("attribution")
+        self.thread = JobThread("attribution")
         self.boot_id = proc.host_boot_id(host_root)
-        self.cache = LookupCache(self._thread, self._look_up, Attribution())
 
     async def verify(self, process: ProcessRef) -> Attribution | None:
         """Return a caller's process as an owner, or None unless it is certainly on this host."""
@@ -77,32 +74,32 @@ class Attributor:
         await self._with_timeout(lambda: self._add_pod_names([named]))
         return copy.copy(named)  # After a timeout, the thread may still write to the first copy.
 
-    async def _with_timeout(self, work: Callable[[], T]) -> T | None:
-        with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
-            return await asyncio.wrap_future(self._thread.submit(work))
-        return None
-
-    def _look_up_caller(self, pid: int) -> Attribution | None:
-        on_host, local = _stat(self._proc, pid), _stat(Path("/proc"), pid)
-        # The two differ if the host's /proc is mounted into a container with its own PID namespace.
-        if not on_host or (local and local.owner != on_host.owner):
-            return None
-        workload = workload_of(self._cgroup_file(pid))
-        self._add_pod_names([workload])
-        return Attribution((on_host.owner,), workload)
-
-    def _look_up(self, pids: Collection[int]) -> dict[int, Attribution]:
+    def look_up(self, pids: Collection[int], stat: ReadStat) -> dict[int, Attribution]:
+        """Return the attribution of each process. This blocks, so it must run on `thread`."""
         workloads = {pid: workload_of(text) for pid in pids if (text := self._cgroup_file(pid))}
         self._add_pod_names(workloads.values())
-        stat = functools.cache(functools.partial(_stat, self._proc))  # Ancestors are shared.
         attributions = {}
         for pid in pids:
             workload = workloads.get(pid)
-            owners = (*_ancestry(pid, stat), *owners_of(workload))
-            is_unnamed_pod = workload and workload.pod_uid and not workload.pod_name
-            certain = pid in workloads and not is_unnamed_pod
-            attributions[pid] = Attribution(owners, workload, certain)
+            found = Attribution((*ancestry(pid, stat), *owners_of(workload)), workload)
+            attributions[pid] = found._replace(
+                certain=pid in workloads and not found.lacks_pod_name
+            )
         return attributions
+
+    async def _with_timeout(self, work: Callable[[], T]) -> T | None:
+        with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
+            return await asyncio.wrap_future(self.thread.submit(work))
+        return None
+
+    def _look_up_caller(self, pid: int) -> Attribution | None:
+        on_host, local = proc.process_stat(pid, self._proc), proc.process_stat(pid)
+        # The two differ if the host's /proc is mounted into a container with its own PID namespace.
+        if not on_host or (local and local.start_ticks != on_host.start_ticks):
+            return None
+        workload = workload_of(self._cgroup_file(pid))
+        self._add_pod_names([workload])
+        return Attribution((_process_owner(pid, on_host),), workload)
 
     def _cgroup_file(self, pid: int) -> str:
         """Return the text of a process's cgroup file, or "" if it cannot be read or trusted."""
@@ -122,15 +119,15 @@ class Attributor:
             pod.pod_namespace, pod.pod_name = names_by_uid.get(pod.pod_uid, ("", ""))
 
 
-def _ancestry(pid: int, stat: Callable[[int], _ProcessStat | None]) -> Iterator[Owner]:
+def ancestry(pid: int, stat: ReadStat) -> Iterator[Owner]:
     """Yield a process, its parent, and so on."""
     for _ in range(MAX_ANCESTORS):
         if not pid or not (found := stat(pid)):
             return
-        yield found.owner
+        yield _process_owner(pid, found)
         pid = found.parent_pid
 
 
-def _stat(proc_directory: Path, pid: int) -> _ProcessStat | None:
-    stat = proc.process_stat(pid, proc_directory)
-    return _ProcessStat(("process", pid, stat.start_ticks), stat.parent_pid) if stat else None
+def _process_owner(pid: int, stat: proc.ProcessStat) -> Owner:
+    # The start time tells apart processes that had the same PID.
+    return "process", pid, stat.start_ticks
