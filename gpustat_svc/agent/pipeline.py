@@ -14,12 +14,12 @@ from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver import schedule
-from gpustat_svc.agent.driver.nvml import NvmlSource
 from gpustat_svc.agent.driver.poller import Poller
 from gpustat_svc.agent.driver.schedule import Fields
 from gpustat_svc.agent.driver.simulated import SimulatedSource
 from gpustat_svc.agent.driver.single_flight import SingleFlight
 from gpustat_svc.agent.driver.source import DriverEvent, Source, SourceCallbacks
+from gpustat_svc.agent.driver.supervisor import NvmlSource
 from gpustat_svc.agent.events.recorder import EventRecorder
 from gpustat_svc.agent.health.monitor import NodeHealth
 from gpustat_svc.agent.leases.leases import Leases

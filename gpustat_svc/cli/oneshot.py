@@ -35,6 +35,6 @@ def ask_once(service: S, ask: Callable[[S], Awaitable[T]]) -> T:
 
 def read_nvml() -> Snapshot:
     """Return one reading of every GPU that this process can open."""
-    from gpustat_svc.agent.driver.nvml import NvmlSource
+    from gpustat_svc.agent.driver.supervisor import NvmlSource
 
     return ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)

@@ -3,7 +3,7 @@
 import subprocess
 
 from gpustat_svc.agent import pipeline
-from gpustat_svc.agent.driver import nvml, schedule
+from gpustat_svc.agent.driver import schedule, supervisor
 
 
 def make_workers_unkillable():
@@ -12,11 +12,11 @@ def make_workers_unkillable():
 
 
 def retry_lost_gpus_quickly():
-    nvml.LOST_GPU_RETRY_INTERVAL_SECONDS = 0.2
+    supervisor.LOST_GPU_RETRY_INTERVAL_SECONDS = 0.2
 
 
 def replace_hung_workers_at_once():
-    nvml.HUNG_WORKER_TIMEOUT_SECONDS = 0
+    supervisor.HUNG_WORKER_TIMEOUT_SECONDS = 0
 
 
 def sample_settings_often():

@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.agent.driver.nvml import MAX_STUCK_WORKERS
+from gpustat_svc.agent.driver.supervisor import MAX_STUCK_WORKERS
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.double.machine import Error
 from tests.harness import TIMEOUT_SECONDS, channel_to, eventually, first, is_alive, run
