@@ -11,7 +11,7 @@ from gpustat_svc.agent.cdi.runtime import parse_runtime
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING
 from tests.cdi.host import LIB, SPEC_PATH, by_code, mount, problem_codes, runsc
-from tests.cdi.test_doctor import wsl
+from tests.cdi.setups import wsl
 
 DXCORE = "/usr/lib/wsl/lib/libdxcore.so"
 GRAPHICS = ("libnvidia-eglcore", "libnvidia-glsi", "libnvidia-glcore", "libnvidia-tls")

@@ -22,12 +22,12 @@ from tests.cdi.host import (
     by_code,
     hook,
     mount,
-    nodes,
     problem_codes,
     runsc,
     runsc_options,
 )
-from tests.double.machine import Error, Mig, uuid_of
+from tests.cdi.setups import mig_turned_on, wsl
+from tests.double.machine import Error, uuid_of
 from tests.harness import run
 
 
@@ -101,10 +101,6 @@ def gpu_removed(host, machine):
 
 def gpus_swapped(host, machine):
     machine.gpus[0].minor_number, machine.gpus[1].minor_number = 1, 0
-
-
-def mig_turned_on(host, machine):
-    machine.gpus[0].enable_mig({0: Mig(uuid_of(0, "MIG"))})
 
 
 def second_file_with_same_names(host, machine):
@@ -247,18 +243,6 @@ def other_versions_in_names(host, machine):
     host.write(f"{LIB}/libnvidia-egl-gbm.so.1.1.2", "ELF")
     host.shared["mounts"].append(mount(f"{LIB}/libnvidia-egl-gbm.so.1.1.2"))
     host.shared["mounts"].append({"hostPath": "tmpfs", "containerPath": "/x", "type": "tmpfs"})
-
-
-def wsl(host, machine):
-    store = "/usr/lib/wsl/drivers/nv_dispi.inf_amd64_1"
-    host.write(f"{store}/libnvidia-ml.so.1", "ELF")
-    host.add_node("/dev/dxg", 10, 127)
-    host.spec["devices"] = [{"name": "all", "containerEdits": nodes("/dev/dxg")}]
-    mounts, hooks = (
-        [mount(f"{store}/libnvidia-ml.so.1")],
-        [hook("update-ldcache", "--folder", store)],
-    )
-    host.spec["containerEdits"] = {"mounts": mounts, "hooks": hooks}
 
 
 @pytest.mark.parametrize(

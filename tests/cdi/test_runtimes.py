@@ -13,7 +13,7 @@ from tests.cdi.host import (
     runsc,
     runsc_options,
 )
-from tests.cdi.test_doctor import mig_turned_on
+from tests.cdi.setups import mig_turned_on
 from tests.harness import refused
 
 
