@@ -16,7 +16,7 @@ from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
 from gpustat_svc.v1.gpu_stats_pb2 import FindFitResponse
 
 GRACE_POLL_INTERVAL_SECONDS = 0.2
-# These attempts outlast the default grace period, so a normal restart prints no notice.
+# This many attempts outlast the default grace period, so a normal restart prints no notice.
 ATTEMPTS_BEFORE_NOTICE = 20
 
 
@@ -63,14 +63,24 @@ def _fit_on_many(servers: Servers, as_json: bool, demand: dict[str, Any]) -> boo
 
 
 def _rank(answer: Answer[FindFitResponse], memory: int | None, spread: bool) -> tuple[int, ...]:
-    """Return a key that puts the best node first: the fullest that fits, or the emptiest."""
+    """Return a sort key that puts the best node first.
+
+    Nodes where the demand fits come first, then nodes where it does not, and then nodes that gave
+    no answer. Of the nodes where it fits, the fullest is best, or with `spread` the emptiest.
+    """
     if not (response := answer.response):
         return (2,)
     if not response.fits:
         return (1,)
-    room = sum(v.available_bytes for v in response.verdicts if v.uuid in response.uuids)
-    count = sum(verdict.fits for verdict in response.verdicts)
-    return (0, *(-n if spread else n for n in ((room, count) if memory else (count, room))))
+    available_bytes = sum(v.available_bytes for v in response.verdicts if v.uuid in response.uuids)
+    fitting_count = sum(verdict.fits for verdict in response.verdicts)
+    if spread:
+        available_bytes, fitting_count = -available_bytes, -fitting_count
+    # A demand for memory compares nodes by the memory that is available on the chosen devices. A
+    # demand for whole devices compares them by how many devices fit. The other figure breaks ties.
+    if memory:
+        return (0, available_bytes, fitting_count)
+    return (0, fitting_count, available_bytes)
 
 
 def find_fit_after_grace(client: Client, **demand: Any) -> FindFitResponse:

@@ -143,7 +143,12 @@ class Account:
     def occupant_among(
         self, processes: Sequence[pb.Process], unlisted_bytes: int, requester: Reservation | None
     ) -> str:
-        """Return the same as `occupant`, if the device had no leases and only this use."""
+        """Return the pod or process that keeps the device from being idle, in words, or "".
+
+        Leases are ignored. The caller says which processes to consider, and how much memory has no
+        listed process, so that it can ask about the device as it will be once its leases have
+        ended. The requester's own pod and processes do not count.
+        """
         owner, workload = (requester.owner, requester.workload) if requester else (None, None)
         own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
         for pod in (pod for device in self.devices for pod in self._pods_on(device)):

@@ -25,7 +25,7 @@ class UnleasedUse(NamedTuple):
 
 @dataclass
 class _LeasedPeriod:
-    """A time in which a device has always had some lease, and what was there before it."""
+    """A period in which a device was leased without a break, and its use before that period."""
 
     earlier_pids: frozenset[int] = frozenset()
     earlier_unlisted_bytes: int = 0
@@ -42,7 +42,8 @@ class LeaseHistory:
         """Take note of a lease that is about to be added to an account."""
         if not self._period(account, now):
             pids = frozenset(process.pid for process in account.processes)
-            # What a reclaim finds on its device may well be its own.
+            # A holder that reclaims its lease after a server restart may already have processes on
+            # the device. So after a reclaim, no process or memory counts as older than the lease.
             period = _LeasedPeriod() if is_reclaim else _LeasedPeriod(pids, account.unlisted_bytes)
             self._periods[account.devices[0].uuid] = period
 
