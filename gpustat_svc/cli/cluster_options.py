@@ -51,7 +51,7 @@ def prepare(
     tls: Tls | None,
     log_format: str,
 ) -> "Agents":
-    """Set this process up for a large cluster, and return its view of the agents."""
+    """Tune this process for a large cluster, and return the `Agents` that follow its nodes."""
     from gpustat_svc.cluster.kube.agents import Agents, AgentSettings
     from gpustat_svc.net.sockets import allow_many_connections
 

@@ -36,7 +36,7 @@ _devices = click.argument(
 
 
 class _Outcome(NamedTuple):
-    """What a command does to one GPU. Without changes, the event is only printed."""
+    """A command's changes to one GPU, and its event, which is stored only if there are changes."""
 
     changes: list[Change]
     event: Event
@@ -109,7 +109,7 @@ def _apply(
     database = StateDatabase(state_dir or servers_directory(os.environ), Clock())
     try:
         database_id, records = database.load()
-        # A cordon in the caller's own directory would look like a success, and have no effect.
+        # No server would see a cordon in a state directory that only this command has used.
         if not (database_id or state_dir or os.environ.get("STATE_DIRECTORY")):
             raise click.UsageError(
                 f"No server has used {database.path.parent}. Give the --state-dir that "

@@ -82,7 +82,7 @@ def print_json(message: Message) -> None:
 
 
 def print_node_json(address: str, response: Message | None, error: "GpuStatsError | None") -> None:
-    """Print one of several servers' responses with its `server`, or else its `error`."""
+    """Print a line of JSON with a server's address, and either its response or its error."""
     fields: dict[str, object] = {"server": address}
     if error:
         fields["error"] = {"status": error.status.name, "code": error.code, "message": str(error)}

@@ -138,7 +138,7 @@ def _print_many_nodes_events(answers: Sequence[Answer[ListEventsResponse]], as_j
 
 
 def _note_unknown_idleness(snapshots: Sequence[Snapshot], processes: ProcessFilter) -> None:
-    """Say so if --idle-for has left out processes only because nothing is known about them."""
+    """Print a notice if --idle-for has left out processes whose idle time is unknown."""
     by_user = ProcessFilter(processes.user)
     count = sum(
         by_user.matches(process, snapshot)

@@ -11,7 +11,7 @@ import click
 from gpustat_client import AsyncClient, Client, Fleet, GpuStatsError, NodeState, Tls
 from gpustat_svc.cli import output
 
-# With the time to connect and to print, a dead node delays the others by less than 2 s.
+# This leaves time to connect and to print, so that a dead node delays the output by less than 2 s.
 NODE_TIMEOUT_SECONDS = 1.8
 
 T = TypeVar("T")

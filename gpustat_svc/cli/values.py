@@ -57,7 +57,7 @@ def flatten(_context: click.Context, _parameter: click.Parameter, lists: Any) ->
 
 
 def words(text: str) -> str:
-    """Return a text that is not blank, as an unset shell variable would be."""
+    """Return the stripped text. A blank text, as from an unset shell variable, is an error."""
     if not text.strip():
         raise ValueError("It is empty.")
     return valid_unicode(text.strip())

@@ -9,7 +9,8 @@ from gpustat_svc.cli.options import log_option
 from gpustat_svc.cli.servers import Servers
 
 
-# These two options have no variables, because GPUSTAT_LISTEN and GPUSTAT_INSECURE are the server's.
+# --listen and --insecure have no environment variables here, because GPUSTAT_LISTEN and
+# GPUSTAT_INSECURE configure `serve`.
 @click.command()
 @servers_options
 @click.option(

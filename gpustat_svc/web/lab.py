@@ -32,7 +32,7 @@ class Lab:
     def __init__(self, addresses: Sequence[str], tls: Tls | None) -> None:
         self._fleet = Fleet(addresses, tls=tls, fields=page_data.FIELDS)
         self._events = {a: RecentEvents(AsyncClient(a, tls=tls)) for a in addresses}
-        # Each sample has its time, and all GPUs' values as JSON.
+        # Each entry is the time of a sample, and all GPUs' values at that time as JSON.
         self._history: deque[tuple[float, str]] = deque(
             maxlen=HISTORY_SECONDS // HISTORY_STEP_SECONDS
         )
@@ -41,7 +41,7 @@ class Lab:
     async def run(self, task_status: TaskStatus[None]) -> None:
         async with self._fleet, anyio.create_task_group() as tasks:
             for events in self._events.values():
-                # The first calls are spread out, so that the later ones are too.
+                # A random delay keeps the nodes from all being polled at the same moment.
                 delay = random.uniform(0, min(EVENTS_INTERVAL_SECONDS, len(self._events) / 50))
                 tasks.start_soon(events.run, delay, EVENTS_INTERVAL_SECONDS)
             task_status.started()

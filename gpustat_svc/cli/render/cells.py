@@ -156,7 +156,7 @@ def aligned(headers: Sequence[str], rows: Sequence[Sequence[Text]]) -> list[Text
 
 
 def fitted(lines: Iterable[Text], console: Console) -> Iterator[Text]:
-    """Yield lines that fit the console. Those of `aligned` are shortened, and others wrapped."""
+    """Yield lines that fit the console. Table rows from `aligned` are cut, and others wrapped."""
     width, ascii_only = console.width, console.options.ascii_only
     for line in lines:
         if line.cell_len <= width:

@@ -19,12 +19,12 @@ _STYLES = {
 
 
 def events_view(events_by_node: Mapping[str, Sequence[pb.Event]]) -> Group:
-    """Return one line for each event, oldest first. An empty name of a node is left out."""
+    """Return one line for each event, oldest first. A line names its node, if that has a name."""
     events = [(node, event) for node, found in events_by_node.items() for event in found]
     if len(events_by_node) > 1:
         events.sort(key=lambda entry: entry[1].event_time.ToNanoseconds())
     node_width = max(map(len, events_by_node), default=0)
-    # These are not a table, because laying out one of 100,000 rows takes minutes.
+    # The columns are padded here, because rich takes minutes to lay out a table of 100,000 rows.
     code_width = max((len(event.code) for _node, event in events), default=0)
     lines = [
         Text("  ").join(

@@ -39,7 +39,7 @@ def fit_view(response: FindFitResponse, device_count: int) -> Group:
 
 
 def many_fits_view(answers: Sequence[Answer[FindFitResponse]]) -> Group:
-    """Return the best node, which is the first, and then one line for each node."""
+    """Return a heading about the best node, which is `answers[0]`, and one line for each node."""
     if (best := answers[0].response) and best.fits:
         name = full_name(answers[0].address, answers[0].hostname)
         heading = text(f"Fits on {name}: {','.join(best.uuids)}", "bold green")

@@ -38,7 +38,7 @@ class FleetView:
     """A rich renderable with each node's GPUs, and then the totals by user."""
 
     whole: Sequence[NodeState]
-    nodes: Sequence[NodeState]  # The same, with only the GPUs and processes to list.
+    nodes: Sequence[NodeState]  # The nodes of `whole`, with only the GPUs and processes to list.
     with_processes: bool = False
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -84,9 +84,9 @@ def gpu_lines(
     ascii_only: bool,
     histories: Mapping[str, History] | None = None,
 ) -> list[Text]:
-    """Return a header, and for each node its own line and then those of its GPUs.
+    """Return a header, and for each node one line about the node and one for each of its GPUs.
 
-    `nodes` have the GPUs to list. The free ones are counted in `whole`, which is not filtered.
+    `nodes` has only the GPUs to list. `whole` has the same nodes unfiltered, to count free GPUs.
     """
     headers = ["GPU>", "Name", "Memory", "GiB>", "Util>", "Temp>"]
     if is_wide := width >= WIDE:
@@ -219,7 +219,7 @@ def _occupants(gpu: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
 
 
 def _long_idle(processes: Sequence[Process], snapshot: Snapshot | None) -> int:
-    """Return the seconds for which all these processes have been idle, or 0 if that is not long."""
+    """Return the seconds for which all the processes have been idle, or 0 below the threshold."""
     assert snapshot
     seconds = min(usage.idle_seconds(process, snapshot) or 0 for process in processes)
     return seconds if seconds >= usage.IDLE_AFTER_SECONDS else 0

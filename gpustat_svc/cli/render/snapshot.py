@@ -48,7 +48,9 @@ class SnapshotView:
 
     snapshot: Snapshot
     history: History | None = None
-    with_ages: bool = False  # Programs read the piped columns, so only a terminal always has these.
+    # This adds each process's age and idle time. Piped output lacks those columns by default,
+    # because programs rely on its layout.
+    with_ages: bool = False
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot = self.snapshot

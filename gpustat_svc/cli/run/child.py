@@ -41,7 +41,8 @@ class ChildProcess:
         self._lock = threading.Lock()  # Guards the two fields above.
         self._interrupted = threading.Event()
         self._was_told_to_stop = False
-        self._earlier_children: Collection[int] = ()  # A shell can leave us some, as for >(tee).
+        # A shell can start this process with children that are not the command's, as for >(tee).
+        self._earlier_children: Collection[int] = ()
         self._original_mask: set[int | signal.Signals] = set()
         name = command[0]
         if not shutil.which(name):
@@ -132,7 +133,7 @@ class ChildProcess:
     def _send(self, number: int) -> None:
         """Send a signal to the command, and to its descendants too if it asks them to stop."""
         pids = set() if self._exited else {self._pid}
-        # Other signals mean what each program says, and would kill one that does not expect them.
+        # Each program gives other signals its own meaning, so they could kill a descendant.
         if number in (*_KEYBOARD_SIGNALS, signal.SIGHUP, signal.SIGTERM):
             self._was_told_to_stop = True
             pids.update(descendants.living(self._earlier_children))

@@ -136,14 +136,14 @@ class Content:
         return self._matches([node.address, node.hostname, node.status, "unavailable"])
 
     def _node_rank(self, node: NodeState) -> int:
-        """Return a node's hottest GPU's temperature, or else the sum over its GPUs."""
+        """Return a node's sort value: the sum of its GPUs' values, or their highest temperature."""
         if not (snapshot := fleet.readable(node)):
             return -1
         values = list(map(GPU_ORDERS[self.order], snapshot.gpus))
         return max(values, default=0) if self.order == "temperature" else sum(values)
 
     def _matches(self, words: Iterable[str]) -> bool:
-        """Return whether each word of the filter begins one of these, or a part of one."""
+        """Return whether each word of the filter is a prefix of one of `words`, or of its parts."""
         text = " ".join(words).lower()
         wanted = self.filter_text.lower().split()
         return all(re.search(rf"(?<![a-z0-9]){re.escape(word)}", text) for word in wanted)

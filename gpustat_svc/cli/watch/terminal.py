@@ -170,7 +170,7 @@ class Display:
         return fragments[:-1]
 
     def _fragments(self, line: Line) -> StyleAndTextTuples:
-        """Return a line of rich's in the form that prompt_toolkit draws."""
+        """Return a line that rich has styled, as the fragments that prompt_toolkit draws."""
         segments = line.render(self._console) if isinstance(line, Text) else line
         return [(_style_name(segment.style), segment.text) for segment in segments]
 

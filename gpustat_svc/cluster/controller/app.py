@@ -45,7 +45,7 @@ async def run(
 
 
 class Controller:
-    """Runs a `NodeReconciler` for each node that has GPUs, or has objects of the controller's."""
+    """Runs a `NodeReconciler` for each node with GPUs, or with objects that the controller made."""
 
     def __init__(self, api: KubeApi, agents: Agents, taint_devices: bool) -> None:
         cache = ObjectCache(self._on_change)
@@ -61,7 +61,8 @@ class Controller:
                 Informer(api, "devicetaintrules", cache.update_rule, cache.delete, ours),
             ]
         self._reconcilers: dict[str, NodeReconciler] = {}
-        self._tasks: TaskGroup | None = None  # Nothing is written before all kinds are listed.
+        # This is None until every kind of object has been listed, so no reconciler writes earlier.
+        self._tasks: TaskGroup | None = None
 
     async def run(self, taint_owner: str | None) -> None:
         await self._list_until_it_works(taint_owner)

@@ -20,7 +20,8 @@ class NodeObjects:
     ip: str = ""
     shows_gpus: bool = False  # The Node has NVIDIA's label or resources.
     condition: NodeCondition | None = None
-    written_version: int = 0  # That of the last write, until the watch has caught up with it.
+    # The Node's resourceVersion after the controller's last write, until the watch has caught up.
+    written_version: int = 0
     slices: dict[str, list[SliceDevice]] = field(default_factory=dict)  # By UID.
     rules: dict[str, TaintRule] = field(default_factory=dict)  # By UID.
 
@@ -71,7 +72,7 @@ class ObjectCache:
         if rule := taints.parse_rule(item):
             self._entry(rule.node, uid).rules[uid] = rule
             self._on_change(rule.node)
-        else:  # Somebody has edited it, and so taken it over.
+        else:  # Somebody has edited the rule, so the controller no longer owns it.
             self.delete(uid)
 
     def delete(self, uid: str) -> None:

@@ -37,7 +37,8 @@ class ControllerContext:
     api: KubeApi
     agents: Agents
     cache: ObjectCache
-    # Conditions and Events wait for this, so that a thousand of them cannot hold up a taint.
+    # This limits the concurrent writes of conditions and Events, so that a thousand such writes
+    # cannot delay the write of a taint.
     write_slots: asyncio.Semaphore
     rule_owners: Sequence[Json] = ()
 
@@ -60,7 +61,7 @@ class NodeReconciler:
         while True:
             self.changed.clear()
             self._follow_agent()
-            # The refusal of one kind of write does not stop the others.
+            # If the API server refuses one kind of write, the other kinds are still attempted.
             outcomes = [await step.attempt() for step in steps]
             if all(outcomes) and not (self._agent or self.changed.is_set()):
                 return
@@ -91,7 +92,7 @@ class NodeReconciler:
             *map(self._create_rule, wanted.difference(existing.values())),
             *(self._delete_rule(uid, rule) for uid, rule in existing.items() if rule not in wanted),
         ]
-        # One rule that is refused must not keep back the others.
+        # If the API server refuses one rule, the other rules must still be written.
         for outcome in await asyncio.gather(*writes, return_exceptions=True):
             if outcome:
                 raise outcome
@@ -139,7 +140,7 @@ class NodeReconciler:
             return wanted
         if self._unknown_at == math.inf:
             self._unknown_at = now + UNKNOWN_AFTER_SECONDS
-            # The timer is a little late, so that the time has certainly come by then.
+            # The extra 10 ms make sure that `_unknown_at` has passed when the timer fires.
             asyncio.get_running_loop().call_later(UNKNOWN_AFTER_SECONDS + 0.01, self.changed.set)
         return wanted if now >= self._unknown_at else node.condition
 
@@ -150,7 +151,7 @@ class NodeReconciler:
             self._unsent.popleft()
 
     async def _call_unless_done(self, method: str, path: str, body: Json) -> None:
-        """Create or delete an object. It is no error if an earlier attempt has done that."""
+        """Create or delete an object, and succeed too if an earlier attempt already did so."""
         try:
             await self._context.api.call(method, path, body)
         except ApiError as error:

@@ -51,7 +51,7 @@ class TaintRule(NamedTuple):
 
 
 def parse_rule(item: Json) -> TaintRule | None:
-    """Return the rule that an object is, or None if it is somebody else's."""
+    """Return a DeviceTaintRule as a `TaintRule`, or None if it is not the controller's own."""
     annotations = item["metadata"].get("annotations") or {}
     selector = item["spec"].get("deviceSelector") or {}
     device = selector.get("pool", ""), selector.get("device", "")

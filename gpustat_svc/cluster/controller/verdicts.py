@@ -21,7 +21,8 @@ FIELDS = ("health.state", "health.conditions", "mig_devices.uuid")
 # An Event's message may have 1,024 bytes.
 MAX_CAUSES_BYTES = 900
 
-# Causes have no line break, so no text in them can pass for one of these lines.
+# This matches the line about one GPU in a condition's message. The causes in such a line have no
+# line break, so their text cannot be mistaken for the line about another GPU.
 _GPU_LINE = re.compile(r"^GPU ([0-9]+) \(([^)]*)\): .*$", re.MULTILINE)
 _NO_UUID = "no UUID"
 _REASONS = {
@@ -31,7 +32,7 @@ _REASONS = {
 
 
 class NodeCondition(NamedTuple):
-    """The fields of a node's condition that say what is the case."""
+    """The status, reason and message of a node's condition, without its timestamps."""
 
     status: str
     reason: str
@@ -74,7 +75,7 @@ def wanted_condition(status: AgentStatus, current: NodeCondition | None) -> Node
     unknown = [gpu for key, gpu in gpus.items() if key not in now and not is_usable(gpu)]
     is_only_late = unknown and not status.problem and all(map(is_late, unknown))
     if current and is_only_late and now.keys() <= before.keys():
-        return current  # The next reading will tell.
+        return current  # The GPUs are only late, so the next reading decides their health.
     # A GPU stays listed until it is seen to be usable, or a working agent no longer has it.
     kept = {
         key: line
@@ -101,7 +102,7 @@ def wanted_condition(status: AgentStatus, current: NodeCondition | None) -> Node
 def events(
     before: Mapping[str, str], after: Mapping[str, str], status: AgentStatus
 ) -> Iterator[NodeEvent]:
-    """Yield an Event for each GPU that is unhealthy in only one of two conditions."""
+    """Yield an Event for each GPU that became unhealthy or recovered between two conditions."""
     for key in sorted(after.keys() - before.keys()):
         yield NodeEvent("Warning", "GpuUnhealthy", after[key])
     for gpu in trusted_gpus(status):

@@ -18,13 +18,13 @@ WATCH_INTERVAL_SECONDS = 2.0
 STALE_AFTER_SECONDS = 7.0
 CALL_TIMEOUT_SECONDS = 3.0
 
-# Each of these completes the words "a GPU agent".
+# These are the problems that an agent can have. Each is worded to follow "a GPU agent".
 NOT_ANSWERED = "that has not answered yet"
 UNREACHABLE = "that cannot be reached"
 NO_DRIVER = "that cannot read the driver"
 STALE = "whose readings are out of date"
 SIMULATED = "that is simulated"
-# Any other code from an agent means that it cannot read the driver.
+# An error code from an agent means that it cannot read the driver, unless the code is listed here.
 _NON_DRIVER_CODES = (Code.SHUTTING_DOWN, Code.TOO_MANY_STREAMS, Code.BAD_REQUEST, Code.INTERNAL)
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Agents:
                 self.fleet.remove(agent.address)
 
     async def fetch(self, agent: "Agent") -> AgentStatus:
-        """Return a status from a new reading of the driver, without changing the agent's own."""
+        """Return an agent's status from a new reading, and leave `agent.status` as it is."""
         if not agent.address:
             return agent.status
         tls = self._settings.tls
