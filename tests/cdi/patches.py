@@ -4,6 +4,7 @@ import threading
 import time
 
 from gpustat_svc.agent.cdi import monitor, registry
+from gpustat_svc.agent.cdi.checks import own_container
 from gpustat_svc.agent.hostfiles.host import HostFiles
 
 
@@ -17,6 +18,11 @@ def log_each_parse():
         return parse(data)
 
     registry.parse = logging_parse
+
+
+def hide_own_gpu():
+    """Have the command find no GPU in its own container, whatever the real /dev holds."""
+    own_container.CONTROL_NODE = "/dev/null/nvidiactl"  # No file can have this path.
 
 
 def hang_file_reads():

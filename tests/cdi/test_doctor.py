@@ -3,6 +3,7 @@
 The tables run in this process. Tests that use the `doctor` fixture run the real command.
 """
 
+import functools
 import shutil
 
 import pytest
@@ -14,6 +15,7 @@ from gpustat_svc.agent.cdi.runtime import ContainerRuntime, parse_runtime
 from gpustat_svc.agent.cdi.state import CdiState
 from gpustat_svc.agent.hostfiles.host import HostFiles
 from gpustat_svc.v1.config_pb2 import Runtime
+from tests.cdi import patches
 from tests.cdi.host import (
     LIB,
     SONAME,
@@ -29,6 +31,7 @@ from tests.cdi.host import (
 from tests.cdi.setups import mig_turned_on, wsl
 from tests.double.machine import Error, uuid_of
 from tests.harness import run
+from tests.launcher import launch
 
 
 def nvml_not_mounted(host, machine):
@@ -266,7 +269,10 @@ def test_healthy_setups_give_no_warning(host, machine, arrange):
     assert {finding.code for finding in host.findings()} <= {"NO_SPECS"}
 
 
-def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor):
+def test_without_nvml_the_kernel_module_tells_the_version(host, machine, doctor, monkeypatch):
+    # Without NVML, `doctor` also checks its own container, which --host-root does not replace.
+    launch_patched = functools.partial(launch, patch=patches.hide_own_gpu)
+    monkeypatch.setattr("tests.harness.launch", launch_patched)
     machine.uninstall()
     assert problem_codes(doctor()) == ["NVML_NOT_FOUND"]
     host.write(
