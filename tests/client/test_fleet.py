@@ -77,7 +77,8 @@ async def test_servers_can_be_added_and_removed_in_async_code(simulated, serve):
         assert statuses(fleet) == ["live"]
         # The server allows only one stream, so this shows that the fleet's has ended.
         await asyncio.to_thread(eventually, lambda: next(other.client.watch()))
-    await asyncio.sleep(0.1)  # gRPC ends its own tasks a moment later.
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others, timeout=TIMEOUT_SECONDS)  # gRPC ends its tasks a moment later.
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
