@@ -189,8 +189,11 @@ class StateDatabase:
                 draft.chmod(directory.st_mode & 0o666)
                 if os.geteuid() == 0:  # Or else `sudo gpustat-svc cordon` locks the server out.
                     os.chown(draft, directory.st_uid, directory.st_gid)
-            if not self.path.exists():
-                draft.rename(self.path)
+            try:
+                os.link(draft, self.path)  # Unlike a rename, this cannot replace another's file.
+            except OSError:  # Another process was first, or the file system has no hard links.
+                if not self.path.exists():
+                    draft.rename(self.path)
         finally:
             if draft.exists():
                 draft.unlink()
