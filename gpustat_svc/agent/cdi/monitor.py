@@ -15,6 +15,7 @@ from gpustat_svc.agent.cdi.mapping import Inventory
 from gpustat_svc.agent.cdi.registry import DEFAULT_DIRS, SpecScanner
 from gpustat_svc.agent.cdi.state import CdiState
 from gpustat_svc.agent.hostfiles.host import HostFiles
+from gpustat_svc.agent.hostfiles.watcher import FileWatcher
 from gpustat_svc.model.findings import FindingLogger, error
 from gpustat_svc.v1.config_pb2 import Cdi
 
@@ -53,9 +54,10 @@ class CdiMonitor:
         return HostFiles(root, is_host=is_host, mounted_alone=_SPEC_DIR_NAME)
 
     async def run(self, inventory: Callable[[], Awaitable[Inventory]]) -> None:
+        watcher = FileWatcher("cdi watcher", self._have_files_changed)
         while True:
             await self._refresh(await inventory())
-            await asyncio.sleep(POLL_INTERVAL_SECONDS)
+            await watcher.wait(POLL_INTERVAL_SECONDS)
 
     async def current_state(self, inventory: Inventory) -> CdiState | None:
         """Return the latest state for this inventory, or None if none can be made in time.
@@ -84,6 +86,9 @@ class CdiMonitor:
         await asyncio.shield(self._job)
         return self._state is not None
 
+    def _have_files_changed(self) -> bool:
+        return any(files.changed() for files in self._state_sources)
+
     def _try_update(self, inventory: Inventory) -> None:
         try:
             self._update(inventory)
@@ -95,7 +100,7 @@ class CdiMonitor:
 
     def _update(self, inventory: Inventory) -> None:
         same_gpus = self._state and self._state.inventory == inventory
-        if same_gpus and not any(files.changed() for files in self._state_sources):
+        if same_gpus and not self._have_files_changed():
             return
         host, local = self.new_host_files(), HostFiles(Path("/"), mounted_alone=_SPEC_DIR_NAME)
         registry = self._scanner.scan(local if self._given_dirs else host, self._directories)

@@ -71,7 +71,8 @@ class HostFiles:
 
     def changed(self) -> bool:
         """Return whether any lookup that was made would now give another result."""
-        return any(lookup(*args) != result for (lookup, args), result in self._cache.items())
+        lookups = list(self._cache.items())  # Another thread may add to them meanwhile.
+        return any(lookup(*args) != result for (lookup, args), result in lookups)
 
     def look(self, path: str, *, follow: bool = True) -> FileStat | PathStatus:
         """Return what `stat` gives for a host path, or what `lstat` gives if `follow` is false."""

@@ -5,7 +5,6 @@ servers and commands can share the file. docs/state.md describes the format.
 """
 
 import os
-import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -92,6 +91,12 @@ class StateDatabase:
             records = (record for kind in _TABLES for record in _read_table(connection, kind))
             return Contents(str(database_id), Records(records))
 
+    def has_changed(self) -> bool:
+        """Return whether `load_if_changed` has anything to do, which includes failing."""
+        with suppress(StateError):
+            return self._stamp() != self._loaded_stamp
+        return True
+
     def load_if_changed(self) -> Contents | None:
         """Return the contents, or None if nothing has been written since the last such call."""
         if (stamp := self._stamp()) == self._loaded_stamp:
@@ -177,7 +182,7 @@ class StateDatabase:
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         directory = self.path.parent.stat()
         # It is made under another name, so that an empty file can only be one that lost its data.
-        draft = self.path.with_name(f"{FILE_NAME}.new-{(database_id := secrets.token_hex(8))}")
+        draft = self.path.with_name(f"{FILE_NAME}.new-{(database_id := os.urandom(8).hex())}")
         try:
             draft.touch(0o600)
             with closing(sqlite3.connect(draft)) as connection, connection:

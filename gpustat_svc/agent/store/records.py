@@ -102,6 +102,10 @@ class Records:
         for fault in (r for r in values if isinstance(r, Fault)):
             self._faults[fault.uuid][fault.code] = fault
 
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults)
+
     def faults(self, uuid: str) -> Mapping[str, Fault]:
         """Return one GPU's faults, by code."""
         return self._faults.get(uuid, {})

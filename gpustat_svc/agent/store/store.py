@@ -16,6 +16,7 @@ import anyio
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.hostfiles.watcher import FileWatcher
 from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.database import StateDatabase, StateError
 from gpustat_svc.agent.store.event_buffer import EventBuffer
@@ -145,18 +146,29 @@ class StateStore:
         if not (database := self._database):
             return
         try:
-            while True:
-                self._wake.clear()
-                done, self._next_sync = self._next_sync, asyncio.Event()
-                await self._sync(database)
-                done.set()
-                with anyio.move_on_after(SYNC_INTERVAL_SECONDS):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._wake_when_needed, database)
+                while True:
+                    self._wake.clear()
+                    done, self._next_sync = self._next_sync, asyncio.Event()
+                    await self._sync(database)
+                    done.set()
                     await self._wake.wait()
         finally:
             if self._write_due_at < math.inf and not self._read_only:
                 with anyio.move_on_after(STOP_TIMEOUT_SECONDS, shield=True):
                     self._write_due_at = self._retry_at = 0
                     await self._sync(database)
+
+    async def _wake_when_needed(self, database: StateDatabase) -> None:
+        def needs_sync() -> bool:
+            is_write_due = self._clock.monotonic() >= self._write_due_at
+            return is_write_due or self._error is not None or database.has_changed()
+
+        watcher = FileWatcher("state watcher", needs_sync)
+        while True:
+            await watcher.wait(SYNC_INTERVAL_SECONDS)
+            self._wake.set()
 
     def _add_change(self, change: Change, delay: float = 0) -> None:
         self._changes[key_of(change.record)] = change

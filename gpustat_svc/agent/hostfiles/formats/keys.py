@@ -1,6 +1,5 @@
 """Matches the keys in a file to the fields that a Go program knows."""
 
-import difflib
 from collections.abc import Collection
 
 
@@ -14,5 +13,7 @@ def match_key(written: str, known: Collection[str]) -> str | None:
 
 def suggest_key(written: str, known: Collection[str]) -> str:
     """Return " (did you mean KEY?)" to end a message with, or "" if no known key is similar."""
+    import difflib
+
     similar = difflib.get_close_matches(written[:40], known, n=1)
     return f" (did you mean {similar[0]}?)" if similar else ""

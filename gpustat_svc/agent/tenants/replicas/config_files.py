@@ -53,9 +53,13 @@ class SharingFileReader:
         self._files = SharingFiles()
         self._roots: list[HostFiles] = []  # These remember every path that the last read used.
 
+    def has_changed(self) -> bool:
+        """Return whether `read` has anything new to read. This may block."""
+        return not self._roots or any(root.changed() for root in self._roots)
+
     def read(self) -> SharingFiles:
         """Return the files, as the same object for as long as none changes. This may block."""
-        if self._roots and not any(root.changed() for root in self._roots):
+        if not self.has_changed():
             return self._files
         paths, files = self._paths, SharingFiles()
         host, local = self._roots = [HostFiles(paths.host_root), HostFiles(Path("/"))]

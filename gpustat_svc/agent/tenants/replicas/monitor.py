@@ -10,6 +10,7 @@ import anyio
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.hostfiles.watcher import FileWatcher
 from gpustat_svc.agent.tenants.replicas import kubelet, report
 from gpustat_svc.agent.tenants.replicas.config_files import (
     SharingFileReader,
@@ -75,6 +76,7 @@ class ReplicaMonitor:
 
     async def run(self, on_change: Callable[[], None]) -> None:
         """Poll until cancelled. `on_change` is called whenever a poll changes `placements`."""
+        watcher = FileWatcher("sharing watcher", self._reader.has_changed)
         async with anyio.create_task_group() as tasks:
             polling_kubelet = False
             while True:
@@ -87,7 +89,7 @@ class ReplicaMonitor:
                     tasks.start_soon(self._poll_kubelet, files.socket, on_change)
                 elif not polling_kubelet:
                     self.ready.set()
-                await asyncio.sleep(POLL_INTERVAL_SECONDS)
+                await watcher.wait(POLL_INTERVAL_SECONDS)
 
     def set_gpus(
         self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu], filtering: GpuFiltering
