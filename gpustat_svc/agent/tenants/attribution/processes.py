@@ -17,7 +17,7 @@ from gpustat_svc.v1 import snapshot_pb2 as pb
 # their `stat` files, which are read this often.
 CHECK_INTERVAL_SECONDS = 5.0
 # A change of user or cgroup does not show there, but is rare.
-REREAD_AFTER_SECONDS = 30.0
+REREAD_AFTER_SECONDS = 60.0
 
 
 class _Facts(NamedTuple):
