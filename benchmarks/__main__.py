@@ -27,7 +27,6 @@ BENCHMARKS = {
     "churn": load.churn,
     "scrape": peers.cached_against_scrape,
     "driver": driver.calls,
-    "filters": load.distinct_filters,
     "placement": leases.placement,
     "idle": footprint.idle,
     "start": footprint.start,

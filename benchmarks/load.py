@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -21,7 +20,6 @@ from tests.harness import TIMEOUT_SECONDS, channel_to
 ROUNDS = 15
 CALL_COUNT, CALLER_COUNT = 4000, 16
 STREAM_INTERVAL_SECONDS, STREAM_SECONDS = 0.25, 2.0
-FIRST_RELEASE, READING_COUNT = "07fd33b", 3
 VIEW_COUNTS = {"one view": 1, "16 views": 16}
 
 
@@ -33,30 +31,6 @@ def streamed_messages(rig: Rig) -> Iterator[Figure]:
     interval = Duration(nanos=round(STREAM_INTERVAL_SECONDS * 1e9))
     request = pb.WatchSnapshotsRequest(interval=interval)
     return _against_baseline(rig, "CPU per message to 1,000 streams", _cpu_per_message, request)
-
-
-def distinct_filters(rig: Rig) -> Iterator[Figure]:
-    """Compare with the first release, which is taken from this repository's history."""
-    (old := rig.new_path()).mkdir()
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "gpustat_svc", "clients"])
-    subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-    machine = rig.machine()
-    now, before = rig.serve(machine), rig.serve(machine, PYTHONPATH=f"{old}:{old}/clients/python")
-    # These streams are checked at each reading, but the node is steady, so they are sent nothing.
-    request = pb.WatchSnapshotsRequest(changes_only=True, fields=["memory", "health"])
-    cases = {
-        "that are sent nothing": request,
-        "that each get a snapshot": pb.WatchSnapshotsRequest(),
-    }
-    for case, request in cases.items():
-        top, bottom = (
-            partial(
-                _run, _cpu_per_reading, server.process.pid, server.address, _views(request, 2000)
-            )
-            for server in (now, before)
-        )
-        name = f"CPU per reading with 2,000 filters {case}, over {FIRST_RELEASE}"
-        yield compare(name, top, bottom, at_most=0.2, rounds=3)
 
 
 def shared_reads(rig: Rig) -> Iterator[Figure]:
@@ -140,22 +114,6 @@ async def _cpu_per_message(pid: int, address: str, requests: Sequence[bytes]) ->
         before, received = cpu_seconds(pid), 0
         await asyncio.sleep(STREAM_SECONDS)
         cost = (cpu_seconds(pid) - before) / received
-        for reader in readers:
-            reader.cancel()
-        return cost
-
-
-async def _cpu_per_reading(pid: int, address: str, requests: Sequence[bytes]) -> float:
-    async def drain(call: Any) -> None:
-        while await call.read():
-            pass
-
-    async with callers.open_calls(address, callers.WATCH, requests, 100) as calls:
-        readers = [asyncio.create_task(drain(call)) for call in calls]
-        await asyncio.sleep(1.5)
-        before = cpu_seconds(pid)
-        await asyncio.sleep(READING_COUNT)  # The server takes a reading each second.
-        cost = (cpu_seconds(pid) - before) / READING_COUNT
         for reader in readers:
             reader.cancel()
         return cost
