@@ -156,7 +156,7 @@ def codes(gpu):
 
 def missing(gpu):
     """Return each missing field with its reason, such as {"memory": "DENIED"}."""
-    names = {0: "", 1: "UNSUPPORTED", 2: "DENIED", 3: "FAILED", 4: "TIMED_OUT"}
+    names = {0: "", 1: "UNSUPPORTED", 2: "DENIED", 3: "FAILED", 4: "TIMED_OUT", 5: "DISABLED"}
     return {entry.field: names[entry.reason] for entry in gpu.missing}
 
 

@@ -43,12 +43,19 @@ class Code(_NamedEnum):
     DRIVER_MISMATCH = auto()
     DRIVER_DENIED = auto()
     NVML_FAILED = auto()
+    NVML_STARTING = auto()
     NVML_UNRESPONSIVE = auto()
     NO_GPUS = auto()
     NO_GPU_READABLE = auto()
     WORKER_DIED = auto()
     WORKERS_STUCK = auto()
     PAUSED = auto()
+
+    # Findings about how the driver is read.
+    SLOW_START = auto()
+    SAMPLER_SLOWED = auto()
+    SAMPLER_CRASHED = auto()
+    SAMPLER_DISABLED = auto()
 
     # Findings about CUDA_VISIBLE_DEVICES.
     ENTRY_INVALID = auto()
@@ -169,8 +176,8 @@ class VerdictCode(_NamedEnum):
     RECOVERING = auto()
 
 
-# The gRPC status of every code that can end a call. Statuses are given by name so that the NVML
-# worker can import this module without loading gRPC.
+# The gRPC status of every code that can end a call. Statuses are given by name so that commands
+# which make no call can import this module without loading gRPC.
 GRPC_STATUSES = {
     Code.BAD_REQUEST: "INVALID_ARGUMENT",
     Code.DEVICE_AMBIGUOUS: "INVALID_ARGUMENT",
@@ -191,6 +198,7 @@ GRPC_STATUSES = {
     Code.DRIVER_MISMATCH: "UNAVAILABLE",
     Code.DRIVER_DENIED: "UNAVAILABLE",
     Code.NVML_FAILED: "UNAVAILABLE",
+    Code.NVML_STARTING: "UNAVAILABLE",
     Code.NVML_UNRESPONSIVE: "UNAVAILABLE",
     Code.NO_GPUS: "UNAVAILABLE",
     Code.NO_GPU_READABLE: "UNAVAILABLE",

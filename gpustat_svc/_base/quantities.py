@@ -1,7 +1,6 @@
 """Parses sizes and durations as users write them. Each function raises ValueError."""
 
 import re
-from decimal import Decimal
 
 from gpustat_svc._base.text import quoted
 
@@ -29,7 +28,7 @@ def parse_duration(text: str, minimum: float, maximum: float) -> float:
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _MILLISECONDS_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a duration such as 250ms, 2s or 12h.")
-    seconds = float(Decimal(match[1]) * _MILLISECONDS_PER_UNIT[match[2]] / 1000)
+    seconds = float(match[1]) * _MILLISECONDS_PER_UNIT[match[2]] / 1000
     if not minimum <= seconds <= maximum:
         raise ValueError(f"{quoted(text)} is not between {minimum:g}s and {maximum:.0f}s.")
     return seconds
@@ -37,6 +36,8 @@ def parse_duration(text: str, minimum: float, maximum: float) -> float:
 
 def parse_size(text: str) -> int:
     """Return the bytes in a size, such as 8GiB. The unit is required."""
+    from decimal import Decimal
+
     match = _QUANTITY.fullmatch(text.strip().lower())
     if not match or match[2] not in _BYTES_PER_UNIT:
         raise ValueError(f"{quoted(text)} is not a size with a unit, such as 8GiB, 8GB or 8000MiB.")

@@ -2,10 +2,10 @@
 
 import asyncio
 import copy
+import logging
 import math
 import socket
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 import anyio
@@ -13,50 +13,57 @@ import anyio
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver import schedule
+from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.driver.poller import Poller
-from gpustat_svc.agent.driver.schedule import Fields
+from gpustat_svc.agent.driver.schedule import Need
 from gpustat_svc.agent.driver.simulated import SimulatedSource
-from gpustat_svc.agent.driver.single_flight import SingleFlight
-from gpustat_svc.agent.driver.source import DriverEvent, Source, SourceCallbacks
+from gpustat_svc.agent.driver.source import DriverEvent, Plan, Reading, Source, SourceCallbacks
 from gpustat_svc.agent.driver.supervisor import NvmlSource
+from gpustat_svc.agent.driver.table import Samplers
 from gpustat_svc.agent.events.recorder import EventRecorder
 from gpustat_svc.agent.health.monitor import NodeHealth
+from gpustat_svc.agent.health.stored_faults import StoredState
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.device_index import DeviceIndex
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.agent.snapshots.visibility import Visibility
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.agent.tenants.monitor import Tenants
-from gpustat_svc.model.devices import is_late
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
-# In these situations the driver is polled at least this often, whatever --interval says.
-PERIOD_WITH_QUEUE_SECONDS = 0.1  # Freed memory should go to the next waiter quickly.
-PERIOD_WHILE_LATE_SECONDS = 0.25  # A GPU that did not answer in time should soon be asked again.
-PERIOD_WHILE_FAILING_SECONDS = 1.0  # The end of an outage or a hang should soon be noticed.
-_PERIODS_WITH_QUEUE = {
-    schedule.FOR_WAITERS: PERIOD_WITH_QUEUE_SECONDS,
-    schedule.FOR_FIT & schedule.POLLED: 1.0,
-    schedule.FOR_FIT: schedule.SETTINGS_PERIOD_SECONDS,
-}
+# In these situations some samplers run at least this often, whatever --interval says.
+WITH_QUEUE = {(table.MEMORY, 0.1), (table.FIT, 1.0)}  # Freed memory should go to a waiter quickly.
+WHILE_LATE = {(table.MEMORY, 0.25)}  # A GPU that did not answer in time should soon be asked again.
+WHILE_FAILING = {(table.MEMORY | {"handle"}, 1.0)}  # The end of a failure should soon be noticed.
+# A poll in which only gauges have changed is processed when somebody asks, or after this long.
+MAX_DEFERRAL_SECONDS = 4.5
+# An XID has probably changed what these read.
+_AFTER_XID = table.HEALTH | {"energy", "counters"}
+
+log = logging.getLogger(__name__)
 
 
 class Pipeline:
-    """Takes readings, turns each into a `Publication`, and passes that to its listeners."""
+    """Takes readings, turns each into a `Publication`, and passes that to its listeners.
+
+    `make_source` replaces the source that the settings ask for.
+    """
 
     def __init__(
-        self, settings: NodeSettings, environment: Mapping[str, str], clock: Clock
+        self,
+        settings: NodeSettings,
+        environment: Mapping[str, str],
+        clock: Clock,
+        make_source: Callable[[SourceCallbacks], Source] | None = None,
     ) -> None:
         self.clock = clock
         # In a pod, the host name is the pod's. By convention, NODE_NAME holds the node's.
         hostname = valid_unicode(environment.get("NODE_NAME") or socket.gethostname())
-        self._reads = SingleFlight()
-        # Each part that can need a new reading gets this function, which returns at once.
-        request_reading = self._reads.request
-        self.poller = Poller(request_reading, settings.interval)
+        self.poller = Poller(settings.interval, clock)
         self._index = DeviceIndex()
         self.visibility = Visibility(environment, settings.visibility_rule)
         self.state = StateStore(settings.state_dir, hostname, clock, read_only=settings.read_only)
@@ -64,26 +71,24 @@ class Pipeline:
         self.health = NodeHealth(
             settings, hostname, self.visibility.state, self.state, clock, self._on_xid
         )
-        callbacks = SourceCallbacks(self.health.on_driver_event, request_reading)
-        self.source: Source = (
-            SimulatedSource(callbacks, settings.simulated_layout)
-            if settings.simulate
-            else NvmlSource(callbacks, settings.pause_file)
-        )
+        on_change = partial(self.poller.request, ["recovery_action"])
+        callbacks = SourceCallbacks(self.health.on_driver_event, on_change)
+        self.source = (make_source or partial(_source, settings, clock))(callbacks)
         self.tenants = Tenants(settings, self.visibility.state, clock)
-        self.leases = Leases(
-            settings.lease_grace, partial(request_reading, schedule.FOR_FIT), clock
-        )
+        self.leases = Leases(settings.lease_grace, partial(self.poller.request, table.FIT), clock)
         self._listeners: list[Callable[[Publication], None]] = [self._recorder.record]
         self._publishing = asyncio.Lock()
         self._latest: Publication | None = None
-        self._sampled_at = dict.fromkeys(schedule.ALL, -math.inf)  # By field, in `_latest`.
-        # These are the last two readings that sampled NVLink traffic, for its rate in /metrics.
-        self.traffic_readings: deque[Publication] = deque(maxlen=2)
+        # This processes the latest poll, if that has been deferred.
+        self._deferred: Callable[[], Awaitable[None]] | None = None
+        self._needs_publishing = self.health.changed
+        self._published = asyncio.Event()
+        self._has_late_call = False
+        self._stored_before: StoredState | None = None
         self._constant_fields = Snapshot(
             hostname=hostname, filtering_active=self.visibility.state.filtering_active
         )
-        self._constant_fields.server_start_time.FromNanoseconds(self.clock.time_ns())
+        self._constant_fields.server_start_time.FromNanoseconds(clock.time_ns())
         self._constant_fields.poll_interval.FromNanoseconds(round(settings.interval * 1e9))
 
     def subscribe(self, listener: Callable[[Publication], None]) -> None:
@@ -94,133 +99,158 @@ class Pipeline:
         """Poll, and take the readings that callers ask for, until cancelled."""
         self.leases.grace.start()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self.poller.run)
+            tasks.start_soon(self.poller.run, self._take_reading, self.source.sampler_costs)
             tasks.start_soon(self.source.run)
             tasks.start_soon(self.state.run)
             tasks.start_soon(self.health.run)
             tasks.start_soon(self.leases.grace.watch_for_stalls)
-            tasks.start_soon(self._publish_health_changes)
-            tasks.start_soon(self.tenants.run, partial(self._reads.request, schedule.FOR_FIT))
-            tasks.start_soon(self._reads.run, self._take_reading)
+            tasks.start_soon(self._publish_changes)
+            tasks.start_soon(self.tenants.run, self._on_replicas_changed)
 
     async def get(
-        self, max_age: float | None = None, fields: Fields = schedule.ALL, *, patient: bool = False
+        self, max_age: float | None = None, samplers: Samplers = table.ALL, *, patient: bool = False
     ) -> Publication:
-        """Return the latest publication, after a reading if these fields are over `max_age` old.
+        """Return the latest publication, after a reading if these samples are over `max_age` old.
 
         A `patient` caller causes no reading, but waits for the next poll.
         """
-        if self._latest and max_age is None:
+        if self._latest and max_age is None and not self._deferred:
             return self._latest
         not_before = -math.inf if max_age is None else self.clock.monotonic() - max_age
         while True:
-            stale = frozenset(field for field in fields if self._sampled_at[field] < not_before)
-            if self._latest and self._latest.started_at >= not_before and not stale:
-                return self._latest
-            if patient:
-                self.poller.add_to_next_poll(stale)
-                await self._reads.wait_unasked()
-            else:
-                await self._reads.wait(not_before, fields if stale else stale)
+            if self._deferred:
+                # It is processed in another task, where this call's cancellation cannot reach it.
+                self._needs_publishing.set()
+                await self._published.wait()
+            stale: Samplers = frozenset()
+            if latest := self._latest:
+                stale = latest.freshness.older_than(not_before, samplers)
+                if latest.started_at >= not_before and not stale:
+                    return latest
+            wait = self.poller.wait_for_poll if patient or not latest else self.poller.read
+            await wait(stale)
 
-    async def _take_reading(self, started_at: float, fields: Fields) -> None:
-        """Sample these fields and publish a snapshot. `started_at` is now, in monotonic time."""
-        sample_time_ns = self.clock.time_ns()
+    def findings(self, publication: Publication) -> list[Finding]:
+        """Return what an operator should know about how the visible GPUs are read."""
+        slowed = self.poller.scheduler.findings(self.source.sampler_costs())
+        return [*self.source.findings(publication.gpus), *slowed]
 
-        # 1. Read the driver. It can clear only the faults that were known before it began.
-        known_before = await self.health.stored_records()
-        reading = await self.source.read(fields)
-        header = self._header(reading, sample_time_ns)
+    async def _take_reading(self, plan: Plan, is_poll: bool) -> bool:
+        """Run a plan and publish a snapshot. Returns False if the reading gave way to another."""
+        header = Snapshot()
+        header.sample_time.FromNanoseconds(self.clock.time_ns())
 
+        # 1. Read the driver. Its samples can clear only the faults that were known before them.
+        stored = self._stored_before = self._stored_before or await self.health.stored_state()
+        if not (reading := await self.source.read(plan)):
+            return False
+        self._stored_before, self._has_late_call = None, reading.has_late_call
+        freshness = Freshness(plan.started_at, reading.sample_times, is_poll)
+        process = partial(self._process, reading, header, freshness, stored)
         async with self._publishing:
-            # 2. Index: give each GPU its permanent index, and list those that have vanished.
-            all_gpus = self._index.assign(reading)
+            if is_poll and reading.is_routine and self._can_defer(plan.started_at):
+                self._deferred = process
+            else:
+                await process()
+        return True
 
-            # 3. Filter: drop what CUDA_VISIBLE_DEVICES hides, so that no later step can reveal it.
-            synthetic_indices = self._index.synthetic_indices
-            gpus = self.visibility.apply(all_gpus, reading.driver_version, synthetic_indices)
+    async def _process(
+        self, reading: Reading, header: Snapshot, freshness: Freshness, stored: StoredState
+    ) -> None:
+        """Take a reading through the remaining steps."""
+        header.MergeFrom(self._constant_fields)
+        header.MergeFrom(reading.header)
 
-            # 4. Health: judge each GPU by this reading, its XIDs, and its stored faults and cordon.
-            has_mig = any(gpu.mig_enabled for gpu in all_gpus)
-            self.health.add_reading(gpus, header, known_before, node_has_mig=has_mig)
-            await self.health.judge(gpus, header)
+        # 2. Index: give each GPU its permanent index, and list those that have vanished.
+        all_gpus = self._index.assign(reading.gpus)
 
-            # 5. Tenants: add up each device's memory in an account, by the pods and jobs using it.
-            await self.tenants.look_up_processes(gpus, simulated=reading.simulated)
-            self.tenants.set_gpus(gpus, all_gpus)
-            ledger = self._open_ledger(gpus)
+        # 3. Filter: drop what CUDA_VISIBLE_DEVICES hides, so that no later step can reveal it.
+        gpus = self.visibility.apply(all_gpus, header.driver_version, self._index.synthetic_indices)
 
-            # 6. Leases: charge the held ones to the accounts, and serve the queue from the rest.
-            self._recorder.record_leases(self.leases.apply(ledger, header, started_at), gpus)
+        # 4. Health: judge each GPU by its samples, its XIDs, and its stored faults and cordon.
+        has_mig = any(gpu.mig_enabled for gpu in all_gpus)
+        self.health.add_reading(gpus, header, freshness, stored, node_has_mig=has_mig)
+        await self.health.judge(gpus, header)
 
-            # 7. Publish.
-            self._sampled_at.update(dict.fromkeys(fields, started_at))
-            publication = self._publish(header, ledger, started_at)
-            if "nvlink" in fields:
-                self.traffic_readings.append(publication)
+        # 5. Tenants: find the pods and jobs that use each device.
+        await self.tenants.look_up_processes(gpus, simulated=header.simulated)
+        self.tenants.set_gpus(gpus, all_gpus)
 
-    async def _publish_health_changes(self) -> None:
-        """Publish each XID or cordon at once, by repeating steps 4 to 7 on the latest reading.
+        # 6 and 7. Charge and grant the leases, and publish.
+        self._deferred = None
+        self._publish(header, gpus, freshness)
 
-        A new reading could take seconds, because calls to a faulty GPU often hang.
+    def _can_defer(self, now: float) -> bool:
+        """Return whether a routine poll can be left unprocessed until somebody asks for it."""
+        is_recent = self._latest and now < self._latest.started_at + MAX_DEFERRAL_SECONDS
+        # A stored fault is cleared by the energy counter, which is a gauge.
+        has_work = self.leases.is_behind or self.state.records.has_faults
+        return bool(is_recent) and self.poller.scheduler.is_idle and not has_work
+
+    async def _publish_changes(self) -> None:
+        """Publish a deferred poll once it is wanted, and each XID or cordon at once.
+
+        Those repeat steps 4 to 7 on the latest reading. A new reading could take seconds, because
+        calls to a faulty GPU often hang.
         """
         while True:
-            await self.health.changed.wait()
+            await self._needs_publishing.wait()
             async with self._publishing:
-                self.health.changed.clear()
-                if not (latest := self._latest):
-                    continue
-                header, gpus = copy.deepcopy(latest.header), copy.deepcopy(latest.gpus)
-                # An XID on a hidden GPU must not even change the sequence number.
-                if await self.health.judge(gpus, header):
-                    ledger = self._open_ledger(gpus)
-                    changes = self.leases.apply(ledger, header, latest.started_at)
-                    self._recorder.record_leases(changes, gpus)
-                    self._publish(header, ledger, latest.started_at)
+                self._needs_publishing.clear()
+                if self._deferred:
+                    await self._deferred()
+                elif latest := self._latest:
+                    await self._judge_again(latest)
 
-    def _open_ledger(self, gpus: Sequence[Gpu]) -> Ledger:
-        """Return the accounts of the visible devices, with their workloads but no leases yet."""
+    async def _judge_again(self, latest: Publication) -> None:
+        header, gpus = copy.deepcopy(latest.header), copy.deepcopy(latest.gpus)
+        # An XID on a hidden GPU must not even change the sequence number.
+        if await self.health.judge(gpus, header):
+            if [gpu.health.state for gpu in gpus] != [gpu.health.state for gpu in latest.gpus]:
+                self.leases.note_room_freed()
+            self._publish(header, gpus, latest.freshness.repeated())
+
+    def _publish(self, header: Snapshot, gpus: Sequence[Gpu], freshness: Freshness) -> None:
         replicas = self.tenants.replicas
-        return Ledger(gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns)
+        ledger = Ledger(gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns)
+        self._recorder.record_leases(self.leases.apply(ledger, header, freshness), gpus)
+        ledger.write_sharing()
+        header.sequence = self._latest.header.sequence + 1 if self._latest else 1
+        self._latest = Publication(header, gpus, freshness, self._latest)
+        for listener in self._listeners:
+            try:
+                listener(self._latest)
+            except Exception:  # A bug in one listener must not stop the readings.
+                log.exception("A snapshot could not be passed on.")
+        self._published.set()
+        self._published.clear()
+        self.poller.set_urgent_needs(self._urgent_needs(self._latest))
 
     def _on_xid(self, gpu: Gpu, event: DriverEvent) -> None:
         self._recorder.record_xid(gpu, event)
         if not (event.log_line and event.log_line.is_backlog):
-            self._reads.request(schedule.SETTINGS)  # The error counters have probably changed.
+            self.poller.request(_AFTER_XID, [gpu.uuid])
 
-    def _header(self, reading: Snapshot, sample_time_ns: int) -> Snapshot:
-        """Return the fields of a snapshot that are about the node and not about one GPU."""
-        header = Snapshot(
-            driver_version=reading.driver_version,
-            cuda_version=reading.cuda_version,
-            simulated=reading.simulated,
-            error=reading.error if reading.HasField("error") else None,
-        )
-        header.MergeFrom(self._constant_fields)
-        header.sample_time.FromNanoseconds(sample_time_ns)
-        return header
+    def _on_replicas_changed(self) -> None:
+        self.leases.note_room_freed()
+        self.poller.request(table.MEMORY)
 
-    def _publish(self, header: Snapshot, ledger: Ledger, started_at: float) -> Publication:
-        ledger.write_sharing()
-        header.sequence = self._latest.header.sequence + 1 if self._latest else 1
-        self._latest = Publication(header, ledger.gpus, started_at, self._latest)
-        for listener in self._listeners:
-            listener(self._latest)
-        self.poller.set_urgent_periods(self._urgent_periods(self._latest))
-        return self._latest
-
-    def _urgent_periods(self, publication: Publication) -> Mapping[Fields, float]:
-        """Return how often some fields must be read in the node's state, whatever --interval is."""
+    def _urgent_needs(self, publication: Publication) -> set[Need]:
+        """Return what must be polled in the node's state, whatever --interval is."""
         if self.leases.has_queue:
-            return _PERIODS_WITH_QUEUE
+            return WITH_QUEUE
+        if self._has_late_call:
+            return WHILE_LATE
         summaries = publication.health_summaries.values()
-        any_hung = any(ConditionCode.UNRESPONSIVE in codes for _state, codes in summaries)
-        # The worker reads a GPU in full after it has failed, so a few fields are enough for these.
-        if publication.error_code or any_hung:
-            return {schedule.MEMORY: PERIOD_WHILE_FAILING_SECONDS}
-        if any(map(is_late, publication.gpus)):
-            return {schedule.MEMORY: PERIOD_WHILE_LATE_SECONDS}
+        is_any_hung = any(ConditionCode.UNRESPONSIVE in codes for _state, codes in summaries)
+        if publication.error_code or is_any_hung:
+            return WHILE_FAILING
         if publication.header.recovering:  # A snapshot should show when the grace period ends.
-            left = self.leases.grace.ends_at - publication.started_at
-            return {schedule.MEMORY: max(PERIOD_WITH_QUEUE_SECONDS, left)}
-        return {}
+            return {(table.MEMORY, max(0.1, self.leases.grace.ends_at - publication.started_at))}
+        return set()
+
+
+def _source(settings: NodeSettings, clock: Clock, callbacks: SourceCallbacks) -> Source:
+    if not settings.simulate:
+        return NvmlSource(callbacks, clock, settings.pause_file, settings.disable_sampler)
+    return SimulatedSource(callbacks, settings.simulated_layout, clock)

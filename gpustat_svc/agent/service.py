@@ -11,11 +11,10 @@ from gpustat_svc._base.errors import Code, ServiceError
 from gpustat_svc.agent.cdi.inventory import take_inventory
 from gpustat_svc.agent.cdi.mapping import Inventory
 from gpustat_svc.agent.cdi.monitor import CdiMonitor
-from gpustat_svc.agent.cdi.preview import preview
 from gpustat_svc.agent.cdi.runtime import parse_runtime
 from gpustat_svc.agent.cdi.state import CdiState
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver import schedule
+from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.events.query import event_query
 from gpustat_svc.agent.hostfiles.host import in_container
 from gpustat_svc.agent.leases.demand import ParsedDemand
@@ -23,7 +22,7 @@ from gpustat_svc.agent.leases.lease_request import LeaseRequest, ResponseSlot
 from gpustat_svc.agent.pipeline import Pipeline
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.publication import Publication, View
-from gpustat_svc.agent.snapshots.query import Query, needed_fields, parse_query
+from gpustat_svc.agent.snapshots.query import Query, needed_samplers, parse_query
 from gpustat_svc.agent.snapshots.selection import selector_error
 from gpustat_svc.agent.snapshots.state_logger import StateLogger
 from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
@@ -66,8 +65,8 @@ class Node:
         self, query: Query, max_age: float | None, *, read_only: bool = False
     ) -> bytes:
         """Return a serialized GetSnapshotResponse."""
-        fields = schedule.ALL if max_age is None else needed_fields(query)
-        publication = await self.pipeline.get(max_age, fields, patient=read_only)
+        samplers = table.ALL if max_age is None else needed_samplers(query)
+        publication = await self.pipeline.get(max_age, samplers, patient=read_only)
         if publication.error_code:
             raise as_error(publication.header.error)
         if query.devices:
@@ -89,7 +88,7 @@ class Node:
         self._streams.add(stream := Stream(query, options, first))
         period = max(shortest, options.poll_period)
         try:
-            with self.pipeline.poller.at_least_every(period, needed_fields(query)):
+            with self.pipeline.poller.at_least_every(period, needed_samplers(query)):
                 yield stream
         finally:
             self._streams.remove(stream)
@@ -100,11 +99,11 @@ class Node:
         demand, leases = await self._checked_demand(demand), self.pipeline.leases
         if read_only:
             max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS)
-            publication = await self.pipeline.get(max_age, schedule.POLLED, patient=True)
+            publication = await self.pipeline.get(max_age, table.MEMORY, patient=True)
         else:
-            publication = await self.pipeline.get(0, schedule.FOR_FIT)
-            if leases.releasing:  # A caller who has just released a lease expects its memory back.
-                publication = await self.pipeline.get(0, schedule.FOR_FIT)
+            publication = await self.pipeline.get(0, table.FIT)
+            if leases.is_behind:  # A caller who has just released a lease expects its memory back.
+                publication = await self.pipeline.get(0, table.FIT)
         if publication.error_code:
             raise as_error(publication.header.error)
         fit = leases.find_fit(demand)
@@ -157,6 +156,7 @@ class Node:
             time_slicing=tenants.replicas.report(),
             health=self.pipeline.health.report(publication),
         )
+        config.health.findings.extend(self.pipeline.findings(publication))
         config.time_slicing.findings.extend(check_identified(publication.gpus))
         server = config.server
         server.boot_id = tenants.attributor.boot_id
@@ -177,6 +177,8 @@ class Node:
         With `probe`, the host paths that the request names are checked too. That would let a remote
         caller find out which files exist, so only the command line sets it.
         """
+        from gpustat_svc.agent.cdi.preview import preview
+
         host = self._cdi.new_host_files() if probe else None
         return await self._in_cdi_thread(preview, request, await self._cdi_state(), host)
 
@@ -189,9 +191,12 @@ class Node:
 
     def _offer_to_streams(self, publication: Publication) -> None:
         # With this tolerance, each stream takes the reading that is nearest to its due time.
-        tolerance = self.pipeline.poller.period / 2
+        tolerance = self.pipeline.poller.scheduler.poll_period / 2
         for stream in self._streams:
-            stream.offer(publication, tolerance)
+            try:
+                stream.offer(publication, tolerance)
+            except Exception as error:  # A bug in one stream's view must end only that stream.
+                stream.end(error)
 
     def _check_stream_limit(self, *, replaces_one: bool = False, read_only: bool = False) -> None:
         if self._closing:

@@ -19,6 +19,7 @@ class NodeSettings:
     interval: float = 1.0
     simulate: bool = False
     simulated_layout: SimulatedLayout = DEMO  # Only `gpustat_svc.testing` has another.
+    disable_sampler: tuple[str, ...] = ()
     pause_file: Path | None = None
     visibility_rule: Rule = "lenient"
     host_root: Path | None = None  # None means `/`, which in a container is not the host's root.

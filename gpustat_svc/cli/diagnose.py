@@ -12,7 +12,7 @@ from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.store.location import servers_directory
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.oneshot import ask_once
+from gpustat_svc.cli.oneshot import ask_once, wait_for_driver
 from gpustat_svc.cli.options import json_option, node_options, runtime_options
 from gpustat_svc.cli.output import EXIT_NEGATIVE_ANSWER, EXIT_UNAVAILABLE, CommandError, print_json
 from gpustat_svc.model.findings import all_findings
@@ -39,7 +39,7 @@ def doctor(runtime: Runtime, timings: bool, as_json: bool, **node_settings: Any)
     if timings:
         from gpustat_svc.cli.timings import print_timings
 
-        print_timings(as_json)
+        print_timings(node_settings["disable_sampler"], as_json)
         return
     node_settings["state_dir"] = node_settings["state_dir"] or servers_directory(os.environ)
     options.add_default_paths(node_settings)
@@ -102,6 +102,7 @@ def inject(
 async def _config_and_latest(
     node: "Node", runtime: Runtime
 ) -> tuple[GetConfigResponse, "Publication"]:
+    await node.pipeline.get(0)  # A sampler is known to be slow only after its second run.
     return await node.config([], runtime), await node.pipeline.get()
 
 
@@ -109,8 +110,15 @@ def _ask_node(settings: dict[str, Any], ask: Callable[["Node"], Awaitable[T]]) -
     """Return the result of `ask` on a node that runs in this process."""
     from gpustat_svc.agent.service import Node
 
+    async def ask_when_ready(node: Node) -> T:
+        async def read_outage() -> Finding:
+            return (await node.pipeline.get(0, frozenset())).header.error
+
+        await wait_for_driver(read_outage)
+        return await ask(node)
+
     try:
-        return ask_once(Node(NodeSettings(**settings, read_only=True), os.environ), ask)
+        return ask_once(Node(NodeSettings(**settings, read_only=True), os.environ), ask_when_ready)
     except ServiceError as error:
         if error.code == Code.NOT_CHECKED:
             raise CommandError(str(error), EXIT_UNAVAILABLE) from error

@@ -5,8 +5,15 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
-from gpustat_svc.agent.driver.source import SourceCallbacks
+from gpustat_svc._base.errors import Code
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver import outages
+from gpustat_svc.agent.driver.source import Plan, Reading, SourceCallbacks
+from gpustat_svc.cli.output import print_notice
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
+
+RETRY_INTERVAL_SECONDS = 0.1
 
 
 class _Service(Protocol):
@@ -33,8 +40,27 @@ def ask_once(service: S, ask: Callable[[S], Awaitable[T]]) -> T:
     return asyncio.run(main())
 
 
-def read_nvml() -> Snapshot:
+async def wait_for_driver(read_outage: Callable[[], Awaitable[Finding]]) -> None:
+    """Take readings for as long as NVML is starting, and say so."""
+    has_said = False
+    while outages.ends_by_itself(outage := await read_outage()):
+        if outage.code == Code.NVML_STARTING and not has_said:
+            print_notice(outage.message)
+            has_said = True
+        await asyncio.sleep(RETRY_INTERVAL_SECONDS)
+
+
+def read_nvml() -> Reading:
     """Return one reading of every GPU that this process can open."""
     from gpustat_svc.agent.driver.supervisor import NvmlSource
 
-    return ask_once(NvmlSource(SourceCallbacks()), NvmlSource.read)
+    clock, latest = Clock(), Reading(Snapshot())
+    source = NvmlSource(SourceCallbacks(), clock)
+
+    async def read_outage() -> Finding:
+        nonlocal latest
+        latest = await source.read(Plan(clock.monotonic())) or latest
+        return latest.header.error
+
+    ask_once(source, lambda _source: wait_for_driver(read_outage))
+    return latest

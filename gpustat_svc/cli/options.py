@@ -12,6 +12,7 @@ from gpustat_svc._base.address import parse_address
 from gpustat_svc._base.quantities import parse_size
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.cdi import RUNTIMES
+from gpustat_svc.agent.driver.table import CAN_BE_DISABLED
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.query import MAX_SELECTORS
 from gpustat_svc.agent.snapshots.visibility import Rule
@@ -125,6 +126,13 @@ node_options = _combine(
         type=click.Choice(get_args(Rule)),
         default=NodeSettings.visibility_rule,
         help="Skip bad entries of CUDA_VISIBLE_DEVICES, or stop at the first as CUDA does.",
+    ),
+    setting(
+        "--disable-sampler",
+        type=click.Choice(CAN_BE_DISABLED, case_sensitive=False),
+        multiple=True,
+        metavar="NAME",
+        help=f"Never run this sampler. Repeatable. One of: {', '.join(CAN_BE_DISABLED)}.",
     ),
     setting(
         "--host-root",

@@ -92,8 +92,10 @@ def serve(
     from gpustat_svc.net.security import ListenerSecurity
     from gpustat_svc.net.sockets import allow_many_connections
 
-    if node_settings["simulate"] and node_settings["pause_file"]:
-        raise click.UsageError("--pause-file has no effect with --simulate, which uses no driver.")
+    for name in ("pause_file", "disable_sampler"):
+        if node_settings["simulate"] and node_settings[name]:
+            flag = f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{flag} has no effect with --simulate, which uses no driver.")
     if http_plain and not http:
         raise click.UsageError("--http-plain has no effect without --http.")
     if no_state and node_settings["state_dir"]:
@@ -105,6 +107,9 @@ def serve(
     click.get_current_context().with_resource(logs.to_stderr(log_format))
     allow_many_connections()
     gc.freeze()  # Imported modules are never freed, so the garbage collector can skip them.
+    # Each message to a stream makes a few objects that live until the next. With the default of
+    # 700, the collector would scan them again and again.
+    gc.set_threshold(20_000)
     security = ListenerSecurity(tls_cert, tls_key, tls_client_ca, insecure, http_plain)
     node = Node(NodeSettings(**node_settings), os.environ)
     uvloop.run(server.serve(node, ListenAddresses(listen, listen_read_only, http), security))

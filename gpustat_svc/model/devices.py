@@ -8,6 +8,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_DEGRADED,
     HEALTH_STATE_HEALTHY,
     HEALTH_STATE_UNKNOWN,
+    MISSING_REASON_DISABLED,
     MISSING_REASON_UNSUPPORTED,
     Condition,
     Gpu,
@@ -55,7 +56,8 @@ def is_mig_parent(device: Gpu | MigDevice) -> bool:
 
 def mig_query_failed(gpu: Gpu) -> bool:
     """Return whether the GPU may have MIG devices that this reading does not list."""
-    failed = (m.field for m in gpu.missing if m.reason != MISSING_REASON_UNSUPPORTED)
+    excused = (MISSING_REASON_UNSUPPORTED, MISSING_REASON_DISABLED)
+    failed = (entry.field for entry in gpu.missing if entry.reason not in excused)
     return any(field in ("mig_enabled", "mig_devices") for field in failed)
 
 

@@ -7,7 +7,6 @@ import functools
 import logging
 import os
 import ssl
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -126,6 +125,8 @@ def _file_in_memory() -> IO[bytes]:
     # https://github.com/astral-sh/uv/issues/15081
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("tls"), "wb", buffering=0)
+    import tempfile
+
     try:
         return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
     except OSError as error:

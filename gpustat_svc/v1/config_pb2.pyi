@@ -128,7 +128,8 @@ class HealthMonitoring(google.protobuf.message.Message):
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]:
         """One for each condition of each GPU, with the condition's code. Then any
-        problems with hearing XIDs, or with the state database.
+        problems with hearing XIDs or with the state database, and the samplers that
+        are slowed or left out.
         """
 
     def __init__(

@@ -121,6 +121,8 @@ class _MissingReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     MISSING_REASON_FAILED: _MissingReason.ValueType  # 3
     """The call failed, or returned an impossible value."""
     MISSING_REASON_TIMED_OUT: _MissingReason.ValueType  # 4
+    MISSING_REASON_DISABLED: _MissingReason.ValueType  # 5
+    """The server was started with --disable-sampler."""
 
 class MissingReason(_MissingReason, metaclass=_MissingReasonEnumTypeWrapper): ...
 
@@ -131,6 +133,8 @@ MISSING_REASON_DENIED: MissingReason.ValueType  # 2
 MISSING_REASON_FAILED: MissingReason.ValueType  # 3
 """The call failed, or returned an impossible value."""
 MISSING_REASON_TIMED_OUT: MissingReason.ValueType  # 4
+MISSING_REASON_DISABLED: MissingReason.ValueType  # 5
+"""The server was started with --disable-sampler."""
 global___MissingReason = MissingReason
 
 @typing.final

@@ -15,6 +15,7 @@ from gpustat_client._lease import LeaseSession
 from gpustat_svc.agent.leases.lease_request import parse_lease_request
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.tenants.attribution.owners import Attribution
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
 from gpustat_svc.cluster.extender.admission import check_admission
@@ -119,7 +120,7 @@ class NodeModel:
     def restart_server(self):
         for job in self.jobs:
             job.disconnect()
-        self.leases = Leases(GRACE, lambda: None, GivenClock(lambda: self.now))
+        self.leases = Leases(GRACE, lambda *_: None, GivenClock(lambda: self.now))
         self.leases.grace.start()
 
     def stall_server(self):
@@ -171,6 +172,6 @@ class NodeModel:
             for pid, (_uuid, _gib, traceable) in self.processes.items()
         }
         ledger = Ledger(list(snapshot.gpus), attributions, Placements())
-        self.leases.apply(ledger, snapshot, self.now)
+        self.leases.apply(ledger, snapshot, Freshness(self.now, {}))
         ledger.write_sharing()
         return snapshot

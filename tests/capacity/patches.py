@@ -2,7 +2,7 @@
 
 import time
 
-from gpustat_svc.agent.driver import single_flight
+from gpustat_svc.agent.driver import poller
 from gpustat_svc.agent.leases import grace
 from gpustat_svc.agent.tenants.attribution import lookup_cache
 
@@ -19,7 +19,7 @@ def wait_for_slow_lookups():
 
 
 def take_only_one_reading():
-    single_flight.MIN_SPACING_SECONDS = 3600
+    poller.MIN_SPACING_SECONDS = 3600
 
 
 def wait_out_a_stall():

@@ -11,6 +11,7 @@ import pytest
 from gpustat_svc.agent.leases.lease_request import parse_lease_request
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.tenants.attribution.owners import Attribution
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
@@ -58,7 +59,7 @@ class History:
         self.now += GRACE
 
     def boot(self):
-        self.leases = Leases(GRACE, lambda: None, GivenClock(lambda: self.now))
+        self.leases = Leases(GRACE, lambda *_: None, GivenClock(lambda: self.now))
         self.leases.grace.start()
         self.grace_ends = self.now + GRACE
 
@@ -133,7 +134,7 @@ class History:
             for pid, size in self.use[uuid].items():
                 gpu.processes.add(pid=pid, used_bytes=size)
         ledger = Ledger(list(snapshot.gpus), ATTRIBUTIONS, Placements())
-        self.leases.apply(ledger, snapshot, started_at or self.now)
+        self.leases.apply(ledger, snapshot, Freshness(started_at or self.now, {}))
         ledger.write_sharing()
         return snapshot.gpus
 

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -152,6 +151,7 @@ def test_a_waiter_survives_a_failed_memory_read_and_holds_no_idle_gpu_back(machi
 
 
 def test_memory_allocated_during_a_reading_does_not_hide_an_unlisted_process(machine, start):
+    machine.count_calls()
     server, holders = start(1, "--interval", "1h", GPUSTAT_HOST_ROOT="/")
     gpu = machine.gpus[0]
     holders.granted(12 * GIB, process=identity.process_ref(os.getpid()))
@@ -166,14 +166,15 @@ def test_memory_allocated_during_a_reading_does_not_hide_an_unlisted_process(mac
         gpu.memory = memory(32 * GIB, 0, (16 + gib) * GIB)
         machine.save()
 
-    machine.break_calls("sleep 150", gpu, "ComputeMode")  # Between the memory and the list.
+    take(0)
+    machine.take_calls()
     with ThreadPoolExecutor() as pool:
-        for _ in range(3):
-            take(0)
+        with machine.broken("hang", gpu, "MigMode"):  # This comes between the memory and the list.
             reading = pool.submit(server.fresh)
-            time.sleep(0.1)
+            eventually(lambda: machine.take_calls()["MigMode"])
             take(12)
-            assert reading.result().gpus[0].sharing.available_bytes <= 4 * GIB
+        read = reading.result().gpus[0]
+    assert (read.memory.used_bytes, read.sharing.available_bytes) == (28 * GIB, 4 * GIB)
 
 
 def test_a_pod_can_lease_the_whole_gpu_that_the_kubelet_gave_it(machine, start, kubelet):

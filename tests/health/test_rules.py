@@ -7,7 +7,7 @@ from gpustat_svc.agent.driver.source import DriverEvent, LogLine
 from gpustat_svc.agent.health import rules, xids
 from gpustat_svc.agent.health.fabric import fabric_condition
 from gpustat_svc.agent.health.history import GpuHistory
-from gpustat_svc.agent.health.stored_faults import StoredFaults
+from gpustat_svc.agent.health.stored_faults import ResetSigns, StoredFaults
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from tests.health.snapshots import DEGRADED, HEALTHY, UNHEALTHY
@@ -31,7 +31,9 @@ def add_xid(history, code, seconds, from_log=False):
 def state_at(history, seconds, joules=None, earlier=None):
     gpu = pb.Gpu(power={"energy_joules": joules})
     earlier = history.faults.by_code if earlier is None else earlier
-    history.faults.add_reading(gpu, seconds * 10**9, earlier, node_has_mig=False)
+    history.faults.add_reading(
+        gpu, seconds * 10**9, ResetSigns(joules, False), earlier, node_has_mig=False
+    )
     history.add_reading(gpu, seconds * 10**9)
     history.advance_to(seconds)
     return history.health(None).state

@@ -107,7 +107,7 @@ def test_a_different_error_from_the_same_call_is_not_taken_for_a_reset(machine, 
 @pytest.mark.parametrize("fault", ["hang", Error.GPU_IS_LOST], ids=["hung", "lost"])
 def test_an_xid_is_received_during_a_long_outage(machine, serve, fault):
     del machine.gpus[1:]
-    server = serve(patch=patches.replace_hung_workers_at_once)
+    server = serve(patch=patches.try_new_workers_quickly)
     stream = server.client.watch()
     next(stream)
     seen = set()

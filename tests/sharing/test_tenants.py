@@ -176,7 +176,7 @@ async def test_a_known_process_is_read_again_when_its_stat_changes_or_after_a_wh
 
     assert await name_at(0) == "first"
     (root / f"proc/{pid}/comm").write_text("second")
-    assert [await name_at(5), await name_at(30)] == ["first", "second"]
+    assert [await name_at(5), await name_at(60)] == ["first", "second"]
     (root / f"proc/{pid}/comm").write_text("third")
     (root / f"proc/{pid}/stat").write_text(f"{pid} (third) S 0{' 0' * 19}")
-    assert [await name_at(34), await name_at(35)] == ["second", "third"]
+    assert [await name_at(64), await name_at(65)] == ["second", "third"]

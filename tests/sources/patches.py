@@ -2,8 +2,7 @@
 
 import subprocess
 
-from gpustat_svc.agent import pipeline
-from gpustat_svc.agent.driver import schedule, supervisor
+from gpustat_svc.agent.driver import reader, supervisor
 
 
 def make_workers_unkillable():
@@ -11,18 +10,10 @@ def make_workers_unkillable():
     subprocess.Popen.kill = lambda self: None
 
 
-def retry_lost_gpus_quickly():
-    supervisor.LOST_GPU_RETRY_INTERVAL_SECONDS = 0.2
+def try_new_workers_quickly():
+    supervisor.RETRY_SECONDS = dict.fromkeys(supervisor.RETRY_SECONDS, 0.2)
 
 
-def replace_hung_workers_at_once():
-    supervisor.HUNG_WORKER_TIMEOUT_SECONDS = 0
-
-
-def sample_settings_often():
-    schedule.SETTINGS_PERIOD_SECONDS = 0.3
-
-
-def poll_only_memory_for_waiters():
-    """Leave out the slower polls of a queue, so that the calls of the fast one can be told."""
-    pipeline._PERIODS_WITH_QUEUE = {schedule.FOR_WAITERS: pipeline.PERIOD_WITH_QUEUE_SECONDS}
+def give_up_on_the_start_quickly():
+    try_new_workers_quickly()
+    reader.START_TIMEOUT_SECONDS = 0

@@ -55,7 +55,7 @@ def assert_recovery(server, stream):
 @pytest.mark.parametrize(
     ("fault", "function", "code"),
     [
-        ("crash", "PowerUsage", "WORKER_DIED"),
+        ("crash", "Count", "WORKER_DIED"),
         ("hang", "*", "NVML_UNRESPONSIVE"),
         ("wedge", "*", "NVML_UNRESPONSIVE"),
         ("wedge", "UtilizationRates", "NVML_UNRESPONSIVE"),
@@ -64,7 +64,7 @@ def assert_recovery(server, stream):
     ],
 )
 def test_a_driver_that_fails_while_serving(machine, serve, fault, function, code):
-    server = serve()
+    server = serve(patch=patches.try_new_workers_quickly)
     stream = server.client.watch(interval=3600, on_disconnect=never_disconnects)
     first(stream, readable)
     with machine.broken(fault, function=function):
@@ -85,7 +85,7 @@ def test_a_driver_that_fails_while_serving(machine, serve, fault, function, code
 )
 def test_a_driver_that_fails_from_the_start(machine, serve, fault, code, words):
     with machine.broken(fault, function="Init"):
-        server = serve()
+        server = serve(patch=patches.give_up_on_the_start_quickly)
         stream = server.client.watch(devices=[0, 1, 2, 3], on_disconnect=never_disconnects)
         snapshot = assert_outage(server, stream, code)
         assert words in snapshot.error.message

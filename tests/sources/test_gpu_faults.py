@@ -7,6 +7,9 @@ from tests.double.machine import GIB, Error, Mig, numbered_gpu, uuid_of
 from tests.harness import codes, eventually, first, is_alive, missing
 from tests.sources import patches
 
+# One thread takes over from the one that hangs, and one reports while that is slow.
+SPARE_THREADS = 2
+
 
 def answered(snapshot):
     return [gpu.index for gpu in snapshot.gpus if gpu.HasField("memory")]
@@ -34,7 +37,7 @@ def test_a_hung_gpu_does_not_delay_the_others_and_recovers(machine, serve):
         during = first(stream, lambda s: s.gpus[0].thermal.gpu_celsius == 77)
         assert 1 not in answered(during)
         assert not during.HasField("error")
-        assert worker.num_threads() == threads
+        assert worker.num_threads() <= threads + SPARE_THREADS
 
     first(stream, all_healthy)
     assert server.workers == [worker]
@@ -42,7 +45,7 @@ def test_a_hung_gpu_does_not_delay_the_others_and_recovers(machine, serve):
 
 
 def test_a_gpu_that_only_a_new_process_can_read_comes_back(machine, serve):
-    server = serve(patch=patches.retry_lost_gpus_quickly)
+    server = serve(patch=patches.try_new_workers_quickly)
     stream = server.client.watch(interval=0.1)
     first(stream, all_healthy)
     (worker,) = server.workers
@@ -68,7 +71,7 @@ def test_the_answer_of_a_stalled_call_is_never_served_as_new(machine, serve):
             machine.gpus[2].memory = (80 * GIB, 0, round_number * GIB, (80 - round_number) * GIB)
         back = eventually(lambda: 2 in answered(snapshot := server.fresh()) and snapshot)
         assert back.gpus[2].memory.used_bytes == round_number * GIB
-    assert worker.num_threads() == threads
+    assert worker.num_threads() <= threads + SPARE_THREADS
 
 
 @pytest.mark.parametrize("slowness", ["sleep 20", "queue 20"])

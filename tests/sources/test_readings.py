@@ -10,7 +10,7 @@ import pytest
 
 from gpustat_client import GpuStatsError
 from gpustat_svc._base.proc import HOST_PID_NAMESPACE
-from gpustat_svc.agent.driver.worker.samplers import counters
+from gpustat_svc.agent.driver.table import SAMPLERS
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Fabric
 from tests.double.machine import FIRST_PID, GIB, MIB, Error, Mig, Process, memory, uuid_of
@@ -186,7 +186,9 @@ def test_older_drivers_are_read_through_their_older_calls(machine, serve):
     gpu = serve().fresh().gpus[0]
     assert gpu.thermal.gpu_celsius == 50
     assert gpu.clocks.throttle_reasons == ["sw_power_cap", "0x8000"]
-    assert missing(gpu) == NO_FAN | NO_GPM | dict.fromkeys(counters.FIELDS, "UNSUPPORTED") | {
+    assert missing(gpu) == NO_FAN | NO_GPM | dict.fromkeys(
+        SAMPLERS["counters"].fields, "UNSUPPORTED"
+    ) | {
         "errors.remapped_rows": "UNSUPPORTED",
         "errors.recovery_action": "UNSUPPORTED",
         "nvlink": "UNSUPPORTED",

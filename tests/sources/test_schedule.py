@@ -1,14 +1,12 @@
 """Which NVML calls each kind of reading makes."""
 
 import json
-from itertools import islice
 
 import pytest
 
 from tests.capacity.holders import Holders, grant_of
 from tests.double.machine import GIB, Error, Mig, memory, uuid_of
-from tests.harness import HTTP, codes, eventually, fetch, first, missing, refused, run
-from tests.sources import patches
+from tests.harness import HTTP, codes, eventually, fetch, first, refused, run
 
 LISTS = {"ComputeProcesses", "GraphicsProcesses", "MPSComputeProcesses", "ProcessUtilization"}
 SETTINGS = {"TotalEccErrors", "RemappedRows", "GpuFabricInfo", "ComputeMode", "FanSpeed", "MigMode"}
@@ -29,20 +27,6 @@ def start(machine, serve):
         return server
 
     return start
-
-
-def test_a_poll_leaves_out_the_settings_until_they_are_due(machine, start):
-    server = start("--interval", "100ms")
-    list(islice(server.client.watch(), 4))
-    calls = machine.take_calls()
-    assert calls.keys() >= {"PowerUsage", "ComputeProcesses"}
-    assert calls.keys().isdisjoint(SETTINGS)
-    server.stop()
-
-    server = start("--interval", "100ms", patch=patches.sample_settings_often)
-    machine.gpus[0].ecc_corrected = 5
-    machine.save()
-    first(server.client.watch(), lambda snapshot: snapshot.gpus[0].errors.ecc_corrected_count == 5)
 
 
 def test_a_fast_stream_causes_only_the_calls_for_its_fields(machine, start):
@@ -71,20 +55,11 @@ def test_max_age_holds_for_every_field_that_is_asked_for(machine, start):
     assert not machine.take_calls()
 
 
-def test_a_waiter_polls_memory_and_lists_processes_only_when_that_changes(machine, start):
+def test_a_waiter_gets_the_gpu_whose_job_has_ended_however_long_the_interval(machine, start):
     del machine.gpus[1:]
-    server = start("--interval", "1h", patch=patches.poll_only_memory_for_waiters)
+    server = start("--interval", "1h")
     with Holders(server.address) as holders:
         waiter = holders.waiting()
-        machine.take_calls()
-        sequence = server.client.snapshot().sequence
-        eventually(lambda: server.client.snapshot().sequence > sequence + 3)
-        assert machine.take_calls().keys() == {
-            "Count",
-            "Handle",
-            "MemoryInfo_v2",
-            "UtilizationRates",
-        }
         machine.gpus[0].processes, machine.gpus[0].memory = [], memory()
         machine.save()
         assert grant_of(waiter).uuids == [machine.gpus[0].uuid]
@@ -106,20 +81,6 @@ def test_a_lost_gpu_is_noticed_by_a_narrow_reading_and_one_failing_call_is_not_a
     machine.repair()
     server.fresh(fields="utilization.gpu_percent")
     assert server.client.snapshot().gpus[0].errors.ecc_corrected_count == 3
-
-
-def test_a_setting_that_failed_is_tried_again_before_it_is_due(machine, start):
-    machine.gpus[0].ecc_corrected = Error.UNKNOWN
-    server = start("--interval", "1h")
-    assert missing(server.fresh().gpus[0])["errors.ecc_corrected_count"] == "FAILED"
-    machine.gpus[0].ecc_corrected = 2
-    machine.save()
-    eventually(
-        lambda: (
-            server.fresh(fields="power")
-            and server.client.snapshot().gpus[0].errors.ecc_corrected_count
-        )
-    )
 
 
 def test_an_xid_has_the_counters_read_at_once(machine, start):

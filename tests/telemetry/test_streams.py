@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import MAX_CACHE_ENTRIES, Publication
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
@@ -17,7 +18,8 @@ def readings(count, period=1.0, change=lambda tick, gpus: None):
         gpus = [Gpu(index=index, health={"state": HEALTH_STATE_HEALTHY}) for index in range(2)]
         change(tick, gpus)
         jitter = 0.2 * period * (-1) ** tick
-        previous = Publication(Snapshot(sequence=tick), gpus, tick * period + jitter, previous)
+        freshness = Freshness(tick * period + jitter, {}, is_poll=True)
+        previous = Publication(Snapshot(sequence=tick), gpus, freshness, previous)
         yield previous
 
 

@@ -1,1 +1,1 @@
-"""The sources of readings: NVML in a child process, or the simulated node."""
+"""The way from NVML to a reading. docs/architecture.md describes its parts."""

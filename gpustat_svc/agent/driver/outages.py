@@ -1,15 +1,21 @@
 """The findings that say why the driver cannot be read, and what to do about it."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc.agent.conditions import STALL_ADVICE
-from gpustat_svc.model.findings import error
+from gpustat_svc.model.findings import error, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
 _LIBRARY = "libnvidia-ml.so.1"
 _WORKER = "NVML worker"
 _READ_KERNEL_LOG = "Look for NVRM and Xid lines in the kernel log (dmesg)."
+PERSISTENCE_ADVICE = (
+    "Turn on persistence mode by running nvidia-persistenced. Without it, the driver starts each "
+    "GPU anew whenever no program has it open."
+)
 
 DRIVER_NOT_LOADED = error(
     Code.DRIVER_NOT_LOADED,
@@ -39,8 +45,15 @@ NO_GPU_READABLE = error(
     Code.NO_GPU_READABLE, _LIBRARY, "The driver lists GPUs, but none can be read.", _READ_KERNEL_LOG
 )
 
+STARTING = error(
+    Code.NVML_STARTING,
+    "nvmlInit",
+    "Waiting for NVML to start, which can take several seconds for each GPU.",
+    PERSISTENCE_ADVICE,
+)
 
-def library_not_found(loader_error: str) -> Finding:
+
+def _library_not_found(loader_error: str) -> Finding:
     message = f"The NVIDIA driver's library cannot be loaded: {loader_error}."
     fix = (
         "On a host, install the NVIDIA driver. In a container, request a GPU (--gpus all, or "
@@ -50,20 +63,41 @@ def library_not_found(loader_error: str) -> Finding:
     return error(Code.NVML_NOT_FOUND, _LIBRARY, message, fix)
 
 
-def call_failed(call: str, cause: str) -> Finding:
+def in_driver_sample(values: Mapping[str, Any]) -> Finding | None:
+    """Return the outage that the sampler which starts NVML and counts the GPUs found, if any."""
+    if "outage" not in values:
+        return NO_GPUS if values.get("gpu_count") == 0 else None
+    code, call, cause = values["outage"]
+    if code == Code.NVML_NOT_FOUND:
+        return _library_not_found(cause)
+    for outage in (DRIVER_NOT_LOADED, DRIVER_MISMATCH, DRIVER_DENIED):
+        if code == outage.code:
+            return outage
     # See https://github.com/NVIDIA/nvidia-docker/issues/1730
     fix = "If a running container lost its devices after `systemctl daemon-reload`, recreate it."
     return error(Code.NVML_FAILED, call, f"{call} failed: {cause}.", f"{_READ_KERNEL_LOG} {fix}")
 
 
 def unresponsive(call: str) -> Finding:
-    message = f"The driver hangs: {call} did not return."
+    message = f"The driver has stalled: {call} did not return."
     return error(Code.NVML_UNRESPONSIVE, call, message, STALL_ADVICE)
 
 
 def worker_died(how: str) -> Finding:
     fix = "It restarts automatically. If this goes on, see its last output in the server's log."
     return error(Code.WORKER_DIED, _WORKER, f"The process that reads NVML {how}.", fix)
+
+
+def sampler_crashed(sampler: str, how: str) -> Finding:
+    message = f"The process that reads NVML {how} in the {sampler} sampler."
+    fix = "It restarts at once. If that happens twice on one GPU, the sampler is left out there."
+    return error(Code.WORKER_DIED, sampler, message, fix)
+
+
+def ends_by_itself(outage: Finding) -> bool:
+    """Return whether a command that examines the node should wait for an outage to end."""
+    is_samplers_crash = outage.code == Code.WORKER_DIED and outage.subject != _WORKER
+    return is_samplers_crash or outage.code == Code.NVML_STARTING
 
 
 def workers_stuck(count: int) -> Finding:
@@ -76,3 +110,9 @@ def paused(path: Path, stuck_count: int) -> Finding:
     held = f" {stuck_count} stuck worker(s) may still hold the driver." if stuck_count else ""
     message = f"Reading is paused while {path} exists.{held}"
     return error(Code.PAUSED, str(path), message, "Remove the file to resume.")
+
+
+def slow_start(seconds: float) -> Finding:
+    """Return the warning that follows the outage NVML_STARTING."""
+    message = f"NVML took {seconds:.0f} s to start."
+    return warning(Code.SLOW_START, "nvmlInit", message, PERSISTENCE_ADVICE)

@@ -1,111 +1,112 @@
-"""Asks for readings at a steady rate, and in each for the fields that are due."""
+"""Runs one reading at a time: the polls, and between them the readings that callers ask for."""
 
 import asyncio
 import math
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-import anyio
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver.schedule import Need, Scheduler
+from gpustat_svc.agent.driver.source import Plan
+from gpustat_svc.agent.driver.table import Samplers
 
-from gpustat_svc.agent.driver import schedule
-from gpustat_svc.agent.driver.schedule import Fields
+# Readings start at least this far apart, however many callers ask for new ones.
+MIN_SPACING_SECONDS = 0.05
 
 
 class Poller:
-    """Calls `request_reading` once every `period` seconds, the shortest that anybody needs."""
+    """A single flight: all who ask before a reading starts share it.
 
-    def __init__(self, request_reading: Callable[[Fields], None], interval: float) -> None:
-        self.period = interval
-        self._request_reading = request_reading
-        self._always = {
-            schedule.POLLED: interval,
-            schedule.SETTINGS: max(interval, schedule.SETTINGS_PERIOD_SECONDS),
-        }
-        self._urgent: Mapping[Fields, float] = {}
-        self._stream_needs: Counter[tuple[Fields, float]] = Counter()
-        self._periods: dict[str, float] | None = None  # By field. None if they are out of date.
-        self._asked_at = dict.fromkeys(schedule.ALL, -math.inf)
-        # When the last tick was due. Counting from this, and not from when it ran, prevents drift.
-        self._last_due = 0.0
-        self._interval = interval
-        self._extra_fields: set[str] = set()
-        self._extra_asked_at = -math.inf
-        self._timer: asyncio.TimerHandle | None = None
+    Readings run in the task of `run`, so a caller that is cancelled does not cancel one. A poll
+    gives way to callers, but they take turns with it, so neither can starve the other.
+    """
 
-    async def run(self) -> None:
-        self._tick(time.monotonic())
-        try:
-            await anyio.sleep_forever()
-        finally:
-            self._cancel_timer()
+    def __init__(self, interval: float, clock: Clock) -> None:
+        self.scheduler = Scheduler(interval)
+        self._clock = clock
+        self._started_at = -math.inf  # The start of the last reading.
+        # The samplers that the next reading must run, by a GPU's UUID, or by None for all GPUs.
+        self._requested: defaultdict[str | None, set[str]] = defaultdict(set)
+        self._requested_reading = asyncio.Event()  # Set when that reading has ended.
+        self._any_reading = asyncio.Event()
+        self._urgent: set[Need] = set()
+        self._changed = asyncio.Event()
+
+    def request(self, samplers: Iterable[str] = (), uuids: Iterable[str | None] = (None,)) -> None:
+        """Have these samplers run after now, on these GPUs or on all, without waiting for it."""
+        for uuid in uuids:
+            self._requested[uuid].update(samplers)
+        self._changed.set()
+
+    async def read(self, samplers: Samplers) -> None:
+        """Wait for the end of a reading that starts after now, and runs these samplers."""
+        self.request(samplers)
+        await self._requested_reading.wait()
+
+    async def wait_for_poll(self, samplers: Samplers) -> None:
+        """Wait for whichever reading ends next, and ask for nothing but a wider poll."""
+        self.scheduler.add_to_next_poll(samplers)
+        await self._any_reading.wait()
 
     @contextmanager
-    def at_least_every(self, period: float, fields: Fields) -> Iterator[None]:
-        """Poll these fields at least this often for as long as the block runs.
-
-        The settings among them keep their own period.
-        """
-        self._stream_needs[need := (fields, period)] += 1
-        if self._stream_needs[need] == 1:
-            self._periods = None
-            self._set_period(min(period, self.period))
+    def at_least_every(self, period: float, samplers: Samplers) -> Iterator[None]:
+        """Poll these samplers this often, as far as the table allows, while the block runs."""
+        self._add_need((samplers, period), 1)
         try:
             yield
         finally:
-            self._stream_needs[need] -= 1
-            if not self._stream_needs[need]:
-                del self._stream_needs[need]
-                self._periods = None  # The next tick finds out whether it may slow down.
+            self._add_need((samplers, period), -1)
 
-    def add_to_next_poll(self, fields: Fields) -> None:
-        """Have a reading that is due anyway sample these fields too, at most once an interval."""
-        self._extra_fields |= fields
+    def set_urgent_needs(self, needs: set[Need]) -> None:
+        """Poll for these needs too, until the next call of this method."""
+        for need in needs ^ self._urgent:
+            self._add_need(need, 1 if need in needs else -1)
+        self._urgent = needs
 
-    def set_urgent_periods(self, periods: Mapping[Fields, float]) -> None:
-        """Poll these fields at least this often until the next call of this method."""
-        if periods != self._urgent:
-            self._urgent = periods
-            self._update_periods()
+    async def run(
+        self,
+        take_reading: Callable[[Plan, bool], Awaitable[bool]],
+        sampler_costs: Callable[[], Mapping[str, float]],
+    ) -> None:
+        """Call `take_reading` until cancelled, with each plan and whether that is a poll's.
 
-    def _update_periods(self) -> dict[str, float]:
-        periods, shortest = dict.fromkeys(schedule.ALL, math.inf), math.inf
-        streams = ((fields & schedule.POLLED, period) for fields, period in self._stream_needs)
-        for fields, period in (*self._always.items(), *self._urgent.items(), *streams):
-            shortest = min(shortest, period)
-            for field in fields:
-                periods[field] = min(periods[field], period)
-        self._periods = periods
-        self._set_period(shortest)
-        return periods
+        It returns False if the reading gave way, and a poll then goes on at its next turn.
+        """
+        poll, was_poll = None, False
+        while True:
+            now = self._started_at = await self._wait_for_work(has_poll=poll is not None)
+            is_poll_due = poll is not None or now >= self.scheduler.next_poll_at
+            was_poll = is_poll_due and not (was_poll and self._requested)
+            if was_poll:
+                poll = poll or self.scheduler.plan_poll(now, sampler_costs())
+                poll = poll._replace(started_at=now, should_yield=lambda: bool(self._requested))
+                if await take_reading(poll, True):
+                    poll = None
+            else:
+                on_single_gpus, self._requested = self._requested, defaultdict(set)
+                ended, self._requested_reading = self._requested_reading, asyncio.Event()
+                required = dict.fromkeys(on_single_gpus.pop(None, ()), now)
+                await take_reading(Plan(now, required, on_single_gpus), False)  # type: ignore[arg-type]
+                ended.set()
+            self._any_reading.set()
+            self._any_reading.clear()
 
-    def _set_period(self, period: float) -> None:
-        if period != self.period:
-            self.period = period
-            if self._timer:
-                self._cancel_timer()
-                self._schedule()
+    async def _wait_for_work(self, *, has_poll: bool) -> float:
+        """Return the time, once a reading is due and may start."""
+        while True:
+            due_at = -math.inf if has_poll or self._requested else self.scheduler.next_poll_at
+            now = self._clock.monotonic()
+            if (delay := max(due_at, self._started_at + MIN_SPACING_SECONDS) - now) <= 0:
+                return now
+            self._changed.clear()
+            # The event loop's timers count whole milliseconds, and so can end a little early.
+            timer = asyncio.get_running_loop().call_later(delay + 0.001, self._changed.set)
+            await self._changed.wait()
+            timer.cancel()
 
-    def _tick(self, due: float) -> None:
-        self._timer, period_before = None, self.period
-        periods = self._periods or self._update_periods()
-        if self.period <= period_before:  # Otherwise, whoever needed this tick has left.
-            self._last_due, horizon = due, due + self.period / 2
-            fields = frozenset(f for f, at in self._asked_at.items() if at + periods[f] < horizon)
-            if self._extra_fields and self._extra_asked_at + self._interval < horizon:
-                fields |= self._extra_fields
-                self._extra_fields, self._extra_asked_at = set(), due
-            self._asked_at.update(dict.fromkeys(fields, due))
-            self._request_reading(fields)
-        self._schedule()
-
-    def _schedule(self) -> None:
-        now = time.monotonic()
-        due = max(now, self._last_due + self.period)  # Missed ticks are skipped.
-        self._timer = asyncio.get_running_loop().call_later(due - now, self._tick, due)
-
-    def _cancel_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _add_need(self, need: Need, count: int) -> None:
+        period = self.scheduler.poll_period
+        self.scheduler.add_need(need, count)
+        if self.scheduler.poll_period < period:
+            self._changed.set()

@@ -3,7 +3,6 @@
 import functools
 import math
 import random
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,11 +10,12 @@ from typing import NamedTuple
 import anyio
 
 from gpustat_svc.agent import conditions
-from gpustat_svc.agent.driver import outages
-from gpustat_svc.agent.driver.schedule import Fields
-from gpustat_svc.agent.driver.source import DriverEvent, SamplerTotals, SourceCallbacks
-from gpustat_svc.model.devices import unreadable_gpu
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver import outages, table
+from gpustat_svc.agent.driver.source import DriverEvent, Plan, Reading, SourceCallbacks
+from gpustat_svc.model.devices import unreadable_gpu, was_read
 from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.v1.finding_pb2 import Finding
 
 MIB = 1 << 20
 TOTAL_MIB, RESERVED_MIB = 81_559, 564
@@ -76,44 +76,52 @@ _MIG_DEVICES = (
 class SimulatedSource:
     """A `Source` whose GPUs run jobs with changing loads, and fail when they are told to."""
 
-    def __init__(self, callbacks: SourceCallbacks, layout: SimulatedLayout = DEMO) -> None:
+    def __init__(self, callbacks: SourceCallbacks, layout: SimulatedLayout, clock: Clock) -> None:
+        self._clock = clock
         self._callbacks = callbacks
         self._layout = layout
         self._lost: set[int] = set()
-        self._start_time = int(time.time())
-        self.sampler_totals: dict[str, SamplerTotals] = {}
+        self._start_time = clock.time_ns() // 10**9
+        self.sampler_totals: dict[str, list[float]] = {}
         self._noise = random.Random(0)
-        self._read_at = time.monotonic()
+        self._read_at = clock.monotonic()
         # The counters start above where an earlier server left them, or a restart would count as
         # a reset of the GPUs.
         self._joules = [LIMIT_WATTS * self._read_at + 1.0e7 * n for n in range(layout.gpu_count)]
 
+    def sampler_costs(self) -> Mapping[str, float]:
+        return {}
+
+    def findings(self, _visible: Sequence[pb.Gpu]) -> list[Finding]:
+        return []
+
     async def run(self) -> None:
         await anyio.sleep_forever()
 
-    async def read(self, _fields: Fields) -> pb.Snapshot:
-        now = time.monotonic()
-        reading = pb.Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
+    async def read(self, _plan: Plan) -> Reading:
+        now, gpus = self._clock.monotonic(), []
+        header = pb.Snapshot(simulated=True, driver_version="580.95.05", cuda_version="13.0")
         for index in range(self._layout.gpu_count):
             if index in self._lost:
                 identity = index, self._layout.uuid(index)
                 lost = unreadable_gpu(*identity, pb.MISSING_REASON_FAILED, conditions.GPU_LOST)
-                reading.gpus.append(lost)
+                gpus.append(lost)
                 continue
-            gpu = reading.gpus.add(index=index)
+            gpus.append(gpu := pb.Gpu(index=index))
             _fill_constants(gpu, self._layout)
             load = self._run_mig_jobs(gpu, now) if gpu.mig_enabled else self._run_jobs(gpu, now)
             used_bytes = sum(process.used_bytes for process in gpu.processes)
             _fill_memory(gpu.memory, TOTAL_MIB, RESERVED_MIB, used_bytes)
             self._fill_sensors(gpu, load, now - self._read_at)
         if len(self._lost) == self._layout.gpu_count:
-            reading.error.CopyFrom(outages.NO_GPU_READABLE)
+            header.error.CopyFrom(outages.NO_GPU_READABLE)
         self._read_at = now
-        return reading
+        times = dict.fromkeys(table.ALL, now)
+        return Reading(header, gpus, {gpu.uuid: times for gpu in gpus if was_read(gpu)})
 
     def raise_xid(self, index: int, xid: int) -> None:
-        event = DriverEvent(self._layout.uuid(index), xid, time.time_ns(), time.monotonic())
-        self._callbacks.on_event(event)
+        times = self._clock.time_ns(), self._clock.monotonic()
+        self._callbacks.on_event(DriverEvent(self._layout.uuid(index), xid, *times))
 
     def lose_gpu(self, index: int) -> None:
         self._lost.add(index)

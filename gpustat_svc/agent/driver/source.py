@@ -1,14 +1,38 @@
-"""The interface of a source of readings.
+"""The interface of a source of readings."""
 
-A reading is a `Snapshot` as the driver sees the node: every GPU, under the driver's current index,
-with only the health conditions that the driver reports. node/pipeline.py prepares it for callers.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, Protocol
 
-from gpustat_svc.agent.driver.schedule import Fields
-from gpustat_svc.v1.snapshot_pb2 import Snapshot
+from gpustat_svc.v1.finding_pb2 import Finding
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+
+SampleTimes = Mapping[str, float]  # When each sampler last ran on a GPU, by the sampler's name.
+
+
+class Plan(NamedTuple):
+    """What one reading is to sample. It also samples whatever a GPU still lacks."""
+
+    started_at: float
+    # Each of these samplers runs on every GPU where its sample is older than this time.
+    required: Mapping[str, float] = {}
+    # These samplers run on single GPUs, by UUID.
+    required_on: Mapping[str, Set[str]] = {}
+    # These are like `required`, but what does not fit in `spare_seconds` is left to a later poll.
+    optional: Mapping[str, float] = {}
+    spare_seconds: float = 0
+    # Returns whether a caller is waiting for another reading, to which this one should give way.
+    should_yield: Callable[[], bool] = lambda: False
+
+
+class Reading(NamedTuple):
+    """The node as the driver sees it. agent/pipeline.py prepares it for callers."""
+
+    header: Snapshot  # The driver's versions, or the outage in `error`.
+    # Every GPU, under NVML's current index, with only the conditions that the driver reports.
+    gpus: Sequence[Gpu] = ()
+    sample_times: Mapping[str, SampleTimes] = {}  # By the UUID of each GPU that was read.
+    has_late_call: bool = False  # The call has not returned, and another GPU has overtaken it.
+    is_routine: bool = False  # Nothing but gauges has changed since the reading before.
 
 
 class LogLine(NamedTuple):
@@ -31,14 +55,6 @@ class DriverEvent(NamedTuple):
     log_line: LogLine | None = None
 
 
-class SamplerTotals(NamedTuple):
-    """What a sampler has done on all GPUs together."""
-
-    runs: int = 0
-    seconds: float = 0.0
-    failures: int = 0
-
-
 class SourceCallbacks(NamedTuple):
     """What a source calls when something happens between two readings."""
 
@@ -51,14 +67,17 @@ class Source(Protocol):
     """Something that takes readings of the node's GPUs."""
 
     @property
-    def sampler_totals(self) -> Mapping[str, SamplerTotals]:
-        """The totals since the server started, by the name of each sampler."""
+    def sampler_totals(self) -> Mapping[str, Sequence[float]]:
+        """The runs, seconds and failures of each sampler since the server started."""
+
+    def sampler_costs(self) -> Mapping[str, float]:
+        """Return the seconds that each sampler now takes to run once on every GPU."""
+
+    def findings(self, visible: Sequence[Gpu]) -> Iterable[Finding]:
+        """Return what an operator should know about how these GPUs are read."""
 
     async def run(self) -> None:
         """Keep the source working until cancelled, and then release everything that it holds."""
 
-    async def read(self, fields: Fields) -> Snapshot:
-        """Return a reading in which at least these fields are new. Calls must not overlap.
-
-        A failure is the reading's `error` field.
-        """
+    async def read(self, plan: Plan) -> Reading | None:
+        """Return a reading, or None if it gave way to another. Calls must not overlap."""

@@ -5,71 +5,126 @@ The server itself never calls NVML. A call can crash or hang forever
 """
 
 import asyncio
-import copy
 import logging
+import math
 import os
-import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from enum import Enum, auto
 from pathlib import Path
 
 import anyio
 
 from gpustat_svc._base.backoff import Backoff
 from gpustat_svc._base.errors import Code, ConditionCode
-from gpustat_svc.agent.driver import outages
-from gpustat_svc.agent.driver.schedule import ALL, Fields
-from gpustat_svc.agent.driver.source import SamplerTotals, SourceCallbacks
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver import outages, table
+from gpustat_svc.agent.driver.left_out import LeftOut
+from gpustat_svc.agent.driver.reader import SLOW_START_SECONDS, START_TIMEOUT_SECONDS, Reader
+from gpustat_svc.agent.driver.source import Plan, Reading, SourceCallbacks
+from gpustat_svc.agent.driver.wire import Worker, WorkerDiedError
 from gpustat_svc.agent.driver.worker_process import WorkerProcess
-from gpustat_svc.model.devices import was_read
 from gpustat_svc.v1.finding_pb2 import Finding
-from gpustat_svc.v1.snapshot_pb2 import Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
-MIN_RESTART_DELAY_SECONDS = 0.25
-MAX_RESTART_DELAY_SECONDS = 5.0
-# The back-off starts over once a worker has run for this long.
+
+class SupervisorState(Enum):
+    """How the active worker fares. `state_after` has the transitions that follow from a reading."""
+
+    STARTING = auto()  # NVML has not finished starting. Another worker would only hold it up.
+    READING = auto()  # All GPUs can be reached.
+    PARTIAL = auto()  # Some cannot, perhaps only through this worker's stuck call or stale handle.
+    STALLED = auto()  # None answers. The worker is kept, because it still receives their XIDs.
+    FAILED = auto()  # There is no worker, so that nothing keeps the driver from being reloaded.
+    PAUSED = auto()  # There is no worker, and none is started.
+
+
+# How long after entering a state, or after the last try, a new worker is tried.
+RETRY_SECONDS = {SupervisorState.PARTIAL: 30.0, SupervisorState.STALLED: 4.0}
+# In the state FAILED, that time doubles between these, until a worker has run for a while.
+MIN_RESTART_DELAY_SECONDS, MAX_RESTART_DELAY_SECONDS = 0.25, 5.0
 STABLE_AFTER_SECONDS = 30.0
-# How long a hung worker stays active while new ones hang too. Its nvmlInit may only be slow:
-# without persistence mode, that takes seconds for each GPU.
-HUNG_WORKER_TIMEOUT_SECONDS = 60.0
 MAX_STUCK_WORKERS = 3
 PAUSE_CHECK_INTERVAL_SECONDS = 0.25
-LOST_GPU_RETRY_INTERVAL_SECONDS = 30.0
 
-# In these outages the driver works but no GPU answers, so XIDs may still arrive.
-_GPU_OUTAGES = (Code.NVML_UNRESPONSIVE, Code.NO_GPU_READABLE)
+_STATES_BY_OUTAGE: dict[str, SupervisorState] = {
+    Code.NVML_STARTING: SupervisorState.STARTING,
+    Code.NVML_UNRESPONSIVE: SupervisorState.STALLED,
+    Code.NO_GPU_READABLE: SupervisorState.STALLED,
+    Code.PAUSED: SupervisorState.PAUSED,
+}
+_NO_READING = Reading(Snapshot())
 _UNREACHABLE = (ConditionCode.GPU_LOST, ConditionCode.UNRESPONSIVE)
 
 log = logging.getLogger(__name__)
 
 
+def state_after(reading: Reading, most_gpus_seen: int) -> SupervisorState:
+    if code := reading.header.error.code:
+        return _STATES_BY_OUTAGE.get(code, SupervisorState.FAILED)
+    if len(reading.sample_times) == most_gpus_seen:
+        return SupervisorState.READING
+    codes = (condition.code for gpu in reading.gpus for condition in gpu.health.conditions)
+    is_partial = len(reading.gpus) < most_gpus_seen or any(code in _UNREACHABLE for code in codes)
+    return SupervisorState.PARTIAL if is_partial else SupervisorState.READING
+
+
+def is_better(trial: Reading, active: Reading) -> bool:
+    """Return whether a new worker's first reading should make it replace the active one."""
+    code, active_code = trial.header.error.code, active.header.error.code
+    says_nothing_new = (Code.NVML_STARTING, Code.NVML_UNRESPONSIVE, Code.WORKER_DIED, active_code)
+    if code:  # An error such as DRIVER_MISMATCH explains a stall, and needs the driver released.
+        return bool(active_code) and code not in says_nothing_new
+    return len(trial.sample_times) > len(active.sample_times)
+
+
 class NvmlSource:
     """A `Source` that supervises NVML workers, and runs none while the pause file exists."""
 
-    def __init__(self, callbacks: SourceCallbacks, pause_file: Path | None = None) -> None:
-        self.sampler_totals: dict[str, SamplerTotals] = {}
+    def __init__(
+        self,
+        callbacks: SourceCallbacks,
+        clock: Clock,
+        pause_file: Path | None = None,
+        disabled_samplers: Collection[str] = (),
+        start_worker: Callable[[SourceCallbacks, Clock], Worker] = WorkerProcess,
+    ) -> None:
+        self.state = SupervisorState.STARTING
+        self.sampler_totals = defaultdict[str, list[float]](lambda: [0, 0.0, 0])
+        self.left_out = LeftOut(disabled_samplers)
         self._callbacks = callbacks
+        self._clock = clock
         self._pause_file = pause_file
-        self._workers: list[WorkerProcess] = []  # All that are not known to have exited.
-        self._active: WorkerProcess | None = None  # The one that takes readings.
-        # The last worker that could read the GPUs. It is registered for their XIDs, so it is kept
-        # while none of them answers.
-        self._xid_worker: WorkerProcess | None = None
-        self._last_failure = Snapshot()  # What `read` returns while no worker is active.
-        self._failing = asyncio.Event()
-        self._ready = asyncio.Event()  # Set once there is an active worker or a known failure.
-        self._keep_hung_worker_until = 0.0
+        self._start_worker = start_worker
+        self._workers: list[Worker] = []  # All that are not known to have exited.
+        self._active: Reader | None = None
+        self._latest = _NO_READING  # The active worker's last reading, or the outage.
+        self._entered_at = clock.monotonic()  # When the state last changed.
+        self._state_changed = asyncio.Event()
+        self._ready = asyncio.Event()  # Set while there is an active worker or a known outage.
+        self._backoff = Backoff(MIN_RESTART_DELAY_SECONDS, MAX_RESTART_DELAY_SECONDS)
+        self._most_gpus_seen = 0
         self._logged_output = False
-        self._max_gpu_count = self._readable_count = 0
-        self._some_gpus_unreachable = False
 
-    async def read(self, fields: Fields = ALL) -> Snapshot:
+    def sampler_costs(self) -> dict[str, float]:
+        by_gpu = [gpu.costs.values() for gpu in self._active.gpus] if self._active else []
+        return dict(zip(table.SAMPLERS, map(sum, zip(*by_gpu, strict=True)), strict=False))
+
+    def findings(self, visible: Sequence[Gpu]) -> Iterator[Finding]:
+        if self._active and self._active.start_seconds >= SLOW_START_SECONDS:
+            yield outages.slow_start(self._active.start_seconds)
+        yield from self.left_out.findings(visible)
+
+    async def read(self, plan: Plan) -> Reading | None:
         while True:
             await self._ready.wait()
-            if not (worker := self._active):
-                return Snapshot.FromString(self._last_failure.SerializeToString())
-            reading = await worker.read(fields)
+            if not (reader := self._active):
+                return self._latest
+            reading = await self._read(reader, plan)
             # A worker that was replaced during the read reports its own death, which is no outage.
-            if worker is self._active:
-                self._record(reading)
+            if reader is self._active:
+                if reading:
+                    self._record(reading)
                 return reading
 
     async def run(self) -> None:
@@ -77,7 +132,8 @@ class NvmlSource:
             if not self._is_paused():
                 await self._supervise_until_paused()
             assert self._pause_file
-            self._fail(outages.paused(self._pause_file, self._count_stuck()))
+            self.left_out.forget_crashes()  # The GPU may be reset, or the driver upgraded.
+            self._promote(None, _outage(outages.paused(self._pause_file, self._count_stuck())))
             await self._wait_until(paused=False)
 
     async def _supervise_until_paused(self) -> None:
@@ -89,125 +145,100 @@ class NvmlSource:
         finally:
             # PAUSED tells the operator that the driver is free, so reads wait until that is true.
             self._ready.clear()
-            self._active = self._xid_worker = None
+            self._active = None
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(*(worker.stop() for worker in self._workers))
 
     async def _supervise(self) -> None:
-        """Start a worker, and try a new one with back-off whenever readings fail."""
-        self._failing.set()
-        backoff = Backoff(MIN_RESTART_DELAY_SECONDS, MAX_RESTART_DELAY_SECONDS)
+        await self._try_new_worker()
         while True:
-            began = time.monotonic()
-            if self._failing.is_set():
+            self._state_changed.clear()
+            if self.state is SupervisorState.FAILED:
+                await self._stop(self._promote(None, self._latest))
+                await asyncio.sleep(self._backoff.next())
                 await self._try_new_worker()
-            await self._wait_until_failing()
-            if self._active and not _is_hung(self._last_failure):
-                await self._set_active(None)
-            if self._last_failure.error.code not in _GPU_OUTAGES:
-                # An open NVML handle would keep the driver from being reloaded.
-                await self._set_xid_worker(None)
-            if time.monotonic() - began > STABLE_AFTER_SECONDS:
-                backoff.reset()
-            delay = began + backoff.next() - time.monotonic()
-            await asyncio.sleep(max(MIN_RESTART_DELAY_SECONDS, delay))
-
-    async def _wait_until_failing(self) -> None:
-        while not self._failing.is_set():
-            await self._set_xid_worker(self._active)
-            with anyio.move_on_after(LOST_GPU_RETRY_INTERVAL_SECONDS) as timer:
-                await self._failing.wait()
-            if timer.cancelled_caught and self._some_gpus_unreachable and not self._count_stuck():
-                await self._retry_unreachable_gpus()
+                continue
+            with anyio.move_on_after(RETRY_SECONDS.get(self.state, math.inf)) as timer:
+                await self._state_changed.wait()
+            # While GPUs can be read, a worker that is stuck is not worth the risk of another.
+            is_risky = self.state is SupervisorState.PARTIAL and self._count_stuck()
+            if timer.cancelled_caught and not is_risky:
+                await self._try_new_worker()
 
     async def _try_new_worker(self) -> None:
+        """Start a worker, and make it the active one unless that does at least as well."""
+        reader = None
         if (stuck_count := self._count_stuck()) >= MAX_STUCK_WORKERS:
-            if not self._active:
-                self._fail(outages.workers_stuck(stuck_count))
-        elif worker := self._start_worker():
-            reading = await worker.read()
-            recovered = not self._failing.is_set()
-            no_better = _is_hung(reading) and time.monotonic() < self._keep_hung_worker_until
-            if self._active and (recovered or no_better):
-                await worker.stop()
+            reading = _outage(outages.workers_stuck(stuck_count))
+        else:
+            try:
+                self._workers.append(worker := self._start_worker(self._callbacks, self._clock))
+            except OSError as error:
+                reading = _outage(outages.worker_died(f"could not be started: {error.strerror}"))
             else:
-                await self._promote(worker, reading)
+                reader = Reader(worker, self._clock, self.left_out.reason, self.sampler_totals)
+                reading = await self._first_reading(reader)
+        if not self._active or (reader and is_better(reading, self._latest)):
+            reader = self._promote(reader, reading)
+        await self._stop(reader)
 
-    async def _retry_unreachable_gpus(self) -> None:
-        """Switch to a new worker if it can read more GPUs than the active one.
+    async def _first_reading(self, reader: Reader) -> Reading:
+        if self.state is SupervisorState.STALLED:
+            reader.stalls.expect_slow_calls(self._clock.monotonic())
+        # While the active worker has the GPUs open, NVML starts quickly. A slow start is waited for
+        # only once that worker has been stalled for long.
+        seconds_in_state = self._clock.monotonic() - self._entered_at
+        is_patient = self._active and seconds_in_state > START_TIMEOUT_SECONDS
+        while True:
+            reading = await self._read(reader, Plan(self._clock.monotonic()))
+            assert reading
+            if not (is_patient and reading.header.error.code == Code.NVML_STARTING):
+                return reading
+            await asyncio.sleep(MIN_RESTART_DELAY_SECONDS)
 
-        A GPU may have recovered while the active worker is stuck in a call or has a stale handle.
-        """
-        if worker := self._start_worker():
-            readable_count = sum(map(was_read, (reading := await worker.read()).gpus))
-            if self._some_gpus_unreachable and readable_count > self._readable_count:
-                await self._promote(worker, reading)
-            else:
-                await worker.stop()
-
-    def _start_worker(self) -> WorkerProcess | None:
+    async def _read(self, reader: Reader, plan: Plan) -> Reading | None:
         try:
-            self._workers.append(WorkerProcess(self._callbacks, self.sampler_totals))
-        except OSError as error:
-            if not self._active:
-                self._fail(outages.worker_died(f"could not be started: {error.strerror}"))
-            return None
-        return self._workers[-1]
+            return await reader.read(plan)
+        except WorkerDiedError as death:
+            if death.output and not self._logged_output:
+                self._logged_output = True
+                log.warning("The NVML worker's last output: %s", death.output)
+            if death.crashed_job and self.left_out.add_crash(death.crashed_job, reader.gpus):
+                self._backoff.reset()  # Such crashes come to an end, so there is no need to wait.
+                return _outage(outages.sampler_crashed(death.crashed_job[0], death.how))
+            return _outage(outages.worker_died(death.how))
 
-    async def _promote(self, worker: WorkerProcess, first_reading: Snapshot) -> None:
-        self._record(first_reading)
-        if self._ready.is_set():  # Otherwise a read is already waiting, so no other is needed.
+    def _promote(self, reader: Reader | None, reading: Reading) -> Reader | None:
+        """Make a reader, or none, the active one. Returns the one that was active."""
+        old, self._active = self._active, reader
+        is_news = self._latest is not reading and self._latest is not _NO_READING
+        self._record(reading)
+        if is_news:  # The first reading is no news, because a read is already waiting for it.
             self._callbacks.on_change()
         self._ready.set()
-        await self._set_active(worker)
+        return old
 
-    async def _set_active(self, worker: WorkerProcess | None) -> None:
-        """Replace the active worker, and stop the old one unless it is still needed for XIDs."""
-        old, self._active = self._active, worker
-        self._keep_hung_worker_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
-        if not old:
-            return
-        if old is self._xid_worker:
-            if self._is_failing_with(*_GPU_OUTAGES):
-                return
-            self._xid_worker = None
-        await old.stop()
-        if self._is_failing_with(Code.WORKER_DIED) and old.output and not self._logged_output:
-            self._logged_output = True
-            log.warning("The NVML worker's last output: %s", old.output)
+    def _record(self, reading: Reading) -> None:
+        self._latest = reading
+        self._most_gpus_seen = max(self._most_gpus_seen, len(reading.gpus))
+        if (state := state_after(reading, self._most_gpus_seen)) is not self.state:
+            now = self._clock.monotonic()
+            was_stable = now > self._entered_at + STABLE_AFTER_SECONDS
+            if was_stable and self.state is not SupervisorState.FAILED:
+                self._backoff.reset()
+                self._logged_output = False
+            self.state, self._entered_at = state, now
+            self._state_changed.set()
 
-    async def _set_xid_worker(self, worker: WorkerProcess | None) -> None:
-        old, self._xid_worker = self._xid_worker, worker
-        if old and old is not worker:
-            await old.stop()
-
-    def _is_failing_with(self, *codes: Code) -> bool:
-        return self._failing.is_set() and self._last_failure.error.code in codes
-
-    def _record(self, reading: Snapshot) -> None:
-        """Update the supervisor's state from the latest reading."""
-        if reading.HasField("error"):
-            self._last_failure = copy.copy(reading)
-            self._failing.set()
-            return
-        self._failing.clear()
-        self._keep_hung_worker_until = time.monotonic() + HUNG_WORKER_TIMEOUT_SECONDS
-        self._logged_output = False
-        self._max_gpu_count = max(self._max_gpu_count, len(reading.gpus))
-        self._readable_count = sum(map(was_read, reading.gpus))
-        codes = (condition.code for gpu in reading.gpus for condition in gpu.health.conditions)
-        vanished = len(reading.gpus) < self._max_gpu_count
-        self._some_gpus_unreachable = vanished or any(code in _UNREACHABLE for code in codes)
-
-    def _fail(self, outage: Finding) -> None:
-        self._record(Snapshot(error=outage))
-        self._ready.set()
-        self._callbacks.on_change()
+    async def _stop(self, reader: Reader | None) -> None:
+        if reader:
+            await reader.worker.stop()
 
     def _count_stuck(self) -> int:
         """Return how many workers were stopped but have not exited."""
         self._workers = [worker for worker in self._workers if worker.alive]
-        return sum(worker not in (self._active, self._xid_worker) for worker in self._workers)
+        active = self._active and self._active.worker
+        return sum(worker is not active for worker in self._workers)
 
     def _is_paused(self) -> bool:
         return self._pause_file is not None and os.path.lexists(self._pause_file)
@@ -219,5 +250,5 @@ class NvmlSource:
             await asyncio.sleep(PAUSE_CHECK_INTERVAL_SECONDS)
 
 
-def _is_hung(reading: Snapshot) -> bool:
-    return reading.error.code == Code.NVML_UNRESPONSIVE
+def _outage(finding: Finding) -> Reading:
+    return Reading(Snapshot(error=finding))

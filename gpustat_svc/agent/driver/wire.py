@@ -1,46 +1,87 @@
-"""The protocol between the server and its NVML worker, over a socket pair.
+"""The messages between the server and its NVML worker, which pass over a socket pair.
 
-The server asks for a reading with a line of field paths, and closes the socket to make the worker
-exit. The worker sends frames, each with a kind, a length and a payload.
+They are plain values, so that the worker needs no protobuf. The server sends a request with a
+number, some jobs and a time limit, and closes the socket to make the worker exit. The worker runs
+the jobs in order until then, drops the rest, and sends a REPORT. A new request cancels the jobs of
+the last one, so a request without jobs gets a report at once, even while a call hangs.
 """
 
-import functools
+import marshal
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-READING = 1  # The payload is a Snapshot.
-# The payload is a Gpu with only its UUID and one entry in health.recent_xids. Without that entry,
-# the GPU has become unavailable.
-EVENT = 2
-HEARTBEAT = 3  # There is no payload. A read is slow, but the worker is alive.
-CHANGE = 4  # There is no payload. A GPU's recovery action has changed.
-# The payload is a marshalled list with the name and the totals of each sampler since the last one.
-SAMPLER_TOTALS = 5
-HEARTBEAT_INTERVAL_SECONDS = 1.0
+REPORT = "report"  # It has the number of the last request that has ended, the samples and calls.
+EVENT = "event"  # It has a GPU's UUID and an XID, or None if the GPU has become unavailable.
+CHANGE = "change"  # A GPU's recovery action has changed.
 
-_HEADER = struct.Struct("<BI")
+# The two samplers that are of no single GPU have these in place of an NVML index.
+DRIVER, TOPOLOGY = -1, -2
+# A job is a sampler's name and an index. That of the topology is followed by the GPUs' indices.
+Job = tuple[Any, ...]
 
-
-def request(fields: Iterable[str]) -> bytes:
-    return " ".join(fields).encode() + b"\n"
+_LENGTH = struct.Struct("<I")
 
 
-@functools.lru_cache(maxsize=64)
-def requested_fields(line: bytes) -> frozenset[str]:
-    return frozenset(line.decode().split())
+class Sample(NamedTuple):
+    """The result of one job."""
+
+    sampler: str
+    nvml_index: int
+    at: float  # When the job began, on the monotonic clock.
+    seconds: float
+    values: dict[str, Any]  # By their paths within `Gpu`.
+    # Why other paths have no value: the name of a MissingReason, or LOST or RESET_REQUIRED.
+    missing: dict[str, str]
+    is_final: bool = False  # The result cannot change, so the job need not run again.
 
 
-def frame(kind: int, payload: bytes = b"") -> bytes:
-    return _HEADER.pack(kind, len(payload)) + payload
+class Call(NamedTuple):
+    """A job that is inside the driver."""
+
+    sampler: str
+    nvml_index: int
+    since: float  # When its current NVML call began.
 
 
-def take_frames(buffer: bytearray) -> Iterator[tuple[int, bytes]]:
-    """Yield the kind and payload of each complete frame, and remove it from the buffer."""
-    while len(buffer) >= _HEADER.size:
-        kind, length = _HEADER.unpack_from(buffer)
-        end = _HEADER.size + length
+class Report(NamedTuple):
+    """The jobs that have ended since the last report, and those that are still running."""
+
+    samples: list[Sample]
+    calls: list[Call]
+
+
+class WorkerDiedError(Exception):
+    """The worker has exited or is frozen. `how` completes a sentence about it."""
+
+    def __init__(self, how: str, output: str = "", crashed_job: Job | None = None) -> None:
+        self.how = how
+        self.output = output  # The end of what it printed, such as a stack trace.
+        self.crashed_job = crashed_job
+
+
+class Worker(Protocol):
+    """The server's side of a worker. `WorkerProcess` is the real one, and documents it."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def run(self, jobs: Sequence[Job], seconds: float) -> Report: ...
+
+    async def stop(self) -> None: ...
+
+
+def frame(*message: Any) -> bytes:
+    payload = marshal.dumps(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+def take_frames(buffer: bytearray) -> Iterator[Any]:
+    """Yield each complete message, and remove it from the buffer."""
+    while len(buffer) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
             return
-        payload = bytes(buffer[_HEADER.size : end])
+        message = marshal.loads(buffer[_LENGTH.size : end])
         del buffer[:end]
-        yield kind, payload
+        yield message

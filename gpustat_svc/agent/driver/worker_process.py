@@ -1,31 +1,37 @@
 """The server's side of one NVML worker process."""
 
 import asyncio
-import marshal
-import operator
+import itertools
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
-import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from gpustat_svc._base.files import decode
-from gpustat_svc.agent.driver import outages, wire
-from gpustat_svc.agent.driver.schedule import ALL, Fields
-from gpustat_svc.agent.driver.source import DriverEvent, SamplerTotals, SourceCallbacks
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver import wire
+from gpustat_svc.agent.driver.source import DriverEvent, SourceCallbacks
+from gpustat_svc.agent.driver.wire import Call, Job, Report, Sample, WorkerDiedError
 
-# A busy worker sends a heartbeat every second, so this much silence means that it is frozen.
-HEARTBEAT_TIMEOUT_SECONDS = 3.0
-# The first heartbeat has to wait for Python to start.
+# The last job of a request gets this long to end, before it is reported as still running.
+LAST_JOB_SECONDS = 0.02
+# A worker answers a request without jobs at once, so this much silence means that it is frozen.
+FROZEN_AFTER_SECONDS = 3.0
+# A worker sends a first report unasked, once Python has started.
 START_TIMEOUT_SECONDS = 15.0
 # Killing a process that has the driver open is reported to freeze GPUs, so a worker first gets
 # time to exit by itself: https://github.com/NVIDIA/dcgm-exporter/issues/84
 STOP_TIMEOUT_SECONDS = 0.8
 KILL_TIMEOUT_SECONDS = 0.3
-MAX_OUTPUT_BYTES = 4096
+MAX_OUTPUT_BYTES = 1 << 14
+# This is the frame that worker/runner.py puts into the stack trace of a crash.
+_CRASHED_JOB = re.compile(
+    r"^Fatal Python error.* in (\w+) on GPU (-?\d+)$", re.DOTALL | re.MULTILINE
+)
 
 # `python -c` puts the working directory first on sys.path, where any file could shadow a module.
 _PROGRAM = (
@@ -42,8 +48,8 @@ def worker_command(module: str) -> list[str]:
 class WorkerProcess:
     """A running NVML worker, which its owner must `stop`. Raises OSError if it cannot start."""
 
-    def __init__(self, callbacks: SourceCallbacks, totals: dict[str, SamplerTotals]) -> None:
-        self._totals = totals
+    def __init__(self, callbacks: SourceCallbacks, clock: Clock) -> None:
+        self._clock = clock
         self._callbacks = callbacks
         self._loop = asyncio.get_running_loop()
         self._socket, workers_end = socket.socketpair()
@@ -60,34 +66,33 @@ class WorkerProcess:
         self._output_pipe = self._process.stdout
         self._output = b""
         self._received = bytearray()
-        # The serialized reading that `read` waits for, or None if the socket closes first.
-        self._response: asyncio.Future[bytes | None] | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._timeout = START_TIMEOUT_SECONDS
-        self._timed_out = False
+        self._report = Report([], [])  # What has come since `run` last returned.
+        self._last_request, self._ended_request = 0, -1
+        self._waiter: asyncio.Future[None] | None = None
         self._socket.setblocking(False)
         self._loop.add_reader(self._socket.fileno(), self._receive)
         self._loop.add_reader(self._output_pipe.fileno(), self._collect_output)
 
     @property
-    def output(self) -> str:
-        """The end of what the worker printed, such as the stack trace of a crash."""
-        return decode(self._output).strip()
-
-    @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    async def read(self, fields: Fields = ALL) -> Snapshot:
-        """Return a new reading, whose error is WORKER_DIED if the worker is dead or frozen."""
-        if self._socket.fileno() >= 0:
-            self._response = self._loop.create_future()
-            with suppress(OSError):  # The worker has died, which `_receive` is about to notice.
-                self._socket.send(wire.request(fields))
-            self._restart_watchdog()
-            if (payload := await self._response) is not None:
-                return Snapshot.FromString(payload)
-        return Snapshot(error=outages.worker_died(await self._cause_of_death()))
+    async def run(self, jobs: Sequence[Job], seconds: float) -> Report:
+        """Run as many of these jobs as can begin within some seconds, and report soon after.
+
+        Without jobs, this waits that long for one that is still running. Raises WorkerDiedError.
+        """
+        if self._ended_request < 0 and not await self._answers_within(START_TIMEOUT_SECONDS):
+            raise await self._death()
+        if jobs:
+            self._request(jobs, seconds)
+            seconds += LAST_JOB_SECONDS
+        if not await self._answers_within(seconds, needs_sample=not jobs):
+            self._request([], 0)
+            if not await self._answers_within(FROZEN_AFTER_SECONDS):
+                raise await self._death()
+        report, self._report = self._report, Report([], [])
+        return report
 
     async def stop(self) -> None:
         """End the process. It stays `alive` only if it is stuck in the kernel."""
@@ -96,6 +101,29 @@ class WorkerProcess:
             self._process.kill()
             await self._exits_within(KILL_TIMEOUT_SECONDS)
         self._close_output_pipe()
+
+    def _request(self, jobs: Sequence[Job], seconds: float) -> None:
+        self._last_request += 1
+        with suppress(OSError):  # The worker has died, which `_receive` is about to notice.
+            self._socket.sendall(wire.frame(self._last_request, jobs, seconds))
+
+    async def _answers_within(self, seconds: float, *, needs_sample: bool = False) -> bool:
+        def has_answered() -> bool:
+            is_done = self._ended_request == self._last_request
+            return is_done and (bool(self._report.samples) or not needs_sample)
+
+        deadline = self._clock.monotonic() + seconds
+        while self._socket.fileno() >= 0 and not has_answered():
+            if (left := deadline - self._clock.monotonic()) <= 0:
+                # If the server itself was stalled, the answer is waiting in the socket.
+                if not self._receive():
+                    break
+                continue
+            self._waiter = self._loop.create_future()
+            timer = self._loop.call_later(left + 0.001, self._wake)
+            await self._waiter
+            timer.cancel()
+        return has_answered()
 
     def _receive(self) -> bool:
         """Handle what the worker has sent, and return whether there was anything."""
@@ -108,51 +136,30 @@ class WorkerProcess:
         if not data:
             self._disconnect()
             self._callbacks.on_change()
-            return True
-        self._timeout = HEARTBEAT_TIMEOUT_SECONDS
         self._received += data
-        for kind, payload in wire.take_frames(self._received):
-            if kind == wire.READING:
-                self._finish_read(payload)
+        for kind, *parts in wire.take_frames(self._received):
+            if kind == wire.REPORT:
+                self._ended_request, samples, calls = parts
+                self._report.samples.extend(itertools.starmap(Sample, samples))
+                self._report.calls[:] = (Call(*call) for call in calls)
+                self._wake()
             elif kind == wire.EVENT:
-                gpu = Gpu.FromString(payload)
-                xid = next((xid.code for xid in gpu.health.recent_xids), None)
-                self._callbacks.on_event(
-                    DriverEvent(gpu.uuid, xid, time.time_ns(), time.monotonic())
-                )
-            elif kind == wire.SAMPLER_TOTALS:
-                for name, *added in marshal.loads(payload):
-                    before = self._totals.get(name, SamplerTotals())
-                    self._totals[name] = SamplerTotals(*map(operator.add, before, added))
-            elif kind == wire.CHANGE:
+                uuid, xid = parts
+                times = self._clock.time_ns(), self._clock.monotonic()
+                self._callbacks.on_event(DriverEvent(uuid, xid, *times))
+            else:
                 self._callbacks.on_change()
-        if self._response:
-            self._restart_watchdog()
         return True
 
-    def _finish_read(self, payload: bytes | None) -> None:
-        if self._watchdog:
-            self._watchdog.cancel()
-        if self._response and not self._response.done():
-            self._response.set_result(payload)
-        self._response = None
-
-    def _restart_watchdog(self) -> None:
-        if self._watchdog:
-            self._watchdog.cancel()
-        self._watchdog = self._loop.call_later(self._timeout, self._on_timeout)
-
-    def _on_timeout(self) -> None:
-        # If the server itself was stalled, the worker's heartbeat is waiting in the socket.
-        if not self._receive():
-            self._timed_out = True
-            self._disconnect()
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _disconnect(self) -> None:
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
-        self._finish_read(None)
+        self._wake()
 
     def _collect_output(self) -> None:
         if data := os.read(self._output_pipe.fileno(), 1 << 16):
@@ -165,17 +172,20 @@ class WorkerProcess:
             self._loop.remove_reader(self._output_pipe.fileno())
             self._output_pipe.close()
 
-    async def _cause_of_death(self) -> str:
-        if self._timed_out or not await self._exits_within(KILL_TIMEOUT_SECONDS):
-            return "stopped answering"
-        status = self._process.returncode
+    async def _death(self) -> WorkerDiedError:
+        if self._socket.fileno() >= 0 or not await self._exits_within(KILL_TIMEOUT_SECONDS):
+            return WorkerDiedError("stopped answering")
+        await asyncio.sleep(0.01)  # The last of its output may still be in the pipe.
+        status, output = self._process.returncode, decode(self._output).strip()
         if status >= 0:
-            return f"exited with status {status}"
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+            return WorkerDiedError(f"exited with status {status}", output)
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        found = _CRASHED_JOB.search(output)
+        return WorkerDiedError(how, output, (found[1], int(found[2])) if found else None)
 
     async def _exits_within(self, seconds: float) -> bool:
         # This polls, because a thread in wait() would stay stuck with a worker that is stuck.
-        deadline = time.monotonic() + seconds
-        while self.alive and time.monotonic() < deadline:  # noqa: ASYNC110
+        deadline = self._clock.monotonic() + seconds
+        while self.alive and self._clock.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         return not self.alive

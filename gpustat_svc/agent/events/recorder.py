@@ -95,8 +95,8 @@ class EventRecorder:
             if gpu := parents.get(uuid):
                 event = _event(gpu, pb.EVENT_KIND_LEASE, code, f"{message}.")
                 event.mig_uuid = "" if uuid == gpu.uuid else uuid
-                if request.released_at is not None:
-                    _set_duration(event, request.released_at - request.granted_at)
+                if code == EventCode.LEASE_RELEASED:
+                    _set_duration(event, request.state_since - request.granted_at)
                 self._store.add_event(event)
 
     def _record_outage(self, publication: Publication) -> None:

@@ -12,10 +12,12 @@ from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
 from gpustat_svc.agent.health import report
 from gpustat_svc.agent.health.kernel_log import KernelLog
+from gpustat_svc.agent.health.stored_faults import StoredState
 from gpustat_svc.agent.health.tracker import HealthTracker
 from gpustat_svc.agent.settings import NodeSettings
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.store.records import KnownGpu, Records
+from gpustat_svc.agent.store.records import KnownGpu
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1.config_pb2 import GpuFiltering, HealthMonitoring
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
@@ -54,6 +56,7 @@ class NodeHealth:
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
         self._remembered: set[tuple[str, int, str]] = set()
+        self._stored = StoredState(store.records, clock.monotonic())
         self._started = False
 
     async def run(self) -> None:
@@ -65,7 +68,7 @@ class NodeHealth:
         self._tracker.inbox.add([event])
         self.changed.set()
 
-    async def stored_records(self) -> Records:
+    async def stored_state(self) -> StoredState:
         """Return the records as they are now. The first call waits for them to be loaded."""
         if not self._started:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
@@ -73,18 +76,26 @@ class NodeHealth:
                 if self._kernel_log:
                     await self._kernel_log.ready.wait()
             self._started = True
-        return self._store.records
+        if self._stored.records is not self._store.records:
+            self._stored = StoredState(self._store.records, self._clock.monotonic())
+        return self._stored
 
     def add_reading(
-        self, gpus: Sequence[Gpu], header: Snapshot, earlier: Records, *, node_has_mig: bool
+        self,
+        gpus: Sequence[Gpu],
+        header: Snapshot,
+        freshness: Freshness,
+        earlier: StoredState,
+        *,
+        node_has_mig: bool,
     ) -> None:
-        """Take note of a reading. `earlier` is the result of `stored_records` from before it."""
+        """Take note of a reading. `earlier` is the result of `stored_state` from before it."""
         for gpu in gpus:
             if gpu.uuid and (gpu.uuid, gpu.index, gpu.pci_bus_id) not in self._remembered:
                 self._remembered.add((gpu.uuid, gpu.index, gpu.pci_bus_id))
                 place = (gpu.index, gpu.pci_bus_id, self._hostname, self._boot_id)
                 self._store.put(KnownGpu(gpu.uuid, self._clock.time_ns(), *place))
-        self._tracker.add_reading(gpus, header, earlier, node_has_mig=node_has_mig)
+        self._tracker.add_reading(gpus, header, freshness, earlier, node_has_mig=node_has_mig)
 
     async def judge(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
         """Set each GPU's `health`, and return whether that changed any.

@@ -10,7 +10,7 @@ from gpustat_svc.agent.health.tracker import HealthTracker
 from gpustat_svc.model.devices import is_late
 from gpustat_svc.model.findings import note
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_DENIED, Gpu
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_DENIED, MISSING_REASON_DISABLED, Gpu
 
 
 def condition_findings(gpus: Sequence[Gpu], tracker: HealthTracker) -> Iterator[Finding]:
@@ -59,6 +59,8 @@ def _why_unheard(gpu: Gpu) -> str | None:
     reasons = {missing.field: missing.reason for missing in gpu.missing}
     if proc.in_gvisor():
         return "gVisor does not pass on the driver's events"
+    if reasons.get("health.recent_xids") == MISSING_REASON_DISABLED:
+        return "the events sampler is disabled"
     if "health.recent_xids" in reasons:
         return "NVML does not offer them here"
     # The privilege that lets a process read a MIG parent's memory also gives it every XID. See

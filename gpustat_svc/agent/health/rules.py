@@ -39,6 +39,7 @@ _HEALTH_CHECKS = {
     "errors.recovery_action",
     "clocks.throttle_reasons",
 }
+_FAILURES = (pb.MISSING_REASON_FAILED, pb.MISSING_REASON_TIMED_OUT)
 
 # The values of nvmlDeviceGpuRecoveryAction_t, each with its words and remedy.
 _RECOVERY_ACTIONS = {
@@ -66,6 +67,10 @@ def conditions_of(gpu: pb.Gpu) -> Iterator[pb.Condition]:
         yield conditions.POWER_BRAKE
     if errors.ecc_uncorrected_count:
         yield conditions.ECC_UNCORRECTED
+    if errors.remapped_rows.failed:
+        yield conditions.ROW_REMAP_FAILED
+    if errors.remapped_rows.pending:
+        yield conditions.ROW_REMAP_PENDING
     if errors.page_retirement_pending:
         yield conditions.PAGE_RETIREMENT_PENDING
     if errors.repair_pending:
@@ -93,8 +98,11 @@ def awaits_reset(gpu: pb.Gpu) -> bool | None:
     # These fields are missing for a moment in the normal course of things.
     excused = ("processes.", "activity", "mig_devices.activity", "topology")
     any_failed = not all(field.startswith(excused) for field in _failed_fields(gpu))
-    denied = pb.Missing(field="errors.recovery_action", reason=pb.MISSING_REASON_DENIED)
-    return None if any_failed or denied in gpu.missing or gpu.errors.recovery_action else False
+    is_unasked = any(
+        entry.field == "errors.recovery_action" and entry.reason != pb.MISSING_REASON_UNSUPPORTED
+        for entry in gpu.missing
+    )
+    return None if any_failed or is_unasked or gpu.errors.recovery_action else False
 
 
 def _recovery_condition(action: int) -> pb.Condition:
@@ -105,11 +113,12 @@ def _recovery_condition(action: int) -> pb.Condition:
 
 
 def _health_checks_fail(gpu: pb.Gpu) -> bool:
-    """Return whether several of the health checks have failed, or all that the GPU supports."""
-    failed = _HEALTH_CHECKS.intersection(_failed_fields(gpu))
-    return len(failed) > 1 or bool(failed and _HEALTH_CHECKS.issubset(m.field for m in gpu.missing))
+    """Return whether several health checks have failed, or none that the GPU supports has run."""
+    reasons = [entry.reason for entry in gpu.missing if entry.field in _HEALTH_CHECKS]
+    failure_count = sum(reason in _FAILURES for reason in reasons)
+    is_unchecked = failure_count > 0 or pb.MISSING_REASON_DISABLED in reasons
+    return failure_count > 1 or (is_unchecked and len(reasons) == len(_HEALTH_CHECKS))
 
 
 def _failed_fields(gpu: pb.Gpu) -> list[str]:
-    failures = (pb.MISSING_REASON_FAILED, pb.MISSING_REASON_TIMED_OUT)
-    return [missing.field for missing in gpu.missing if missing.reason in failures]
+    return [missing.field for missing in gpu.missing if missing.reason in _FAILURES]

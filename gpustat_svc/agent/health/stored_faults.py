@@ -1,15 +1,23 @@
 """Keeps the faults that the driver reports only once, until there is evidence of a reset."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpustat_svc._base.errors import ConditionCode, EventCode
+from gpustat_svc.agent.driver.source import SampleTimes
 from gpustat_svc.agent.health import rules
-from gpustat_svc.agent.store.records import Fault
+from gpustat_svc.agent.store.records import Fault, Records
 from gpustat_svc.agent.store.store import StateStore
-from gpustat_svc.model.devices import was_read
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_HEALTH, Event
 from gpustat_svc.v1.snapshot_pb2 import Gpu
+
+
+class StoredState(NamedTuple):
+    """The stored records, and since when they are known. Earlier samples say nothing of them."""
+
+    records: Records
+    at: float
 
 
 class ResetSigns(NamedTuple):
@@ -20,11 +28,16 @@ class ResetSigns(NamedTuple):
     link_count: int | None = None
 
 
-def reset_signs(gpu: Gpu) -> ResetSigns:
+def _reset_signs(gpu: Gpu, times: SampleTimes | None, since: float) -> ResetSigns:
+    """Return the values of a GPU that were sampled since this time. An older one proves nothing."""
+    if not times:
+        return ResetSigns()
+    has_energy = times["energy"] >= since and gpu.power.HasField("energy_joules")
+    has_links = times["nvlink_state"] >= since and gpu.HasField("nvlink_up_count")
     return ResetSigns(
-        gpu.power.energy_joules if gpu.power.HasField("energy_joules") else None,
-        rules.awaits_reset(gpu),
-        gpu.nvlink_up_count if gpu.HasField("nvlink_up_count") else None,
+        gpu.power.energy_joules if has_energy else None,
+        rules.awaits_reset(gpu) if times["recovery_action"] >= since else None,
+        gpu.nvlink_up_count if has_links else None,
     )
 
 
@@ -49,17 +62,22 @@ class StoredFaults:
         self._store.put(Fault(self._uuid, time_ns, code, start_ns, *evidence, link_count))
 
     def add_reading(
-        self, gpu: Gpu, time_ns: int, earlier: Mapping[str, Fault], *, node_has_mig: bool
+        self,
+        gpu: Gpu,
+        time_ns: int,
+        times: SampleTimes | None,
+        earlier: StoredState,
+        *,
+        node_has_mig: bool,
     ) -> None:
         """Clear the faults that a reading shows to be over, and add one if a link went down.
 
         `earlier` has the faults from before the reading began. It says nothing about later ones.
         """
-        signs = reset_signs(gpu) if was_read(gpu) else ResetSigns()
-        for code, fault in earlier.items():
+        for code, fault in earlier.records.faults(self._uuid).items():
             if code in self.by_code and self.by_code[code].time_ns == fault.time_ns:
-                self._review(gpu, fault, signs, node_has_mig)
-        before = self.signs
+                self._review(gpu, fault, _reset_signs(gpu, times, earlier.at), node_has_mig)
+        before, signs = self.signs, _reset_signs(gpu, times, -math.inf)
         self.signs = before._replace(**{k: v for k, v in signs._asdict().items() if v is not None})
         # MIG on any GPU makes links read as down, so DCGM ignores them then too. See
         # DcgmHealthWatch.cpp in https://github.com/NVIDIA/DCGM

@@ -205,9 +205,9 @@ def _never_reports_memory(account: Account) -> bool:
 
 
 def _never_reports(gpu: pb.Gpu, path: str) -> bool:
-    """Return whether a field, or a message that contains it, is unsupported or denied."""
+    """Return whether a field, or a message that contains it, is missing for good."""
     return any(
-        missing.reason in (pb.MISSING_REASON_UNSUPPORTED, pb.MISSING_REASON_DENIED)
+        missing.reason not in (pb.MISSING_REASON_FAILED, pb.MISSING_REASON_TIMED_OUT)
         and f"{path}.".startswith(f"{missing.field}.")
         for missing in gpu.missing
     )

@@ -1,9 +1,10 @@
 """One HoldLease call: its checked request, and the responses that go back to its caller."""
 
 import asyncio
-import secrets
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from gpustat_svc._base.errors import ServiceError, bad_request
 from gpustat_svc.agent.leases.account import Reservation
@@ -47,6 +48,20 @@ class ResponseSlot:
         self._changed.set()
 
 
+class LeaseState(Enum):
+    """Where a request stands. Before HELD, it may skip states, be refused or be withdrawn.
+
+    ARRIVED ──► RETRYING ──► QUEUED ◄──► CONFIRMING ──► HELD ◄──► RELEASED
+    """
+
+    ARRIVED = auto()  # No reading has judged it yet.
+    RETRYING = auto()  # It is not in the queue, but the next reading judges it again.
+    QUEUED = auto()
+    CONFIRMING = auto()  # It is in the queue and seems to fit, so its devices are sampled again.
+    HELD = auto()
+    RELEASED = auto()  # Its call has ended, but it is charged until its devices have been sampled.
+
+
 @dataclass(eq=False)
 class LeaseRequest:
     """What one HoldLease call asks for, and its state. Times in `*_at` are monotonic."""
@@ -54,19 +69,24 @@ class LeaseRequest:
     demand: ParsedDemand
     reservation: Reservation
     wait: bool = False
-    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
     reclaims: tuple[str, ...] = ()  # For a reclaim, the UUIDs of the devices that the lease had.
     only_if_held: bool = False
+    state: LeaseState = LeaseState.ARRIVED
+    state_since: float = 0.0
     uuids: tuple[str, ...] = ()  # Once it is granted, the UUIDs of its devices.
+    to_confirm: frozenset[str] = frozenset()  # The GPUs on which it has seemed to fit.
     responses: ResponseSlot = field(default_factory=ResponseSlot)
     start_time_ns: int = 0
-    tried: bool = False  # It has failed to fit in at least one reading.
     arrived_at: float = 0.0
     position_sent_at: float = 0.0
     granted_at: float = 0.0
     # The XIDs that its GPUs had at the grant. They were some earlier user's.
     earlier_xids: Sequence[Xid] = ()
-    released_at: float | None = None
+
+    def enter(self, state: LeaseState, now: float) -> None:
+        if state is not self.state:
+            self.state, self.state_since, self.to_confirm = state, now, frozenset()
 
 
 def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:

@@ -1,15 +1,18 @@
 """The held leases, and the queue of requests that wait for one.
 
-Every decision is made on a reading. A request is judged only by a reading that started after it
-arrived. A released lease stays charged until a reading that started after the release, because its
-holder may have allocated the memory just before, and kept it.
+Every decision is made on samples that are newer than its cause. A request is granted only by a
+reading that sampled all that its fit depends on, and that began after it arrived and after the room
+was freed. A waiter that seems to fit in any other reading has its devices sampled again first.
+
+A released lease stays charged until its devices have been sampled, because its holder may have
+allocated the memory just before, and kept it.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import filterfalse, islice
+from itertools import filterfalse
 from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -22,10 +25,11 @@ from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.fit import Constraints, Fit, fits_beside_leases, reasons
 from gpustat_svc.agent.leases.grace import GracePeriod
-from gpustat_svc.agent.leases.lease_request import LeaseRequest, ResponseSlot
+from gpustat_svc.agent.leases.lease_request import LeaseRequest, LeaseState, ResponseSlot
 from gpustat_svc.agent.leases.ledger import Ledger
 from gpustat_svc.agent.leases.scheduling_pass import SchedulingPass
 from gpustat_svc.agent.leases.unleased_use import LeaseHistory
+from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.model.findings import as_error
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -37,6 +41,7 @@ MAX_LISTED_WAITERS = 20
 # the period of each later waiter grows with its position.
 POSITION_PERIOD_SECONDS = 1.0
 FRONT_OF_QUEUE = 50
+_IN_QUEUE = (LeaseState.QUEUED, LeaseState.CONFIRMING)
 
 
 class LeaseChange(NamedTuple):
@@ -50,73 +55,71 @@ class Leases:
     """Grants, queues and refuses lease requests. Times are on the monotonic clock.
 
     Leases are not stored. For `grace` seconds after a start or a stall, only reclaims of earlier
-    leases are granted, so that their holders can get them back.
+    leases are granted, so that their holders can get them back. `request_samples` asks for a
+    reading of all that a fit depends on, on the GPUs with the given UUIDs or else on all.
     """
 
-    def __init__(
-        self,
-        grace: float,
-        request_reading: Callable[[], None],
-        clock: Clock,
-    ) -> None:
+    def __init__(self, grace: float, request_samples: Callable[..., None], clock: Clock) -> None:
         self.call_count = 0  # The number of open HoldLease calls.
-        self.releasing = False  # Some released lease is still charged to its accounts.
-        self._request_reading = request_reading
+        # Room has been freed that the latest reading began too early to show.
+        self.is_behind = False
+        self._request_samples = request_samples
         self._clock = clock
-        self.grace = GracePeriod(grace, clock.monotonic, request_reading)
+        self.grace = GracePeriod(grace, clock.monotonic, request_samples)
         self._history = LeaseHistory()
-        # A request is in one of these three. Each is keyed by lease ID, with the oldest first.
-        self._arrivals: dict[str, LeaseRequest] = {}  # Not yet granted, refused or queued.
-        self._queue: dict[str, LeaseRequest] = {}
-        self._held: dict[str, LeaseRequest] = {}
+        # Both are by lease ID. The first is in the order of arrival, and the second of grants.
+        self._pending: dict[str, LeaseRequest] = {}
+        self._granted: dict[str, LeaseRequest] = {}
+        self._freed_at = -math.inf  # When room was last freed in a way that no sample shows.
         # These three are by device UUID. A capacity is kept while its device cannot be read.
         self._capacities: dict[str, int] = {}
         self._faults: Mapping[str, Sequence[Condition]] = {}
         self._xids: Mapping[str, Sequence[Xid]] = {}
-        self._changes: list[LeaseChange] = []  # Those of the current call of `apply`.
         self._positions_due_at = -math.inf
-        self._pass: SchedulingPass  # The pass of the latest reading. `apply` sets it.
+        # `apply` sets these three for the latest reading.
+        self._changes: list[LeaseChange] = []
+        self._pass: SchedulingPass
+        self._freshness: Freshness
 
     @property
     def has_queue(self) -> bool:
-        return bool(self._queue or self._arrivals)
+        return bool(self._pending)
 
     def has_call(self, lease_id: str) -> bool:
         """Return whether a lease is held by a call that is still open."""
-        return lease_id in self._held and self._held[lease_id].released_at is None
+        return lease_id in self._granted and self._granted[lease_id].state is LeaseState.HELD
+
+    def note_room_freed(self) -> None:
+        """Keep the reading in progress from granting what a pod, a cordon or a waiter has left."""
+        self._freed_at, self.is_behind = self._clock.monotonic(), True
 
     @contextmanager
     def hold(self, request: LeaseRequest) -> Iterator[ResponseSlot]:
         """Keep a request waiting, and then its lease held, for as long as the block runs."""
         self.grace.check_for_stall()
         responses = request.responses
-        if earlier := self._find(request.id):
+        if earlier := self._granted.get(request.id) or self._pending.get(request.id):
             # The holder has reconnected before the server noticed that its old call was broken.
             message = "Another call has reclaimed this lease."
             earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
-            request = earlier
-            request.responses, request.released_at = responses, None
+            request, earlier.responses = earlier, responses
             if request.uuids:
+                request.enter(LeaseState.HELD, self._clock.monotonic())
                 self._send_grant(request)
         elif request.only_if_held:
             responses.end(ServiceError(Code.LEASE_LOST, "The lease is no longer held."))
         else:
-            request.arrived_at = self._clock.monotonic()
+            request.arrived_at = request.state_since = self._clock.monotonic()
             request.start_time_ns = self._clock.time_ns()
-            self._arrivals[request.id] = request
-            self._request_reading()
+            self._pending[request.id] = request
+            self._request_samples()
         self.call_count += 1
         try:
             yield responses
         finally:
             self.call_count -= 1
-            taken_over = request.responses is not responses
-            if not taken_over and request.uuids:
-                request.released_at, self.releasing = self._clock.monotonic(), True
-                self._request_reading()
-            elif not taken_over and self._find(request.id) is request:
-                self._dequeue(request)
-                self._request_reading()
+            if request.responses is responses:  # Otherwise another call has taken it over.
+                self._end_call(request)
 
     def find_fit(self, demand: ParsedDemand) -> Fit:
         """Return how a demand would fare behind the whole queue, by the latest reading."""
@@ -124,90 +127,143 @@ class Leases:
 
     def close(self, reason: ServiceError) -> None:
         """End every call."""
-        for request in [*self._arrivals.values(), *self._queue.values(), *self._held.values()]:
+        for request in [*self._pending.values(), *self._granted.values()]:
             request.responses.end(reason)
         # Otherwise waiters would be granted memory that its holders will reclaim after the restart.
-        self._arrivals.clear()
-        self._queue.clear()
+        self._pending.clear()
 
-    def apply(self, ledger: Ledger, header: Snapshot, started_at: float) -> list[LeaseChange]:
+    def apply(self, ledger: Ledger, header: Snapshot, freshness: Freshness) -> list[LeaseChange]:
         """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
         self.grace.check_for_stall()
-        self._changes, now = [], self._clock.monotonic()
-        for request in list(self._held.values()):
-            if request.released_at is not None and request.released_at <= started_at:
-                del self._held[request.id]
-                self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
-                for uuid in ledger.by_uuid.keys() & request.uuids:
-                    self._history.note_release(ledger.by_uuid[uuid], now)
-        self.releasing = any(request.released_at is not None for request in self._held.values())
-        for request in self._held.values():
+        self._changes, self._freshness, now = [], freshness, self._clock.monotonic()
+        self.is_behind = self._freed_at > freshness.started_at
+        for request in [r for r in self._granted.values() if r.state is LeaseState.RELEASED]:
+            self._settle_release(request, ledger, now)
+        for request in self._granted.values():
             for uuid in request.uuids:
                 if account := ledger.by_uuid.get(uuid):
                     account.add_lease(request.reservation, uuid)
         for uuid, account in ledger.by_uuid.items():
             if size := account.capacity_bytes or self._capacities.get(uuid) or account.usable_bytes:
                 self._capacities[uuid] = size
-        header.recovering = started_at < self.grace.ends_at
+        header.recovering = freshness.started_at < self.grace.ends_at
         # A grant in this pass changes no process, so the result holds for the whole pass.
         unleased_use = cache(partial(self._history.unleased_use, now=now))
         constraints = Constraints(header.recovering, self._capacities, unleased_use)
         self._pass = SchedulingPass(ledger, constraints)
-        if self._held or self.has_queue:
+        if self._granted or self._pending:
             self._update_faults(ledger, header.error)
-        if self.has_queue:
-            self._serve(header.error, started_at)
+        if self._pending:
+            self._serve(header.error)
         self._list_waiters(header)
         return self._changes
 
-    def _serve(self, outage: Finding, now: float) -> None:
+    def _end_call(self, request: LeaseRequest) -> None:
+        if request.state is LeaseState.HELD:
+            request.enter(LeaseState.RELEASED, self._clock.monotonic())
+            self.is_behind = True
+            self._request_samples(_gpus_of(request.uuids, self._pass.ledger) or [None])
+        elif self._pending.get(request.id) is request:
+            del self._pending[request.id]
+            if request.state in _IN_QUEUE:  # The next poll shows that it has left.
+                self.note_room_freed()
+
+    def _settle_release(self, request: LeaseRequest, ledger: Ledger, now: float) -> None:
+        """Stop charging a released lease, if this reading has sampled its devices since."""
+        gpus = _gpus_of(request.uuids, ledger)
+        if not self._was_sampled_since(request.state_since, gpus):
+            self.is_behind = True
+            self._request_samples(gpus or [None])
+            return
+        del self._granted[request.id]
+        self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
+        for uuid in ledger.by_uuid.keys() & request.uuids:
+            self._history.note_release(ledger.by_uuid[uuid], now)
+
+    def _was_sampled_since(self, cause_at: float, gpu_uuids: Iterable[str]) -> bool:
+        freshness = self._freshness
+        return cause_at <= freshness.started_at and all(map(freshness.can_decide_fit, gpu_uuids))
+
+    def _serve(self, outage: Finding) -> None:
         """Serve the reclaims of the grace period, then the queue, and then the other arrivals."""
-        arrivals = [request for request in self._arrivals.values() if request.arrived_at <= now]
-        # A reclaim whose devices cannot be identified yet is left for a later reading.
-        if outage.code:
-            arrivals = [request for request in arrivals if not request.reclaims]
-        elif self._pass.ledger.may_lack_devices:
-            known = self._pass.ledger.by_uuid.keys()
-            arrivals = [request for request in arrivals if known >= set(request.reclaims)]
+        ledger, now = self._pass.ledger, self._freshness.started_at
+        queue = [request for request in self._pending.values() if request.state in _IN_QUEUE]
+        arrivals = [r for r in self._pending.values() if r.state not in _IN_QUEUE]
+        arrivals = [r for r in arrivals if r.arrived_at <= now and self._can_be_judged(r, outage)]
         for request in filter(self._is_reclaim_in_grace, arrivals):
             self._restore(request)
-        self._serve_queue(outage, now)
+        length = self._serve_queue(queue, outage, now)
+        # An arrival may be refused, so it waits for new samples of every GPU. A reclaim that could
+        # not be decided by those is tried at each poll, as a waiter is.
+        is_complete = self._was_sampled_since(now, (gpu.uuid for gpu in ledger.gpus))
         for request in filterfalse(self._is_reclaim_in_grace, arrivals):
-            if (fit := self._try_to_place(request, outage)) and request.wait:
-                self._queue[request.id] = self._arrivals.pop(request.id)
-                self._send_position(request, len(self._queue), fit, now)
+            if not (is_complete or (request.reclaims and request.state is LeaseState.RETRYING)):
+                continue
+            if (fit := self._try_to_place(request, outage)) and request.state is LeaseState.QUEUED:
+                length += 1
+                self._send_position(request, length, fit, now)
 
-    def _serve_queue(self, outage: Finding, now: float) -> None:
+    def _can_be_judged(self, request: LeaseRequest, outage: Finding) -> bool:
+        """Return False for a reclaim whose devices cannot be identified yet. It is retried."""
+        ledger = self._pass.ledger
+        is_unknown = not ledger.by_uuid.keys() >= set(request.reclaims) and ledger.may_lack_devices
+        if request.reclaims and (outage.code or is_unknown):
+            request.enter(LeaseState.RETRYING, self._clock.monotonic())
+            return False
+        return True
+
+    def _serve_queue(self, queue: Sequence[LeaseRequest], outage: Finding, now: float) -> int:
+        """Serve the waiters in order, and return how many are left."""
         if positions_due := now >= self._positions_due_at:
             self._positions_due_at = now + POSITION_PERIOD_SECONDS
-        position = 1
-        for request in list(self._queue.values()):
-            if not self._pass.open_accounts and not positions_due:
-                return
+        position = 0
+        for request in queue:
+            position += 1
             period = POSITION_PERIOD_SECONDS * max(1, position / FRONT_OF_QUEUE)
             send_position = positions_due and now >= request.position_sent_at + period
-            if send_position or self._pass.has_open_candidate(request.demand):
-                if not (fit := self._try_to_place(request, outage)):
-                    continue
-                if send_position:
-                    self._send_position(request, position, fit, now)
-            position += 1
+            if request.wait and not (
+                send_position or self._pass.has_open_candidate(request.demand)
+            ):
+                request.enter(LeaseState.QUEUED, now)
+            elif not (fit := self._try_to_place(request, outage)):
+                position -= 1
+            elif send_position and request.state is LeaseState.QUEUED:
+                self._send_position(request, position, fit, now)
+        return position
 
     def _try_to_place(self, request: LeaseRequest, outage: Finding) -> Fit | None:
-        """Grant or refuse a request and return None, or return the reasons why it must wait."""
-        fit = self._pass.find_fit(request.demand, request.reservation)
-        if fit.uuids:
+        """Grant or refuse a request and return None, or return how it fares while it must wait."""
+        fit, now = self._pass.find_fit(request.demand, request.reservation), self._clock.monotonic()
+        if fit.uuids and self._is_confirmed(request, fit):
             # A reclaim keeps the order of its devices, because that sets its CUDA ordinals.
             is_same = set(fit.uuids) == set(request.reclaims)
             self._grant(request, request.reclaims if is_same else fit.uuids)
+            return None
+        if fit.uuids:
+            request.enter(LeaseState.CONFIRMING, now)
+            # The best devices may differ each time, so all that were chosen are sampled.
+            request.to_confirm |= _gpus_of(fit.uuids, self._pass.ledger)
+            self._request_samples(request.to_confirm)
+            self._pass.hold_back(self._pass.ledger.by_uuid[uuid] for uuid in fit.uuids)
         elif error := self._refusal(request, fit, outage):
             self._refuse(request, error)
+            return None
+        elif request.wait:
+            request.enter(LeaseState.QUEUED, now)
+            self._pass.hold_back(fit.to_hold_back)
         else:
-            request.tried = True
-            if request.wait:
-                self._pass.hold_back(fit)
-            return fit
-        return None
+            request.enter(LeaseState.RETRYING, now)
+            if not request.reclaims:
+                self._request_samples()
+        return fit
+
+    def _is_confirmed(self, request: LeaseRequest, fit: Fit) -> bool:
+        """Return whether the samples on which a request fits are newer than the room for it."""
+        cause_at = self._freed_at
+        if request.state is LeaseState.CONFIRMING:
+            # The room was already there when the request first seemed to fit.
+            cause_at = min(cause_at, request.state_since)
+        return self._was_sampled_since(cause_at, _gpus_of(fit.uuids, self._pass.ledger))
 
     def _is_reclaim_in_grace(self, request: LeaseRequest) -> bool:
         return bool(request.reclaims) and request.arrived_at < self.grace.ends_at
@@ -215,13 +271,13 @@ class Leases:
     def _refusal(self, request: LeaseRequest, fit: Fit, outage: Finding) -> ServiceError | None:
         """Return the error for a request that does not fit, or None to try it again later."""
         if outage.code:  # Those who are already queued keep their places through an outage.
-            return None if request.wait and request.tried else as_error(outage)
+            return None if request.wait and request.state in _IN_QUEUE else as_error(outage)
         if fit.possible_count < request.demand.device_count and not request.reclaims:
             count = f"It has {fit.possible_count} that the demand could ever use."
             message = f"This node cannot offer {request.demand}. {count} {reasons(fit.hopeless)}"
             return ServiceError(Code.NEVER_FITS, message.strip())
         # A caller who has just released a lease expects its memory back, and so gets a second try.
-        if request.wait or (self.releasing and not request.tried):
+        if request.wait or (self.is_behind and request.state is LeaseState.ARRIVED):
             return None
         codes = {verdict.code for verdict in fit.verdicts}
         if not request.reclaims:
@@ -252,8 +308,8 @@ class Leases:
         request.earlier_xids = self._xids_on(uuids)
         code = EventCode.LEASE_RECLAIMED if request.reclaims else EventCode.LEASE_GRANTED
         self._changes.append(LeaseChange(code, request))
-        self._dequeue(request)
-        self._held[request.id] = request
+        self._granted[request.id] = self._pending.pop(request.id)
+        request.enter(LeaseState.HELD, request.granted_at)
         request.reservation.start_time = Timestamp()
         request.reservation.start_time.FromNanoseconds(self._clock.time_ns())
         for account in map(self._pass.ledger.by_uuid.__getitem__, uuids):
@@ -262,15 +318,8 @@ class Leases:
         self._send_grant(request)
 
     def _refuse(self, request: LeaseRequest, error: ServiceError) -> None:
-        self._dequeue(request)
+        del self._pending[request.id]
         request.responses.end(error)
-
-    def _find(self, lease_id: str) -> LeaseRequest | None:
-        return self._held.get(lease_id) or self._queue.get(lease_id) or self._arrivals.get(lease_id)
-
-    def _dequeue(self, request: LeaseRequest) -> None:
-        self._arrivals.pop(request.id, None)
-        self._queue.pop(request.id, None)
 
     def _send_position(self, request: LeaseRequest, position: int, fit: Fit, now: float) -> None:
         request.position_sent_at = now
@@ -296,13 +345,19 @@ class Leases:
         xids = {uuid: list(a.gpu.health.recent_xids) for uuid, a in ledger.by_uuid.items()}
         before, self._faults, self._xids = (self._faults, self._xids), faults, xids
         if (faults, xids) != before:
-            for request in self._held.values():
+            for request in self._granted.values():
                 self._send_grant(request)
 
     def _list_waiters(self, header: Snapshot) -> None:
         del header.waiters[:]
-        header.waiter_count = len(self._queue)
-        for request in islice(self._queue.values(), MAX_LISTED_WAITERS):
+        queue = [r for r in self._pending.values() if r.wait and r.state in _IN_QUEUE]
+        header.waiter_count = len(queue)
+        for request in queue[:MAX_LISTED_WAITERS]:
             holder, (size, count, *_rest) = request.reservation.holder, request.demand
             waiter = header.waiters.add(holder=holder, gpu_count=count, memory_bytes=size)
             waiter.start_time.FromNanoseconds(request.start_time_ns)
+
+
+def _gpus_of(uuids: Iterable[str], ledger: Ledger) -> frozenset[str]:
+    """Return the UUIDs of the GPUs that these devices are, or are part of."""
+    return frozenset(ledger.by_uuid[uuid].gpu.uuid for uuid in uuids if uuid in ledger.by_uuid)

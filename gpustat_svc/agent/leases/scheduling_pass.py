@@ -1,8 +1,8 @@
 """One pass through the queue, in which earlier waiters hold devices back from later ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from gpustat_svc.agent.leases.account import Reservation
+from gpustat_svc.agent.leases.account import Account, Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.fit import Constraints, Fit, find_fit
 from gpustat_svc.agent.leases.ledger import Ledger
@@ -21,13 +21,14 @@ class SchedulingPass:
 
     def has_open_candidate(self, demand: ParsedDemand) -> bool:
         """Return whether a demand could get or hold back a device. If not, it can be skipped."""
-        return any(
+        return bool(self.open_accounts) and any(
             account in self.open_accounts and (demand.size or 0) <= (account.usable_bytes or 0)
             for _uuid, account, _passes_filter in self.ledger.candidates(demand)
         )
 
     def find_fit(self, demand: ParsedDemand, reservation: Reservation) -> Fit:
-        # The result depends on the requester only if it may already be using a device.
+        # A requester whose pod or processes are already on a device is not in its own way there.
+        # For any other requester, the result depends on the demand alone.
         is_tenant = reservation.workload or (
             reservation.owner and any(a.is_used_by(reservation.owner) for a in self.ledger.accounts)
         )
@@ -41,9 +42,9 @@ class SchedulingPass:
             self.ledger.by_uuid[uuid].add_lease(reservation, uuid)
         self._fits.clear()
 
-    def hold_back(self, fit: Fit) -> None:
+    def hold_back(self, accounts: Iterable[Account]) -> None:
         """Keep the devices that a waiter is waiting for from all later requests of this pass."""
-        for account in fit.to_hold_back:
+        for account in accounts:
             if not account.held_back:
                 account.held_back = True
                 self.open_accounts.discard(account)

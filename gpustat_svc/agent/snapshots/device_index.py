@@ -5,10 +5,11 @@ here, so if one passed from one GPU to another, a hidden GPU would become visibl
 """
 
 import itertools
+from collections.abc import Sequence
 
 from gpustat_svc.agent import conditions
 from gpustat_svc.model.devices import IDENTITY_FIELDS, mig_query_failed, unreadable_gpu, was_read
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_FAILED, Gpu
 
 
 class DeviceIndex:
@@ -21,11 +22,11 @@ class DeviceIndex:
         # such indices. To NVML and CUDA, they mean other GPUs.
         self.synthetic_indices: set[int] = set()
 
-    def assign(self, reading: Snapshot) -> list[Gpu]:
+    def assign(self, reading: Sequence[Gpu]) -> list[Gpu]:
         """Return every GPU ever seen, in index order. One that the reading lacks has no values."""
-        listed = self._place(list(reading.gpus))
+        listed = self._place(list(reading))
         # An absent GPU counts as lost only if the driver listed any GPUs at all.
-        absence = conditions.GPU_LOST if reading.gpus else None
+        absence = conditions.GPU_LOST if reading else None
         gpus = []
         for index, known in enumerate(self._known):
             gpu = listed.get(index) or unreadable_gpu(index, "", MISSING_REASON_FAILED, absence)

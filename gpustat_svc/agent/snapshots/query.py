@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpustat_svc._base.errors import bad_request
 from gpustat_svc._base.text import quoted
-from gpustat_svc.agent.driver import schedule
+from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.snapshots.projection import unknown_field
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
@@ -26,12 +26,12 @@ class Query(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _needed(fields: tuple[str, ...], filtered: tuple[str, ...]) -> schedule.Fields:
-    return schedule.needed_for([*fields, *filtered] if fields else ())
+def _needed(fields: tuple[str, ...], filtered: tuple[str, ...]) -> table.Samplers:
+    return table.samplers_for([*fields, *filtered] if fields else ())
 
 
-def needed_fields(query: Query) -> schedule.Fields:
-    """Return the fields to sample for a query: those that it selects, and those it filters by."""
+def needed_samplers(query: Query) -> table.Samplers:
+    """Return the samplers of the fields that a query selects, and of those that it filters by."""
     filters = {
         "memory": query.min_free_bytes is not None,
         "utilization.gpu_percent": query.max_utilization_percent is not None,

@@ -23,15 +23,9 @@ _MEMORY_PARTS: Final = ("total_bytes", "reserved_bytes", "used_bytes", "free_byt
 
 
 def select(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
-    return by_conditions(by_devices(gpus, query.devices), query)
-
-
-def by_devices(gpus: Sequence[Gpu], selectors: Sequence[str]) -> Sequence[Gpu]:
-    return restrict(gpus, named_devices(gpus, selectors)) if selectors else gpus
-
-
-def by_conditions(gpus: Sequence[Gpu], query: Query) -> Sequence[Gpu]:
-    """Return the GPUs that pass the parts of a filter other than `devices`."""
+    """Return the GPUs that pass a query's filter."""
+    if query.devices:
+        gpus = restrict(gpus, named_devices(gpus, query.devices))
     if query.model:
         gpus = [gpu for gpu in gpus if query.model in gpu.name.lower()]
     if query.healthy_only:

@@ -1,10 +1,10 @@
 """Chooses the snapshots that one WatchSnapshots call receives."""
 
 import asyncio
+import math
 from collections.abc import Awaitable
 from typing import NamedTuple
 
-from gpustat_svc._base.errors import ServiceError
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.agent.snapshots.query import Query
 
@@ -36,7 +36,7 @@ class Stream:
         self._query = query
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[bytes] | None = None
-        self._end_reason: ServiceError | None = None
+        self._end_reason: Exception | None = None
         self._view = first.view(query)  # The last snapshot that it took.
         self._unsent = True
         self._taken_at = first.started_at
@@ -45,7 +45,7 @@ class Stream:
         self._error_code = first.error_code
 
     def next(self) -> Awaitable[bytes]:
-        """Wait for the next serialized response. Raises ServiceError once the stream has ended."""
+        """Wait for the next serialized response. Raises the reason once the stream has ended."""
         waiter = self._waiter = self._loop.create_future()
         if self._unsent or self._end_reason:
             self._wake()
@@ -54,16 +54,18 @@ class Stream:
     def offer(self, publication: Publication, tolerance: float) -> None:
         """Take the publication if one is due, or if it shows a change of health or of outage.
 
-        A publication that is early by at most `tolerance` seconds counts as on time.
+        Only a poll can be due, because another reading may not have sampled the stream's fields.
+        One that is early by at most `tolerance` seconds counts as on time.
         """
         started_at = publication.started_at
-        due = started_at + tolerance >= self._due_at
+        nearly = started_at + tolerance if publication.freshness.is_poll else -math.inf
+        due = nearly >= self._due_at
         urgent = (
             publication.health_summaries is not self._health_summaries
             or publication.error_code != self._error_code
         ) and self._note_health_change(publication)
         interval, changes_only = self._options
-        heartbeat = changes_only and started_at + tolerance >= self._taken_at + HEARTBEAT_SECONDS
+        heartbeat = changes_only and nearly >= self._taken_at + HEARTBEAT_SECONDS
         if not (due or urgent or heartbeat):
             return
         view = publication.view(self._query)
@@ -77,7 +79,7 @@ class Stream:
         self._unsent = True
         self._wake()
 
-    def end(self, reason: ServiceError) -> None:
+    def end(self, reason: Exception) -> None:
         self._end_reason = reason
         self._wake()
 

@@ -20,9 +20,11 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 def read_locally(environment: Mapping[str, str]) -> list[str] | None:
     """Return the UUIDs that a CUDA program would find here, or None if NVML cannot be read."""
     reading = read_nvml()
-    if reading.HasField("error"):
+    if reading.header.HasField("error"):
         return None
-    return _uuids(Visibility(environment, "cuda").apply(reading.gpus, reading.driver_version))
+    return _uuids(
+        Visibility(environment, "cuda").apply(reading.gpus, reading.header.driver_version)
+    )
 
 
 def narrow_selectors(

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gpustat_svc.agent.api.http import metrics, statistics
+from gpustat_svc.agent.api.http import dcgm, metrics, statistics
 from gpustat_svc.agent.service import Node
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.net.http_connections import Handler, serving_app
@@ -31,6 +31,8 @@ def serving(
 class _Routes:
     def __init__(self, node: Node, listener: HttpListener) -> None:
         self._node = node
+        self._nvlink_rates = dcgm.NvlinkRates()
+        node.pipeline.subscribe(self._nvlink_rates.record)
         self._address = listener.address
         self._rendered: tuple[Publication, bytes] | None = None
 
@@ -39,7 +41,7 @@ class _Routes:
         pipeline, host_label = self._node.pipeline, self._node.settings.dcgm_host_label
         publication = await pipeline.get()
         if not self._rendered or self._rendered[0] is not publication:
-            text = metrics.render(publication, pipeline.traffic_readings, host_label)
+            text = metrics.render(publication, self._nvlink_rates.by_uuid, host_label)
             self._rendered = publication, text
         age = pipeline.clock.monotonic() - publication.started_at
         body = self._rendered[1] + metrics.render_changing(age, pipeline.source.sampler_totals)

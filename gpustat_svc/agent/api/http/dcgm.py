@@ -5,7 +5,7 @@ See https://github.com/NVIDIA/dcgm-exporter/blob/main/etc/default-counters.csv
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpustat_svc._base.text import printable
 from gpustat_svc.agent.api.http.exposition import Exposition, Labels, MetricDesc
@@ -117,10 +117,10 @@ _NVLINK = _counter("NVLINK_BANDWIDTH_TOTAL", "NVLink traffic, in units of 1,000 
 
 
 def add_metrics(
-    out: Exposition, publication: Publication, traffic: Sequence[Publication], host_label: str
+    out: Exposition, publication: Publication, nvlink_rates: Mapping[str, float], host_label: str
 ) -> None:
-    """Add the metrics of every GPU. `traffic` has the last two readings of NVLink's counters."""
-    header, nvlink_rates = publication.header, _nvlink_rates(traffic)
+    """Add the metrics of every GPU. `nvlink_rates` is `NvlinkRates.by_uuid`."""
+    header = publication.header
     for gpu in publication.gpus:
         labels = {
             "gpu": str(gpu.index),
@@ -199,18 +199,25 @@ def _add_xid(out: Exposition, gpu: Gpu, labels: Labels) -> None:
         out.add(_XID, {**labels, "err_code": "0", "err_msg": "No Error"}, 0)
 
 
-def _nvlink_rates(traffic: Sequence[Publication]) -> dict[str, float]:
-    """Return the NVLink traffic of each GPU between two readings, unless it was reset."""
-    if len(traffic) < 2:
-        return {}
-    before, after = (
-        {
-            g.uuid: g.nvlink.sent_bytes + g.nvlink.received_bytes
-            for g in p.gpus
-            if g.HasField("nvlink")
+class NvlinkRates:
+    """A listener of the pipeline that gives each GPU's NVLink traffic between its last samples."""
+
+    def __init__(self) -> None:
+        self.by_uuid: dict[str, float] = {}
+        self._last: dict[str, tuple[float, int]] = {}  # The time and the bytes of each sample.
+
+    def record(self, publication: Publication) -> None:
+        before, times = self._last, publication.freshness.sample_times
+        self._last = {
+            gpu.uuid: (times[gpu.uuid]["nvlink"], gpu.nvlink.sent_bytes + gpu.nvlink.received_bytes)
+            for gpu in publication.gpus
+            if gpu.HasField("nvlink")
         }
-        for p in traffic
-    )
-    seconds = traffic[1].started_at - traffic[0].started_at
-    grown = {uuid: after[uuid] - before[uuid] for uuid in after.keys() & before.keys()}
-    return {uuid: size / 1024 / seconds / 1000 for uuid, size in grown.items() if size >= 0}
+        rates = {}
+        for uuid in self._last.keys() & before.keys():
+            (earlier_at, earlier_bytes), (at, total_bytes) = before[uuid], self._last[uuid]
+            if at == earlier_at and uuid in self.by_uuid:
+                rates[uuid] = self.by_uuid[uuid]
+            elif at > earlier_at and total_bytes >= earlier_bytes:  # A reset restarts the counters.
+                rates[uuid] = (total_bytes - earlier_bytes) / 1024 / 1000 / (at - earlier_at)
+        self.by_uuid = rates

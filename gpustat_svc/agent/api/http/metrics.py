@@ -8,7 +8,6 @@ from gpustat_svc._base.text import printable
 from gpustat_svc.agent.api.http import dcgm
 from gpustat_svc.agent.api.http.exposition import Exposition, Labels, MetricDesc
 from gpustat_svc.agent.api.http.fields import field_value
-from gpustat_svc.agent.driver.source import SamplerTotals
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.model.devices import memory_groups, mig_instance_ids
 from gpustat_svc.net import stderr
@@ -54,10 +53,10 @@ _SAMPLER_TOTALS = (
 )
 
 
-def render(publication: Publication, traffic: Sequence[Publication], host_label: str) -> bytes:
+def render(publication: Publication, nvlink_rates: Mapping[str, float], host_label: str) -> bytes:
     """Return the metrics of a snapshot. The last two arguments are for `dcgm.add_metrics`."""
     out = Exposition()
-    dcgm.add_metrics(out, publication, traffic, host_label)
+    dcgm.add_metrics(out, publication, nvlink_rates, host_label)
     _add_node(out, publication.header)
     for gpu in publication.gpus:
         labels = {"gpu": str(gpu.index), "UUID": gpu.uuid}
@@ -73,7 +72,7 @@ def render(publication: Publication, traffic: Sequence[Publication], host_label:
     return out.render()
 
 
-def render_changing(age: float, samplers: Mapping[str, SamplerTotals]) -> bytes:
+def render_changing(age: float, samplers: Mapping[str, Sequence[float]]) -> bytes:
     """Return the metrics that differ between scrapes of one snapshot, which is this old."""
     out = Exposition()
     out.add(_AGE, {}, round(age, 3))

@@ -8,10 +8,9 @@ from contextlib import suppress
 import pynvml
 
 from gpustat_svc.agent.driver import wire
-from gpustat_svc.agent.driver.worker.probe import Handle, address_of
-from gpustat_svc.v1.snapshot_pb2 import Gpu
+from gpustat_svc.agent.driver.worker.probe import Handle, address_of, unsupported
 
-WAIT_TIMEOUT_MS = 500
+WAIT_TIMEOUT_MS = 2000
 # nvml.h allows a wait to time out early, and it can fail at once. Neither must cause a busy loop.
 MIN_WAIT_SECONDS = 0.05
 _XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
@@ -23,15 +22,15 @@ _UNKNOWN_XID = 999  # What nvml.h gives for an XID that it cannot name.
 class EventListener:
     """Waits for XIDs on a thread of its own, so that they arrive even while reads hang.
 
-    `send` gets the kind and payload of a frame for the server.
+    `send` gets the parts of a message for the server.
     """
 
-    def __init__(self, send: Callable[[int, bytes], None]) -> None:
+    def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
         self._event_set: Handle | None = None
         self._event_set_lock = threading.Lock()
         # An event names its GPU only by the handle, so UUIDs are kept by the handle's address.
-        self._uuids: dict[int | None, str] = {}
+        self._uuids: dict[bytes, str] = {}
         self._thread = threading.Thread(target=self._run, name="xids", daemon=True)
 
     def register(self, handle: Handle, uuid: str) -> None:
@@ -39,7 +38,7 @@ class EventListener:
         if self._uuids.get(address_of(handle)) == uuid:
             return
         if not (supported := pynvml.nvmlDeviceGetSupportedEventTypes(handle)) & _XID_EVENT:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            raise unsupported()
         with self._event_set_lock:
             if self._event_set is None:
                 self._event_set = pynvml.nvmlEventSetCreate()
@@ -49,8 +48,9 @@ class EventListener:
 
     def start(self) -> None:
         """Start the thread once a GPU is registered. The driver queues events until then."""
-        if self._uuids and not self._thread.ident:
-            self._thread.start()
+        with self._event_set_lock:
+            if self._uuids and not self._thread.ident:
+                self._thread.start()
 
     def _run(self) -> None:
         with suppress(ConnectionError):  # The server has closed its socket.
@@ -67,11 +67,9 @@ class EventListener:
         if not (uuid := self._uuids.get(address_of(event.device))):
             return
         if event.eventType & _XID_EVENT:
-            gpu = Gpu(uuid=uuid)
             code = event.eventData if event.eventData < 1 << 31 else _UNKNOWN_XID
-            gpu.health.recent_xids.add(code=code)
-            self._send(wire.EVENT, gpu.SerializeToString())
+            self._send(wire.EVENT, uuid, code)
         if event.eventType & _UNAVAILABLE_EVENT:
-            self._send(wire.EVENT, Gpu(uuid=uuid).SerializeToString())
+            self._send(wire.EVENT, uuid, None)
         if event.eventType & _RECOVERY_EVENT:  # The event does not say what the new action is.
-            self._send(wire.CHANGE, b"")
+            self._send(wire.CHANGE)

@@ -2,51 +2,72 @@
 
 import ctypes
 import faulthandler
-import marshal
 import os
 import signal
 import socket
 import sys
 import threading
-import time
 from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
 
 from gpustat_svc.agent.driver import wire
-from gpustat_svc.agent.driver.worker.events import EventListener
-from gpustat_svc.agent.driver.worker.node_reader import NodeReader
+from gpustat_svc.agent.driver.worker.runner import Runner
 
-TOTALS_INTERVAL_SECONDS = 2.5
+SHUTDOWN_TIMEOUT_SECONDS = 0.6
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     fd, server_pid = map(int, sys.argv[1:])
     _exit_with_parent(server_pid)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)  # The server reads in the trace which job crashed.
     # systemd sends SIGTERM to every process of a service, but the server must stop this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    server = socket.socket(fileno=fd)
-    send_lock = threading.Lock()
+    server, send_lock = socket.socket(fileno=fd), threading.Lock()
 
-    def send(kind: int, payload: bytes = b"") -> None:
-        with send_lock:
-            server.sendall(wire.frame(kind, payload))
+    def send(*message: Any) -> None:
+        with send_lock, suppress(ConnectionError):
+            server.sendall(wire.frame(*message))
 
-    xids = EventListener(send)
-    reader = NodeReader(xids, lambda: send(wire.HEARTBEAT))
+    runner = Runner(send)
+    runner.report(0)  # This ends the longer timeout that the server allows for start-up.
+    threads, received = _Threads(runner), bytearray()
     with suppress(ConnectionError):
-        send(wire.HEARTBEAT)  # This ends the longer timeout that the server allows for start-up.
-        totals_due_at = 0.0
-        for line in server.makefile("rb"):
-            reading = reader.read(wire.requested_fields(line)).SerializeToString()
-            totals = b""
-            if time.monotonic() >= totals_due_at:
-                totals_due_at = time.monotonic() + TOTALS_INTERVAL_SECONDS
-                totals = wire.frame(wire.SAMPLER_TOTALS, marshal.dumps(reader.take_totals()))
-            with send_lock:
-                server.sendall(totals + wire.frame(wire.READING, reading))
-    reader.close()
+        while data := server.recv(1 << 16):
+            received += data
+            for request in wire.take_frames(received):
+                threads.submit(request)
+    closing = threading.Thread(target=runner.close, daemon=True)
+    closing.start()
+    closing.join(SHUTDOWN_TIMEOUT_SECONDS)
     os._exit(0)  # A normal exit runs NVML's exit handlers, which could wait for a stuck thread.
+
+
+class _Threads:
+    """Gives each request to an idle thread, and starts one if all are held up in the driver."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._idle: list[SimpleQueue[Any]] = []
+
+    def submit(self, request: Any) -> None:
+        if self._idle:
+            self._idle.pop().put(request)
+        else:
+            threading.Thread(target=self._serve, args=[request], daemon=True).start()
+
+    def _serve(self, request: Any) -> None:
+        inbox: SimpleQueue[Any] = SimpleQueue()
+        try:
+            while True:
+                self._runner.run(*request)
+                self._idle.append(inbox)
+                self._runner.report(request[0])
+                request = inbox.get()
+        except Exception:  # Otherwise a bug in a sampler would pass for a call that hangs.
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
 
 
 def _exit_with_parent(server_pid: int) -> None:

@@ -1,51 +1,147 @@
 """What a sampler works with: the GPU being read, and the translation of NVML's errors."""
 
 import ctypes
-import time
-from collections.abc import Callable, Set
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
 
 import pynvml
 
-from gpustat_svc.agent import conditions
-from gpustat_svc.v1 import snapshot_pb2 as pb
-
 Handle = Any  # An opaque NVML pointer.
+T = TypeVar("T")
 
-# ValueError covers text that is not UTF-8, impossible values, and values that protobuf rejects.
-# Some drivers return names that are not UTF-8: https://github.com/wookayin/gpustat/issues/170
+# ValueError covers impossible values, and names that are not UTF-8, which some drivers return:
+# https://github.com/wookayin/gpustat/issues/170
 NVML_FAILURES = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, ValueError)
 
 # These bounds reject the all-ones values that NVML returns for "unknown".
 MAX_BYTES = 1 << 50
 MAX_COUNTER = (1 << 63) - 1
+MAX_32_BIT_COUNTER = (1 << 32) - 2
 
-_MISSING_REASONS = {
-    pynvml.NVML_ERROR_NOT_SUPPORTED: pb.MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: pb.MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH: pb.MISSING_REASON_UNSUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION: pb.MISSING_REASON_DENIED,
-    pynvml.NVML_ERROR_TIMEOUT: pb.MISSING_REASON_TIMED_OUT,
+_REASONS = {
+    pynvml.NVML_ERROR_NOT_SUPPORTED: "UNSUPPORTED",
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: "UNSUPPORTED",
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH: "UNSUPPORTED",
+    pynvml.NVML_ERROR_NO_PERMISSION: "DENIED",
+    pynvml.NVML_ERROR_TIMEOUT: "TIMED_OUT",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "LOST",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "RESET_REQUIRED",
 }
 # The member of the nvmlValue_t union for each nvmlValueType_t.
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
+# Each sampler by its name. One returns True if what it has read cannot change.
+SAMPLERS: dict[str, Callable[..., bool | None]] = {}
 
-class GpuLostError(Exception):
-    """The GPU fell off the bus during a read, so the values read before must be dropped too."""
+
+def sampler(function: Callable[..., bool | None]) -> Callable[..., bool | None]:
+    """Register a function as the sampler of that name in driver/table.py."""
+    SAMPLERS[function.__name__] = function
+    return function
+
+
+class Probe:
+    """One GPU, what samplers remember of it, and the result of the sampler that is running."""
+
+    def __init__(self, index: int, node: Any) -> None:
+        self.index = index
+        self.node = node  # The `Runner`, for the few samplers that need more than one GPU.
+        self.handle: Handle = None  # None while it cannot be looked up.
+        self.uuid = ""
+        self.kept: dict[str, Any] = {}  # What samplers keep between runs, under keys of their own.
+        self.values: dict[str, Any] = {}
+        self.missing: dict[str, str] = {}
+        self.running = ""  # The name of the sampler that is running, if any.
+        self.call_began_at = 0.0
+
+    def call(self, field: str, query: Callable[[], T], *, optional: bool = False) -> T | None:
+        """Return the result of a query, or None after listing the field as missing if it fails.
+
+        Nothing is listed if there is no field, or if an optional query is unsupported.
+        """
+        self.call_began_at = monotonic()
+        try:
+            return query()
+        except NVML_FAILURES as error:
+            if field and not (optional and reason_of(error) == "UNSUPPORTED"):
+                self.missing.setdefault(field, reason_of(error))
+            return None
+
+    def read(self, field: str, query: Callable[[], Any]) -> None:
+        """Set the field at this path within `Gpu` to the result of a query, unless that fails."""
+        self.call_began_at = monotonic()
+        try:
+            self.values[field] = query()
+        except NVML_FAILURES as error:
+            self.missing[field] = reason_of(error)
+
+    def read_field_values(self, wanted: Mapping[str, "FieldValue"]) -> None:
+        """Set each field from one of NVML's field values, all of which come with one call."""
+        self.call_began_at = monotonic()
+        try:
+            found = field_values(self.handle, wanted.values())
+        except NVML_FAILURES as error:
+            self.missing |= dict.fromkeys(wanted, reason_of(error))
+            return
+        for (field, (_id, _scope, low, high, factor)), value in zip(
+            wanted.items(), found, strict=True
+        ):
+            try:
+                self.values[field] = within(field_number(value), low, high) * factor
+            except NVML_FAILURES as error:
+                self.missing[field] = reason_of(error)
+
+
+class FieldValue(NamedTuple):
+    """One of the values that nvmlDeviceGetFieldValues offers."""
+
+    field_id: int
+    scope: int = 0
+    low: int = 0
+    high: int = MAX_COUNTER
+    factor: float = 1  # From NVML's unit to the API's.
+
+
+def plain(struct: Any) -> Any:
+    """Return a struct with the layout of one of pynvml's.
+
+    Those run Python code whenever a member is read or set, which costs more than most NVML calls.
+    """
+    return type(struct.__name__, (ctypes.Structure,), {"_fields_": struct._fields_})
+
+
+def call_nvml(function: str, *arguments: Any) -> None:
+    """Call a C function without pynvml's wrapper. Raises NVMLError."""
+    if status := pynvml._nvmlGetFunctionPointer(function)(*arguments):
+        raise pynvml.NVMLError(status)
+
+
+_FieldValueStruct = plain(pynvml.c_nvmlFieldValue_t)
+
+
+def field_values(gpu: Handle, wanted: Collection[FieldValue]) -> Any:
+    """Return an nvmlFieldValue_t for each of these, from one call."""
+    values = (_FieldValueStruct * len(wanted))(*[each[:2] for each in wanted])
+    call_nvml("nvmlDeviceGetFieldValues", gpu, len(wanted), values)
+    return values
 
 
 def nvml_code(error: BaseException) -> int | None:
     return error.value if isinstance(error, pynvml.NVMLError) else None
 
 
-def missing_reason(error: BaseException) -> pb.MissingReason.ValueType:
-    return _MISSING_REASONS.get(nvml_code(error), pb.MISSING_REASON_FAILED)
+def reason_of(error: BaseException) -> str:
+    return _REASONS.get(nvml_code(error), "FAILED")
 
 
-def address_of(handle: Handle) -> int | None:
+def unsupported() -> Exception:
+    return pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)  # type: ignore[no-any-return]
+
+
+def address_of(handle: Handle) -> bytes:
     """Return a value by which two handles can be compared."""
-    return ctypes.cast(handle, ctypes.c_void_p).value
+    return bytes(handle)
 
 
 def within(value: int, low: int, high: int) -> int:
@@ -57,92 +153,8 @@ def within(value: int, low: int, high: int) -> int:
 
 def field_number(value: Any) -> int:
     """Return the number in an nvmlFieldValue_t, or raise the NVMLError that it holds."""
-    if value.nvmlReturn == pynvml.NVML_ERROR_INVALID_ARGUMENT:  # The driver predates the field.
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    if value.nvmlReturn != pynvml.NVML_SUCCESS:
-        raise pynvml.NVMLError(value.nvmlReturn)
+    if status := value.nvmlReturn:
+        is_too_new = status == pynvml.NVML_ERROR_INVALID_ARGUMENT  # The driver predates the field.
+        raise unsupported() if is_too_new else pynvml.NVMLError(status)
     member = _VALUE_MEMBERS[within(value.valueType, 0, len(_VALUE_MEMBERS) - 1)]
-    number: int = getattr(value.value, member)
-    return number
-
-
-def with_fallback(new: Callable[[], Any], old: Callable[[], Any]) -> Any:
-    """Return the result of `new`, or that of `old` on a driver where `new` fails."""
-    try:
-        return new()
-    except pynvml.NVMLError as error:
-        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-            raise
-        return old()
-
-
-class Probe:
-    """One read of one GPU, which samplers fill in step by step.
-
-    Each step is a `with probe.step(field):` block. If it fails, the block swallows the error and
-    lists the field in `Gpu.missing`. Another thread watches the count of steps, to tell a slow
-    read from a stuck one.
-    """
-
-    def __init__(self, index: int, fields: Set[str]) -> None:
-        self.gpu = pb.Gpu(index=index)
-        self.fields = fields  # Those that the server asked for.
-        self.due: set[str] = set()  # The names of the samplers that those fields need.
-        # What samplers keep from one read of this GPU to the next, under keys of their own.
-        self.kept: dict[str, Any] = {}
-        # The IDs for nvmlDeviceGetFieldValues, each with its scope, such as the number of a link.
-        self.field_scopes: dict[int, int] = {}
-        self.handle: Handle = None
-        self.mig_handles: dict[str, Handle] = {}  # By UUID.
-        self.step_count = 1  # The first is to look up the handle.
-        self.success_count = 0  # The steps that did not fail.
-        self.last_step_at = time.monotonic()
-        self._step_path = ""
-        self._step_is_optional = False
-        self._field_values: dict[int, Any] = {}
-
-    def step(self, field: str = "", *, optional: bool = False) -> "Probe":
-        """Return the context manager for a step that reads the field at this path within `Gpu`.
-
-        Nothing is listed as missing if there is no field, or if an optional step is unsupported.
-        """
-        self._step_path, self._step_is_optional = field, optional
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
-        self.step_count += 1
-        self.last_step_at = time.monotonic()
-        if not isinstance(error, NVML_FAILURES):
-            self.success_count += 1
-            return False
-        code = nvml_code(error)
-        if code == pynvml.NVML_ERROR_GPU_IS_LOST:
-            raise GpuLostError from error
-        if code == pynvml.NVML_ERROR_RESET_REQUIRED:
-            self.add_condition(conditions.RESET_REQUIRED)
-        reason = missing_reason(error)
-        is_excused = self._step_is_optional and reason == pb.MISSING_REASON_UNSUPPORTED
-        if self._step_path and not is_excused:
-            self.add_missing(self._step_path, reason)
-        return True
-
-    def add_missing(self, field: str, reason: pb.MissingReason.ValueType) -> None:
-        if all(missing.field != field for missing in self.gpu.missing):
-            self.gpu.missing.add(field=field, reason=reason)
-
-    def add_condition(self, condition: pb.Condition) -> None:
-        if all(known.code != condition.code for known in self.gpu.health.conditions):
-            self.gpu.health.conditions.append(condition)
-
-    def field_value(self, field_id: int, low: int, high: int) -> int:
-        """Return one of the NVML field values that the samplers declare. Raises NVMLError.
-
-        The first use fetches all of them, in one call to the driver.
-        """
-        if field_id not in self._field_values:
-            values = pynvml.nvmlDeviceGetFieldValues(self.handle, list(self.field_scopes.items()))
-            self._field_values = dict(zip(self.field_scopes, values, strict=True))
-        return int(within(field_number(self._field_values[field_id]), low, high))
+    return int(getattr(value.value, member))

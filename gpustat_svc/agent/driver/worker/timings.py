@@ -1,18 +1,22 @@
-"""Times each NVML call of some full readings, and prints the results as JSON."""
+"""Times each NVML call of some full readings, and prints the results as JSON.
+
+The arguments are the names of samplers to leave out.
+"""
 
 import json
 import os
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-from gpustat_svc.agent.driver import schedule
-from gpustat_svc.agent.driver.worker.events import EventListener
-from gpustat_svc.agent.driver.worker.node_reader import NodeReader
+from gpustat_svc.agent.driver import table, wire
+from gpustat_svc.agent.driver.worker.runner import Runner
 
 # Together, the readings take long enough for GPM to be sampled twice.
 READING_COUNT, PAUSE_SECONDS = 10, 0.15
@@ -40,18 +44,20 @@ class _TimedLibrary:
 
 
 def main() -> None:
-    # GPUs are read one at a time, so that no call's time includes a wait for another of ours.
-    events = EventListener(lambda _kind, _payload: None)
-    reader = NodeReader(events, lambda: None, sequential_seconds=1.0)
-    library = _TimedLibrary(None)
-    try:
+    runner, library = Runner(lambda *_message: None), _TimedLibrary(None)
+    with suppress(pynvml.NVMLError):  # The first job below gives the cause.
         pynvml._LoadNvmlLibrary()
         pynvml.nvmlLib = library = _TimedLibrary(pynvml.nvmlLib)
-    except pynvml.NVMLError:
-        pass  # The reading below gives the cause.
-    for _ in range(READING_COUNT):
-        if (error := reader.read(schedule.ALL).error).code:
+    driver = runner.probes[wire.DRIVER]
+    for number in range(READING_COUNT):
+        runner.run(0, [("driver", wire.DRIVER)])
+        if not (indices := range(driver.values.get("gpu_count", 0))):
             break
+        for name in (name for name in table.SAMPLERS if name in table.ALL - set(sys.argv[1:])):
+            for index in indices:
+                runner.run(0, [(name, index)])
+        if not number and "topology" not in sys.argv[1:]:
+            runner.run(0, [("topology", wire.TOPOLOGY, *indices)])
         time.sleep(PAUSE_SECONDS)
     calls = [
         {
@@ -64,6 +70,6 @@ def main() -> None:
         for name, results in list(library.calls.items())
     ]
     # NVML may have printed something too, so this starts a line of its own.
-    print("\n" + json.dumps({"calls": calls, "error": error.message}), flush=True)
-    reader.close()
+    print("\n" + json.dumps({"calls": calls, "driver": driver.values}), flush=True)
+    runner.close()
     os._exit(0)

@@ -6,18 +6,15 @@ GPM computes its averages from two samples, so the first read of a GPU gives non
 import math
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-from gpustat_svc.agent.driver.worker.probe import NVML_FAILURES, Probe, missing_reason
-from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.agent.driver.worker.probe import Probe, plain, reason_of, sampler
 
-# This is a second, less the jitter of polling once a second.
-MIN_PERIOD_SECONDS = 0.95
-LOCK_TIMEOUT_SECONDS = 0.2
+# Averages cover a second, less the jitter of polling. Until then, the last ones are repeated.
+MIN_PERIOD_SECONDS = 0.9
 MAX_MIB_PER_SECOND = 1e8
 
 _METRICS = {
@@ -33,37 +30,13 @@ _METRICS = {
 }
 
 
-class _Turns:
-    """Lets one GPU at a time use GPM.
-
-    gpud reports crashes from using it on several at once. See its pkg/nvidia-query/nvml/gpm.go in
-    https://github.com/leptonai/gpud
-    """
-
-    def __init__(self) -> None:
-        self.request = pynvml.c_nvmlGpmMetricsGet_t()
-        self.request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        self.request.numMetrics = len(_METRICS)
-        # Indexing a ctypes array is slow, so each entry is looked up only once.
-        self.results = {name: self.request.metrics[n] for n, name in enumerate(_METRICS)}
-        self._lock = threading.Lock()
-        self._taken_at = math.inf
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        # If a hung GPU has the turn, the others must not be delayed by it at every reading.
-        is_hung = time.monotonic() - self._taken_at > LOCK_TIMEOUT_SECONDS
-        if not self._lock.acquire(timeout=0 if is_hung else LOCK_TIMEOUT_SECONDS):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_TIMEOUT)
-        self._taken_at = time.monotonic()
-        try:
-            yield
-        finally:
-            self._taken_at = math.inf
-            self._lock.release()
-
-
-_TURNS = _Turns()
+# gpud reports crashes from using GPM on several GPUs at once, which can happen here while one is
+# slow. See its pkg/nvidia-query/nvml/gpm.go in https://github.com/leptonai/gpud
+_LOCK = threading.Lock()
+_REQUEST = pynvml.c_nvmlGpmMetricsGet_t(pynvml.NVML_GPM_METRICS_GET_VERSION, len(_METRICS))
+# Indexing a ctypes array is slow, so each entry is looked up only once.
+_Metric = plain(pynvml.c_nvmlGpmMetric_t)
+_RESULTS = {name: _Metric.from_buffer(_REQUEST.metrics[n]) for n, name in enumerate(_METRICS)}
 
 
 class _Series:
@@ -73,94 +46,104 @@ class _Series:
         self.buffers: list[Any] = []  # The one with the last sample is first.
         self.has_sample = False
         self.sampled_at = -math.inf
-        self.activity: pb.Activity | None = None
+        self.averages: dict[str, float] = {}
         # The reason for each missing value, by its name. The name "" stands for them all.
-        self.reasons: dict[str, pb.MissingReason.ValueType] = {}
+        self.reasons: dict[str, str] = {}
 
 
-def has_mig_devices(probe: Probe) -> bool:
-    """Return whether this read has listed MIG devices anew, which then lack their activity."""
-    return bool(probe.mig_handles)
-
-
-def read(probe: Probe) -> None:
-    gpu, kept = probe.gpu, probe.kept.setdefault(__name__, {})
-    if not _is_supported(probe) or gpu.mig_enabled:
-        probe.add_missing("activity", pb.MISSING_REASON_UNSUPPORTED)
-    if not probe.kept.get("has GPM"):
-        if gpu.mig_devices:
-            probe.add_missing("mig_devices.activity", gpu.missing[-1].reason)
-        return
-    # The key is the ID of the GPU instance, with the UUID that tells when that has been recreated.
-    targets: dict[tuple[int, str] | None, list[Any]] = {} if gpu.mig_enabled else {None: [gpu]}
-    first_uuids: dict[int, str] = {}
-    for device in (device for device in gpu.mig_devices if device.HasField("gpu_instance_id")):
-        uuid = first_uuids.setdefault(device.gpu_instance_id, device.uuid)
-        targets.setdefault((device.gpu_instance_id, uuid), []).append(device)
+@sampler
+def activity(probe: Probe) -> bool:
+    """Sample the GPU's activity, or else its GPU instances'. That is final if it has no GPM."""
+    if not _is_supported(probe):
+        return probe.missing.setdefault("activity", "UNSUPPORTED") == "UNSUPPORTED"
+    targets = _targets(probe)
+    if None not in targets:
+        probe.missing["activity"] = "UNSUPPORTED"
+    kept = probe.kept.setdefault("GPM series", {})
     for key in kept.keys() - targets.keys():
         _free(kept.pop(key))
-    for key, devices in targets.items():
+    for key, uuids in targets.items():
         series = kept[key] = kept.get(key) or _Series()
         if time.monotonic() - series.sampled_at >= MIN_PERIOD_SECONDS:
-            with probe.step():
-                _sample(probe, key and key[0], series)
-        for device in devices if series.activity else ():
-            device.activity.CopyFrom(series.activity)
+            _sample(probe, key and key[0], series)
         path = "mig_devices.activity" if key else "activity"
+        if key:
+            probe.values.setdefault(path, {}).update(dict.fromkeys(uuids, series.averages))
+        elif series.averages:
+            probe.values[path] = series.averages
         for name, reason in series.reasons.items():
-            probe.add_missing(f"{path}.{name}".rstrip("."), reason)
+            probe.missing[f"{path}.{name}".rstrip(".")] = reason
+    return False
 
 
-def release(kept: dict[str, Any]) -> None:
+def _targets(probe: Probe) -> dict[tuple[int, str] | None, list[str]]:
+    """Return the UUIDs of the MIG devices by their GPU instance, or None for the whole GPU.
+
+    An instance is known by its ID and its first UUID, which tells when it has been recreated.
+    """
+    if not (probe.kept.get("MIG is on") or probe.kept.get("MIG handles")):
+        return {None: []}
+    by_id: dict[int, list[str]] = {}
+    for _handle, fields in probe.kept.get("MIG handles", ()):
+        if fields["gpu_instance_id"] is not None:
+            by_id.setdefault(fields["gpu_instance_id"], []).append(fields["uuid"])
+    return {(instance, uuids[0]): uuids for instance, uuids in by_id.items()}
+
+
+def release(probe: Probe) -> None:
     """Free a GPU's samples, which NVML allocates and Python does not collect."""
-    for series in kept.pop(__name__, {}).values():
-        _free(series)
+    if probe.running != "activity":  # Otherwise the driver may still write to them.
+        for series in probe.kept.pop("GPM series", {}).values():
+            _free(series)
 
 
 def _is_supported(probe: Probe) -> bool:
-    if "has GPM" not in probe.kept:
-        with probe.step("activity"):
-            support = pynvml.nvmlGpmQueryDeviceSupport(probe.handle)
-            probe.kept["has GPM"] = bool(support.isSupportedDevice)
+    if "has GPM" not in probe.kept and (
+        support := probe.call("activity", lambda: pynvml.nvmlGpmQueryDeviceSupport(probe.handle))
+    ):
+        probe.kept["has GPM"] = bool(support.isSupportedDevice)
     return bool(probe.kept.get("has GPM"))
 
 
 def _sample(probe: Probe, instance: int | None, series: _Series) -> None:
     had_sample, series.has_sample = series.has_sample, False
-    series.sampled_at, series.activity = time.monotonic(), None
+    series.sampled_at = probe.call_began_at = time.monotonic()
+    series.averages, series.reasons = {}, {"": "TIMED_OUT"}
+    if not _LOCK.acquire(blocking=False):
+        return
     try:
-        with _TURNS.turn():
-            while len(series.buffers) < 2:
-                series.buffers.append(pynvml.nvmlGpmSampleAlloc())
-            older, newer = series.buffers
-            if instance is None:
-                pynvml.nvmlGpmSampleGet(probe.handle, newer)
-            else:
-                pynvml.nvmlGpmMigSampleGet(probe.handle, instance, newer)
-            series.buffers, series.has_sample = [newer, older], True
-            series.reasons = {} if had_sample else {"": pb.MISSING_REASON_TIMED_OUT}
-            if had_sample:
-                series.activity = _averages(older, newer, series.reasons)
-    except NVML_FAILURES as error:
-        series.reasons = {"": missing_reason(error)}
-        raise
-
-
-def _averages(older: Any, newer: Any, reasons: dict[str, Any]) -> pb.Activity:
-    _TURNS.request.sample1, _TURNS.request.sample2 = older, newer
-    for name, result in _TURNS.results.items():
-        result.metricId, result.value = _METRICS[name], math.nan
-    pynvml.nvmlGpmMetricsGet(_TURNS.request)
-    values: dict[str, Any] = {}
-    for name, result in _TURNS.results.items():
-        value, is_percent = result.value, name.endswith("percent")
-        if result.nvmlReturn:
-            reasons[name] = missing_reason(pynvml.NVMLError(result.nvmlReturn))
-        elif not 0 <= value <= (101 if is_percent else MAX_MIB_PER_SECOND):  # NaN fails too.
-            reasons[name] = pb.MISSING_REASON_FAILED
+        while len(series.buffers) < 2:
+            series.buffers.append(pynvml.nvmlGpmSampleAlloc())
+        older, newer = series.buffers
+        if instance is None:
+            pynvml.nvmlGpmSampleGet(probe.handle, newer)
         else:
-            values[name] = min(value, 100) if is_percent else int(value * (1 << 20))
-    return pb.Activity(**values)
+            pynvml.nvmlGpmMigSampleGet(probe.handle, instance, newer)
+        series.buffers, series.has_sample = [newer, older], True
+        if had_sample:
+            series.averages, series.reasons = _averages(older, newer)
+    except pynvml.NVMLError as error:
+        series.reasons = {"": reason_of(error)}
+    finally:
+        _LOCK.release()
+
+
+def _averages(older: Any, newer: Any) -> tuple[dict[str, float], dict[str, str]]:
+    """Return the averages between two samples, and the reasons for those that are missing."""
+    _REQUEST.sample1, _REQUEST.sample2 = older, newer
+    for name, result in _RESULTS.items():
+        result.metricId, result.value = _METRICS[name], math.nan
+    pynvml.nvmlGpmMetricsGet(_REQUEST)
+    averages, reasons = {}, {}
+    for name, result in _RESULTS.items():
+        value, is_percent = result.value, name.endswith("percent")
+        if status := result.nvmlReturn:
+            reasons[name] = reason_of(pynvml.NVMLError(status))
+        elif not 0 <= value <= (101 if is_percent else MAX_MIB_PER_SECOND):  # NaN fails too.
+            reasons[name] = "FAILED"
+        else:
+            averages[name] = min(value, 100) if is_percent else int(value * (1 << 20))
+    return averages, reasons
 
 
 def _free(series: _Series) -> None:

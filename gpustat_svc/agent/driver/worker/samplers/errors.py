@@ -2,62 +2,79 @@
 
 import pynvml
 
-from gpustat_svc.agent import conditions
-from gpustat_svc.agent.driver.worker.probe import Probe, within
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED
-
-FIELDS = (
-    *("errors.ecc_corrected_count", "errors.ecc_uncorrected_count", "errors.pcie_replay_count"),
-    *("errors.remapped_rows", "errors.page_retirement_pending", "errors.repair_pending"),
+from gpustat_svc.agent.driver.worker.probe import (
+    MAX_32_BIT_COUNTER,
+    MAX_COUNTER,
+    FieldValue,
+    Probe,
+    sampler,
+    within,
 )
-RECOVERY_ACTION = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-FIELD_VALUES = {RECOVERY_ACTION: 0}
-MAX_32_BIT_COUNTER = (1 << 32) - 2
+
+_RECOVERY_ACTION = FieldValue(pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, high=(1 << 31) - 1)
+_COUNTERS = {
+    "errors.lifetime_ecc_corrected_count": FieldValue(pynvml.NVML_FI_DEV_ECC_SBE_AGG_TOTAL),
+    "errors.lifetime_ecc_uncorrected_count": FieldValue(pynvml.NVML_FI_DEV_ECC_DBE_AGG_TOTAL),
+    "errors.retired_pages_corrected_count": FieldValue(pynvml.NVML_FI_DEV_RETIRED_SBE),
+    "errors.retired_pages_uncorrected_count": FieldValue(pynvml.NVML_FI_DEV_RETIRED_DBE),
+    "errors.nvlink_flit_crc_count": FieldValue(
+        pynvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL
+    ),
+    "errors.nvlink_data_crc_count": FieldValue(
+        pynvml.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL
+    ),
+    "errors.nvlink_replay_count": FieldValue(pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL),
+    "errors.nvlink_recovery_count": FieldValue(
+        pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL
+    ),
+    "clocks.power_throttled_seconds": FieldValue(pynvml.NVML_FI_DEV_PERF_POLICY_POWER, factor=1e-9),
+    "clocks.thermal_throttled_seconds": FieldValue(
+        pynvml.NVML_FI_DEV_PERF_POLICY_THERMAL, factor=1e-9
+    ),
+}
 
 
-def read(probe: Probe) -> None:
-    errors, handle = probe.gpu.errors, probe.handle
-    with probe.step("errors.ecc_corrected_count"):
-        errors.ecc_corrected_count = pynvml.nvmlDeviceGetTotalEccErrors(
-            handle, pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
-        )
-    with probe.step("errors.ecc_uncorrected_count"):
-        errors.ecc_uncorrected_count = pynvml.nvmlDeviceGetTotalEccErrors(
-            handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-        )
-    with probe.step("errors.pcie_replay_count"):
-        replays = pynvml.nvmlDeviceGetPcieReplayCounter(handle)
-        errors.pcie_replay_count = within(replays, 0, MAX_32_BIT_COUNTER)
-    _read_remapped_rows(probe)
-    with probe.step("errors.page_retirement_pending"):
-        errors.page_retirement_pending = bool(pynvml.nvmlDeviceGetRetiredPagesPendingStatus(handle))
-    with probe.step("errors.repair_pending"):
-        errors.repair_pending = any(pynvml.nvmlDeviceGetRepairStatus(handle))
+@sampler
+def errors(probe: Probe) -> None:
+    def count(kind: int) -> int:
+        found = pynvml.nvmlDeviceGetTotalEccErrors(probe.handle, kind, pynvml.NVML_VOLATILE_ECC)
+        return within(found, 0, MAX_COUNTER)
+
+    probe.read("errors.ecc_corrected_count", lambda: count(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED))
+    probe.read(
+        "errors.ecc_uncorrected_count", lambda: count(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+    )
 
 
-def read_recovery_action(probe: Probe) -> None:
-    with probe.step("errors.recovery_action"):
-        probe.gpu.errors.recovery_action = probe.field_value(RECOVERY_ACTION, 0, MAX_32_BIT_COUNTER)
+@sampler
+def remapped_rows(probe: Probe) -> None:
+    field = "errors.remapped_rows"
+    if not (rows := probe.call(field, lambda: pynvml.nvmlDeviceGetRemappedRows(probe.handle))):
         return
-    _note_conditions_unknown(probe)
+    corrected, uncorrected, pending, failed = rows
+    # A failed remap still counts if the numbers of rows are impossible.
+    probe.values[field] = found = {"pending": bool(pending), "failed": bool(failed)}
+    for name, count in (("corrected_count", corrected), ("uncorrected_count", uncorrected)):
+        if count <= MAX_32_BIT_COUNTER:
+            found[name] = count
+        else:
+            probe.missing[f"{field}.{name}"] = "FAILED"
 
 
-def _read_remapped_rows(probe: Probe) -> None:
-    with probe.step("errors.remapped_rows"):
-        corrected, uncorrected, pending, failed = pynvml.nvmlDeviceGetRemappedRows(probe.handle)
-        if failed:
-            probe.add_condition(conditions.ROW_REMAP_FAILED)
-        if pending:
-            probe.add_condition(conditions.ROW_REMAP_PENDING)
-        within(max(corrected, uncorrected), 0, MAX_32_BIT_COUNTER)
-        rows = probe.gpu.errors.remapped_rows
-        rows.corrected_count, rows.uncorrected_count = corrected, uncorrected
-        rows.failed, rows.pending = bool(failed), bool(pending)
-        return
-    _note_conditions_unknown(probe)
+@sampler
+def repairs(probe: Probe) -> None:
+    probe.read(
+        "errors.page_retirement_pending",
+        lambda: bool(pynvml.nvmlDeviceGetRetiredPagesPendingStatus(probe.handle)),
+    )
+    probe.read("errors.repair_pending", lambda: any(pynvml.nvmlDeviceGetRepairStatus(probe.handle)))
 
 
-def _note_conditions_unknown(probe: Probe) -> None:
-    """After a step has failed, note that the conditions which it would have shown are unknown."""
-    if (reason := probe.gpu.missing[-1].reason) != MISSING_REASON_UNSUPPORTED:
-        probe.add_missing(conditions.FIELD, reason)
+@sampler
+def recovery_action(probe: Probe) -> None:
+    probe.read_field_values({"errors.recovery_action": _RECOVERY_ACTION})
+
+
+@sampler
+def counters(probe: Probe) -> None:
+    probe.read_field_values(_COUNTERS)

@@ -1,28 +1,33 @@
-"""Samples the processes on a GPU, merging NVML's compute, graphics and MPS lists."""
+"""Samples the processes on a GPU, and how much each of them computes."""
 
 import ctypes
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
 
-from gpustat_svc.agent.driver.schedule import SETTINGS
-from gpustat_svc.agent.driver.worker.probe import MAX_BYTES, Handle, Probe, within
+from gpustat_svc.agent.driver.worker.probe import (
+    MAX_BYTES,
+    Handle,
+    Probe,
+    plain,
+    sampler,
+    unsupported,
+    within,
+)
 from gpustat_svc.agent.driver.worker.samplers import memory
-from gpustat_svc.model.devices import mig_instance_ids
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_UNSUPPORTED, Gpu, Process
 
 MAX_PID = (1 << 31) - 1
-# The driver samples each process about once a second, and leaves idle ones out.
-SAMPLE_WINDOW_SECONDS = 2.0
-# Below this utilization, it is believable that no process has a sample.
-BUSY_PERCENT = 10
+# The driver samples each process about once a second, and leaves idle ones out. The window reaches
+# back to the last run, within these bounds, so that work between two runs is not missed.
+MIN_WINDOW_SECONDS, MAX_WINDOW_SECONDS = 2.0, 12.0
 SAMPLES_CAPACITY = 256
 INITIAL_CAPACITY, MAX_PROCESS_COUNT = 32, 1 << 16
 _LIST_ATTEMPTS = 3
 _KINDS = ("Compute", "Graphics", "MPSCompute")
+_UtilizationSample = plain(pynvml.c_nvmlProcessUtilizationSample_t)
 
 
 class _ProcessInfo(ctypes.Structure):
@@ -45,59 +50,43 @@ class _WideProcessInfo(ctypes.Structure):
     _fields_ = (*_ProcessInfo._fields_, ("usedGpuCcProtectedMemory", ctypes.c_ulonglong))
 
 
-class _Listing(NamedTuple):
-    """What the last listing of a GPU's processes found."""
-
-    used_bytes: list[int]  # That of the GPU, and of each MIG device.
-    sizes: dict[tuple[int, str], int]
-    has_mps_clients: bool = False
-
-
-def memory_has_changed(probe: Probe) -> bool:
-    """Return whether a process may have come, gone or grown since they were last listed."""
-    return bool(probe.kept[__name__].used_bytes != _used_bytes(probe.gpu))
-
-
-def read(probe: Probe) -> None:
-    gpu, last = probe.gpu, probe.kept.get(__name__, _Listing([], {}))
-    # Each list is costly, and an MPS client cannot appear without taking memory.
-    is_steady = last.used_bytes == _used_bytes(gpu) and SETTINGS.isdisjoint(probe.fields)
-    kinds = _KINDS[:2] if is_steady and not last.has_mps_clients else _KINDS
-    has_mps_clients = False
-    mig_uuids = {mig_instance_ids(device): device.uuid for device in gpu.mig_devices}
-    found: dict[tuple[int, str], Process] = {}
-    for handle_uuid, handle in {"": probe.handle, **probe.mig_handles}.items():
+@sampler
+def processes(probe: Probe) -> None:
+    """Merge NVML's compute, graphics and MPS lists, of the GPU and of each MIG device."""
+    devices = probe.kept.get("MIG handles", ())
+    mig_uuids = {(f["gpu_instance_id"], f["compute_instance_id"]): f["uuid"] for _, f in devices}
+    found: dict[tuple[int, str], dict[str, Any]] = {}
+    for handle, handle_uuid in [(probe.handle, ""), *((h, f["uuid"]) for h, f in devices)]:
         # Listing a MIG parent's processes needs a privilege. Failing to is harmless, because the
         # lists of its MIG devices hold the same processes.
-        field = "" if probe.mig_handles and not handle_uuid else "processes"
-        for kind in kinds:
-            with probe.step(field, optional=kind != "Compute"):
-                for info in _list_processes(kind, handle):
-                    pid = within(info.pid, 1, MAX_PID)
-                    instance = (info.gpuInstanceId, info.computeInstanceId)
-                    uuid = handle_uuid or mig_uuids.get(instance, "")
-                    new = Process(pid=pid, mig_uuid=uuid, graphics_only=True)
-                    process = found.setdefault((pid, uuid), new)
-                    has_mps_clients |= kind == "MPSCompute"
-                    process.graphics_only &= kind == "Graphics"
-                    # A process in two lists has its whole use in each, so they are not summed.
-                    if info.usedGpuMemory <= MAX_BYTES:
-                        process.used_bytes = max(process.used_bytes, info.usedGpuMemory)
-    sizes = {key: process.used_bytes for key, process in found.items()}
-    if sizes and (_used_bytes(gpu), sizes) != (last.used_bytes, last.sizes):
-        _read_memory_again(probe)
-    probe.kept[__name__] = _Listing(_used_bytes(gpu), sizes, has_mps_clients)
-    if not found:
-        return
-    gpu.processes.extend(found[key] for key in sorted(found))
-    if not all(process.HasField("used_bytes") for process in gpu.processes):
-        probe.add_missing("processes.used_bytes", MISSING_REASON_UNSUPPORTED)
-    with probe.step("processes.sm_percent"):
-        _read_utilization(probe.handle, gpu)
+        field = "" if devices and not handle_uuid else "processes"
+        for kind in _KINDS:
+            query = functools.partial(_list_processes, kind, handle)
+            for info in probe.call(field, query, optional=kind != "Compute") or ():
+                instance = (info.gpuInstanceId, info.computeInstanceId)
+                uuid = handle_uuid or mig_uuids.get(instance, "")
+                new = {"pid": info.pid, "mig_uuid": uuid, "graphics_only": True}
+                process = found.setdefault((info.pid, uuid), new)
+                process["graphics_only"] &= kind == "Graphics"
+                # A process in two lists has its whole use in each, so they are not summed.
+                if info.usedGpuMemory <= MAX_BYTES:
+                    process["used_bytes"] = max(process.get("used_bytes", 0), info.usedGpuMemory)
+    listed = [found[key] for key in sorted(found)]
+    if listed and listed != probe.kept.get("processes"):
+        memory.raise_used_memory(probe)
+    probe.values["processes"] = probe.kept["processes"] = listed
+    if not all("used_bytes" in process for process in listed):
+        probe.missing["processes.used_bytes"] = "UNSUPPORTED"
 
 
-def _used_bytes(gpu: Gpu) -> list[int]:
-    return [gpu.memory.used_bytes, *(device.memory.used_bytes for device in gpu.mig_devices)]
+@sampler
+def process_utilization(probe: Probe) -> None:
+    """Sample the SM utilization of each process that was last listed, by PID."""
+    now = time.monotonic()
+    since_last_run, probe.kept["utilization at"] = now - probe.kept.get("utilization at", now), now
+    window = min(max(MIN_WINDOW_SECONDS, since_last_run), MAX_WINDOW_SECONDS)
+    if pids := {process["pid"] for process in probe.kept.get("processes", ())}:
+        probe.read("processes.sm_percent", lambda: _sm_percents(probe.handle, pids, window))
 
 
 def _list_processes(kind: str, handle: Handle) -> list[Any]:
@@ -108,7 +97,8 @@ def _list_processes(kind: str, handle: Handle) -> list[Any]:
     function, struct = _list_function(kind)
     if not function:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-    return _fetch(lambda buffer, count: function(handle, count, buffer), struct, INITIAL_CAPACITY)
+    infos = _fetch(lambda buffer, count: function(handle, count, buffer), struct, INITIAL_CAPACITY)
+    return [info for info in infos if within(info.pid, 1, MAX_PID)]
 
 
 def _fetch(call: Callable[[Any, Any], int], struct: Any, capacity: int) -> list[Any]:
@@ -139,41 +129,21 @@ def _list_function(kind: str) -> tuple[Any, type[ctypes.Structure]]:
     return getattr(library, f"{name}_v3"), _WideProcessInfo if wide else _ProcessInfo
 
 
-def _read_utilization(handle: Handle, gpu: Gpu) -> None:
-    processes = gpu.processes
-    since = int((time.time() - SAMPLE_WINDOW_SECONDS) * 1e6)
+def _sm_percents(handle: Handle, pids: set[int], window: float) -> dict[int, int]:
+    since = int((time.time() - window) * 1e6)
     function = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetProcessUtilization")
     try:
         samples = _fetch(
             lambda buffer, count: function(handle, buffer, count, ctypes.c_ulonglong(since)),
-            pynvml.c_nvmlProcessUtilizationSample_t,
+            _UtilizationSample,
             SAMPLES_CAPACITY,
         )
     except pynvml.NVMLError_NotFound:  # There are no samples.
         samples = []
     samples.sort(key=lambda sample: sample.timeStamp)
     latest = {sample.pid: within(sample.smUtil, 0, 100) for sample in samples if sample.pid}
-    if latest and not any(process.pid in latest for process in processes):
+    if latest and pids.isdisjoint(latest):
         # In a container, some drivers list the container's PIDs but sample the host's, so 0% would
         # be a guess: https://github.com/Project-HAMi/HAMi-core/issues/112
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    if not latest and gpu.utilization.gpu_percent >= BUSY_PERCENT:
-        # Some process is computing, but the driver does not say which:
-        # https://github.com/Project-HAMi/HAMi/issues/2015
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    for process in processes:
-        process.sm_percent = latest.get(process.pid, 0)
-
-
-def _read_memory_again(probe: Probe) -> None:
-    """Update the device memory if more is used now than before the processes were listed.
-
-    A process may allocate between the two calls. Its new memory would then hide the same amount
-    that belongs to a process which the driver does not list, and the device would look too empty.
-    """
-    devices = [(probe.mig_handles[device.uuid], device.memory) for device in probe.gpu.mig_devices]
-    for handle, earlier in devices or [(probe.handle, probe.gpu.memory)]:
-        if earlier.HasField("total_bytes"):
-            with probe.step():
-                if (later := memory.query(handle)).used_bytes > earlier.used_bytes:
-                    earlier.CopyFrom(later)
+        raise unsupported()
+    return {pid: latest.get(pid, 0) for pid in pids}
