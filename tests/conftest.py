@@ -3,15 +3,17 @@ import os
 import signal
 import socket
 import tempfile
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from gpustat_svc.agent.driver import table
 from tests.double.machine import Machine
 from tests.prerequisites import lacking, program
 from tests.sharing.kubelet import Kubelet
+from tests.sources.virtual_node import Driver, running
 
 pytest.register_assert_rewrite("tests.harness")
 
@@ -76,6 +78,27 @@ def simulated(tmp_path_factory):
     yield server
     assert server.stop() == 0
     assert "Traceback" not in server.log
+
+
+@pytest.fixture
+async def driver():
+    """Eight quick, idle GPUs, for tests that are marked with VIRTUAL_TIME."""
+    return Driver()
+
+
+@pytest.fixture
+async def start_node(driver, tmp_path):
+    """Starts a pipeline on `driver`. Unless it is `unwatched`, each poll is published."""
+    async with AsyncExitStack() as stack:
+
+        async def start_node(*, unwatched=False, **settings):
+            pipeline = await stack.enter_async_context(running(driver, tmp_path, **settings))
+            if not unwatched:
+                interval = settings.get("interval", 1)
+                stack.enter_context(pipeline.poller.at_least_every(interval, table.MEMORY))
+            return pipeline
+
+        yield start_node
 
 
 @pytest.fixture
