@@ -235,6 +235,18 @@ def test_two_servers_share_a_directory(machine, serve, command):
     assert event_codes(narrow) == [event for event in events if event[0] == 0]
 
 
+def test_an_old_energy_reading_does_not_clear_the_fault_that_another_server_stored(machine, serve):
+    stale = serve("--interval", "1h", "--disable-sampler", "events")
+    stale.fresh()
+    machine.gpus[0].millijoules += 5000
+    with_fatal_xid(machine, serve()).stop()
+    stale.sync_state()
+    for _ in range(3):  # These readings repeat the lower counter of the first.
+        stale.fresh(fields="utilization")
+    stale.sync_state()
+    assert health_of(stale.fresh()) == (UNHEALTHY, ["XID_79"])
+
+
 def test_a_driver_that_is_down_at_the_start_loses_no_fault(machine, serve):
     with_fatal_xid(machine, serve()).stop()
     with machine.broken(Error.DRIVER_NOT_LOADED):
