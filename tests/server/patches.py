@@ -31,3 +31,12 @@ def shorten_idle_timeouts():
     http_connections.IDLE_TIMEOUT_SECONDS = 1
     for timer in ("server_handshake_timeout_ms", "max_connection_idle_ms"):
         serve.GRPC_OPTIONS[f"grpc.{timer}"] //= 10
+
+
+def raise_in_views_of_hot_gpus():
+    keep_only = publication.keep_only
+
+    def fail_if_hot(gpu, fields):
+        return {}["private"] if gpu.thermal.gpu_celsius > 90 else keep_only(gpu, fields)
+
+    publication.keep_only = fail_if_hot

@@ -13,7 +13,7 @@ from gpustat_client import AsyncClient, GpuStatsError
 from gpustat_svc.agent.api.serve import GRPC_OPTIONS
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
-from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, stalled_reader
+from tests.harness import TIMEOUT_SECONDS, WATCHER, channel_to, eventually, first, stalled_reader
 from tests.server import patches
 
 
@@ -113,3 +113,22 @@ def test_an_unexpected_exception_is_logged_and_hidden_from_the_caller(serve):
             assert call.code() == grpc.StatusCode.INTERNAL
             assert "private" not in call.details()
     eventually(lambda: "KeyError: 'private'" in server.log)
+
+
+def test_an_exception_in_one_streams_view_ends_only_that_stream(machine, serve):
+    server = serve(patch=patches.raise_in_views_of_hot_gpus)
+    server.may_log_traceback = True
+    other = server.client.watch(on_disconnect=pytest.fail)
+    next(other)
+    with channel_to(server.address) as channel:
+        request = pb.WatchSnapshotsRequest(fields=["thermal"])
+        failing = GpuStatsStub(channel).WatchSnapshots(request, TIMEOUT_SECONDS)
+        next(failing)
+        machine.gpus[0].celsius = 95
+        machine.save()
+        with pytest.raises(grpc.RpcError):
+            list(failing)
+        assert failing.code() == grpc.StatusCode.INTERNAL
+    hot = first(other, lambda snapshot: snapshot.gpus[0].thermal.gpu_celsius == 95)
+    assert next(other).sequence > hot.sequence
+    assert "KeyError: 'private'" in server.log
