@@ -16,6 +16,7 @@ from benchmarks import (
     leases,
     load,
     peers,
+    slow_calls,
     state,
 )
 from benchmarks.rig import Rig
@@ -27,6 +28,7 @@ BENCHMARKS = {
     "churn": load.churn,
     "scrape": peers.cached_against_scrape,
     "driver": driver.calls,
+    "slow": slow_calls.slow_calls,
     "placement": leases.placement,
     "idle": footprint.idle,
     "start": footprint.start,

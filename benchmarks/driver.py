@@ -31,9 +31,14 @@ def calls(rig: Rig) -> Iterator[Figure]:
         machine.take_calls()
     time.sleep(SECONDS)
     idle, *loaded, theirs = (machine.take_calls() for machine in machines)
-    detail = f"{_lock_share(idle):.0%} of the time in the lock"
-    yield Figure("NVML calls each second, idle at 1 Hz", _rate(idle), "", 150, detail=detail)
-    detail = f"{_rate(theirs):.0f} calls, and {_lock_share(theirs):.0%} of the time in the lock"
+    ours, others = _lock_share(idle), _lock_share(theirs)
+    name, detail = (
+        "Time in the driver's lock over nvitop-exporter's",
+        f"{ours:.1%} against {others:.1%}",
+    )
+    yield Figure(name, ours / others, "×", 0.5, detail=detail)
+    yield Figure("NVML calls each second, idle at 1 Hz", _rate(idle), "", 150)
+    detail = f"{_rate(theirs):.0f} calls"
     yield Figure("Those over nvitop-exporter's", _rate(idle) / _rate(theirs), "×", 1, detail=detail)
     for case, counts in zip(("a waiter", "a 10 Hz stream"), loaded, strict=True):
         yield Figure(f"More calls each second with {case}", _rate(counts) - _rate(idle), "", 240)

@@ -22,7 +22,7 @@ HOURLY = pb.WatchSnapshotsRequest(interval=Duration(seconds=3600)).SerializeToSt
 # The second outage is long enough for the delay between worker restarts to reach its maximum.
 OUTAGE_SECONDS = (0.0, 12.0)
 OUTAGES = {
-    "a crash": ("crash", "PowerUsage"),
+    "a crash": ("crash", "Count"),
     "a hang of every call": ("wedge", "*"),
     "a version mismatch": (f"poison {Error.LIB_RM_VERSION_MISMATCH.value}", "*"),
 }

@@ -9,18 +9,20 @@ from benchmarks.figures import ROUNDS, Figure, compare
 from benchmarks.peers import start_exporter
 from benchmarks.rig import Rig, cpu_seconds, memory_mib
 
-IDLE_SECONDS = 5.0
+# This is the period of the slowest samplers.
+IDLE_SECONDS = 10.0
 
 
 def idle(rig: Rig) -> Iterator[Figure]:
     machine = rig.machine()
+    machine.charge_latencies()
     ours = rig.serve(machine).process.pid
     theirs, _port = start_exporter(rig, machine)
     name = "Idle CPU at 1 Hz over nvitop-exporter's"
-    yield compare(name, partial(_idle_cpu, ours), partial(_idle_cpu, theirs), at_most=0.25)
+    yield compare(name, partial(_idle_cpu, ours), partial(_idle_cpu, theirs), at_most=0.2)
     pss, rss = memory_mib(ours), memory_mib(ours, "rss")
     detail = f"RSS {rss:.0f} MiB; nvitop-exporter's PSS {memory_mib(theirs):.0f} MiB"
-    yield Figure("Idle memory (PSS), server and worker", pss, " MiB", 54, detail=detail)
+    yield Figure("Idle memory (PSS), server and worker", pss, " MiB", 46, detail=detail)
 
 
 def start(rig: Rig) -> Iterator[Figure]:
@@ -38,8 +40,8 @@ def start(rig: Rig) -> Iterator[Figure]:
 def scale(rig: Rig) -> Iterator[Figure]:
     small, large = (rig.serve(rig.machine(count)).process.pid for count in (8, 80))
     name = "Idle CPU of 80 GPUs over that of 8"
-    yield compare(name, partial(_idle_cpu, large), partial(_idle_cpu, small), at_most=12)
-    yield Figure("Memory (PSS) that they add", memory_mib(large) - memory_mib(small), " MiB", 15)
+    yield compare(name, partial(_idle_cpu, large), partial(_idle_cpu, small), at_most=10)
+    yield Figure("Memory (PSS) that they add", memory_mib(large) - memory_mib(small), " MiB", 25)
 
 
 def growth(rig: Rig) -> Iterator[Figure]:

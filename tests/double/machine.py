@@ -20,6 +20,8 @@ BUSY_GPM = {1: 90, 2: 80, 3: 30, 5: 50.5, 10: 40, 20: 100, 21: 200, 60: 3000, 61
 # The published times of calls, in milliseconds. See docs/performance.md.
 LATENCIES = {
     **{f"{kind}Processes": 4.491 for kind in ("Compute", "Graphics", "MPSCompute")},
+    "ProcessUtilization": 8.5,
+    "TotalEnergyConsumption": 2.55,
     "FanSpeed": 0.137,
     "MemoryInfo_v2": 0.0116,
     "UtilizationRates": 0.0025,
