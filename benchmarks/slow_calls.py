@@ -26,6 +26,7 @@ CALLS = [
     *("RepairStatus", "GpuFabricInfo", "EnforcedPowerLimit", "PowerManagementLimit", "FanSpeed"),
     *("PerformanceState", "CurrPcieLinkGeneration", "CurrPcieLinkWidth", "PcieReplayCounter"),
     *("Field/82", "Field/230", "Field/138", "Field/91", "Field/165", "Field/5"),
+    "PersistenceMode",
 ]
 
 

@@ -117,13 +117,14 @@ class Code(_NamedEnum):
     # Findings about hearing XIDs, and about the state database.
     XIDS_UNHEARD = auto()
     KERNEL_LOG_UNREADABLE = auto()
+    XID_NOT_UNDERSTOOD = auto()
     STATE_DAMAGED = auto()
     STATE_TOO_NEW = auto()
     STATE_UNAVAILABLE = auto()
 
 
 class ConditionCode(_NamedEnum):
-    """The code of a GPU's health `Condition`. An XID's code is XID_ followed by its number."""
+    """The code of a `Condition`, unless that is XID_ or SXID_ followed by a number."""
 
     GPU_LOST = auto()
     UNRESPONSIVE = auto()
@@ -145,6 +146,9 @@ class ConditionCode(_NamedEnum):
     NVLINK_DOWN = auto()
     PAGE_RETIREMENT_PENDING = auto()
     REPAIR_PENDING = auto()
+    VGPU_UNLICENSED = auto()
+    FAULTS_UNKNOWN = auto()
+    GPU_MISSING = auto()
 
 
 class EventCode(_NamedEnum):

@@ -42,7 +42,7 @@ WHILE_FAILING = {(table.MEMORY | {"handle"}, 1.0)}  # The end of a failure shoul
 # A poll in which only gauges have changed is processed when somebody asks, or after this long.
 MAX_DEFERRAL_SECONDS = 4.5
 # An XID has probably changed what these read.
-_AFTER_XID = table.HEALTH | {"energy", "counters"}
+_AFTER_XID = table.HEALTH | {"energy", "persistence_mode", "counters"}
 
 log = logging.getLogger(__name__)
 

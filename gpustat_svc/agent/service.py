@@ -15,6 +15,7 @@ from gpustat_svc.agent.cdi.runtime import parse_runtime
 from gpustat_svc.agent.cdi.state import CdiState
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver import table
+from gpustat_svc.agent.driver.source import Source, SourceCallbacks
 from gpustat_svc.agent.events.query import event_query
 from gpustat_svc.agent.hostfiles.host import in_container
 from gpustat_svc.agent.leases.demand import ParsedDemand
@@ -45,9 +46,15 @@ class Node:
     `read_only` marks a caller who may neither speed up the polling nor crowd out leases.
     """
 
-    def __init__(self, settings: NodeSettings, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        settings: NodeSettings,
+        environment: Mapping[str, str],
+        clock: Clock | None = None,
+        make_source: Callable[[SourceCallbacks], Source] | None = None,
+    ) -> None:
         self.settings = settings
-        self.pipeline = Pipeline(settings, environment, Clock())
+        self.pipeline = Pipeline(settings, environment, clock or Clock(), make_source)
         self.pipeline.subscribe(self._offer_to_streams)
         self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
         self._streams: set[Stream] = set()

@@ -30,10 +30,12 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     EVENT_KIND_UNSPECIFIED: _EventKind.ValueType  # 0
     EVENT_KIND_XID: _EventKind.ValueType  # 1
-    """XID_79 and the like, or GPU_UNAVAILABLE, with the processes that were on the GPU."""
+    """XID_79 and the like, or GPU_UNAVAILABLE, with the processes that were on the GPU.
+    Or SXID_20034 and the like, for an NVSwitch.
+    """
     EVENT_KIND_HEALTH: _EventKind.ValueType  # 2
     """The GPU's conditions changed, and it is now HEALTHY, DEGRADED, UNHEALTHY or UNKNOWN.
-    Or FAULTS_CLEARED, by a reset or a person.
+    Or FAULTS_CLEARED, by a reset or a person. Or the code of a fault of the node.
     """
     EVENT_KIND_OUTAGE: _EventKind.ValueType  # 3
     """The code of an outage that began, or DRIVER_RECOVERED."""
@@ -48,10 +50,12 @@ class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
 EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 EVENT_KIND_XID: EventKind.ValueType  # 1
-"""XID_79 and the like, or GPU_UNAVAILABLE, with the processes that were on the GPU."""
+"""XID_79 and the like, or GPU_UNAVAILABLE, with the processes that were on the GPU.
+Or SXID_20034 and the like, for an NVSwitch.
+"""
 EVENT_KIND_HEALTH: EventKind.ValueType  # 2
 """The GPU's conditions changed, and it is now HEALTHY, DEGRADED, UNHEALTHY or UNKNOWN.
-Or FAULTS_CLEARED, by a reset or a person.
+Or FAULTS_CLEARED, by a reset or a person. Or the code of a fault of the node.
 """
 EVENT_KIND_OUTAGE: EventKind.ValueType  # 3
 """The code of an outage that began, or DRIVER_RECOVERED."""
@@ -78,15 +82,18 @@ class Event(google.protobuf.message.Message):
     MIG_UUID_FIELD_NUMBER: builtins.int
     PROCESSES_FIELD_NUMBER: builtins.int
     DURATION_FIELD_NUMBER: builtins.int
+    REMEDY_FIELD_NUMBER: builtins.int
     kind: global___EventKind.ValueType
     code: builtins.str
     """A stable code. Each kind lists its own."""
     message: builtins.str
     uuid: builtins.str
-    """The GPU, and its index at the time. Both are unset for an outage."""
+    """The GPU, and its index at the time. Both are unset for an event of the node."""
     index: builtins.int
     mig_uuid: builtins.str
     """Set for a lease or a process on a MIG device."""
+    remedy: builtins.str
+    """What to do about an XID, a fault or an outage. Empty if there is nothing to say."""
     @property
     def event_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -109,9 +116,10 @@ class Event(google.protobuf.message.Message):
         mig_uuid: builtins.str = ...,
         processes: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Process] | None = ...,
         duration: google.protobuf.duration_pb2.Duration | None = ...,
+        remedy: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_index", b"_index", "duration", b"duration", "event_time", b"event_time", "index", b"index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_index", b"_index", "code", b"code", "duration", b"duration", "event_time", b"event_time", "index", b"index", "kind", b"kind", "message", b"message", "mig_uuid", b"mig_uuid", "processes", b"processes", "uuid", b"uuid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_index", b"_index", "code", b"code", "duration", b"duration", "event_time", b"event_time", "index", b"index", "kind", b"kind", "message", b"message", "mig_uuid", b"mig_uuid", "processes", b"processes", "remedy", b"remedy", "uuid", b"uuid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_index", b"_index"]) -> typing.Literal["index"] | None: ...
 
 global___Event = Event

@@ -94,7 +94,9 @@ class _HealthStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     HEALTH_STATE_UNHEALTHY: _HealthState.ValueType  # 3
     """Lost, hung, faulty or cordoned: give it no work."""
     HEALTH_STATE_UNKNOWN: _HealthState.ValueType  # 4
-    """The driver cannot be read, this GPU was late for the reading, or its health queries fail."""
+    """The driver cannot be read, this GPU was late for the reading, its health
+    queries fail, or its stored faults cannot be read.
+    """
 
 class HealthState(_HealthState, metaclass=_HealthStateEnumTypeWrapper): ...
 
@@ -105,7 +107,9 @@ HEALTH_STATE_DEGRADED: HealthState.ValueType  # 2
 HEALTH_STATE_UNHEALTHY: HealthState.ValueType  # 3
 """Lost, hung, faulty or cordoned: give it no work."""
 HEALTH_STATE_UNKNOWN: HealthState.ValueType  # 4
-"""The driver cannot be read, this GPU was late for the reading, or its health queries fail."""
+"""The driver cannot be read, this GPU was late for the reading, its health
+queries fail, or its stored faults cannot be read.
+"""
 global___HealthState = HealthState
 
 class _MissingReason:
@@ -205,6 +209,7 @@ class Snapshot(google.protobuf.message.Message):
     WAITER_COUNT_FIELD_NUMBER: builtins.int
     RECOVERING_FIELD_NUMBER: builtins.int
     POLL_INTERVAL_FIELD_NUMBER: builtins.int
+    CONDITIONS_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     """Grows by one with each reading or other change, from 1 at server start."""
     hostname: builtins.str
@@ -249,6 +254,12 @@ class Snapshot(google.protobuf.message.Message):
     def poll_interval(self) -> google.protobuf.duration_pb2.Duration:
         """The server's --interval. A stream that asks for a shorter one gets this on a read-only listener."""
 
+    @property
+    def conditions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Condition]:
+        """Faults of the node that no listed GPU shows: GPU_MISSING, and SXID_20034 and
+        the like for an NVSwitch. Each code appears once, whatever the filter is.
+        """
+
     def __init__(
         self,
         *,
@@ -267,9 +278,10 @@ class Snapshot(google.protobuf.message.Message):
         waiter_count: builtins.int = ...,
         recovering: builtins.bool = ...,
         poll_interval: google.protobuf.duration_pb2.Duration | None = ...,
+        conditions: collections.abc.Iterable[global___Condition] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "poll_interval", b"poll_interval", "sample_time", b"sample_time", "server_start_time", b"server_start_time", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "poll_interval", b"poll_interval", "recovering", b"recovering", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["conditions", b"conditions", "cuda_version", b"cuda_version", "driver_version", b"driver_version", "error", b"error", "filtering_active", b"filtering_active", "gpus", b"gpus", "hostname", b"hostname", "poll_interval", b"poll_interval", "recovering", b"recovering", "sample_time", b"sample_time", "sequence", b"sequence", "server_start_time", b"server_start_time", "simulated", b"simulated", "summary", b"summary", "waiter_count", b"waiter_count", "waiters", b"waiters"]) -> None: ...
 
 global___Snapshot = Snapshot
 
@@ -344,6 +356,8 @@ class Gpu(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
     PCIE_FIELD_NUMBER: builtins.int
+    PERSISTENCE_MODE_FIELD_NUMBER: builtins.int
+    VGPU_LICENSE_REQUIRED_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
     that was taken. Neither filtering nor the loss of another GPU renumbers it.
@@ -361,6 +375,10 @@ class Gpu(google.protobuf.message.Message):
     """True if some vGPU feature has a licence. It is also false where none is needed."""
     nvlink_up_count: builtins.int
     """The NVLinks that are up. One that sleeps to save power counts as up."""
+    persistence_mode: builtins.bool
+    """Without it, the server cannot tell a reset of the GPU from an idle unload."""
+    vgpu_license_required: builtins.bool
+    """True if the driver offers features that need a vGPU licence."""
     @property
     def health(self) -> global___Health: ...
     @property
@@ -428,9 +446,11 @@ class Gpu(google.protobuf.message.Message):
         activity: global___Activity | None = ...,
         topology: global___Topology | None = ...,
         pcie: global___Pcie | None = ...,
+        persistence_mode: builtins.bool | None = ...,
+        vgpu_license_required: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "uuid", b"uuid", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "uuid", b"uuid", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -445,6 +465,10 @@ class Gpu(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_nvlink_up_count", b"_nvlink_up_count"]) -> typing.Literal["nvlink_up_count"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_pci_bus_id", b"_pci_bus_id"]) -> typing.Literal["pci_bus_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_persistence_mode", b"_persistence_mode"]) -> typing.Literal["persistence_mode"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_vgpu_license_required", b"_vgpu_license_required"]) -> typing.Literal["vgpu_license_required"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_vgpu_licensed", b"_vgpu_licensed"]) -> typing.Literal["vgpu_licensed"] | None: ...
 
@@ -984,7 +1008,7 @@ global___Health = Health
 
 @typing.final
 class Condition(google.protobuf.message.Message):
-    """One reason why a GPU is not healthy."""
+    """One reason why a GPU is not healthy, or one fault of the node."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

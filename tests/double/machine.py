@@ -126,6 +126,7 @@ class Gpu:
     numa_nodes: object = (0,)
     gpm: object = None  # The value of each GPM metric by its ID, or None without GPM.
     compute_mode: object = 0
+    persistence_mode: object = 1
     event_types: object = 0xFFFF
     processes: list = field(default_factory=list)
     mig_mode: object = (0, 0)
@@ -182,6 +183,7 @@ class Gpu:
             "GpmSample": _gpm(self.gpm),
             **{f"GpmSample/{mig.instance[0]}": _gpm(mig.gpm) for mig in self.mig_slots.values()},
             "ComputeMode": self.compute_mode,
+            "PersistenceMode": self.persistence_mode,
             "SupportedEventTypes": self.event_types,
             "MigMode": self.mig_mode,
             "MaxMigDeviceCount": 7,

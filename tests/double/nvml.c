@@ -112,6 +112,7 @@ NUMBER(CurrPcieLinkGeneration, unsigned)
 NUMBER(CurrPcieLinkWidth, unsigned)
 NUMBER(PerformanceState, nvmlPstates_t)
 NUMBER(ComputeMode, nvmlComputeMode_t)
+NUMBER(PersistenceMode, nvmlEnableState_t)
 PAIR(EncoderUtilization, unsigned)
 PAIR(DecoderUtilization, unsigned)
 

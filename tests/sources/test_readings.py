@@ -43,6 +43,7 @@ FIELDS = {
     "pcie_generation": ["pcie.generation"],
     "pcie_lanes": ["pcie.lane_count"],
     "mig_mode": ["mig_enabled"],
+    "persistence_mode": ["persistence_mode"],
 }
 
 

@@ -209,7 +209,8 @@ def _fill_constants(gpu: pb.Gpu, layout: SimulatedLayout) -> None:
         if counter.name.startswith(("lifetime_", "retired_", "nvlink_")):
             setattr(gpu.errors, counter.name, 0)
     _fill_topology(gpu, layout)
-    rows.failed = rows.pending = gpu.vgpu_licensed = False
+    rows.failed = rows.pending = gpu.vgpu_licensed = gpu.vgpu_license_required = False
+    gpu.persistence_mode = True
     gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
     for field in ("thermal.fan_percent", "errors.page_retirement_pending", "fabric"):
         gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)

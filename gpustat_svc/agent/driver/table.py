@@ -56,6 +56,7 @@ _TABLE = (
     Sampler("nvlink_state", "nvlink_up_count", 10),
     # Links that go down are no fault if the energy counter shows a reset at the same time.
     Sampler("energy", "power.energy_joules", follows=("nvlink_state",)),
+    Sampler("persistence_mode", "persistence_mode", 10, is_sensor=False),
     Sampler("process_utilization", "processes.sm_percent", 5, is_sensor=False),
     Sampler("power_limits", "power.limit_watts,management_limit_watts", 10),
     Sampler("fan", "thermal.fan_percent", 10),
@@ -70,7 +71,7 @@ _TABLE = (
         "clocks.power_throttled_seconds,thermal_throttled_seconds",
         10,
     ),
-    Sampler("vgpu", "vgpu_licensed", 10, is_sensor=False),
+    Sampler("vgpu", "vgpu_licensed,vgpu_license_required", 10, is_sensor=False),
     # This one runs for all GPUs together, and only when a GPU or an NVLink comes or goes.
     Sampler("topology", "topology", math.inf, is_sensor=False),
 )
@@ -94,7 +95,7 @@ HEALTH: Samplers = frozenset(
 FIT = MEMORY | HEALTH | {"handle", "processes", "utilization", "compute_mode"}
 # These fields of `Gpu` are computed from, or read with the help of, the fields of other samplers.
 _DERIVED_FROM = {
-    "health": HEALTH | {"energy"},
+    "health": HEALTH | {"energy", "persistence_mode", "vgpu"},
     "sharing": FIT,
     "missing": ALL,
     "memory": MEMORY,

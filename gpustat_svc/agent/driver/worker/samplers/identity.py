@@ -110,13 +110,21 @@ def compute_mode(probe: Probe) -> None:
 
 
 @sampler
+def persistence_mode(probe: Probe) -> None:
+    mode = pynvml.nvmlDeviceGetPersistenceMode
+    probe.read("persistence_mode", lambda: bool(within(mode(probe.handle), 0, 1)))
+
+
+@sampler
 def vgpu(probe: Probe) -> bool:
     """Sample whether a virtual GPU has a licence. That is final on a GPU that needs none."""
     info = probe.call(
         "vgpu_licensed", lambda: pynvml.nvmlDeviceGetGridLicensableFeatures(probe.handle)
     )
     if not info:
+        probe.missing["vgpu_license_required"] = probe.missing["vgpu_licensed"]
         return False
     features = info.gridLicensableFeatures[: info.licensableFeaturesCount]
     probe.values["vgpu_licensed"] = any(feature.featureState for feature in features)
+    probe.values["vgpu_license_required"] = bool(info.isGridLicenseSupported and features)
     return not info.isGridLicenseSupported
