@@ -12,7 +12,7 @@ from typing import NamedTuple
 class Fault(NamedTuple):
     """A fault that the driver reports only once, such as a fatal XID, and that must be kept."""
 
-    uuid: str
+    uuid: str  # The GPU's UUID, or for a fault of the node, the result of `node_key`.
     time_ns: int  # When it was last reported.
     code: str
     start_ns: int  # When it was first reported.
@@ -21,6 +21,11 @@ class Fault(NamedTuple):
     energy_joules: float | None = None
     awaits_reset: int = False
     link_count: int = 0  # For NVLINK_DOWN, the number of links that were up before.
+
+    @property
+    def address(self) -> str:
+        """The PCI address of the missing GPU or the NVSwitch, for a fault of the node."""
+        return self.uuid.partition("@")[0]
 
 
 class Cordon(NamedTuple):
@@ -61,6 +66,11 @@ class LogCursor(NamedTuple):
 
 Record = Fault | Cordon | KnownGpu | LogCursor
 Key = tuple[type[Record], str, str]
+
+
+def node_key(hostname: str, address: str = "") -> str:
+    """Return what stands for a UUID in the records of a node, or of a PCI address in it."""
+    return f"{address}@{hostname}"
 
 
 def key_of(record: Record) -> Key:
@@ -109,6 +119,15 @@ class Records:
     def faults(self, uuid: str) -> Mapping[str, Fault]:
         """Return one GPU's faults, by code."""
         return self._faults.get(uuid, {})
+
+    def node_faults(self, hostname: str, boot_id: str) -> list[Fault]:
+        """Return the faults of a node. Its containers share its boot ID, but often not its name."""
+        return [
+            fault
+            for key, faults in self._faults.items()
+            for fault in faults.values()
+            if key.endswith(f"@{hostname}") or ("@" in key and boot_id and fault.boot_id == boot_id)
+        ]
 
     def after(self, changes: Iterable[Change]) -> "Records":
         """Return the records as they will be once these changes are written."""
