@@ -35,7 +35,7 @@ from gpustat_svc.agent.tenants.monitor import Tenants
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
-# In these situations some samplers run at least this often, whatever --interval says.
+# In these situations, polls are this frequent whatever --interval says. The table's periods stay.
 WITH_QUEUE = {(table.MEMORY, 0.1), (table.FIT, 1.0)}  # Freed memory should go to a waiter quickly.
 WHILE_LATE = {(table.MEMORY, 0.25)}  # A GPU that did not answer in time should soon be asked again.
 WHILE_FAILING = {(table.MEMORY | {"handle"}, 1.0)}  # The end of a failure should soon be noticed.
@@ -198,6 +198,7 @@ class Pipeline:
             async with self._publishing:
                 self._needs_publishing.clear()
                 if self._deferred:
+                    self.leases.note_room_freed()  # A cordon may have ended.
                     await self._deferred()
                 elif latest := self._latest:
                     await self._judge_again(latest)

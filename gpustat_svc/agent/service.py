@@ -106,7 +106,9 @@ class Node:
         demand, leases = await self._checked_demand(demand), self.pipeline.leases
         if read_only:
             max_age = max(0, self.settings.interval - READ_ONLY_FIT_WAIT_SECONDS)
-            publication = await self.pipeline.get(max_age, table.MEMORY, patient=True)
+            # Where an old poll may serve, older samples of health must not make the caller wait.
+            samplers = table.MEMORY if max_age else table.FIT
+            publication = await self.pipeline.get(max_age, samplers, patient=True)
         else:
             publication = await self.pipeline.get(0, table.FIT)
             if leases.is_behind:  # A caller who has just released a lease expects its memory back.

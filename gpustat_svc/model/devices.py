@@ -9,6 +9,8 @@ from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
     HEALTH_STATE_UNKNOWN,
     MISSING_REASON_DISABLED,
+    MISSING_REASON_FAILED,
+    MISSING_REASON_TIMED_OUT,
     MISSING_REASON_UNSUPPORTED,
     Condition,
     Gpu,
@@ -39,6 +41,13 @@ def unreadable_gpu(
 def was_read(gpu: Gpu) -> bool:
     """Return whether a GPU from a source was read. This is not valid after the health step."""
     return gpu.health.state != HEALTH_STATE_UNKNOWN
+
+
+def has_failed(gpu: Gpu, field: str, *, even_if_disabled: bool = True) -> bool:
+    """Return whether a field is missing although the GPU may well have a value for it."""
+    reasons = [MISSING_REASON_FAILED, MISSING_REASON_TIMED_OUT]
+    reasons += [MISSING_REASON_DISABLED] if even_if_disabled else []
+    return any(entry.field == field and entry.reason in reasons for entry in gpu.missing)
 
 
 def mig_instance_ids(device: MigDevice) -> tuple[int, int]:

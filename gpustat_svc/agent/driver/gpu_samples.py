@@ -30,8 +30,9 @@ _SHOW_CONDITIONS = {"errors.recovery_action", "errors.remapped_rows"}
 class GpuSamples:
     """One sample of each sampler. One that is dropped is taken again before the next snapshot."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, gpu_count: int) -> None:
         self.index = index
+        self.gpu_count = gpu_count  # The index may mean another GPU once this has changed.
         self.uuid = ""  # The last one that this index was known to have.
         self.has_news = True  # More than gauges have changed since `to_gpu` was last called.
         self.times: dict[str, float] = {}  # That of a final sample is infinite.
@@ -77,7 +78,8 @@ class GpuSamples:
             self._serialized[name] = _serialize(values, sample.missing)
         self.drop(_FOLLOWERS[name])
         self._failing.discard(name)
-        if any(reason in FAILURES or reason == "DENIED" for reason in sample.missing.values()):
+        has_failed = any(why in FAILURES or why == "DENIED" for why in sample.missing.values())
+        if has_failed or (name == "handle" and sample.missing):
             self._failing.add(name)
 
     def has(self, sample: Sample) -> bool:
@@ -97,7 +99,11 @@ class GpuSamples:
                 self.retry_times.pop(name, None)
 
     def drop_doubtful(self, started_at: float) -> None:
-        """Drop the samples from before a reading that failures or a recovery have put in doubt."""
+        """Drop the samples from before a reading that must be taken again.
+
+        Those are all of them after a recovery, any that found the GPU lost, and that of one working
+        sensor if every newer one has failed.
+        """
         if not (self._failing or self._was_unreadable) or not self.times.keys() >= table.ALL:
             return
         older = [name for name in table.SAMPLERS if self.times.get(name, math.inf) < started_at]
@@ -109,8 +115,8 @@ class GpuSamples:
         # A few calls that fail are too little to tell a failing GPU from failing calls, so one more
         # sensor is asked, until one answers.
         newer = [name for name in _SENSORS if name not in older]
-        if self._failing.intersection(newer) and not any(map(self._has_values, newer)):
-            self.drop([name for name in older if name in _SENSORS and self._has_values(name)][:1])
+        if self._failing.intersection(newer) and not any(map(self.has_values, newer)):
+            self.drop([name for name in older if name in _SENSORS and self.has_values(name)][:1])
 
     def to_gpu(self) -> pb.Gpu:
         """Return the GPU with all its samples, or with none if they show it to be unreachable."""
@@ -137,20 +143,20 @@ class GpuSamples:
             return None
         if "LOST" in self._reasons(self._failing):
             return pb.MISSING_REASON_FAILED, conditions.GPU_LOST
-        if self.has_handle and any(map(self._has_values, _SENSORS)):
+        if self.has_handle and any(map(self.has_values, _SENSORS)):
             return None
         reasons = self._reasons(_SENSORS if self.has_handle else ["handle"])
         if "RESET_REQUIRED" in reasons:
             return pb.MISSING_REASON_FAILED, conditions.RESET_REQUIRED
         # A lost GPU can also show as "unknown error" from every call:
         # https://github.com/NVIDIA/dcgm-exporter/issues/604
-        if "FAILED" in reasons:
+        if "FAILED" in reasons or ("UNSUPPORTED" in reasons and not self.has_handle):
             return pb.MISSING_REASON_FAILED, conditions.GPU_LOST
         if "TIMED_OUT" in reasons:
             return pb.MISSING_REASON_TIMED_OUT, conditions.UNRESPONSIVE
         # A MIG parent denies an unprivileged caller, who can still read its MIG devices:
         # https://github.com/NVIDIA/nvidia-container-toolkit/issues/842
-        if "DENIED" in reasons and not self._has_values("mig_devices"):
+        if "DENIED" in reasons and not self.has_values("mig_devices"):
             return pb.MISSING_REASON_DENIED, conditions.ACCESS_DENIED
         return None
 
@@ -192,7 +198,7 @@ class GpuSamples:
         if not (sample := self._samples[name]).is_final:
             self.retry_times[name] = sample.at + max(RETRY_AFTER_SECONDS, 100 * sample.seconds)
 
-    def _has_values(self, name: str) -> bool:
+    def has_values(self, name: str) -> bool:
         return name in self._samples and bool(self._samples[name].values)
 
     def _reasons(self, samplers: Iterable[str]) -> set[str]:

@@ -1,7 +1,7 @@
 """The samplers that do not run: those that are disabled, and those that crash the worker."""
 
 import logging
-from collections import Counter
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 from gpustat_svc._base.errors import Code
@@ -11,7 +11,10 @@ from gpustat_svc.model.findings import note, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
-MAX_CRASHES = 2
+# A sampler is left out once it has crashed twice within this time.
+CRASH_WINDOW_SECONDS = 3600.0
+# A sampler, with a GPU's UUID, or "" for all GPUs, or an index and the number of GPUs.
+_Key = tuple[str, str | tuple[int, int]]
 
 log = logging.getLogger(__name__)
 
@@ -21,28 +24,34 @@ class LeftOut:
 
     def __init__(self, disabled: Collection[str]) -> None:
         self._disabled = sorted(set(disabled))
-        self._crashes: Counter[tuple[str, str | int]] = Counter()
+        self._crashed_at: dict[_Key, float] = {}
+        self._crashing: list[_Key] = []
 
     def reason(self, sampler: str, gpu: GpuSamples | None) -> str | None:
         """Return why a sampler's fields are missing on a GPU, or None if it may run there."""
         if sampler in self._disabled:
             return "DISABLED"
-        return "FAILED" if self._crashes[_key(sampler, gpu)] >= MAX_CRASHES else None
+        return "FAILED" if _key(sampler, gpu) in self._crashing else None
 
-    def add_crash(self, job: wire.Job, gpus: Sequence[GpuSamples]) -> bool:
+    def add_crash(self, job: wire.Job, gpus: Sequence[GpuSamples], now: float) -> bool:
         """Count a crash against its job, and return False if that job cannot be left out."""
         sampler, index = job
         if index == wire.DRIVER or index >= len(gpus):
             return False
-        self._crashes[key := _key(sampler, gpus[index] if index >= 0 else None)] += 1
-        if self._crashes[key] == MAX_CRASHES:
-            log.warning(
-                "The %s sampler has crashed the NVML worker twice, and is left out.", sampler
-            )
+        key = _key(sampler, gpus[index] if index >= 0 else None)
+        is_again = now < self._crashed_at.get(key, -math.inf) + CRASH_WINDOW_SECONDS
+        self._crashed_at[key] = now
+        if is_again and key not in self._crashing:
+            self._crashing.append(key)
+            log.warning("The %s sampler has crashed the worker twice, and is left out.", sampler)
         return True
 
-    def forget_crashes(self) -> None:
-        self._crashes.clear()
+    def reason_in_trial(self, sampler: str, gpu: GpuSamples | None) -> str | None:
+        """Like `reason`, for a worker whose crash would do no harm. That tries every GPU again."""
+        return None if sampler == "handle" else self.reason(sampler, gpu)
+
+    def forget_crashes(self, sampler: str | None = None) -> None:
+        self._crashing = [key for key in self._crashing if sampler not in (None, key[0])]
 
     def findings(self, visible: Sequence[Gpu]) -> Iterator[Finding]:
         for name in self._disabled:
@@ -51,19 +60,24 @@ class LeftOut:
                 message += " Health and fit are judged without them."
             fix = "To have them again, leave it out of --disable-sampler."
             yield (warning if decides_fit else note)(Code.SAMPLER_DISABLED, name, message, fix)
-        places: dict[str | int, str] = {"": "all GPUs"}
-        places |= {gpu.uuid or gpu.index: f"GPU {gpu.index}" for gpu in visible}
-        for (name, gpu), count in self._crashes.items():
-            if count >= MAX_CRASHES and gpu in places:
-                message = f"The {name} sampler crashed the worker twice on {places[gpu]}."
+        places = {"": "all GPUs"} | {gpu.uuid: f"GPU {gpu.index}" for gpu in visible if gpu.uuid}
+        lost = {gpu.index for gpu in visible if not gpu.HasField("memory")}
+        for name, where in self._crashing:
+            if isinstance(where, tuple) and where[0] in lost:
+                message = (
+                    f"Looking GPU {where[0]} up crashed the worker twice, so it counts as lost."
+                )
+                fix = "It is tried again every 30 s. If this lasts, try a newer driver."
+                yield warning(Code.SAMPLER_CRASHED, f"GPU {where[0]}", message, fix)
+            elif isinstance(where, str) and where in places:
+                message = f"The {name} sampler crashed the worker twice on {places[where]}."
                 message += " It is left out there until the server is restarted or paused."
                 fix = f"Try a newer driver. To avoid the crashes, give --disable-sampler {name}."
-                yield warning(Code.SAMPLER_CRASHED, places[gpu], message, fix)
+                yield warning(Code.SAMPLER_CRASHED, places[where], message, fix)
 
 
-def _key(sampler: str, gpu: GpuSamples | None) -> tuple[str, str | int]:
-    """Return what a crash is counted against: a sampler, with a GPU's UUID or "" for all GPUs."""
+def _key(sampler: str, gpu: GpuSamples | None) -> _Key:
     if not gpu or sampler == "topology":
         return sampler, ""
     # The handle sampler is what finds the UUID, so its GPU is known only by the index.
-    return sampler, gpu.index if sampler == "handle" else gpu.uuid
+    return sampler, (gpu.index, gpu.gpu_count) if sampler == "handle" else gpu.uuid

@@ -3,12 +3,13 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.schedule import Need, Scheduler
 from gpustat_svc.agent.driver.source import Plan
+from gpustat_svc.agent.driver.stalls import MAX_PATIENCE_SECONDS
 from gpustat_svc.agent.driver.table import Samplers
 
 # Readings start at least this far apart, however many callers ask for new ones.
@@ -26,16 +27,17 @@ class Poller:
         self.scheduler = Scheduler(interval)
         self._clock = clock
         self._started_at = -math.inf  # The start of the last reading.
-        # The samplers that the next reading must run, by a GPU's UUID, or by None for all GPUs.
-        self._requested: defaultdict[str | None, set[str]] = defaultdict(set)
+        # The samplers that the next reading must run, by a GPU's UUID, or by "" for all GPUs.
+        self._requested: defaultdict[str, set[str]] = defaultdict(set)
         self._requested_reading = asyncio.Event()  # Set when that reading has ended.
         self._any_reading = asyncio.Event()
         self._urgent: set[Need] = set()
+        self._fast_count = int(interval < MAX_PATIENCE_SECONDS)  # Of those who need quick polls.
         self._changed = asyncio.Event()
 
-    def request(self, samplers: Iterable[str] = (), uuids: Iterable[str | None] = (None,)) -> None:
-        """Have these samplers run after now, on these GPUs or on all, without waiting for it."""
-        for uuid in uuids:
+    def request(self, samplers: Iterable[str] = (), uuids: Collection[str] = ()) -> None:
+        """Have these samplers run after now, on these GPUs or else on all, without waiting."""
+        for uuid in uuids or [""]:
             self._requested[uuid].update(samplers)
         self._changed.set()
 
@@ -53,9 +55,11 @@ class Poller:
     def at_least_every(self, period: float, samplers: Samplers) -> Iterator[None]:
         """Poll these samplers this often, as far as the table allows, while the block runs."""
         self._add_need((samplers, period), 1)
+        self._fast_count += period < MAX_PATIENCE_SECONDS
         try:
             yield
         finally:
+            self._fast_count -= period < MAX_PATIENCE_SECONDS
             self._add_need((samplers, period), -1)
 
     def set_urgent_needs(self, needs: set[Need]) -> None:
@@ -77,18 +81,20 @@ class Poller:
         while True:
             now = self._started_at = await self._wait_for_work(has_poll=poll is not None)
             is_poll_due = poll is not None or now >= self.scheduler.next_poll_at
-            was_poll = is_poll_due and not (was_poll and self._requested)
-            if was_poll:
+            # After a poll's turn, a caller who is waiting goes first.
+            is_poll = is_poll_due and not (was_poll and self._requested)
+            if is_poll:
                 poll = poll or self.scheduler.plan_poll(now, sampler_costs())
                 poll = poll._replace(started_at=now, should_yield=lambda: bool(self._requested))
-                if await take_reading(poll, True):
+                if await take_reading(poll._replace(is_hurried=self._fast_count > 0), True):
                     poll = None
             else:
                 on_single_gpus, self._requested = self._requested, defaultdict(set)
                 ended, self._requested_reading = self._requested_reading, asyncio.Event()
-                required = dict.fromkeys(on_single_gpus.pop(None, ()), now)
-                await take_reading(Plan(now, required, on_single_gpus), False)  # type: ignore[arg-type]
+                required = dict.fromkeys(on_single_gpus.pop("", ()), now)
+                await take_reading(Plan(now, required, on_single_gpus), False)
                 ended.set()
+            was_poll = is_poll
             self._any_reading.set()
             self._any_reading.clear()
 

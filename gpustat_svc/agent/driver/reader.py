@@ -26,7 +26,7 @@ MIN_SLICE_SECONDS, MAX_SLICE_SECONDS = 0.03, 0.22
 MAX_SAMPLE_SECONDS = 10.0
 
 _STARTING = {"driver", "handle"}  # The first runs of these start NVML and the GPUs.
-_ANY_TIME = -1e18  # Any sample is newer than this, but one that is absent is not.
+_ANY_TIME = -1e18  # This is older than any sample, but newer than the -inf of an absent one.
 
 
 class Reader:
@@ -53,22 +53,17 @@ class Reader:
         self._driver = Sample("driver", wire.DRIVER, -math.inf, 0, {}, {})
         self.stalls = Stalls()
         self._is_stalled = False  # The last reading ended in an outage, with calls still waiting.
+        self._spare_until = math.inf  # When the time for this reading's optional jobs ends.
         self._topology = TopologySamples(left_out("topology", None))
 
     async def read(self, plan: Plan) -> Reading | None:
         """Return a reading, or None if it gave way to another. Raises WorkerDiedError."""
         if self.stalls.by_index or self._topology.is_running:
             self._add(await self.worker.run([], 0))
-        spare_until, has_run = math.inf, False
+        self.stalls.is_hurried, has_run = plan.is_hurried, False
+        self._spare_until = math.inf
         while not (outage := outages.in_driver_sample(self._driver.values)):
-            now = self._clock.monotonic()
-            jobs = self._comparison(now)
-            if not jobs and not self.stalls.waiting:
-                jobs = self._required(plan)
-                if not jobs and plan.optional:
-                    spare_until = min(spare_until, now + plan.spare_seconds)
-                    jobs = self._optional(plan, now) if now <= spare_until else []
-                jobs = jobs or self._topology.jobs(self._available(), now)
+            jobs = self._next_jobs(plan, now := self._clock.monotonic())
             if (has_run or not jobs) and (outage := self._stall_outage(now)):
                 break
             wait_until = now if jobs else self._wait_until(now)
@@ -80,6 +75,14 @@ class Reader:
             self._add(await self.worker.run(jobs, min(seconds, MAX_SLICE_SECONDS)))
             has_run = True
         return self._outage_reading(outage)
+
+    def _next_jobs(self, plan: Plan, now: float) -> list[Job]:
+        """Return the most urgent jobs. While a call is waiting, only comparisons may run."""
+        if (jobs := self._comparison(now)) or self.stalls.waiting or (jobs := self._required(plan)):
+            return jobs
+        self._spare_until = min(self._spare_until, now + plan.spare_seconds)
+        jobs = self._optional(plan, now) if now <= self._spare_until else []
+        return jobs or self._topology.jobs(self._available(), now)
 
     def _add(self, report: Report) -> None:
         """Keep the samples of a report, and judge the calls that have not returned."""
@@ -99,7 +102,8 @@ class Reader:
             else:
                 self._driver = sample
                 if (count := sample.values.get("gpu_count", len(self.gpus))) != len(self.gpus):
-                    self.gpus, self.stalls.by_index = list(map(GpuSamples, range(count))), {}
+                    self.gpus = [GpuSamples(index, count) for index in range(count)]
+                    self.stalls.by_index = {}
         calls = [call for call in report.calls if call.nvml_index != wire.TOPOLOGY]
         self._topology.is_running = len(calls) < len(report.calls)
         self.stalls.update(Report(report.samples, calls), self._clock.monotonic())
@@ -109,13 +113,15 @@ class Reader:
         ended_at = sample.at + sample.seconds
         if self.stalls.is_starting and sample.sampler in _STARTING:
             self.start_seconds = ended_at - self._created_at
-        if not (stall := self.stalls.by_index.get(sample.nvml_index)) or sample.nvml_index < 0:
+        stall = self.stalls.by_index.get(sample.nvml_index)
+        # The worker goes by the answer to a lookup of a handle, however late that comes.
+        if not stall or sample.nvml_index < 0 or sample.sampler == "handle":
             return True
         if stall.state is StallState.HUNG:
             return False
         changes_quickly = sample.sampler in table.NEVER_SLOWED
         limit = stalls.OUTAGE_AFTER_SECONDS if changes_quickly else MAX_SAMPLE_SECONDS
-        return ended_at - stall.since <= limit or sample.sampler == "handle"
+        return ended_at - stall.since <= limit
 
     def _available(self) -> list[GpuSamples]:
         """Return the GPUs that can be given a job."""
@@ -124,24 +130,28 @@ class Reader:
     def _comparison(self, now: float) -> list[Job]:
         """Return the jobs that show whether another GPU answers what a stalled one does not."""
         for stall in self.stalls.to_compare(now):
-            for gpu in self._available():
-                name = stall.call.sampler
+            name = stall.call.sampler
+            # A GPU on which the sampler has found nothing, such as no process, may make no call.
+            others = sorted(self._available(), key=lambda gpu: not gpu.has_values(name))
+            for gpu in others:
                 if (gpu.has_handle or name == "handle") and not self._left_out(name, gpu):
-                    # The sampler may make no call on this GPU, so one that always does comes first.
+                    # Utilization runs first, because that always calls the driver.
                     is_tested = gpu.times.get("utilization", _ANY_TIME) >= stall.compare_at
                     needs_test = not (is_tested or self._left_out("utilization", gpu))
-                    names = ["utilization", name] if needs_test and gpu.has_handle else [name]
-                    return [(name, gpu.index) for name in dict.fromkeys(names)]
+                    first = ["utilization"] if needs_test and gpu.has_handle else []
+                    return [(each, gpu.index) for each in dict.fromkeys([*first, name])]
         return []
 
     def _required(self, plan: Plan) -> list[Job]:
         """Return the jobs that the reading cannot end without, by sampler and then by GPU."""
         jobs: list[Job] = []
-        if self._driver.at < max(plan.required.values(), default=plan.started_at):
+        # A poll that has given way has a new start, but still requires what it did at first.
+        due_at = max(plan.required.values(), default=plan.started_at)
+        if self._driver.at < due_at:
             jobs.append(("driver", wire.DRIVER))
         due: defaultdict[str, list[Job]] = defaultdict(list)
         for gpu in self._available():
-            gpu.drop_doubtful(plan.started_at)
+            gpu.drop_doubtful(due_at)
             if len(gpu.times) < len(table.SAMPLERS):
                 self._leave_out(gpu)
             for name in self._lacking(gpu, plan):
@@ -166,26 +176,21 @@ class Reader:
         return stale + list(table.ALL.difference(times))
 
     def _optional(self, plan: Plan, now: float) -> list[Job]:
-        """Return the jobs that are due but can wait, beginning with the most urgent sampler's."""
-        due: dict[str, list[Job]] = {}
-        deadlines: dict[str, float] = {}
+        """Return the jobs that are due but can wait, beginning with the most urgent."""
+        deadlines: dict[Job, float] = {}
         for gpu in self._available():
-            times = gpu.times
-            names = [name for name, at in plan.optional.items() if times.get(name, at) < at]
-            for name, at in gpu.retry_times.items():
-                if at <= plan.started_at and name in plan.optional and name not in names:
-                    names.append(name)
-            for name in names:
-                due.setdefault(name, []).append((name, gpu.index))
-                # A sample should be taken within one period of becoming due.
-                deadline = times[name] + 2 * (now - plan.optional[name])
-                deadlines[name] = min(deadline, deadlines.get(name, math.inf))
-        return [job for name in sorted(due, key=deadlines.__getitem__) for job in due[name]]
+            times, retry_times = gpu.times, gpu.retry_times
+            for name, at in plan.optional.items():
+                if times.get(name, at) < at or retry_times.get(name, math.inf) <= plan.started_at:
+                    # A sample should be taken within one period of becoming due.
+                    deadlines[name, gpu.index] = times[name] + 2 * (now - at)
+        return sorted(deadlines, key=deadlines.__getitem__)
 
     def _wait_until(self, now: float) -> float | None:
         """Return how long to wait for the running jobs at most, or None if the reading is done."""
         times = [stall.compare_at for stall in self.stalls.waiting]
-        times += [self.stalls.outage_at, math.inf] if times else []
+        if times:  # The infinite time keeps the reading open for as long as any call is waiting.
+            times += [self.stalls.outage_at, math.inf]
         if self.stalls.is_starting:  # `doctor` takes the first reading for a verdict.
             times += [stall.compare_at for stall in self.stalls.late]
         if self._topology.is_running:

@@ -18,6 +18,8 @@ SLOWEST_PERIOD_SECONDS = 10.0
 NEGLIGIBLE_SHARE = 0.005  # It would gain nothing to slow a sampler that takes less.
 # A poll may spend this share of its period on the samplers that do not run at every poll.
 SPARE_SHARE = 0.25
+# If that time is too short, the samples behind a GPU's health still get no older than this.
+MAX_HEALTH_AGE_SECONDS = 60.0
 
 Need = tuple[Samplers, float]  # Some samplers, and how often they are to run.
 
@@ -69,6 +71,8 @@ class Scheduler:
                 required[name] = now
             else:
                 optional[name] = now - period + tolerance
+                if name in table.HEALTH:
+                    required[name] = now - max(period, MAX_HEALTH_AGE_SECONDS)
         if self._extra and now + tolerance > self._extra_added_at + self._interval:
             required |= dict.fromkeys(self._extra, now)
             self._extra, self._extra_added_at = set(), now
@@ -81,6 +85,8 @@ class Scheduler:
                 f"The {name} sampler spends {costs[name] * 1000:,.0f} ms in the driver, so it runs "
                 f"every {period:g} s and not every {self._wanted[name]:g} s."
             )
+            if followed := table.SAMPLERS[name].follows:
+                message += f" It also runs whenever the sample of {followed[0]} has changed."
             fix = "Nothing needs doing. `gpustat-svc doctor --timings` shows which call is slow."
             yield note(Code.SAMPLER_SLOWED, name, message, fix)
 

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     spare_seconds: float = 0
     # Returns whether a caller is waiting for another reading, to which this one should give way.
     should_yield: Callable[[], bool] = lambda: False
+    is_hurried: bool = False  # A fast stream depends on it, so it cannot wait for a slow GPU.
 
 
 class Reading(NamedTuple):

@@ -3,7 +3,7 @@
 Time alone cannot, because all GPUs share the driver's locks. So when a call takes long, the same
 sampler is run on another GPU:
 
-    WAITING ── another GPU answers in good time ──► LATE ── it still does, 2 s on ──► HUNG
+    WAITING ── another GPU answers ──► LATE ── one answers again, 2 s after the call began ──► HUNG
 
 While calls are only WAITING, the reading waits too. If none of them returns for 2 s, the driver
 as a whole has stalled, and no GPU is to blame.
@@ -17,14 +17,16 @@ from gpustat_svc.agent.driver.wire import DRIVER, Call, Report, Sample
 
 # A call gets twice the time that its sampler last took, within these bounds.
 MIN_PATIENCE_SECONDS, MAX_PATIENCE_SECONDS = 0.25, 1.0
-# A GPU that keeps stalling would delay every reading, so for a while after that it gets less.
-SHORT_PATIENCE_SECONDS, SHORT_PATIENCE_FOR_SECONDS = 0.05, 30.0
+# A call that is always late on one GPU gets only this, if waiting would cost the others their rate.
+SHORT_PATIENCE_SECONDS = 0.05
 # This is just under 2 s, so that the poll at two seconds finds the GPU hung.
 HUNG_AFTER_SECONDS = 1.9
 # Without persistence mode, the first lookup of a handle starts the GPU, which took up to 4.3 s in
 # https://github.com/tinfoilsh/cvmimage/issues/363
 FIRST_HANDLE_SECONDS = 5.0
 OUTAGE_AFTER_SECONDS = 2.0
+# A job that pins much host memory can stall the whole driver for minutes, and harm no GPU.
+UNHEALTHY_AFTER_SECONDS = 300.0
 # Calls that were held up together may return one after another. Each that does gives the others
 # one and a half times its own duration more, up to this.
 MAX_EXTENSION_SECONDS = 5.0
@@ -54,10 +56,12 @@ class Stalls:
     def __init__(self) -> None:
         self.by_index: dict[int, Stall] = {}
         self.is_starting = True  # No reading has been completed yet.
+        self.is_hurried = False  # See `Plan.is_hurried`.
         self._progress_at = 0.0  # When a waiting call last returned, or the first one began.
         self._last_seconds: dict[str, float] = {}  # By sampler.
         self._slow_seconds = self._slow_until = 0.0
-        self._late_at: dict[int, float] = {}  # By index.
+        # For each index, the last duration of each sampler that is slow only on that GPU.
+        self._lagging: dict[int, dict[str, float]] = {}
 
     @property
     def waiting(self) -> list[Stall]:
@@ -85,7 +89,7 @@ class Stalls:
 
     def update(self, report: Report, now: float) -> None:
         for sample in report.samples:
-            if self.by_index:
+            if self.by_index or self._lagging:
                 self._note_sample(sample, now)
             else:
                 self._last_seconds[sample.sampler] = sample.seconds
@@ -105,16 +109,19 @@ class Stalls:
         since = max(call.since, now - MIN_PATIENCE_SECONDS)
         if call.nvml_index == DRIVER:  # There is nothing to compare it with.
             return Stall(call, since, math.inf)
-        was_late = now < self._late_at.get(call.nvml_index, -math.inf) + SHORT_PATIENCE_FOR_SECONDS
-        patience = SHORT_PATIENCE_SECONDS if was_late else self._patience(call.sampler)
+        patience, lagging = self._patience(call.sampler), self._lagging.get(call.nvml_index, {})
+        if call.sampler in lagging:
+            can_wait = not self.is_hurried and sum(lagging.values()) < MAX_PATIENCE_SECONDS
+            patience = 2 * lagging[call.sampler] if can_wait else SHORT_PATIENCE_SECONDS
         return Stall(call, since, since + patience)
 
     def _note_sample(self, sample: Sample, now: float) -> None:
         own = self.by_index.pop(sample.nvml_index, None)
-        if own and own.state is not StallState.WAITING:
-            return
-        if own:
+        was_late = bool(own and own.state is not StallState.WAITING)
+        if own and not was_late:
             self._progress_at = now
+        if self._note_lag(sample, was_late=was_late) or was_late:
+            return
         is_quick = sample.seconds <= self._patience(sample.sampler)
         self._last_seconds[sample.sampler] = sample.seconds
         extension = min(1.5 * sample.seconds, MAX_EXTENSION_SECONDS)
@@ -126,10 +133,26 @@ class Stalls:
             elif stall.call.sampler == sample.sampler and sample.at >= stall.compare_at:
                 self._overtake(stall, sample, now)
 
+    def _note_lag(self, sample: Sample, *, was_late: bool) -> bool:
+        """Return whether a sampler is slow only on this GPU, and remember that."""
+        lagging = self._lagging.pop(sample.nvml_index, {})
+        has_lagged = bool(lagging.pop(sample.sampler, 0)) or was_late
+        if has_lagged and sample.seconds > MIN_PATIENCE_SECONDS:
+            lagging[sample.sampler] = sample.seconds
+        if lagging:
+            self._lagging[sample.nvml_index] = lagging
+        return sample.sampler in lagging
+
     def _overtake(self, stall: Stall, sample: Sample, now: float) -> None:
         """Move a stall to its next state, because another GPU has run the same in good time."""
+        alike = [other for other in self.by_index.values() if other.call.sampler == sample.sampler]
         if stall.state is StallState.LATE:
-            stall.state, stall.compare_at = StallState.HUNG, math.inf
+            # If the call stalls on all GPUs that have a reason to make it, none is to blame yet.
+            blame_at = stall.since + UNHEALTHY_AFTER_SECONDS
+            if not sample.values and len(alike) > 1 and now < blame_at:
+                stall.compare_at = blame_at
+            else:
+                stall.state, stall.compare_at = StallState.HUNG, math.inf
         elif not sample.values and sample.at < stall.since + MAX_PATIENCE_SECONDS:
             # That GPU may have had nothing to do, such as no process or no MIG device to sample.
             stall.compare_at = stall.since + MAX_PATIENCE_SECONDS
@@ -143,7 +166,6 @@ class Stalls:
             overdue = now - stall.since - MIN_PATIENCE_SECONDS
             hung_at = max(hung_at, now + min(overdue, MAX_EXTENSION_SECONDS))
             stall.state, stall.compare_at = StallState.LATE, hung_at
-            self._late_at[stall.call.nvml_index] = now
 
     def _patience(self, sampler: str) -> float:
         usual = self._last_seconds.get(sampler, 0)

@@ -119,7 +119,7 @@ class NvmlSource:
         while True:
             await self._ready.wait()
             if not (reader := self._active):
-                return self._latest
+                return Reading(self._latest.header)  # The pipeline has changed its GPUs.
             reading = await self._read(reader, plan)
             # A worker that was replaced during the read reports its own death, which is no outage.
             if reader is self._active:
@@ -160,7 +160,7 @@ class NvmlSource:
                 continue
             with anyio.move_on_after(RETRY_SECONDS.get(self.state, math.inf)) as timer:
                 await self._state_changed.wait()
-            # While GPUs can be read, a worker that is stuck is not worth the risk of another.
+            # If some GPUs can be read and an old worker is stuck, a new one could get stuck too.
             is_risky = self.state is SupervisorState.PARTIAL and self._count_stuck()
             if timer.cancelled_caught and not is_risky:
                 await self._try_new_worker()
@@ -176,9 +176,12 @@ class NvmlSource:
             except OSError as error:
                 reading = _outage(outages.worker_died(f"could not be started: {error.strerror}"))
             else:
-                reader = Reader(worker, self._clock, self.left_out.reason, self.sampler_totals)
+                left_out = self.left_out.reason_in_trial if self._active else self.left_out.reason
+                reader = Reader(worker, self._clock, left_out, self.sampler_totals)
                 reading = await self._first_reading(reader)
         if not self._active or (reader and is_better(reading, self._latest)):
+            if self._active and reading.sample_times:
+                self.left_out.forget_crashes("handle")
             reader = self._promote(reader, reading)
         await self._stop(reader)
 
@@ -203,9 +206,10 @@ class NvmlSource:
             if death.output and not self._logged_output:
                 self._logged_output = True
                 log.warning("The NVML worker's last output: %s", death.output)
-            if death.crashed_job and self.left_out.add_crash(death.crashed_job, reader.gpus):
+            job, now = death.crashed_job, self._clock.monotonic()
+            if job and self.left_out.add_crash(job, reader.gpus, now):
                 self._backoff.reset()  # Such crashes come to an end, so there is no need to wait.
-                return _outage(outages.sampler_crashed(death.crashed_job[0], death.how))
+                return _outage(outages.sampler_crashed(job[0], death.how))
             return _outage(outages.worker_died(death.how))
 
     def _promote(self, reader: Reader | None, reading: Reading) -> Reader | None:

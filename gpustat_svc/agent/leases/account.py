@@ -21,7 +21,7 @@ from gpustat_svc.agent.leases import listing
 from gpustat_svc.agent.tenants.attribution.owners import Attribution, Owner, owners_of
 from gpustat_svc.agent.tenants.replicas.kubelet import PodName
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
-from gpustat_svc.model.devices import is_mig_parent
+from gpustat_svc.model.devices import has_failed, is_mig_parent
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 # In a container, the driver may not list other containers' processes. A CUDA context needs about
@@ -129,7 +129,10 @@ class Account:
     def occupants_known(self) -> bool:
         """Whether both the device's processes and the pods that hold it could be listed."""
         maybe_held = self._placements.maybe_held
-        return self._processes_known and all(d.uuid not in maybe_held for d in self.devices)
+        # Only the used memory can show a process that the driver does not list.
+        is_unmeasured = has_failed(self.gpu, "mig_devices.memory" if self.is_mig else "memory")
+        is_unplaced = any(device.uuid in maybe_held for device in self.devices)
+        return self._processes_known and not (is_unmeasured or is_unplaced)
 
     def occupant(self, requester: Reservation | None = None) -> str:
         """Return what keeps the device from being idle, in words, or "" if nothing does.
@@ -334,7 +337,8 @@ def _closed_by(gpu: pb.Gpu, is_mig: bool) -> VerdictCode | None:
     """Return why a device can take no work at all, or None if it can."""
     if gpu.health.state == pb.HEALTH_STATE_UNHEALTHY:
         return VerdictCode.UNHEALTHY
-    if gpu.health.state == pb.HEALTH_STATE_UNKNOWN:
+    is_mode_unknown = has_failed(gpu, "compute_mode", even_if_disabled=False)
+    if gpu.health.state == pb.HEALTH_STATE_UNKNOWN or is_mode_unknown:
         return VerdictCode.NO_READING
     if gpu.compute_mode == pb.COMPUTE_MODE_PROHIBITED:
         return VerdictCode.PROHIBITED

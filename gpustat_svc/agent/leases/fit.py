@@ -121,7 +121,10 @@ def _obstacle(
             mode = "in exclusive mode and " if account.exclusive else ""
             return VerdictCode.BUSY, f"is {mode}in use by {occupant}"
         if not account.occupants_known:
-            return VerdictCode.USE_UNKNOWN, "may be in use: its processes or pods are not all known"
+            return (
+                VerdictCode.USE_UNKNOWN,
+                "may be in use: its processes, memory or pods are not all known",
+            )
     if demand.size is not None and not account.has_room_for(reservation):
         words = f"has only {format_mib(account.available_bytes or 0)} available"
         largest = account.largest_user()
@@ -137,6 +140,8 @@ def _why_closed(account: Account, demand: ParsedDemand) -> str:
     if account.closed_by == VerdictCode.UNHEALTHY:
         return f"is unhealthy ({short_list(c.code for c in account.gpu.health.conditions)})"
     if account.closed_by == VerdictCode.NO_READING:
+        if account.gpu.health.state != pb.HEALTH_STATE_UNKNOWN:
+            return "does not report its compute mode"
         return "cannot be read just now" if is_late(account.gpu) else "fails its health checks"
     if account.closed_by == VerdictCode.PROHIBITED:
         return "has the compute mode Prohibited"

@@ -162,7 +162,7 @@ class Leases:
         if request.state is LeaseState.HELD:
             request.enter(LeaseState.RELEASED, self._clock.monotonic())
             self.is_behind = True
-            self._request_samples(_gpus_of(request.uuids, self._pass.ledger) or [None])
+            self._request_samples(_gpus_of(request.uuids, self._pass.ledger))
         elif self._pending.get(request.id) is request:
             del self._pending[request.id]
             if request.state in _IN_QUEUE:  # The next poll shows that it has left.
@@ -173,7 +173,7 @@ class Leases:
         gpus = _gpus_of(request.uuids, ledger)
         if not self._was_sampled_since(request.state_since, gpus):
             self.is_behind = True
-            self._request_samples(gpus or [None])
+            self._request_samples(gpus)
             return
         del self._granted[request.id]
         self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
@@ -195,7 +195,7 @@ class Leases:
         length = self._serve_queue(queue, outage, now)
         # An arrival may be refused, so it waits for new samples of every GPU. A reclaim that could
         # not be decided by those is tried at each poll, as a waiter is.
-        is_complete = self._was_sampled_since(now, (gpu.uuid for gpu in ledger.gpus))
+        is_complete = all(self._freshness.can_decide_fit(gpu.uuid) for gpu in ledger.gpus)
         for request in filterfalse(self._is_reclaim_in_grace, arrivals):
             if not (is_complete or (request.reclaims and request.state is LeaseState.RETRYING)):
                 continue
@@ -261,7 +261,7 @@ class Leases:
         """Return whether the samples on which a request fits are newer than the room for it."""
         cause_at = self._freed_at
         if request.state is LeaseState.CONFIRMING:
-            # The room was already there when the request first seemed to fit.
+            # Room that was freed after it seemed to fit is not the room that it fits in.
             cause_at = min(cause_at, request.state_since)
         return self._was_sampled_since(cause_at, _gpus_of(fit.uuids, self._pass.ledger))
 

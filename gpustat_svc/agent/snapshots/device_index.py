@@ -25,8 +25,9 @@ class DeviceIndex:
     def assign(self, reading: Sequence[Gpu]) -> list[Gpu]:
         """Return every GPU ever seen, in index order. One that the reading lacks has no values."""
         listed = self._place(list(reading))
-        # An absent GPU counts as lost only if the driver listed any GPUs at all.
-        absence = conditions.GPU_LOST if reading else None
+        # A GPU is not lost if the driver lists none, or has yet to say which one some index is.
+        is_complete = reading and all(gpu.uuid or gpu.health.conditions for gpu in reading)
+        absence = conditions.GPU_LOST if is_complete else None
         gpus = []
         for index, known in enumerate(self._known):
             gpu = listed.get(index) or unreadable_gpu(index, "", MISSING_REASON_FAILED, absence)

@@ -30,7 +30,7 @@ class Freshness:
     def can_decide_fit(self, uuid: str) -> bool:
         """Return whether this very reading sampled all that a fit on this GPU depends on.
 
-        That also holds for a GPU that could not be read, because nothing fits there.
+        It is True for a GPU that could not be read. Nothing fits there, so no sample is awaited.
         """
         return not self.is_repeat and uuid not in self._sampled_in_part
 

@@ -34,14 +34,15 @@ class Runner:
         ends_at = monotonic() + seconds
         with self._lock:
             self._latest_request = max(self._latest_request, number)
-        for name, index, *arguments in jobs:
+        for wanted, index, *arguments in jobs:
             with self._lock:
                 if (began := monotonic()) > ends_at or number != self._latest_request:
                     break
                 probe = self.probes.get(index)
-                needs_handle = index >= 0 and name != "handle"
-                if not probe or probe.running or (needs_handle and not probe.handle):
+                if not probe or probe.running:
                     continue
+                # If the job were only skipped, the server could ask for it again without end.
+                name = wanted if probe.handle or index < 0 else "handle"
                 probe.running, probe.call_began_at = name, began
             probe.values, probe.missing = {}, {}
             is_final = _traceable(name, index)(SAMPLERS[name], probe, arguments)

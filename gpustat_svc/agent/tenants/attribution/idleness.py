@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gpustat_svc.model.devices import has_failed
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 # A process that nobody saw for longer than this, beyond the poll interval, may have computed since.
 MAX_UNSEEN_SECONDS = 30.0
+_VIDEO_FIELDS = ("utilization.encoder_percent", "utilization.decoder_percent")
 
 
 class _Idle(NamedTuple):
@@ -29,11 +31,14 @@ class IdlenessTracker:
         for gpu in gpus:
             # Video engines work without the SMs, and the reading does not say for which process.
             is_coding = gpu.utilization.encoder_percent or gpu.utilization.decoder_percent
+            may_be_coding = any(has_failed(gpu, field) for field in _VIDEO_FIELDS)
             for process in gpu.processes:
                 key, started = (gpu.uuid, process.pid), process.start_time.seconds
                 if process.sm_percent or is_coding:
                     known.pop(key, None)
-                elif process.HasField("sm_percent") and not process.HasField("idle_since_time"):
+                elif may_be_coding or process.HasField("idle_since_time"):
+                    continue
+                elif process.HasField("sm_percent"):
                     idle = known.get(key)
                     # A later start time means that another process has got the same PID.
                     since = idle.since if idle and started <= idle.since else now
