@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from gpustat_client import Client
 from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.leases.lease_request import LeaseState, parse_lease_request
 from gpustat_svc.agent.store.records import Cordon
@@ -149,3 +150,51 @@ async def test_a_handover_waits_for_at_most_one_call_that_is_not_its_own(
         released_at, holder = now(), waiter
         await asyncio.sleep(1)
         assert own_seconds <= round(waiter.granted_at - released_at, 3) <= own_seconds + 0.11
+
+
+@VIRTUAL_TIME
+async def test_a_gpu_whose_compute_mode_cannot_be_read_is_not_granted(driver, start_node, ask):
+    driver.gpus[0]["compute_mode"] = PROHIBITED
+    waiter = ask(await start_node(), 0)
+    await asyncio.sleep(1)
+    driver.fails["compute_mode", 0] = "FAILED"
+    await asyncio.sleep(15)
+    assert waiter.state is LeaseState.QUEUED
+
+
+@VIRTUAL_TIME
+async def test_an_uncordon_gives_no_grant_by_a_poll_that_was_deferred(driver, start_node, ask):
+    driver.seconds["errors", 1] = 0.2
+    node = await start_node(unwatched=True)
+    await asyncio.sleep(0.5)
+    node.state.put(cordon := Cordon("GPU-0", 1, "root", ""))
+    node.health.changed.set()
+    await asyncio.sleep(2)
+    waiter = ask(node, 0)
+    await asyncio.sleep(0.1)
+    driver.gpus[0]["compute_mode"] = PROHIBITED
+    node.state.delete(cordon)
+    node.health.changed.set()
+    await asyncio.sleep(2)
+    assert waiter.state is LeaseState.QUEUED
+
+
+@VIRTUAL_TIME
+@pytest.mark.parametrize("sampler", ["memory", "remapped_rows"])
+async def test_a_gpu_on_which_one_call_is_always_slow_is_granted(driver, start_node, ask, sampler):
+    driver.seconds[sampler, 3] = 0.4
+    driver.use(3, 10)
+    waiter = ask(await start_node(), 3)
+    await asyncio.sleep(5)
+    driver.use(3, 0)
+    await asyncio.sleep(2)
+    assert waiter.state is LeaseState.HELD
+
+
+def test_a_read_only_fit_knows_of_a_fault_from_just_before(machine, serve):
+    server = serve("--listen-read-only", "127.0.0.1:0")
+    server.fresh()
+    machine.gpus[0].remapped_rows = (0, 1, 0, 1)
+    machine.save()
+    with Client(server.read_only_address, timeout=TIMEOUT_SECONDS) as client:
+        assert client.find_fit(devices=0).verdicts[0].code == "UNHEALTHY"

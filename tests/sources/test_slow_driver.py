@@ -9,8 +9,8 @@ from gpustat_client import GpuStatsError
 from gpustat_svc.agent.driver import table
 from gpustat_svc.cluster.controller import verdicts
 from gpustat_svc.cluster.kube.agents import AgentSettings, snapshot_status
-from tests.double.machine import BUSY_GPM, GIB, Mig, numbered_gpu, uuid_of
-from tests.harness import eventually, first, missing, refused, run
+from tests.double.machine import BUSY_GPM, GIB, Error, Mig, numbered_gpu, uuid_of
+from tests.harness import codes, eventually, first, missing, refused, run
 from tests.health.snapshots import HEALTHY, UNKNOWN, event_codes, finding_codes
 
 
@@ -163,3 +163,31 @@ def test_disabling_a_sampler_never_makes_a_verdict_up(machine, serve):
 def test_a_sampler_that_cannot_be_disabled_is_refused_with_the_choices():
     assert "'energy'" in refused("serve", "--disable-sampler", "enrgy")
     assert "no effect" in refused("serve", "--simulate", "--disable-sampler", "energy")
+
+
+@pytest.mark.parametrize("function", ["Handle", "UUID"])
+def test_a_gpu_that_cannot_be_identified_does_not_hold_up_the_others(machine, serve, function):
+    machine.break_calls(Error.NOT_SUPPORTED, machine.gpus[1], function)
+    assert [codes(gpu) for gpu in serve().fresh().gpus] == [[], ["GPU_LOST"], [], []]
+
+
+def test_readings_go_on_when_a_gpu_hangs_and_then_falls_off_the_bus(machine, serve):
+    server = serve()
+    stream = server.client.watch(interval=3600)
+    next(stream)
+    machine.break_calls("hang", machine.gpus[1])
+    first(stream, lambda snapshot: codes(snapshot.gpus[1]) == ["UNRESPONSIVE"])
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    machine.raise_xid(machine.gpus[1], 79)
+    first(stream, lambda snapshot: codes(snapshot.gpus[1]) == ["GPU_LOST", "XID_79"])
+    assert server.fresh().summary.healthy_count == 3
+
+
+def test_nothing_is_idle_without_the_sampler_that_would_show_its_use(machine, serve):
+    machine.add_process(machine.gpus[1], "ffmpeg", sm_percent=0)
+    machine.gpus[1].utilization = (0, 0)
+    server = serve("--disable-sampler=memory", "--disable-sampler=video")
+    assert not server.fresh().gpus[0].sharing.HasField("idle")
+    assert not server.client.find_fit().fits
+    (process,) = server.fresh().gpus[1].processes
+    assert (process.HasField("sm_percent"), process.HasField("idle_since_time")) == (True, False)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 
 import pytest
 
-from gpustat_svc.agent.driver import wire
+from gpustat_svc.agent.driver import table, wire
 from gpustat_svc.agent.driver.supervisor import NvmlSource
 from gpustat_svc.agent.driver.worker_process import LAST_JOB_SECONDS
 from gpustat_svc.agent.pipeline import Pipeline
@@ -28,6 +28,7 @@ class Driver:
         self.seconds = {}  # By a sampler's name, or by its name and an index.
         self.has_one_lock = False
         self.crashes = set()  # Of a sampler's name and an index.
+        self.fails = {}  # The reason, by a sampler's name and an index.
         self.runs = []  # The sampler, index, start and duration of each job.
         self.workers = []
         self._lock = asyncio.Lock()
@@ -61,7 +62,10 @@ class Driver:
         self.runs.append((name, index, began, seconds))
         if name == "driver":
             self.seconds.pop("nvmlInit", None)
-        return wire.Sample(name, index, began, self.clock.monotonic() - began, values, {})
+        missing = {}
+        if reason := self.fails.get((name, index)):
+            values, missing = {}, dict.fromkeys(table.SAMPLERS[name].fields or ["uuid"], reason)
+        return wire.Sample(name, index, began, self.clock.monotonic() - began, values, missing)
 
     def _seconds(self, name, index):
         if name == "driver" and "nvmlInit" in self.seconds:
@@ -113,10 +117,13 @@ class Worker:
         self._has_sample.clear()
         return wire.Report(samples, list(self._calls.values()))
 
-    async def stop(self):
-        self.alive, self._death = False, self._death or wire.WorkerDiedError("was stopped")
+    def die(self):
+        self.alive, self._death = False, self._death or wire.WorkerDiedError("was killed")
         for task in list(self._tasks):
             task.cancel()
+
+    async def stop(self):
+        self.die()
 
     async def _run(self, request, jobs, seconds):
         now = self._driver.clock.monotonic
