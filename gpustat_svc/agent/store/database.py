@@ -63,9 +63,10 @@ _SCHEMA = (
 class StateError(Exception):
     """The reason why the database cannot be used, as a sentence that names the file."""
 
-    def __init__(self, code: Code, message: str) -> None:
+    def __init__(self, code: Code, message: str, *, is_denied: bool = False) -> None:
         super().__init__(message)
         self.code = code
+        self.is_denied = is_denied  # This user may not read the file, or reach its directory.
 
 
 class Contents(NamedTuple):
@@ -151,11 +152,11 @@ class StateDatabase:
         """Open the database to "read" or "write". A read gets None if there is no database yet."""
         writing = action == "write"
         with self._explained(action):
-            if writing:
+            if not self._stamp():
+                if not writing:
+                    yield None
+                    return
                 self._create_file()
-            elif not self._stamp():
-                yield None
-                return
             uri, timeout = f"{self.path.as_uri()}?mode=rw", LOCK_TIMEOUT_SECONDS
             with closing(sqlite3.connect(uri, timeout, uri=True, isolation_level=None)) as opened:
                 opened.text_factory = decode
@@ -176,9 +177,7 @@ class StateDatabase:
             raise sqlite3.DatabaseError("it lacks the tables of a state database")
 
     def _create_file(self) -> None:
-        """Create the file if need be, for the use of exactly those who may use its directory."""
-        if self.path.exists():
-            return
+        """Create the file, for the use of exactly those who may use its directory."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         directory = self.path.parent.stat()
         # It is made under another name, so that an empty file can only be one that lost its data.
@@ -216,7 +215,8 @@ class StateDatabase:
                 raise StateError(Code.STATE_DAMAGED, f"{self.path} is damaged: {error}.") from error
             cause = error.strerror if isinstance(error, OSError) else error
             message = f"Cannot {action} {self.path}: {cause}."
-            raise StateError(Code.STATE_UNAVAILABLE, message) from error
+            is_denied = action == "read" and isinstance(error, PermissionError)
+            raise StateError(Code.STATE_UNAVAILABLE, message, is_denied=is_denied) from error
 
 
 def _read_table(connection: sqlite3.Connection, kind: type[Record]) -> Iterator[Record]:
