@@ -9,6 +9,10 @@ FIELD = "health.conditions"
 RESET = "Stop its jobs, and reset the GPU (nvidia-smi --gpu-reset) or reboot the node."
 RESET_WHEN_IDLE = "Reset the GPU (nvidia-smi --gpu-reset) when it is next idle."
 REBOOT = "Reboot the node."
+THEN_CLEAR = (
+    "A reset is noticed only in persistence mode, and may be missed. "
+    "If the fault is still listed then, run `gpustat-svc clear-faults`."
+)
 # Pinning holds a lock that NVML needs too: https://github.com/NVIDIA/TensorRT-LLM/issues/17429
 STALL_ADVICE = (
     "Look for NVRM and Xid lines in the kernel log (dmesg). If there are none, a job may be "
@@ -26,7 +30,9 @@ GPU_LOST = condition(
     "Reboot the node. If it happens again, check the card's power and seating.",
 )
 GPU_UNAVAILABLE = condition(
-    ConditionCode.GPU_UNAVAILABLE, "The driver reported that this GPU is unavailable.", RESET
+    ConditionCode.GPU_UNAVAILABLE,
+    "The driver reported that this GPU is unavailable.",
+    f"{RESET} {THEN_CLEAR}",
 )
 UNRESPONSIVE = condition(
     ConditionCode.UNRESPONSIVE, "Driver calls to this GPU do not return.", STALL_ADVICE
@@ -74,6 +80,11 @@ ECC_UNCORRECTED = condition(
     ConditionCode.ECC_UNCORRECTED,
     "Uncorrected memory errors have occurred since the last reset.",
     RESET_WHEN_IDLE,
+)
+VGPU_UNLICENSED = condition(
+    ConditionCode.VGPU_UNLICENSED,
+    "This virtual GPU has no licence, so the driver slows it down or refuses CUDA.",
+    "Check that nvidia-gridd runs, has its client token, and can reach the licence server.",
 )
 DEVICE_GONE = condition(
     ConditionCode.DEVICE_GONE, "A device of this lease no longer exists.", "Take a new lease."

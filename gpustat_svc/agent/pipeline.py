@@ -17,12 +17,12 @@ from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.driver.poller import Poller
 from gpustat_svc.agent.driver.schedule import Need
 from gpustat_svc.agent.driver.simulated import SimulatedSource
-from gpustat_svc.agent.driver.source import DriverEvent, Plan, Reading, Source, SourceCallbacks
+from gpustat_svc.agent.driver.source import Plan, Reading, Source, SourceCallbacks
 from gpustat_svc.agent.driver.supervisor import NvmlSource
 from gpustat_svc.agent.driver.table import Samplers
 from gpustat_svc.agent.events.recorder import EventRecorder
+from gpustat_svc.agent.health.history import Inventory, Verdict
 from gpustat_svc.agent.health.monitor import NodeHealth
-from gpustat_svc.agent.health.stored_faults import StoredState
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
 from gpustat_svc.agent.settings import NodeSettings
@@ -69,7 +69,7 @@ class Pipeline:
         self.state = StateStore(settings.state_dir, hostname, clock, read_only=settings.read_only)
         self._recorder = EventRecorder(self.state, clock)
         self.health = NodeHealth(
-            settings, hostname, self.visibility.state, self.state, clock, self._on_xid
+            settings, hostname, environment, self.state, clock, self._on_verdict
         )
         on_change = partial(self.poller.request, ["recovery_action"])
         callbacks = SourceCallbacks(self.health.on_driver_event, on_change)
@@ -84,7 +84,6 @@ class Pipeline:
         self._needs_publishing = self.health.changed
         self._published = asyncio.Event()
         self._has_late_call = False
-        self._stored_before: StoredState | None = None
         self._constant_fields = Snapshot(
             hostname=hostname, filtering_active=self.visibility.state.filtering_active
         )
@@ -140,13 +139,13 @@ class Pipeline:
         header = Snapshot()
         header.sample_time.FromNanoseconds(self.clock.time_ns())
 
-        # 1. Read the driver. Its samples can clear only the faults that were known before them.
-        stored = self._stored_before = self._stored_before or await self.health.stored_state()
+        # 1. Read the driver.
+        await self.health.wait_until_started()
         if not (reading := await self.source.read(plan)):
             return False
-        self._stored_before, self._has_late_call = None, reading.has_late_call
+        self._has_late_call = reading.has_late_call
         freshness = Freshness(plan.started_at, reading.sample_times, is_poll)
-        process = partial(self._process, reading, header, freshness, stored)
+        process = partial(self._process, reading, header, freshness)
         async with self._publishing:
             if is_poll and reading.is_routine and self._can_defer(plan.started_at):
                 self._deferred = process
@@ -154,9 +153,7 @@ class Pipeline:
                 await process()
         return True
 
-    async def _process(
-        self, reading: Reading, header: Snapshot, freshness: Freshness, stored: StoredState
-    ) -> None:
+    async def _process(self, reading: Reading, header: Snapshot, freshness: Freshness) -> None:
         """Take a reading through the remaining steps."""
         header.MergeFrom(self._constant_fields)
         header.MergeFrom(reading.header)
@@ -167,10 +164,9 @@ class Pipeline:
         # 3. Filter: drop what CUDA_VISIBLE_DEVICES hides, so that no later step can reveal it.
         gpus = self.visibility.apply(all_gpus, header.driver_version, self._index.synthetic_indices)
 
-        # 4. Health: judge each GPU by its samples, its XIDs, and its stored faults and cordon.
-        has_mig = any(gpu.mig_enabled for gpu in all_gpus)
-        self.health.add_reading(gpus, header, freshness, stored, node_has_mig=has_mig)
-        await self.health.judge(gpus, header)
+        # 4. Health: judge the node and each GPU by the samples, the XIDs and the stored faults.
+        inventory = Inventory(all_gpus, len(reading.gpus), header.error.code, freshness)
+        await self.health.judge(gpus, header, inventory)
 
         # 5. Tenants: find the pods and jobs that use each device.
         await self.tenants.look_up_processes(gpus, simulated=header.simulated)
@@ -205,8 +201,10 @@ class Pipeline:
 
     async def _judge_again(self, latest: Publication) -> None:
         header, gpus = copy.deepcopy(latest.header), copy.deepcopy(latest.gpus)
+        await self.health.judge(gpus, header)
         # An XID on a hidden GPU must not even change the sequence number.
-        if await self.health.judge(gpus, header):
+        is_same = all(new.health == old.health for new, old in zip(gpus, latest.gpus, strict=True))
+        if not is_same or header.conditions != latest.header.conditions:
             if [gpu.health.state for gpu in gpus] != [gpu.health.state for gpu in latest.gpus]:
                 self.leases.note_room_freed()
             self._publish(header, gpus, latest.freshness.repeated())
@@ -227,10 +225,15 @@ class Pipeline:
         self._published.clear()
         self.poller.set_urgent_needs(self._urgent_needs(self._latest))
 
-    def _on_xid(self, gpu: Gpu, event: DriverEvent) -> None:
-        self._recorder.record_xid(gpu, event)
-        if not (event.log_line and event.log_line.is_backlog):
-            self.poller.request(_AFTER_XID, [gpu.uuid])
+    def _on_verdict(self, verdict: Verdict) -> None:
+        self._recorder.record_verdict(verdict)
+        uuids = {gpu.uuid for gpu, event, _words in verdict.news if gpu and not event.is_backlog}
+        # A reset shows only against samples from after the latest report of a fault.
+        uuids |= {
+            new.uuid for old, new in verdict.changes if old and new and old.time_ns != new.time_ns
+        }
+        if uuids:
+            self.poller.request(_AFTER_XID, uuids)
 
     def _on_replicas_changed(self) -> None:
         self.leases.note_room_freed()

@@ -31,6 +31,7 @@ class NodeSettings:
     node_labels: Path | None = None
     lease_grace: float = 3.0
     fatal_xids: tuple[int, ...] = FATAL_XIDS
+    expect_gpus: int | None = None
     max_streams: int = 4096
     dcgm_host_label: str = "Hostname"
     state_dir: Path | None = None  # None keeps faults and events only in memory.

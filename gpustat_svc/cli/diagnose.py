@@ -31,6 +31,7 @@ T = TypeVar("T")
 @node_options
 @options.state_dir_option
 @options.kernel_log_option
+@options.expect_gpus_option
 @runtime_options
 @click.option("--timings", is_flag=True, help="Instead, print what each NVML call costs here.")
 @json_option
@@ -102,7 +103,11 @@ def inject(
 async def _config_and_latest(
     node: "Node", runtime: Runtime
 ) -> tuple[GetConfigResponse, "Publication"]:
-    await node.pipeline.get(0)  # A sampler is known to be slow only after its second run.
+    from gpustat_svc.agent.health.verdicts import LOW_SAMPLES_FOR_RESET
+
+    # A sampler is known to be slow only after its second run, and a reset takes more to show.
+    for _ in range(LOW_SAMPLES_FOR_RESET if node.pipeline.state.records.has_faults else 1):
+        await node.pipeline.get(0)
     return await node.config([], runtime), await node.pipeline.get()
 
 

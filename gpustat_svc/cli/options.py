@@ -63,6 +63,12 @@ kernel_log_option = setting(
     metavar="PATH",
     help="Also read XIDs from this device, file or FIFO.  [default: /dev/kmsg, if it can be read]",
 )
+expect_gpus_option = setting(
+    "--expect-gpus",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Report GPU_MISSING if NVML lists fewer GPUs than this, hidden ones included.",
+)
 devices_option = click.option(
     "--devices",
     type=values.devices,

@@ -50,12 +50,14 @@ from gpustat_svc.cli.options import address_setting, file_setting, log_option, n
 @options.state_dir_option
 @setting("--no-state", is_flag=True, help="Keep faults and events only in memory.")
 @options.kernel_log_option
+@options.expect_gpus_option
 @setting(
     "--fatal-xids",
     type=values.xids,
     default=",".join(map(str, NodeSettings.fatal_xids)),
     metavar="LIST",
-    help="The XIDs that make a GPU unhealthy, or `none`.",
+    help="The XIDs that make a GPU unhealthy, or `none`. The default also takes in those that "
+    "the kernel log calls fatal, and the fatal ones from 167 on.",
 )
 @setting(
     "--max-streams",

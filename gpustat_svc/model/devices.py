@@ -23,6 +23,7 @@ IDENTITY_FIELDS = ("name", "pci_bus_id", "minor_number", "compute_capability")
 _NOT_READINGS = ("index", "uuid", *IDENTITY_FIELDS, "health", "sharing", "missing")
 # These fields of `Gpu` come from the driver at each reading.
 READING_FIELDS = tuple(name for name in Gpu.DESCRIPTOR.fields_by_name if name not in _NOT_READINGS)
+MAKE_HEALTH_UNKNOWN = frozenset({ConditionCode.HEALTH_CHECK_FAILED, ConditionCode.FAULTS_UNKNOWN})
 
 
 def unreadable_gpu(
@@ -88,6 +89,4 @@ def is_usable(gpu: Gpu) -> bool:
 def is_late(gpu: Gpu) -> bool:
     """Return whether a GPU's health is unknown only because the latest reading lacks it."""
     codes = (condition.code for condition in gpu.health.conditions)
-    return (
-        gpu.health.state == HEALTH_STATE_UNKNOWN and ConditionCode.HEALTH_CHECK_FAILED not in codes
-    )
+    return gpu.health.state == HEALTH_STATE_UNKNOWN and MAKE_HEALTH_UNKNOWN.isdisjoint(codes)

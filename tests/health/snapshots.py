@@ -40,3 +40,12 @@ def event_codes(server, **selection):
 
 def finding_codes(server):
     return [finding.code for finding in server.client.config().health.findings]
+
+
+def after_readings(server, count=4):
+    """Return the last of some new snapshots. Four are enough to show a reset."""
+    return [server.fresh() for _ in range(count)][-1]
+
+
+def node_faults(snapshot):
+    return {condition.code: condition.message for condition in snapshot.conditions}

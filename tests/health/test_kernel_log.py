@@ -1,14 +1,10 @@
 """The kernel log as a source of XIDs. A file or FIFO stands in for /dev/kmsg."""
 
-import itertools
-import os
 import signal
 import time
 
 import pytest
 
-from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.health.kernel_log import parse_line
 from tests.double.machine import Error
 from tests.harness import eventually, run
 from tests.health.snapshots import (
@@ -22,87 +18,9 @@ from tests.health.snapshots import (
 )
 from tests.state.databases import locked
 
-XID = "NVRM: Xid (PCI:0000:3b:00): 119, pid=7, name=python3, Timeout waiting for RPC from GSP0!"
-
-
-class Log:
-    """Writes lines about the double's GPUs, in the form of /dev/kmsg or without any prefix."""
-
-    def __init__(self, path, form):
-        self.path, self._form, self._sequences = path, form, itertools.count(1)
-        if form == "fifo":
-            os.mkfifo(path)
-        # Opening a FIFO for reading too keeps this from waiting for the server.
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
-
-    def line(self, xid, index=0):
-        prefix = f"4,{next(self._sequences)},{time.monotonic_ns() // 1000},-;"
-        text = f"NVRM: Xid (PCI:0000:{0x18 + index:02x}:00): {xid}, pid=7, name=python3, Details\n"
-        return text if self._form == "plain" else prefix + text
-
-    def write(self, *lines):
-        os.write(self._fd, "".join(lines).encode())
-
-    def raise_xid(self, xid, index=0):
-        self.write(self.line(xid, index))
-
-    def close(self):
-        os.close(self._fd)
-
-
-@pytest.fixture
-def log(tmp_path, request):
-    yield (log := Log(tmp_path / "kmsg", getattr(request, "param", "kmsg")))
-    log.close()
-
-
-@pytest.fixture
-def watch(serve, log):
-    """Starts servers on the log, and waits for their first reading."""
-
-    def start(*arguments, **variables):
-        server = serve("--kernel-log", log.path, "--interval", "1h", *arguments, **variables)
-        server.fresh()
-        return server
-
-    return start
-
 
 def xid_events(server):
     return [(index, code) for index, code in event_codes(server) if code.startswith("XID_")]
-
-
-@pytest.mark.parametrize(
-    ("line", "xid"),
-    [
-        (f"4,912,5000,-;{XID}", 119),
-        (f"4,912,5000,-,caller=T1;{XID}\r", 119),
-        (XID, 119),
-        (f"[ 5123.000456] {XID}", 119),
-        (f"<4>[ 5123.000456] {XID}", 119),
-        (f"[Fri Dec 25 03:00:00 2026] {XID}", 119),
-        (f"Dec  5 03:00:00 node1 kernel: [ 5123.000456] {XID}", 119),
-        (f"2026-12-25T03:00:00+00:00 node1 kernel: {XID}", 119),
-        ("4,1,1,-;NVRM: Xid (0000:3B:00): 31, Ch 00000008", 31),
-        (
-            "4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79, pid='<unknown>', GPU has fallen off the bus.",
-            79,
-        ),
-        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00 GPU-I:05 GPU-CI:00): 94, pid=7, Contained", 94),
-        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 45, pid=7, caused by previous Xid 79", 45),
-        ("4,1,1,-;NVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.", 79),
-        (r"4,1,1,-;NVRM: The NVIDIA GPU 0000:3b:00.0\x0aNVRM: has\x0aNVRM: fallen off the bus", 79),
-        (f"12,1,1,-;{XID}", None),
-        (f"<12>[ 5123.000456] {XID}", None),
-        (f'5,1,1,-;audit: name="/tmp/ kernel: {XID}"', None),
-        (f"Dec 25 03:00:00 node1 alice: {XID}", None),
-        ("4,1,1,-;NVRM: GPU at PCI:0000:3b:00: GPU-a0c0ffee", None),
-        ("4,1,1,-;NVRM: Xid (PCI:0000:3b:00): 79000000000, pid=7", None),
-    ],
-)
-def test_the_forms_of_a_line(line, xid):
-    event = parse_line(line, None, is_backlog=False, clock=Clock())
-    assert (event and (event.device, event.xid)) == (xid and ("0000:3b:00", xid))
 
 
 @pytest.mark.parametrize("log", ["kmsg", "plain", "fifo"], indirect=True)

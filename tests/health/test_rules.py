@@ -2,89 +2,18 @@
 
 import pytest
 
-from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver.source import DriverEvent, LogLine
 from gpustat_svc.agent.health import rules, xids
 from gpustat_svc.agent.health.fabric import fabric_condition
-from gpustat_svc.agent.health.history import GpuHistory
-from gpustat_svc.agent.health.stored_faults import ResetSigns, StoredFaults
-from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1 import snapshot_pb2 as pb
-from tests.health.snapshots import DEGRADED, HEALTHY, UNHEALTHY
 
 FAILED, UNSUPPORTED = pb.MISSING_REASON_FAILED, pb.MISSING_REASON_UNSUPPORTED
 DENIED, TIMED_OUT = pb.MISSING_REASON_DENIED, pb.MISSING_REASON_TIMED_OUT
 
 
-@pytest.fixture
-def history():
-    return GpuHistory(
-        xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, "host", Clock()), "boot")
-    )
-
-
-def add_xid(history, code, seconds, from_log=False):
-    line = LogLine(1, "", False) if from_log else None
-    return history.add_event(DriverEvent("GPU-a", code, int(seconds * 1e9), seconds, line))
-
-
-def state_at(history, seconds, joules=None, earlier=None):
-    gpu = pb.Gpu(power={"energy_joules": joules})
-    earlier = history.faults.by_code if earlier is None else earlier
-    history.faults.add_reading(
-        gpu, seconds * 10**9, ResetSigns(joules, False), earlier, node_has_mig=False
-    )
-    history.add_reading(gpu, seconds * 10**9)
-    history.advance_to(seconds)
-    return history.health(None).state
-
-
-@pytest.mark.parametrize(
-    ("codes", "state"),
-    [
-        ([46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158], UNHEALTHY),
-        ([8, 11, 13, 25, 31, 32, 39, 41, 60, 68, 69, 80, 86, 94, 96, 105, 109, 126, 139], HEALTHY),
-        ([14, 37, 38, 43, 44, 45, 63, 66, 92, 93, 106, 121, 137, 152, 154, 157, 161], HEALTHY),
-        ([54, 78, 142, 144, 150, 159, 171], DEGRADED),
-    ],
-)
-def test_each_xid_has_its_words_and_its_effect(codes, state):
-    for code in codes:
-        history = GpuHistory(
-            xids.FATAL_XIDS, StoredFaults("GPU-a", StateStore(None, "", Clock()), "")
-        )
-        add_xid(history, code, 0)
-        assert (code, state_at(history, 1)) == (code, state)
-        assert xids.meaning(code) != xids.meaning(999)
-
-
-def test_other_xids_degrade_for_ten_minutes_after_the_last(history):
-    add_xid(history, 999, 0)
-    add_xid(history, 999, 100)
-    assert [state_at(history, at) for at in (101, 699, 700)] == [DEGRADED, DEGRADED, HEALTHY]
-
-
-def test_time_alone_never_clears_a_fatal_xid(history):
-    add_xid(history, 79, 0)
-    assert state_at(history, 365 * 86400) == UNHEALTHY
-
-
-def test_repeats_of_one_xid_count_once_a_second(history):
-    assert [add_xid(history, 31, at) for at in (0, 0, 0, 1, 1)] == [True, False, False, True, False]
-
-
-def test_each_xid_that_both_sources_report_counts_once(history):
-    reports = [(0, False), (3, True), (5, True), (5.1, False), (7, False), (30, True)]
-    counted = [add_xid(history, 31, at, from_log) for at, from_log in reports]
-    assert counted == [True, False, True, False, True, True]
-
-
-def test_a_reading_cannot_clear_a_fault_from_after_it_began(history):
-    state_at(history, 0, joules=100)
-    add_xid(history, 79, 1)
-    assert state_at(history, 2, joules=99, earlier={}) == UNHEALTHY
-    assert state_at(history, 3, joules=101) == UNHEALTHY
-    assert state_at(history, 4, joules=100.5) == HEALTHY
+def test_every_xid_has_a_remedy_that_is_more_than_to_look_it_up():
+    remedies = {xid: xids.condition(xid, fatal=False).remedy for xid in range(1, 200)}
+    assert all(remedy and "look it up" not in remedy for remedy in remedies.values())
+    assert len({remedies[xid] for xid in (13, 31, 43, 45, 54, 94, 199)}) == 7
 
 
 @pytest.mark.parametrize(

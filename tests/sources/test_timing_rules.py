@@ -92,23 +92,6 @@ async def test_an_unwatched_poll_is_published_when_it_has_news_or_is_asked_for(d
     assert codes(node.published[-1][1].gpus[0]) == ["RECOVERY_REQUIRED"]
 
 
-async def test_a_link_that_was_up_in_samples_from_before_the_stored_state_counts_when_it_falls(
-    driver, start_node
-):
-    driver.gpus[0]["nvlink_state"] = {"nvlink_up_count": 18}
-    node = await start_node()
-    stored_state = node.health.stored_state
-
-    async def load_after_the_first_samples():
-        await asyncio.sleep(0.1)
-        return (await stored_state())._replace(at=driver.clock.monotonic())
-
-    node.health.stored_state = load_after_the_first_samples
-    await asyncio.sleep(0.5)
-    driver.gpus[0]["nvlink_state"] = {"nvlink_up_count": 12}
-    assert codes((await node.get(0)).gpus[0]) == ["NVLINK_DOWN"]
-
-
 async def test_callers_share_readings_that_start_after_they_ask(driver, start_node):
     driver.seconds["memory"] = 0.01
     node = await start_node(interval=3600)

@@ -1,6 +1,7 @@
 """The interface of a source of readings."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -46,14 +47,30 @@ class LogLine(NamedTuple):
     is_backlog: bool  # It was already there when the log was opened.
 
 
-class DriverEvent(NamedTuple):
-    """An XID, or the driver's notice that a GPU has become unavailable."""
+class DriverEventKind(Enum):
+    """What an event reports. NVML gives only the first kind, and the kernel log all of them."""
 
-    device: str  # NVML gives the GPU's UUID, and the kernel log its PCI address.
-    xid: int | None  # None for the notice.
+    XID = auto()  # Without a number, this is NVML's notice that the GPU has become unavailable.
+    SXID = auto()  # An error of an NVSwitch.
+    GPU_FAILED = auto()  # The driver could not start a GPU, or has lost it.
+    BOOT = auto()  # The first line of a boot, in a file that outlasts reboots.
+    NOT_UNDERSTOOD = auto()  # A line that seems to report an XID.
+
+
+class DriverEvent(NamedTuple):
+    """Something that the driver reports once, and that no sample may show."""
+
+    device: str  # NVML gives the GPU's UUID, and the kernel log a PCI address.
+    xid: int | None
     time_ns: int
     at: float  # The same moment on the monotonic clock.
     log_line: LogLine | None = None
+    kind: DriverEventKind = DriverEventKind.XID
+    is_fatal: bool | None = None  # What the words of its line say, if they say anything.
+
+    @property
+    def is_backlog(self) -> bool:
+        return bool(self.log_line and self.log_line.is_backlog)
 
 
 class SourceCallbacks(NamedTuple):

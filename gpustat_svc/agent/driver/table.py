@@ -54,7 +54,7 @@ _TABLE = (
     Sampler("repairs", "errors.page_retirement_pending,repair_pending", 10),
     Sampler("fabric", "fabric", 10),
     Sampler("nvlink_state", "nvlink_up_count", 10),
-    # Links that go down are no fault if the energy counter shows a reset at the same time.
+    # Links take a while to come up after a reset, which the energy counter shows.
     Sampler("energy", "power.energy_joules", follows=("nvlink_state",)),
     Sampler("persistence_mode", "persistence_mode", 10, is_sensor=False),
     Sampler("process_utilization", "processes.sm_percent", 5, is_sensor=False),

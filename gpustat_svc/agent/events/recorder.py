@@ -9,13 +9,13 @@ from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import format_mib
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
-from gpustat_svc.agent.health.history import event_condition
+from gpustat_svc.agent.health.history import Verdict
 from gpustat_svc.agent.leases.leases import LeaseChange
 from gpustat_svc.agent.snapshots.publication import HEALTHY, HealthSummary, Publication
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.model.devices import is_late
 from gpustat_svc.v1 import events_pb2 as pb
-from gpustat_svc.v1.snapshot_pb2 import Gpu, HealthState, Process
+from gpustat_svc.v1.snapshot_pb2 import Condition, Gpu, HealthState, Process
 
 MAX_PROCESSES = 64
 
@@ -55,26 +55,39 @@ class EventRecorder:
         self._error_code = ""
         self._outage_began_at = 0.0
         self._summaries: dict[int, HealthSummary] = {}
+        self._node_faults: dict[str, str] = {}  # The message of each, by its code.
         # By the GPU's UUID, and then by PID and MIG UUID.
         self._running: dict[str, dict[tuple[int, str], _Running]] = {}
 
     def record(self, publication: Publication) -> None:
         if publication.error_code != self._error_code:
             self._record_outage(publication)
+        if publication.header.conditions or self._node_faults:
+            self._record_node_faults(publication.header.conditions)
         # In an outage every GPU's health is unknown, and one event about the outage says enough.
         for gpu in () if publication.error_code else publication.gpus:
             if gpu.uuid:
                 self._record_health(gpu, publication.health_summaries[gpu.index])
                 self._record_processes(gpu, publication.started_at)
 
-    def record_xid(self, gpu: Gpu, reported: DriverEvent) -> None:
-        condition = event_condition(reported)
-        event = _event(gpu, pb.EVENT_KIND_XID, condition.code, condition.message)
+    def record_verdict(self, verdict: Verdict) -> None:
+        """Store the XIDs that a verdict has counted, and why it has ended any faults."""
+        for news in verdict.news:
+            self._record_xid(*news)
+        for gpu, message in verdict.endings:
+            event = _event(gpu, pb.EVENT_KIND_HEALTH, EventCode.FAULTS_CLEARED, message)
+            self._store.add_event(event)
+
+    def _record_xid(self, gpu: Gpu | None, reported: DriverEvent, words: Condition) -> None:
+        event = _event(gpu, pb.EVENT_KIND_XID, words.code, words.message)
+        event.remedy = words.remedy
         event.event_time.FromNanoseconds(reported.time_ns)
-        if not (reported.log_line and reported.log_line.is_backlog):
-            log.warning("GPU %d (%s): %s", gpu.index, gpu.uuid, condition.message)
+        if gpu and not reported.is_backlog:
+            log.warning("GPU %d (%s): %s", gpu.index, gpu.uuid, words.message)
             running = sorted(self._running.get(gpu.uuid, {}).values(), key=lambda r: -r.peak_bytes)
             event.processes.extend(each.at_its_peak() for each in running[:MAX_PROCESSES])
+        elif not reported.is_backlog:
+            log.warning("%s", words.message)
         self._store.add_event(event)
 
     def record_leases(self, changes: Sequence[LeaseChange], gpus: Sequence[Gpu]) -> None:
@@ -102,6 +115,7 @@ class EventRecorder:
     def _record_outage(self, publication: Publication) -> None:
         error, now = publication.header.error, self._clock.monotonic()
         event = pb.Event(kind=pb.EVENT_KIND_OUTAGE, code=error.code, message=error.message)
+        event.remedy = error.fix
         if not error.code:
             event.code, event.message = EventCode.DRIVER_RECOVERED, "The driver can be read again."
             _set_duration(event, now - self._outage_began_at)
@@ -117,7 +131,21 @@ class EventRecorder:
         state = HealthState.Name(gpu.health.state).removeprefix("HEALTH_STATE_")
         causes = "".join(f" {c.code}: {c.message}" for c in gpu.health.conditions)
         message = f"The GPU's health is {state}.{causes}"
-        self._store.add_event(_event(gpu, pb.EVENT_KIND_HEALTH, state, message))
+        event = _event(gpu, pb.EVENT_KIND_HEALTH, state, message)
+        event.remedy = " ".join(dict.fromkeys(c.remedy for c in gpu.health.conditions))
+        self._store.add_event(event)
+
+    def _record_node_faults(self, faults: Sequence[Condition]) -> None:
+        before, self._node_faults = self._node_faults, {f.code: f.message for f in faults}
+        for fault in (fault for fault in faults if fault.message != before.get(fault.code)):
+            event = _event(None, pb.EVENT_KIND_HEALTH, fault.code, fault.message)
+            event.remedy = fault.remedy
+            self._store.add_event(event)
+        for code in (code for code in before if code not in self._node_faults):
+            message = f"The node no longer has {code}."
+            self._store.add_event(
+                _event(None, pb.EVENT_KIND_HEALTH, EventCode.FAULTS_CLEARED, message)
+            )
 
     def _record_processes(self, gpu: Gpu, now: float) -> None:
         running, listed = self._running.setdefault(gpu.uuid, {}), set()
@@ -143,7 +171,9 @@ class EventRecorder:
         self._store.add_event(event)
 
 
-def _event(gpu: Gpu, kind: pb.EventKind.ValueType, code: str, message: str) -> pb.Event:
+def _event(gpu: Gpu | None, kind: pb.EventKind.ValueType, code: str, message: str) -> pb.Event:
+    if not gpu:
+        return pb.Event(kind=kind, code=code, message=message)
     return pb.Event(kind=kind, code=code, message=message, uuid=gpu.uuid, index=gpu.index)
 
 

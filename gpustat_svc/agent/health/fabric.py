@@ -8,6 +8,7 @@ from gpustat_svc.agent.conditions import condition
 from gpustat_svc.v1.snapshot_pb2 import Condition, Fabric
 
 _UNFINISHED_STATES = {1: "has not started", 2: "is in progress"}
+_COMPLETED = 3
 # These statuses are NVML_SUCCESS, and NVML_ERROR_NOT_SUPPORTED for a GPU without NVSwitches.
 _GOOD_STATUSES = (0, 3)
 _SUMMARY_UNHEALTHY, _SUMMARY_LIMITED = 2, 3
@@ -53,6 +54,15 @@ def fabric_condition(fabric: Fabric) -> Condition | None:
         message = f"The fabric is degraded: {causes}."
         return condition(ConditionCode.FABRIC_DEGRADED, message, _REMEDY)
     return None
+
+
+def is_registered(fabric: Fabric) -> bool:
+    """Return whether a GPU is on a board with NVSwitches, and has joined them."""
+    return fabric.state == _COMPLETED and fabric.status == _GOOD_STATUSES[0]
+
+
+def is_registering(fabric: Fabric) -> bool:
+    return fabric.state in _UNFINISHED_STATES
 
 
 def _set_in(mask: int, fields: tuple[_MaskField, ...]) -> list[str]:

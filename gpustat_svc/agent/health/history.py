@@ -1,170 +1,143 @@
-"""One GPU's conditions and XIDs, including those that outlast the reading they were in."""
+"""What verdicts.py is given, what it remembers between two calls, and what it returns.
+
+Times in `*_at` are monotonic, and those in `*_ns` are Unix times.
+"""
 
 import math
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from gpustat_svc._base.errors import ConditionCode
-from gpustat_svc.agent import conditions
 from gpustat_svc.agent.driver.source import DriverEvent
-from gpustat_svc.agent.health import rules, xids
-from gpustat_svc.agent.health.stored_faults import StoredFaults
-from gpustat_svc.agent.store.records import Cordon, Fault
-from gpustat_svc.model.devices import was_read
-from gpustat_svc.v1 import snapshot_pb2 as pb
+from gpustat_svc.agent.health import fabric
+from gpustat_svc.agent.health.allocation import Allocation
+from gpustat_svc.agent.snapshots.freshness import Freshness
+from gpustat_svc.agent.store.records import Fault, Records
+from gpustat_svc.v1.snapshot_pb2 import Condition, Gpu, Health, Xid
 
 RECENT_XID_COUNT = 8
-# An XID that is neither fatal nor harmless leaves the GPU degraded for this long.
-DEGRADED_BY_XID_SECONDS = 600.0
-# Repeats of an XID within this time are one event. They come from a storm, or from two workers.
-REPEAT_WINDOW_SECONDS = 1.0
-# NVML and the kernel log report the same XID within this time of each other.
-OTHER_SOURCE_WINDOW_SECONDS = 10.0
-# XID 109 is the GPU's fault if the driver asks for a reset within this time of it.
-RECOVERY_WINDOW_SECONDS = 60.0
 
 
-class _Heard(NamedTuple):
+class Policy(NamedTuple):
+    """What stays the same for as long as a server runs."""
+
+    hostname: str
+    boot_id: str  # Empty where it does not show the host's reboots.
+    fatal_xids: Collection[int]
+    goes_by_words: bool  # An XID is also fatal if its line in the kernel log says so.
+    expect_gpus: int | None = None
+
+
+@dataclass
+class Inventory:
+    """What a reading shows of the whole node, hidden GPUs included."""
+
+    gpus: Sequence[Gpu]  # All that this server has seen.
+    listed_count: int  # How many NVML lists now.
+    outage: str
+    freshness: Freshness
+
+    @cached_property
+    def most_links(self) -> dict[str, int]:
+        """The most NVLinks that any GPU of each model has up, among those that use NVSwitches."""
+        on_board = (gpu for gpu in self.gpus if fabric.is_registered(gpu.fabric))
+        return dict(sorted((gpu.name, gpu.nvlink_up_count) for gpu in on_board))
+
+
+class Evidence(NamedTuple):
+    """All that a verdict rests on, besides the history."""
+
+    at: float
+    time_ns: int
+    gpus: Sequence[Gpu]  # Those to judge.
+    inventory: Inventory
+    is_new_reading: bool
+    events: Mapping[str, Sequence[DriverEvent]]  # New ones by UUID, and the node's under "".
+    records: Records
+    faults_unknown: Condition | None  # Why some faults may not be known yet.
+    has_log: bool
+    allocation: Allocation
+
+
+@dataclass
+class Heard:
     """The last time that an XID was counted, by which later reports are known to be repeats."""
 
     event: DriverEvent
-    sources: set[str]  # Those of NVML and the kernel log that have reported this event.
+    sources: set[bool]  # Whether NVML (False) and the kernel log (True) have each reported it.
 
 
+@dataclass
+class Degradation:
+    """An XID that is neither fatal nor harmless."""
+
+    first: DriverEvent
+    begins_at: float
+    ends_at: float
+
+
+@dataclass
+class ResetWatch:
+    """The evidence so far that a GPU has been reset since a stored fault."""
+
+    fault: Fault  # As this server last saw or wrote it.
+    since_at: float  # Earlier samples say nothing about it.
+    low_count: int = 0  # The energy samples in a row that were below the fault's.
+
+
+@dataclass
 class GpuHistory:
-    """What is known of one GPU's health. Times in `*_at` are monotonic, and `*_ns` wall time."""
+    """What is remembered of one GPU, besides its stored faults."""
 
-    def __init__(self, fatal_xids: Collection[int], faults: StoredFaults) -> None:
-        self.faults = faults
-        self._fatal_xids = fatal_xids
-        self._was_read = False
-        self._conditions: dict[str, pb.Condition] = {}  # The conditions that come from readings.
-        self._heard: dict[int | None, _Heard] = {}
-        self._degraded_since_ns: dict[int, int] = {}  # By XID.
-        self._context_timeout_at = -math.inf
-        stored = ((xids.number_in(code), fault) for code, fault in faults.by_code.items())
-        self._recent_xids = deque(
-            (_xid(xid, f.time_ns) for xid, f in sorted(stored, key=lambda pair: pair[1]) if xid),
-            maxlen=RECENT_XID_COUNT,
-        )
-
-    def add_event(self, event: DriverEvent) -> bool:
-        """Record an XID or the notice of unavailability, and return False if it is a repeat."""
-        xid, code = event.xid, event_condition(event).code
-        is_fatal = xid is None or xid in self._fatal_xids
-        if self._is_repeat(event) and (code in self.faults.by_code or not is_fatal):
-            return False
-        self._heard[xid] = _Heard(event, {_source_of(event)})
-        if xid is not None:
-            self._recent_xids.append(_xid(xid, event.time_ns))
-        if is_fatal:
-            self.faults.add(code, event.time_ns)
-        elif xid == xids.CONTEXT_SWITCH_TIMEOUT:
-            self._context_timeout_at = event.at
-        elif xid is not None and xid not in xids.HARMLESS_XIDS:
-            self._degraded_since_ns.setdefault(xid, event.time_ns)
-        return True
-
-    def add_reading(self, gpu: pb.Gpu, time_ns: int) -> None:
-        self._was_read = was_read(gpu)
-        current = {condition.code: condition for condition in rules.conditions_of(gpu)}
-        if self._conditions:
-            for code in self._unchecked(gpu, current) & self._conditions.keys():
-                current.setdefault(code, self._conditions[code])
-        starts = {code: c.start_time.ToNanoseconds() for code, c in self._conditions.items()}
-        self._conditions = {
-            code: _since(starts.get(code, time_ns), condition)
-            for code, condition in current.items()
-        }
-
-    def advance_to(self, now_at: float) -> None:
-        """Apply the rules that depend on how long ago an XID was."""
-        for xid in list(self._degraded_since_ns):
-            if now_at - self._heard[xid].event.at >= DEGRADED_BY_XID_SECONDS:
-                del self._degraded_since_ns[xid]
-        is_recent = now_at - self._context_timeout_at < RECOVERY_WINDOW_SECONDS
-        if is_recent and self.faults.signs.awaits_reset:
-            event = self._heard[xids.CONTEXT_SWITCH_TIMEOUT].event
-            self.faults.add(event_condition(event).code, event.time_ns)
-            self._context_timeout_at = -math.inf
-
-    def health(self, cordon: Cordon | None) -> pb.Health:
-        health = pb.Health(conditions=self._conditions.values(), recent_xids=self._recent_xids)
-        health.conditions.extend(self._lasting_conditions(cordon))
-        if any(self.is_unhealthy(condition.code) for condition in health.conditions):
-            health.state = pb.HEALTH_STATE_UNHEALTHY
-        elif not self._was_read or ConditionCode.HEALTH_CHECK_FAILED in self._conditions:
-            health.state = pb.HEALTH_STATE_UNKNOWN
-        elif health.conditions:
-            health.state = pb.HEALTH_STATE_DEGRADED
-        else:
-            health.state = pb.HEALTH_STATE_HEALTHY
-        return health
-
-    def is_unhealthy(self, code: str) -> bool:
-        """Return whether the condition with this code makes the GPU unhealthy."""
-        xid = xids.number_in(code)
-        return code in rules.UNHEALTHY or xid in (*self._fatal_xids, xids.CONTEXT_SWITCH_TIMEOUT)
-
-    def _lasting_conditions(self, cordon: Cordon | None) -> Iterator[pb.Condition]:
-        for fault in sorted(self.faults.by_code.values(), key=lambda fault: fault.start_ns):
-            if condition := self._stored_condition(fault):
-                yield _since(fault.start_ns, condition)
-        for xid, start_ns in self._degraded_since_ns.items():
-            yield _since(start_ns, xids.condition(xid, fatal=False))
-        if cordon:
-            remedy = "To put it back into service, run `gpustat-svc uncordon`."
-            condition = conditions.condition(ConditionCode.CORDONED, cordon.message, remedy)
-            yield _since(cordon.time_ns, condition)
-
-    def _stored_condition(self, fault: Fault) -> pb.Condition | None:
-        """Return a fault's condition, unless it is an XID that only another server finds fatal."""
-        if fault.code == ConditionCode.GPU_UNAVAILABLE:
-            return conditions.GPU_UNAVAILABLE
-        if fault.code == ConditionCode.NVLINK_DOWN:
-            message = f"Some of the {fault.link_count} NVLinks that were up have gone down."
-            remedy = f"Check them with `nvidia-smi nvlink --status`. {conditions.RESET_WHEN_IDLE}"
-            return conditions.condition(fault.code, message, remedy)
-        if (xid := xids.number_in(fault.code)) is not None and self.is_unhealthy(fault.code):
-            return xids.condition(xid, fatal=True)
-        return None
-
-    def _is_repeat(self, event: DriverEvent) -> bool:
-        if not (heard := self._heard.get(event.xid)):
-            return False
-        is_other_source = _source_of(event) not in heard.sources
-        heard.sources.add(_source_of(event))
-        window = OTHER_SOURCE_WINDOW_SECONDS if is_other_source else REPEAT_WINDOW_SECONDS
-        return abs(event.at - heard.event.at) < window
-
-    def _unchecked(self, gpu: pb.Gpu, current: Collection[str]) -> set[ConditionCode]:
-        """Return the conditions that this reading could not check. Any that were set stay set."""
-        if self._was_read:
-            return rules.unchecked_conditions(gpu)
-        # A new reason why the GPU is unreachable replaces the old reason.
-        is_unreachable = rules.UNREACHABLE.intersection(current)
-        return rules.UNHEALTHY - rules.UNREACHABLE if is_unreachable else rules.UNHEALTHY
+    is_new: bool = True  # Its stored faults have not been seen yet.
+    was_read: bool = False
+    conditions: dict[str, Condition] = field(default_factory=dict)  # Those that readings show.
+    recent_xids: deque[Xid] = field(default_factory=lambda: deque(maxlen=RECENT_XID_COUNT))
+    heard: dict[object, Heard] = field(default_factory=dict)  # By XID.
+    worded_at: dict[int, float] = field(default_factory=dict)  # When a line last told its severity.
+    degradations: dict[int, Degradation] = field(default_factory=dict)  # By XID.
+    context_timeout: DriverEvent | None = None  # An XID 109 that may yet turn out to be fatal.
+    watches: dict[str, ResetWatch] = field(default_factory=dict)  # By the fault's code.
+    energy: tuple[float, float | None] = (-math.inf, None)  # The last sample's time and joules.
+    energy_fell_at: float = -math.inf
+    is_mig: bool = False
+    link_count: int | None = None  # The NVLinks that were last accepted as all that it has up.
+    links_low_at: float | None = None  # The start of the reading that first showed too few.
+    # While it has fewer links up than the other GPUs, their number and when that was first seen.
+    fewer_links: tuple[int, int] | None = None
 
 
-def event_condition(event: DriverEvent) -> pb.Condition:
-    """Return the code and words of an event, as they would be if it were fatal."""
-    return (
-        conditions.GPU_UNAVAILABLE if event.xid is None else xids.condition(event.xid, fatal=True)
+@dataclass
+class NodeHistory:
+    """What is remembered of the node and all its GPUs."""
+
+    # The key is the UUID, or the index of a GPU whose UUID has never been read.
+    gpus: defaultdict[str | int, GpuHistory] = field(
+        default_factory=lambda: defaultdict(GpuHistory)
     )
+    conditions: dict[str, Condition] = field(default_factory=dict)
+    heard: dict[object, Heard] = field(default_factory=dict)  # By an SXid and its switch.
+    stalled_at: float | None = None  # When the outage NVML_UNRESPONSIVE began.
 
 
-def _source_of(event: DriverEvent) -> str:
-    return "kernel log" if event.log_line else "NVML"
+class News(NamedTuple):
+    """An event that is no repeat, with its words and remedy."""
+
+    gpu: Gpu | None  # None for an event of the node.
+    event: DriverEvent
+    words: Condition
 
 
-def _xid(code: int, time_ns: int) -> pb.Xid:
-    xid = pb.Xid(code=code, message=xids.meaning(code))
-    xid.event_time.FromNanoseconds(time_ns)
-    return xid
+@dataclass
+class Verdict:
+    """The health of each GPU and of the node, and what is to be stored or reported."""
 
-
-def _since(start_ns: int, condition: pb.Condition) -> pb.Condition:
-    dated = conditions.condition(condition.code, condition.message, condition.remedy)
-    dated.start_time.FromNanoseconds(start_ns)
-    return dated
+    health: list[Health] = field(default_factory=list)  # In the order of `Evidence.gpus`.
+    node_conditions: list[Condition] = field(default_factory=list)
+    # Each fault that has begun, changed or ended, as it was and as it is.
+    changes: list[tuple[Fault | None, Fault | None]] = field(default_factory=list)
+    endings: list[tuple[Gpu, str]] = field(default_factory=list)  # Why a fault has ended.
+    news: list[News] = field(default_factory=list)
+    changes_at: float = math.inf  # When time alone will next change this verdict.

@@ -6,15 +6,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver.source import DriverEvent, LogLine
-from gpustat_svc.agent.health.history import REPEAT_WINDOW_SECONDS
-from gpustat_svc.agent.health.kernel_log import BOOT, pci_address
+from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
+from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.store.records import LogCursor
 from gpustat_svc.agent.store.store import StateStore
-from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 # The limit is for each XID of each GPU, so that a storm of one cannot push out another.
 MAX_WAITING_EVENTS = 100
+NODE = "node"  # This stands for the address in `take`, to get the events that are of no GPU.
 
 # An event, after its number in the order of arrival.
 _Entry = tuple[int, DriverEvent]
@@ -38,42 +37,53 @@ class Inbox:
         # The newest line about each GPU that is not yet stored as its cursor, by UUID.
         self._last_lines: dict[str, LogLine] = {}
 
+    @property
+    def failed_addresses(self) -> set[str]:
+        """The GPUs that the waiting lines of the log say have failed."""
+        queues = (self._waiting.get((NODE, is_backlog)) for is_backlog in (True, False))
+        events = (
+            event for each in queues if each for queue in each.values() for _number, event in queue
+        )
+        return {event.device for event in events if event.kind is DriverEventKind.GPU_FAILED}
+
     def add(self, events: Iterable[DriverEvent]) -> None:
         cursor_lines = {cursor.line for cursor in self._store.records.log_cursors.values()}
         for event in events:
             number, line = next(self._numbers), event.log_line
-            if event.device == BOOT:
+            if event.kind is DriverEventKind.BOOT:
                 self._boot_number = number
                 continue
-            if (key := (event.device, bool(line and line.is_backlog))) not in self._waiting:
+            device = event.device if event.kind is DriverEventKind.XID else NODE
+            if (key := (device, event.is_backlog)) not in self._waiting:
                 self._waiting[key] = defaultdict(lambda: deque(maxlen=MAX_WAITING_EVENTS))
             # A cursor's line has a queue of its own, because it marks where unread lines begin.
             is_cursor = line and line.text and line.text in cursor_lines
-            self._waiting[key]["cursor" if is_cursor else event.xid].append((number, event))
+            queue = "cursor" if is_cursor else (event.device, event.xid, event.is_fatal)
+            self._waiting[key][queue].append((number, event))
 
     def add_from_log(self, events: Iterable[DriverEvent], is_caught_up: bool) -> None:
         """Add some lines of the kernel log. They wait until all its old lines have been added."""
         self.add(events)
         self._log_is_caught_up = is_caught_up
 
-    def take(self, gpu: Gpu) -> Iterator[tuple[DriverEvent, bool]]:
+    def take(self, uuid: str, address: str) -> Iterator[tuple[DriverEvent, bool]]:
         """Yield a GPU's events, each with whether it is only history and must change no health."""
-        yield from ((event, False) for _number, event in self._pop(gpu.uuid))
-        if not (self._log_is_caught_up and gpu.uuid and gpu.pci_bus_id):
+        yield from ((event, False) for _number, event in self._pop(uuid))
+        if not (self._log_is_caught_up and address):
             return
-        address, cursor = pci_address(gpu.pci_bus_id), self._store.records.log_cursors.get(gpu.uuid)
+        cursor = self._store.records.log_cursors.get(uuid)
         # Without the stored cursor, there is no telling which of the old lines are unread.
         if self._store.is_loaded:
-            self._resumed_from.setdefault(gpu.uuid, cursor)
-            yield from self._take_backlog(gpu.uuid, self._pop(address, is_backlog=True), cursor)
+            self._resumed_from.setdefault(uuid, cursor)
+            if backlog := self._pop(address, is_backlog=True):
+                yield from self._take_backlog(uuid, backlog, cursor)
         for _number, event in self._pop(address):
-            if event.log_line and not self._was_read(event.log_line, gpu.uuid):
-                self._last_lines[gpu.uuid] = event.log_line
+            if event.log_line and not self._was_read(event.log_line, uuid):
+                self._last_lines[uuid] = event.log_line
                 yield event, False
-        if self._store.is_loaded and (gpu.uuid in self._last_lines or not cursor):
-            sequence, text, _is_backlog = self._last_lines.pop(gpu.uuid, LogLine(-1, "", False))
-            now_ns = self._clock.time_ns()
-            self._store.put(LogCursor(gpu.uuid, now_ns, self._boot_id, sequence, text))
+        if self._store.is_loaded and (uuid in self._last_lines or not cursor):
+            sequence, text, _is_backlog = self._last_lines.pop(uuid, LogLine(-1, "", False))
+            self._store.put(LogCursor(uuid, self._clock.time_ns(), self._boot_id, sequence, text))
 
     def _take_backlog(
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
@@ -90,7 +100,9 @@ class Inbox:
         for number, event in (entries[position] for position in unread):
             if cursor:  # The kernel's clock drifts, but the line is newer than the cursor.
                 event = event._replace(time_ns=max(event.time_ns, cursor.time_ns))
-            if cursor and number > self._boot_number:
+            # Nothing shows whether a GPU was reset since a line from before the first server. But
+            # NVML shows whether a GPU that failed is back.
+            if (cursor or event.kind is DriverEventKind.GPU_FAILED) and number > self._boot_number:
                 yield event, False
             elif abs(event.at - listed_at.get(event.xid, -math.inf)) >= REPEAT_WINDOW_SECONDS:
                 listed_at[event.xid] = event.at

@@ -1,63 +1,79 @@
-"""The pipeline's health step, with its sources besides NVML: the state and the kernel log."""
+"""The pipeline's health step. It gathers the evidence for verdicts.py, and acts on the verdict."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
 import anyio
 
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code, ConditionCode
 from gpustat_svc._base.text import valid_unicode
+from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver.source import DriverEvent
-from gpustat_svc.agent.health import report
+from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind
+from gpustat_svc.agent.health import report, verdicts, wording, xids
+from gpustat_svc.agent.health.allocation import Allocation, PciState, read_bus
+from gpustat_svc.agent.health.history import Evidence, Inventory, News, NodeHistory, Policy, Verdict
+from gpustat_svc.agent.health.inbox import NODE, Inbox
 from gpustat_svc.agent.health.kernel_log import KernelLog
-from gpustat_svc.agent.health.stored_faults import StoredState
-from gpustat_svc.agent.health.tracker import HealthTracker
+from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.settings import NodeSettings
-from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.store.records import KnownGpu
+from gpustat_svc.agent.snapshots.visibility import VARIABLE
+from gpustat_svc.agent.store.records import KnownGpu, node_key
 from gpustat_svc.agent.store.store import StateStore
-from gpustat_svc.v1.config_pb2 import GpuFiltering, HealthMonitoring
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
+from gpustat_svc.v1.config_pb2 import HealthMonitoring
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Condition, Gpu, Health, Snapshot
 
 # How long the first reading waits for the stored faults and the kernel log's old lines.
 STARTUP_TIMEOUT_SECONDS = 2.0
-# After these faults, the driver may no longer list a GPU at all.
-_GONE_CODES = frozenset({"XID_79", ConditionCode.GPU_UNAVAILABLE})
+# While some GPU is absent, the PCI bus is read this often, and a reading waits this long for that.
+BUS_PERIOD_SECONDS, BUS_TIMEOUT_SECONDS = 60.0, 1.0
 
 
 class NodeHealth:
-    """Judges the visible GPUs. `changed` is set when their health may differ between readings."""
+    """Judges the node and its visible GPUs. `changed` is set when that is due between readings."""
 
     def __init__(
         self,
         settings: NodeSettings,
         hostname: str,
-        filtering: GpuFiltering,
+        environment: Mapping[str, str],
         store: StateStore,
         clock: Clock,
-        on_event: Callable[[Gpu, DriverEvent], None],
+        on_verdict: Callable[[Verdict], None],
     ) -> None:
         self.changed = asyncio.Event()
         self._settings = settings
-        self._hostname = hostname
-        self._filtering = filtering
+        self._environment = environment
         self._store = store
         self._clock = clock
+        self._on_verdict = on_verdict
         store.subscribe(self.changed.set)
         # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
-        self._boot_id = "" if proc.in_gvisor() else proc.host_boot_id(settings.host_root)
-        self._tracker = HealthTracker(settings.fatal_xids, store, self._boot_id, clock, on_event)
+        boot_id = "" if proc.in_gvisor() else proc.host_boot_id(settings.host_root)
+        is_default = set(settings.fatal_xids) == set(xids.FATAL_XIDS)
+        fatal_xids = xids.FATAL_IN_CATALOGUE if is_default else settings.fatal_xids
+        self._policy = Policy(hostname, boot_id, fatal_xids, is_default, settings.expect_gpus)
+        self._history = NodeHistory()
+        self._inbox = Inbox(store, boot_id, clock)
         path = settings.kernel_log
         may_read = path and not (settings.read_only and path.is_fifo())
         self._kernel_log = (
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
+        self._inventory: Inventory  # That of the latest reading.
         self._remembered: set[tuple[str, int, str]] = set()
-        self._stored = StoredState(store.records, clock.monotonic())
-        self._started = False
+        self._bus_thread = JobThread("PCI bus")
+        self._bus_job: asyncio.Future[dict[str, PciState]] | None = None
+        self._bus_due_at = -math.inf
+        self._allocation = Allocation(environment, boot_id, {})
+        self._timer: asyncio.TimerHandle | None = None
+        self._started_ns = clock.time_ns()
+        self._is_started = False
 
     async def run(self) -> None:
         if self._kernel_log:
@@ -65,48 +81,53 @@ class NodeHealth:
             await self._kernel_log.run()
 
     def on_driver_event(self, event: DriverEvent) -> None:
-        self._tracker.inbox.add([event])
+        self._inbox.add([event])
         self.changed.set()
 
-    async def stored_state(self) -> StoredState:
-        """Return the records as they are now. The first call waits for them to be loaded."""
-        if not self._started:
+    async def wait_until_started(self) -> None:
+        """Wait briefly for the stored faults and the log's old lines, the first time only."""
+        if not self._is_started:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self._store.sync(STARTUP_TIMEOUT_SECONDS)
                 if self._kernel_log:
                     await self._kernel_log.ready.wait()
-            self._started = True
-        if self._stored.records is not self._store.records:
-            self._stored = StoredState(self._store.records, self._clock.monotonic())
-        return self._stored
+            self._is_started = True
 
-    def add_reading(
-        self,
-        gpus: Sequence[Gpu],
-        header: Snapshot,
-        freshness: Freshness,
-        earlier: StoredState,
-        *,
-        node_has_mig: bool,
+    async def judge(
+        self, gpus: Sequence[Gpu], header: Snapshot, inventory: Inventory | None = None
     ) -> None:
-        """Take note of a reading. `earlier` is the result of `stored_state` from before it."""
-        for gpu in gpus:
-            if gpu.uuid and (gpu.uuid, gpu.index, gpu.pci_bus_id) not in self._remembered:
-                self._remembered.add((gpu.uuid, gpu.index, gpu.pci_bus_id))
-                place = (gpu.index, gpu.pci_bus_id, self._hostname, self._boot_id)
-                self._store.put(KnownGpu(gpu.uuid, self._clock.time_ns(), *place))
-        self._tracker.add_reading(gpus, header, freshness, earlier, node_has_mig=node_has_mig)
-
-    async def judge(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
-        """Set each GPU's `health`, and return whether that changed any.
+        """Set the health of the GPUs and the node. `inventory` is given with each new reading.
 
         A new fault is stored first, so that one which a caller has seen outlasts a crash.
         """
+        self._inventory = inventory or self._inventory
+        self._remember(gpus)
         # Since an earlier boot, another card may have been put at an unreadable GPU's address.
-        unreadable = self.unreadable_gpus(gpus, header, self._boot_id)
-        self._tracker.take_events([*gpus, *unreadable])
+        judged = [*gpus, *self.unreadable_gpus(gpus, header, self._policy.boot_id)]
+        await self._read_bus_if_needed()
+        events, old_news = self._take_events(judged)
+        evidence = Evidence(
+            self._clock.monotonic(),
+            self._clock.time_ns(),
+            judged,
+            self._inventory,
+            inventory is not None,
+            events,
+            self._store.records,
+            self._why_faults_are_unknown(),
+            bool(self._kernel_log and not self._kernel_log.finding),
+            self._allocation,
+        )
+        verdict = verdicts.judge(self._policy, self._history, evidence)
+        verdict.news[:0] = old_news
+        self._store.apply(verdict.changes)
+        self._on_verdict(verdict)
+        self._judge_again_at(verdict.changes_at)
         await self._store.save_new_records()
-        return self._tracker.write(gpus)
+        for gpu, health in zip(gpus, verdict.health, strict=False):
+            gpu.health.CopyFrom(health)
+        del header.conditions[:]
+        header.conditions.extend(verdict.node_conditions)
 
     def unreadable_gpus(
         self, gpus: Sequence[Gpu], header: Snapshot, boot_id: str | None = None
@@ -117,44 +138,130 @@ class NodeHealth:
         have failed. If any GPU is hidden from this server or denied to it, the list is empty,
         because a remembered GPU could then be one that the server must not show.
         """
-        records, uuids = self._store.records, {gpu.uuid for gpu in gpus}
-        if uuids.issuperset(records.gpus) or self._hides_gpus(gpus, header):
+        records = self._store.records
+        absent = verdicts.absent_gpus(self._policy, records, gpus)
+        if not absent or self._hides_gpus(gpus, header):
             return []
-        is_incomplete = header.error.code or "" in uuids
+        is_incomplete = header.error.code or not all(gpu.uuid for gpu in gpus)
+        missing = self._missing_addresses()
+        unread = Health(state=HEALTH_STATE_UNKNOWN)
         return [
-            Gpu(uuid=known.uuid, index=known.gpu_index, pci_bus_id=known.pci_bus_id)
-            for known in records.gpus.values()
-            if known.uuid not in uuids
-            and known.hostname == self._hostname
-            and boot_id in (None, known.boot_id)
-            and (is_incomplete or not _GONE_CODES.isdisjoint(records.faults(known.uuid)))
+            Gpu(uuid=known.uuid, index=known.gpu_index, pci_bus_id=known.pci_bus_id, health=unread)
+            for address, known in absent.items()
+            if boot_id in (None, known.boot_id)
+            if is_incomplete
+            or address in missing
+            or verdicts.has_gone(self._policy, records, known.uuid)
         ]
 
     def report(self, publication: Publication) -> HealthMonitoring:
-        gpus = () if publication.error_code else publication.gpus
-        monitoring = HealthMonitoring(findings=report.condition_findings(gpus, self._tracker))
+        header, gpus = publication.header, () if publication.error_code else publication.gpus
+        monitoring = HealthMonitoring(findings=report.node_findings(header))
+        monitoring.findings.extend(report.gpu_findings(gpus, self._policy, self._store.records))
         if not publication.error_code and all(gpu.uuid for gpu in gpus):
-            vanished = self.unreadable_gpus(gpus, publication.header, self._boot_id)
+            vanished = self.unreadable_gpus(gpus, header, self._policy.boot_id)
             monitoring.findings.extend(map(report.vanished_finding, vanished))
         if self._settings.state_dir:
             monitoring.state_dir = valid_unicode(str(self._settings.state_dir.absolute()))
-        if self._kernel_log and self._kernel_log.finding:
-            monitoring.findings.append(self._kernel_log.finding)
-        elif self._kernel_log:
-            monitoring.kernel_log = valid_unicode(str(self._kernel_log.path))
+        if (log := self._kernel_log) and log.finding:
+            monitoring.findings.append(log.finding)
+        elif log:
+            monitoring.kernel_log = valid_unicode(str(log.path))
+        if log and log.unclear_count:
+            monitoring.findings.append(report.unclear_lines_finding(log.path, log.unclear_count))
         if not (monitoring.kernel_log or self._settings.simulate):
             monitoring.findings.extend(report.unheard_xid_findings(gpus))
         monitoring.findings.extend(self._store.findings)
         return monitoring
 
+    def _remember(self, gpus: Sequence[Gpu]) -> None:
+        """Store where each GPU is. A new card takes over from the one that had its slot."""
+        hostname, boot_id = self._policy.hostname, self._policy.boot_id
+        for gpu in gpus if self._store.is_loaded else ():
+            place, records = (gpu.uuid, gpu.index, gpu.pci_bus_id), self._store.records
+            if not gpu.uuid or place in self._remembered:
+                continue
+            self._remembered.add(place)
+            if gpu.pci_bus_id or gpu.uuid not in records.gpus:
+                now_ns = self._clock.time_ns()
+                self._store.put(KnownGpu(gpu.uuid, now_ns, *place[1:], hostname, boot_id))
+            listed = {each.uuid for each in self._inventory.gpus}
+            for old in (known for known in records.gpus.values() if known.uuid not in listed):
+                if gpu.pci_bus_id and (old.hostname, old.pci_bus_id) == (hostname, gpu.pci_bus_id):
+                    self._store.delete(old)
+                    cursor = records.log_cursors.get(old.uuid)
+                    if cursor and gpu.uuid not in records.log_cursors:
+                        self._store.put(cursor._replace(uuid=gpu.uuid))
+
+    def _take_events(self, gpus: Sequence[Gpu]) -> tuple[dict[str, list[DriverEvent]], list[News]]:
+        """Return the events for `Evidence`, and the log's old ones, which are only to be listed."""
+        events: dict[str, list[DriverEvent]] = {}
+        old_news: list[News] = []
+        for gpu in (*(gpu for gpu in gpus if gpu.uuid), None):
+            uuid, address = node_key(self._policy.hostname), NODE
+            if gpu:
+                known = self._store.records.gpus.get(uuid := gpu.uuid)
+                bus_id = gpu.pci_bus_id or (known.pci_bus_id if known else "")
+                address = bus_id and pci_address(bus_id)
+            for event, is_only_history in self._inbox.take(uuid, address):
+                if not is_only_history:
+                    events.setdefault(gpu.uuid if gpu else "", []).append(event)
+                elif event.kind is not DriverEventKind.GPU_FAILED:
+                    is_fatal = event.is_fatal or event.xid in self._policy.fatal_xids
+                    old_news.append(News(gpu, event, wording.of_event(event, fatal=is_fatal)))
+        return events, old_news
+
+    def _why_faults_are_unknown(self) -> Condition | None:
+        store, log = self._store, self._kernel_log
+        # `doctor` has a finding for a database that is not its user's to read, and judges the rest.
+        is_excused = self._settings.read_only and store.problem and store.problem.is_denied
+        if not (store.is_loaded or is_excused):
+            cause = valid_unicode(str(store.problem or "The state database is still being read."))
+            remedy = "Let the server read it. To serve without it, give --no-state."
+        elif log and not log.ready.is_set():
+            cause = valid_unicode(f"The old lines of {log.path} are still being read.")
+            remedy = "If this lasts, check --kernel-log."
+        else:
+            return None
+        return wording.since(self._started_ns, wording.faults_unknown(cause, remedy))
+
+    async def _read_bus_if_needed(self) -> None:
+        """Bring `_allocation` up to date, if NVML leaves out a GPU that there is any word of."""
+        now, gpus = self._clock.monotonic(), self._inventory.gpus
+        failed = self._missing_addresses() | self._inbox.failed_addresses
+        absent = verdicts.absent_gpus(self._policy, self._store.records, gpus)
+        if (failed or absent) and now >= self._bus_due_at and not self._bus_job:
+            listed = {pci_address(gpu.pci_bus_id) for gpu in gpus}
+            if not absent and failed <= listed:
+                return
+            read = partial(read_bus, self._settings.host_root or Path("/"), listed)
+            self._bus_job = asyncio.wrap_future(self._bus_thread.submit(read))
+            self._bus_due_at = now + BUS_PERIOD_SECONDS
+            await asyncio.wait([self._bus_job], timeout=BUS_TIMEOUT_SECONDS)
+        if self._bus_job and self._bus_job.done():
+            self._allocation = self._allocation._replace(on_bus=self._bus_job.result())
+            self._bus_job = None
+
+    def _missing_addresses(self) -> set[str]:
+        faults = self._store.records.node_faults(self._policy.hostname, self._policy.boot_id)
+        return {fault.address for fault in faults if fault.code == ConditionCode.GPU_MISSING}
+
+    def _judge_again_at(self, at: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if at < math.inf:
+            # The event loop's timers count whole milliseconds, and so can end a little early.
+            delay = at - self._clock.monotonic() + 0.001
+            self._timer = asyncio.get_running_loop().call_later(delay, self.changed.set)
+
     def _on_log_events(self, events: list[DriverEvent], is_caught_up: bool) -> None:
-        self._tracker.inbox.add_from_log(events, is_caught_up)
+        self._inbox.add_from_log(events, is_caught_up)
         self.changed.set()
 
     def _hides_gpus(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
         codes = {header.error.code, *(c.code for gpu in gpus for c in gpu.health.conditions)}
         return (
-            self._filtering.filtering_active
-            or self._filtering.nvidia_visible_devices not in ("", "all")
+            VARIABLE in self._environment
+            or self._environment.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "all")
             or not codes.isdisjoint((Code.DRIVER_DENIED, ConditionCode.ACCESS_DENIED))
         )

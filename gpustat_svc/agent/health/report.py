@@ -1,26 +1,46 @@
 """The findings about the GPUs' health, for GetConfig and `doctor`."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code, ConditionCode
 from gpustat_svc._base.text import short_list
 from gpustat_svc.agent import conditions
-from gpustat_svc.agent.health.tracker import HealthTracker
-from gpustat_svc.model.devices import is_late
-from gpustat_svc.model.findings import note
+from gpustat_svc.agent.health import xids
+from gpustat_svc.agent.health.history import Policy
+from gpustat_svc.agent.health.verdicts import makes_unhealthy
+from gpustat_svc.agent.store.records import Records
+from gpustat_svc.model.devices import MAKE_HEALTH_UNKNOWN, is_late
+from gpustat_svc.model.findings import note, warning
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
-from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_DENIED, MISSING_REASON_DISABLED, Gpu
+from gpustat_svc.v1.snapshot_pb2 import (
+    MISSING_REASON_DENIED,
+    MISSING_REASON_DISABLED,
+    Gpu,
+    Snapshot,
+)
 
 
-def condition_findings(gpus: Sequence[Gpu], tracker: HealthTracker) -> Iterator[Finding]:
+def node_findings(header: Snapshot) -> Iterator[Finding]:
+    """Yield an error for each fault of the node."""
+    for fault in header.conditions:
+        words = {"code": fault.code, "message": fault.message, "fix": fault.remedy}
+        yield Finding(severity=SEVERITY_ERROR, subject="node", **words)
+
+
+def gpu_findings(gpus: Sequence[Gpu], policy: Policy, records: Records) -> Iterator[Finding]:
     """Yield a finding for each condition. It is an error if it keeps work off the GPU unasked."""
     for gpu in gpus:
         subject = f"GPU {gpu.index}"
         for condition in gpu.health.conditions:
             code = condition.code
-            is_error = code == ConditionCode.HEALTH_CHECK_FAILED or (
-                tracker.history(gpu).is_unhealthy(code) and code != ConditionCode.CORDONED
+            is_passing_xid = xids.number_in(code) is not None and code not in records.faults(
+                gpu.uuid
+            )
+            is_excused = is_passing_xid or code == ConditionCode.CORDONED
+            is_error = code in MAKE_HEALTH_UNKNOWN or (
+                makes_unhealthy(policy, code) and not is_excused
             )
             yield Finding(
                 code=code,
@@ -40,6 +60,13 @@ def vanished_finding(gpu: Gpu) -> Finding:
     return Finding(
         code=lost.code, severity=SEVERITY_ERROR, subject=gpu.uuid, message=message, fix=lost.remedy
     )
+
+
+def unclear_lines_finding(path: Path, count: int) -> Finding:
+    # A line is not quoted, because it may be about a hidden GPU.
+    message = f"{count:,} line(s) of {path} seem to report an XID, but were not understood."
+    fix = "Read them with `grep -i xid`. Log in a plain form, as dmesg or `journalctl -k` does."
+    return warning(Code.XID_NOT_UNDERSTOOD, str(path), message, fix)
 
 
 def unheard_xid_findings(gpus: Sequence[Gpu]) -> Iterator[Finding]:

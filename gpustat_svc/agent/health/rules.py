@@ -1,10 +1,11 @@
-"""The conditions that follow from one reading of a GPU."""
+"""What the values of one reading mean for a GPU. verdicts.py decides how long that holds."""
 
 from collections.abc import Iterator
 
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc.agent import conditions
 from gpustat_svc.agent.health.fabric import fabric_condition
+from gpustat_svc.model.devices import has_failed
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 UNREACHABLE = {ConditionCode.GPU_LOST, ConditionCode.UNRESPONSIVE, ConditionCode.ACCESS_DENIED}
@@ -26,6 +27,7 @@ _CONDITIONS_BY_FIELD = {
     "errors.page_retirement_pending": {ConditionCode.PAGE_RETIREMENT_PENDING},
     "errors.repair_pending": {ConditionCode.REPAIR_PENDING},
     "clocks.throttle_reasons": {ConditionCode.THERMAL_SLOWDOWN, ConditionCode.POWER_BRAKE},
+    "vgpu_licensed": {ConditionCode.VGPU_UNLICENSED},
     "fabric": {
         ConditionCode.FABRIC_NOT_READY,
         ConditionCode.FABRIC_FAILED,
@@ -54,7 +56,7 @@ _RECOVERY_ACTIONS = {
 _RECOVER_IMEX_DOMAIN = 5
 # The driver withdraws actions 3 and 5 without any reset. See gpu.c in
 # https://github.com/NVIDIA/open-gpu-kernel-modules
-_ENDED_ONLY_BY_RESET = (1, 2, 4, 6, 7)
+ACTIONS_THAT_NEED_A_RESET = (1, 2, 4, 6, 7)
 
 
 def conditions_of(gpu: pb.Gpu) -> Iterator[pb.Condition]:
@@ -79,6 +81,8 @@ def conditions_of(gpu: pb.Gpu) -> Iterator[pb.Condition]:
         yield _recovery_condition(errors.recovery_action)
     if fabric := fabric_condition(gpu.fabric):
         yield fabric
+    if gpu.vgpu_license_required and not gpu.vgpu_licensed:
+        yield conditions.VGPU_UNLICENSED
     if _health_checks_fail(gpu):
         yield conditions.HEALTH_CHECK_FAILED
 
@@ -92,7 +96,7 @@ def awaits_reset(gpu: pb.Gpu) -> bool | None:
     """Return whether the driver asks for what only a reset can end, or None if that is unknown."""
     # The source adds this condition when any call fails with NVML_ERROR_RESET_REQUIRED.
     by_call = conditions.RESET_REQUIRED in gpu.health.conditions
-    if by_call or gpu.errors.recovery_action in _ENDED_ONLY_BY_RESET:
+    if by_call or gpu.errors.recovery_action in ACTIONS_THAT_NEED_A_RESET:
         return True
     # If a call failed, it may be the one that asked for a reset, now failing differently.
     # These fields are missing for a moment in the normal course of things.
@@ -103,6 +107,12 @@ def awaits_reset(gpu: pb.Gpu) -> bool | None:
         for entry in gpu.missing
     )
     return None if any_failed or is_unasked or gpu.errors.recovery_action else False
+
+
+def asks_for_no_recovery(gpu: pb.Gpu) -> bool:
+    """Return whether the driver is known to ask for no recovery action of any kind."""
+    is_asked = gpu.errors.recovery_action or conditions.RESET_REQUIRED in gpu.health.conditions
+    return not (is_asked or has_failed(gpu, "errors.recovery_action"))
 
 
 def _recovery_condition(action: int) -> pb.Condition:

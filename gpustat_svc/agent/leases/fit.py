@@ -142,7 +142,11 @@ def _why_closed(account: Account, demand: ParsedDemand) -> str:
     if account.closed_by == VerdictCode.NO_READING:
         if account.gpu.health.state != pb.HEALTH_STATE_UNKNOWN:
             return "does not report its compute mode"
-        return "cannot be read just now" if is_late(account.gpu) else "fails its health checks"
+        if is_late(account.gpu):
+            return "cannot be read just now"
+        return (
+            f"fails its health checks ({short_list(c.code for c in account.gpu.health.conditions)})"
+        )
     if account.closed_by == VerdictCode.PROHIBITED:
         return "has the compute mode Prohibited"
     if not account.gpu.mig_devices:

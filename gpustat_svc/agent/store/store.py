@@ -7,7 +7,7 @@ So it goes on working when the disk fails, and catches up when the disk is back.
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.database import StateDatabase, StateError
 from gpustat_svc.agent.store.event_buffer import EventBuffer
 from gpustat_svc.agent.store.event_table import EventQuery, Page
-from gpustat_svc.agent.store.records import Change, Key, Operation, Record, Records, key_of
+from gpustat_svc.agent.store.records import Change, Fault, Key, Operation, Record, Records, key_of
 from gpustat_svc.model.findings import FindingLogger, warning
 from gpustat_svc.v1.events_pb2 import Event
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -77,12 +77,18 @@ class StateStore:
         self._logger = FindingLogger(log, "The state database works again.")
 
     @property
+    def problem(self) -> StateError | None:
+        """Why the database cannot be used just now, if it cannot."""
+        if self._database and self._is_hung and not self._error:
+            return StateError(Code.STATE_UNAVAILABLE, f"Access to {self._database.path} hangs.")
+        return self._error
+
+    @property
     def findings(self) -> list[Finding]:
         """What is wrong with the database, or was until it was moved aside."""
         findings = [self._moved_aside] if self._moved_aside else []
-        if self._database and (self._is_hung or self._error):
+        if self._database and (error := self.problem):
             path = str(self._database.path)
-            error = self._error or StateError(Code.STATE_UNAVAILABLE, f"Access to {path} hangs.")
             effect = "" if self._read_only else " New faults and events are kept only in memory."
             findings.append(warning(error.code, path, f"{error}{effect}", _FIXES[error.code]))
         return findings
@@ -105,6 +111,18 @@ class StateStore:
         earlier = self._changes.get(key_of(record))
         change = Change(earlier.operation if earlier else Operation.UPDATE, record)
         self._add_change(change, CHECKPOINT_INTERVAL_SECONDS if may_wait else 0)
+
+    def apply(self, changes: Iterable[tuple[Fault | None, Fault | None]]) -> None:
+        """Store each of these faults as it now is. They are given as they were, and as they are."""
+        for old, new in changes:
+            if old and new and old.time_ns == new.time_ns:
+                # The counter grows with every reading, and an older value of it is nearly as good.
+                has_counted = bool(old.energy_joules and new.energy_joules)
+                self.update(new, may_wait=has_counted and old.awaits_reset == new.awaits_reset)
+            elif new:
+                self.put(new)
+            elif old:
+                self.delete(old)
 
     def add_event(self, event: Event) -> None:
         """Store an event. If it has no time, it happened now."""

@@ -31,8 +31,8 @@ def serving(
 class _Routes:
     def __init__(self, node: Node, listener: HttpListener) -> None:
         self._node = node
-        self._nvlink_rates = dcgm.NvlinkRates()
-        node.pipeline.subscribe(self._nvlink_rates.record)
+        self._derived = dcgm.Derived()
+        node.pipeline.subscribe(self._derived.record)
         self._address = listener.address
         self._rendered: tuple[Publication, bytes] | None = None
 
@@ -41,7 +41,7 @@ class _Routes:
         pipeline, host_label = self._node.pipeline, self._node.settings.dcgm_host_label
         publication = await pipeline.get()
         if not self._rendered or self._rendered[0] is not publication:
-            text = metrics.render(publication, self._nvlink_rates.by_uuid, host_label)
+            text = metrics.render(publication, self._derived, host_label)
             self._rendered = publication, text
         age = pipeline.clock.monotonic() - publication.started_at
         body = self._rendered[1] + metrics.render_changing(age, pipeline.source.sampler_totals)

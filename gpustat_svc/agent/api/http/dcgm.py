@@ -3,17 +3,19 @@
 See https://github.com/NVIDIA/dcgm-exporter/blob/main/etc/default-counters.csv
 """
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from gpustat_svc._base.text import printable
 from gpustat_svc.agent.api.http.exposition import Exposition, Labels, MetricDesc
 from gpustat_svc.agent.api.http.fields import field_value
+from gpustat_svc.agent.health import xids
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.model import throttling
 from gpustat_svc.model.devices import mig_instance_ids
-from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice
+from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Xid
 
 
 def _gauge(name: str, help: str) -> MetricDesc:
@@ -111,16 +113,16 @@ _THROTTLE_REASONS = [
     _gauge(name, "The reasons why clocks are held down, as NVML's bit mask.")
     for name in ("CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS")
 ]
-_XID = _gauge("XID_ERRORS", "The latest XID since this server started, or 0.")
+_XID = _gauge("XID_ERRORS", "The XID of the GPU's fault, or else its latest since a reset, or 0.")
 # This value is a rate, but dcgm-exporter declares it as a counter.
 _NVLINK = _counter("NVLINK_BANDWIDTH_TOTAL", "NVLink traffic, in units of 1,000 KiB per second.")
 
 
 def add_metrics(
-    out: Exposition, publication: Publication, nvlink_rates: Mapping[str, float], host_label: str
+    out: Exposition, publication: Publication, derived: "Derived", host_label: str
 ) -> None:
-    """Add the metrics of every GPU. `nvlink_rates` is `NvlinkRates.by_uuid`."""
-    header = publication.header
+    """Add the metrics of every GPU."""
+    header, nvlink_rates = publication.header, derived.nvlink_rates.by_uuid
     for gpu in publication.gpus:
         labels = {
             "gpu": str(gpu.index),
@@ -144,7 +146,7 @@ def add_metrics(
                 out.add(metric, labels, throttling.mask_of(gpu.clocks.throttle_reasons))
         for own_labels, device in _instances(gpu):
             _add_instance(out, device, labels | own_labels)
-        _add_xid(out, gpu, labels)
+        _add_xid(out, gpu, labels, derived.xids.by_uuid.get(gpu.uuid, 0))
         out.add(_NVLINK, labels, nvlink_rates.get(gpu.uuid) if gpu.HasField("nvlink") else None)
 
 
@@ -190,17 +192,48 @@ def _pod_labels(devices: Sequence[Gpu | MigDevice]) -> dict[str, str]:
     return dict(zip(("namespace", "pod", "container"), map(printable, names), strict=True))
 
 
-def _add_xid(out: Exposition, gpu: Gpu, labels: Labels) -> None:
-    """Add the latest XID, or 0 if there was none. Add nothing if XIDs cannot be read."""
-    if gpu.health.recent_xids:
-        xid = gpu.health.recent_xids[-1]
-        out.add(_XID, {**labels, "err_code": str(xid.code), "err_msg": xid.message}, xid.code)
+def _add_xid(out: Exposition, gpu: Gpu, labels: Labels, xid: int) -> None:
+    """Add the current XID, or 0 if there is none. Add nothing if XIDs cannot be read."""
+    if xid:
+        out.add(_XID, {**labels, "err_code": str(xid), "err_msg": xids.meaning(xid)}, xid)
     elif all(missing.field not in ("health.recent_xids", "errors") for missing in gpu.missing):
         out.add(_XID, {**labels, "err_code": "0", "err_msg": "No Error"}, 0)
 
 
-class NvlinkRates:
-    """A listener of the pipeline that gives each GPU's NVLink traffic between its last samples."""
+class Derived:
+    """A listener of the pipeline that keeps the values which no single snapshot has."""
+
+    def __init__(self) -> None:
+        self.nvlink_rates, self.xids = _NvlinkRates(), _CurrentXids()
+
+    def record(self, publication: Publication) -> None:
+        self.nvlink_rates.record(publication)
+        self.xids.record(publication)
+
+
+class _CurrentXids:
+    """Each GPU's XID: that of its fault, or else its latest."""
+
+    def __init__(self) -> None:
+        self.by_uuid: dict[str, int] = {}
+        self._faulty: set[str] = set()
+        self._outdated: dict[str, Xid] = {}  # Each GPU's latest XID when its last fault ended.
+
+    def record(self, publication: Publication) -> None:
+        for gpu in publication.gpus:
+            latest = gpu.health.recent_xids[-1] if gpu.health.recent_xids else Xid()
+            numbers = (xids.number_in(condition.code) for condition in gpu.health.conditions)
+            if fault := next(filter(None, numbers), 0):
+                self._faulty.add(gpu.uuid)
+            elif gpu.uuid in self._faulty:
+                self._faulty.remove(gpu.uuid)
+                self._outdated[gpu.uuid] = copy.copy(latest)
+            is_outdated = latest == self._outdated.get(gpu.uuid)
+            self.by_uuid[gpu.uuid] = fault or (0 if is_outdated else latest.code)
+
+
+class _NvlinkRates:
+    """Each GPU's NVLink traffic between its last samples."""
 
     def __init__(self) -> None:
         self.by_uuid: dict[str, float] = {}

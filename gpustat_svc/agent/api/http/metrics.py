@@ -53,10 +53,10 @@ _SAMPLER_TOTALS = (
 )
 
 
-def render(publication: Publication, nvlink_rates: Mapping[str, float], host_label: str) -> bytes:
+def render(publication: Publication, derived: dcgm.Derived, host_label: str) -> bytes:
     """Return the metrics of a snapshot. The last two arguments are for `dcgm.add_metrics`."""
     out = Exposition()
-    dcgm.add_metrics(out, publication, nvlink_rates, host_label)
+    dcgm.add_metrics(out, publication, derived, host_label)
     _add_node(out, publication.header)
     for gpu in publication.gpus:
         labels = {"gpu": str(gpu.index), "UUID": gpu.uuid}

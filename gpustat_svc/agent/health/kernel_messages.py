@@ -1,0 +1,152 @@
+"""Turns the NVIDIA driver's lines in the kernel log into events, whichever logger wrote them."""
+
+import re
+from typing import NamedTuple
+
+from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
+from gpustat_svc.agent.health import xids
+from gpustat_svc.agent.health.rules import ACTIONS_THAT_NEED_A_RESET
+
+# A line without one of these, in any letter case, is of no interest.
+KEYWORDS = (b"nvrm", b"sxid", b"linux version")
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    return re.compile(text, re.IGNORECASE | re.ASCII)
+
+
+_ADDRESS = "(?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})"
+_START = _pattern(r"NVRM: |(?:nvidia-nvswitch\d*: )?SXid |Linux version \d")
+_XID = _pattern(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<xid>\d{{1,4}})\b")
+_SXID = _pattern(
+    rf"(?:\S+: )?SXid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<xid>\d{{1,6}}), *(?P<word>\S*)"
+)
+_ANY_XID = _pattern(r"NVRM: Xid\b|(?:\S+: )?SXid ")
+_ABOUT_A_GPU = _pattern(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}")
+_FAILED_START = _pattern(r"RmInitAdapter failed|rm_init_adapter failed")
+_FELL_OFF = _pattern(r"fallen off the bus")
+# The process's name is the user's to choose, so the words that count are the last such in the line.
+_NVLINK_WORD = _pattern(r".*\s(?P<word>(?:Non-?)?fatal)\b")
+_NEW_ACTION = _pattern(r".* to 0x(?P<action>[0-9a-f]+)")
+# One record says on three lines that a GPU has fallen off the bus, and names it on the first.
+_RECORD_LINES = 3
+
+# This is the prefix of /dev/kmsg: https://www.kernel.org/doc/Documentation/ABI/testing/dev-kmsg
+_KMSG = _pattern(r"(?P<priority>\d{1,4}),(?P<sequence>\d{1,18}),(?P<micros>\d{1,18}),[^;]*;")
+_PRIORITY = _pattern(r"<(?P<priority>\d{1,4})>")
+_COLOR = _pattern(r"\x1b\[[0-9;]*m")
+# These are what `dmesg -x` and Talos write for the kernel's facility, and the times in brackets.
+_FACILITY_AND_TIMES = _pattern(r"\bkern *: *\w+ *:|\[[^][]*\d[^][]*\]:?")
+_KERNEL_TAG = _pattern(r"(?:^|\s)kernel(?::|(?: -)+)\s*$")
+_PROGRAM_TAG = _pattern(r"[a-z\]] *:(?:\s|$)")
+_PROGRAM_WITH_PID = _pattern(r"\w\[\d+\]:")
+_ONLY_A_TIME = _pattern(r"(?:[^a-z]|(?<=\d)[TZ])*$")
+
+
+class _Message(NamedTuple):
+    """What a line says, in the terms of `DriverEvent`."""
+
+    kind: DriverEventKind
+    address: str = ""
+    xid: int | None = None
+    is_fatal: bool | None = None
+
+
+class LineParser:
+    """Parses the lines of one log, in order."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._record = ("", 0)  # The GPU that a record has named, and how many lines may follow.
+
+    def parse(self, text: str, offset: int | None, *, is_backlog: bool) -> list[DriverEvent]:
+        """Return the events in a line. `offset` is its place in a regular file."""
+        text = _COLOR.sub("", text).strip()
+        if not (start := _START.search(text)):
+            return []
+        prefix, words = text[: start.start()], text[start.start() :]
+        if is_kernels := _is_from_the_kernel(prefix):
+            messages = self._messages(words)
+        else:
+            is_unclear = is_kernels is None and _ANY_XID.match(words)
+            messages = [_Message(DriverEventKind.NOT_UNDERSTOOD)] if is_unclear else []
+        now, age = self._clock.monotonic(), 0.0
+        if kmsg := _KMSG.match(prefix):
+            line = LogLine(int(kmsg["sequence"]), text, is_backlog)
+            age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
+        else:
+            line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
+        time_ns = self._clock.time_ns() - round(age * 1e9)
+        return [
+            DriverEvent(
+                address and pci_address(address), xid, time_ns, now - age, line, kind, fatal
+            )
+            for kind, address, xid, fatal in messages
+        ]
+
+    def _messages(self, words: str) -> list[_Message]:
+        if found := _XID.match(words):
+            xid = int(found["xid"])
+            return _xid_messages(found["address"], xid, _is_fatal(xid, words[found.end() :]))
+        if found := _SXID.match(words):
+            word = found["word"].rstrip(",").lower()
+            if word in ("severity", "data"):  # These lines give details of the one before.
+                return []
+            message = (found["address"], int(found["xid"]), word == "fatal")
+            return [_Message(DriverEventKind.SXID, *message)]
+        if _ANY_XID.match(words):
+            return [_Message(DriverEventKind.NOT_UNDERSTOOD)]
+        if not words.upper().startswith("NVRM"):
+            return [_Message(DriverEventKind.BOOT)]
+        found = _ABOUT_A_GPU.match(words)
+        address, lines_left = (found["address"], _RECORD_LINES) if found else self._record
+        self._record = (address, lines_left - 1)
+        if lines_left > 0 and _FELL_OFF.search(words):
+            self._record = ("", 0)
+            return _xid_messages(address, xids.FELL_OFF_THE_BUS, None)
+        has_failed = found and _FAILED_START.search(words)
+        return [_Message(DriverEventKind.GPU_FAILED, address)] if has_failed else []
+
+
+def pci_address(bus_id: str) -> str:
+    """Return a PCI bus ID as the kernel log writes it, such as 0000:3b:00."""
+    domain, _, rest = bus_id.lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest.partition('.')[0]}"
+
+
+def _is_from_the_kernel(prefix: str) -> bool | None:
+    """Return whether this is what a logger puts before the kernel's words, or None if unclear.
+
+    Programs can write to the log too, and other kernel messages quote text that users choose.
+    """
+    if numbered := _KMSG.match(prefix) or _PRIORITY.match(prefix):
+        if int(numbered["priority"]) >> 3:  # The kernel's facility is 0, which no program can use.
+            return False
+        prefix = prefix[numbered.end() :]
+        if numbered.re is _KMSG:
+            return not prefix
+    if _PROGRAM_WITH_PID.search(prefix):
+        return False
+    prefix = _FACILITY_AND_TIMES.sub(" ", prefix)
+    tag = _KERNEL_TAG.search(prefix)
+    if _PROGRAM_TAG.search(prefix[: tag.start()] if tag else prefix):
+        return False
+    return True if tag or _ONLY_A_TIME.match(prefix) else None
+
+
+def _is_fatal(xid: int, words: str) -> bool | None:
+    """Return what the words after an XID's number say of it, if they say anything."""
+    if xid in xids.NVLINK_XIDS and (found := _NVLINK_WORD.match(words)):
+        return found["word"].lower() == "fatal"
+    if xid == xids.RECOVERY_ACTION_CHANGED and (found := _NEW_ACTION.match(words)):
+        action = int(found["action"], 16)
+        return action in ACTIONS_THAT_NEED_A_RESET or (None if action else False)
+    return None
+
+
+def _xid_messages(address: str, xid: int, is_fatal: bool | None) -> list[_Message]:
+    messages = [_Message(DriverEventKind.XID, address, xid, is_fatal)]
+    if xid == xids.FELL_OFF_THE_BUS:  # NVML may never list that GPU, so this concerns the node too.
+        messages.append(_Message(DriverEventKind.GPU_FAILED, address))
+    return messages

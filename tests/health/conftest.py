@@ -1,0 +1,21 @@
+import pytest
+
+from tests.health.logs import Log
+
+
+@pytest.fixture
+def log(tmp_path, request):
+    yield (log := Log(tmp_path / "kmsg", getattr(request, "param", "kmsg")))
+    log.close()
+
+
+@pytest.fixture
+def watch(serve, log):
+    """Starts servers on the log, and waits for their first reading."""
+
+    def start(*arguments, **variables):
+        server = serve("--kernel-log", log.path, "--interval", "1h", *arguments, **variables)
+        server.fresh()
+        return server
+
+    return start
