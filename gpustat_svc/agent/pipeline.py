@@ -21,7 +21,7 @@ from gpustat_svc.agent.driver.source import Plan, Reading, Source, SourceCallbac
 from gpustat_svc.agent.driver.supervisor import NvmlSource
 from gpustat_svc.agent.driver.table import Samplers
 from gpustat_svc.agent.events.recorder import EventRecorder
-from gpustat_svc.agent.health.history import Inventory, Verdict
+from gpustat_svc.agent.health.history import HealthVerdict, NodeReading
 from gpustat_svc.agent.health.monitor import NodeHealth
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
@@ -165,8 +165,8 @@ class Pipeline:
         gpus = self.visibility.apply(all_gpus, header.driver_version, self._index.synthetic_indices)
 
         # 4. Health: judge the node and each GPU by the samples, the XIDs and the stored faults.
-        inventory = Inventory(all_gpus, len(reading.gpus), header.error.code, freshness)
-        await self.health.judge(gpus, header, inventory)
+        of_node = NodeReading(all_gpus, len(reading.gpus), header.error.code, freshness)
+        await self.health.judge(gpus, header, of_node)
 
         # 5. Tenants: find the pods and jobs that use each device.
         await self.tenants.look_up_processes(gpus, simulated=header.simulated)
@@ -225,7 +225,7 @@ class Pipeline:
         self._published.clear()
         self.poller.set_urgent_needs(self._urgent_needs(self._latest))
 
-    def _on_verdict(self, verdict: Verdict) -> None:
+    def _on_verdict(self, verdict: HealthVerdict) -> None:
         self._recorder.record_verdict(verdict)
         uuids = {gpu.uuid for gpu, event, _words in verdict.news if gpu and not event.is_backlog}
         # A reset shows only against samples from after the latest report of a fault.

@@ -9,7 +9,7 @@ from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import format_mib
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
-from gpustat_svc.agent.health.history import Verdict
+from gpustat_svc.agent.health.history import HealthVerdict
 from gpustat_svc.agent.leases.leases import LeaseChange
 from gpustat_svc.agent.snapshots.publication import HEALTHY, HealthSummary, Publication
 from gpustat_svc.agent.store.store import StateStore
@@ -70,7 +70,7 @@ class EventRecorder:
                 self._record_health(gpu, publication.health_summaries[gpu.index])
                 self._record_processes(gpu, publication.started_at)
 
-    def record_verdict(self, verdict: Verdict) -> None:
+    def record_verdict(self, verdict: HealthVerdict) -> None:
         """Store the XIDs that a verdict has counted, and why it has ended any faults."""
         for news in verdict.news:
             self._record_xid(*news)

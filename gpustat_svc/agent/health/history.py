@@ -31,7 +31,7 @@ class Policy(NamedTuple):
 
 
 @dataclass
-class Inventory:
+class NodeReading:
     """What a reading shows of the whole node, hidden GPUs included."""
 
     gpus: Sequence[Gpu]  # All that this server has seen.
@@ -52,7 +52,7 @@ class Evidence(NamedTuple):
     at: float
     time_ns: int
     gpus: Sequence[Gpu]  # Those to judge.
-    inventory: Inventory
+    reading: NodeReading
     is_new_reading: bool
     events: Mapping[str, Sequence[DriverEvent]]  # New ones by UUID, and the node's under "".
     records: Records
@@ -131,7 +131,7 @@ class News(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class HealthVerdict:
     """The health of each GPU and of the node, and what is to be stored or reported."""
 
     health: list[Health] = field(default_factory=list)  # In the order of `Evidence.gpus`.

@@ -16,7 +16,14 @@ from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind
 from gpustat_svc.agent.health import report, verdicts, wording, xids
 from gpustat_svc.agent.health.allocation import Allocation, PciState, read_bus
-from gpustat_svc.agent.health.history import Evidence, Inventory, News, NodeHistory, Policy, Verdict
+from gpustat_svc.agent.health.history import (
+    Evidence,
+    HealthVerdict,
+    News,
+    NodeHistory,
+    NodeReading,
+    Policy,
+)
 from gpustat_svc.agent.health.inbox import NODE, Inbox
 from gpustat_svc.agent.health.kernel_log import KernelLog
 from gpustat_svc.agent.health.kernel_messages import pci_address
@@ -44,7 +51,7 @@ class NodeHealth:
         environment: Mapping[str, str],
         store: StateStore,
         clock: Clock,
-        on_verdict: Callable[[Verdict], None],
+        on_verdict: Callable[[HealthVerdict], None],
     ) -> None:
         self.changed = asyncio.Event()
         self._settings = settings
@@ -65,7 +72,7 @@ class NodeHealth:
         self._kernel_log = (
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
-        self._inventory: Inventory  # That of the latest reading.
+        self._reading: NodeReading  # That of the latest reading.
         self._remembered: set[tuple[str, int, str]] = set()
         self._bus_thread = JobThread("PCI bus")
         self._bus_job: asyncio.Future[dict[str, PciState]] | None = None
@@ -94,13 +101,13 @@ class NodeHealth:
             self._is_started = True
 
     async def judge(
-        self, gpus: Sequence[Gpu], header: Snapshot, inventory: Inventory | None = None
+        self, gpus: Sequence[Gpu], header: Snapshot, reading: NodeReading | None = None
     ) -> None:
-        """Set the health of the GPUs and the node. `inventory` is given with each new reading.
+        """Set the health of the GPUs and the node. `reading` is given with each new reading.
 
         A new fault is stored first, so that one which a caller has seen outlasts a crash.
         """
-        self._inventory = inventory or self._inventory
+        self._reading = reading or self._reading
         self._remember(gpus)
         # Since an earlier boot, another card may have been put at an unreadable GPU's address.
         judged = [*gpus, *self.unreadable_gpus(gpus, header, self._policy.boot_id)]
@@ -110,8 +117,8 @@ class NodeHealth:
             self._clock.monotonic(),
             self._clock.time_ns(),
             judged,
-            self._inventory,
-            inventory is not None,
+            self._reading,
+            reading is not None,
             events,
             self._store.records,
             self._why_faults_are_unknown(),
@@ -185,7 +192,7 @@ class NodeHealth:
             if gpu.pci_bus_id or gpu.uuid not in records.gpus:
                 now_ns = self._clock.time_ns()
                 self._store.put(KnownGpu(gpu.uuid, now_ns, *place[1:], hostname, boot_id))
-            listed = {each.uuid for each in self._inventory.gpus}
+            listed = {each.uuid for each in self._reading.gpus}
             for old in (known for known in records.gpus.values() if known.uuid not in listed):
                 if gpu.pci_bus_id and (old.hostname, old.pci_bus_id) == (hostname, gpu.pci_bus_id):
                     self._store.delete(old)
@@ -227,7 +234,7 @@ class NodeHealth:
 
     async def _read_bus_if_needed(self) -> None:
         """Bring `_allocation` up to date, if NVML leaves out a GPU that there is any word of."""
-        now, gpus = self._clock.monotonic(), self._inventory.gpus
+        now, gpus = self._clock.monotonic(), self._reading.gpus
         failed = self._missing_addresses() | self._inbox.failed_addresses
         absent = verdicts.absent_gpus(self._policy, self._store.records, gpus)
         if (failed or absent) and now >= self._bus_due_at and not self._bus_job:

@@ -32,12 +32,12 @@ from gpustat_svc.agent.health.history import (
     Degradation,
     Evidence,
     GpuHistory,
+    HealthVerdict,
     Heard,
     News,
     NodeHistory,
     Policy,
     ResetWatch,
-    Verdict,
 )
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.records import Fault, KnownGpu, Records, node_key
@@ -63,13 +63,13 @@ _MIG_MODE = frozenset({"mig_mode"})
 K = TypeVar("K")
 
 
-def judge(policy: Policy, history: NodeHistory, evidence: Evidence) -> Verdict:
+def judge(policy: Policy, history: NodeHistory, evidence: Evidence) -> HealthVerdict:
     """Return the health of the GPUs and the node, and what to store. This updates `history`."""
-    verdict = Verdict()
+    verdict = HealthVerdict()
     _judge_node(policy, history, evidence, verdict)
     shared = [c for c in verdict.node_conditions if _stops_the_fabric(c.code)]
     shared += [evidence.faults_unknown] if evidence.faults_unknown else []
-    if evidence.inventory.outage != Code.NVML_UNRESPONSIVE:
+    if evidence.reading.outage != Code.NVML_UNRESPONSIVE:
         history.stalled_at = None
     elif history.stalled_at is None:
         history.stalled_at = evidence.at
@@ -97,7 +97,12 @@ class _GpuCase:
     """One GPU during one call of `judge`. Its methods change `faults`, and `close` reports that."""
 
     def __init__(
-        self, policy: Policy, history: GpuHistory, evidence: Evidence, verdict: Verdict, gpu: pb.Gpu
+        self,
+        policy: Policy,
+        history: GpuHistory,
+        evidence: Evidence,
+        verdict: HealthVerdict,
+        gpu: pb.Gpu,
     ) -> None:
         self.policy, self.history, self.evidence, self.verdict = policy, history, evidence, verdict
         self.gpu = gpu
@@ -172,7 +177,7 @@ class _GpuCase:
             for code in self._unchecked(current) & history.conditions.keys():
                 current.setdefault(code, history.conditions[code])
         history.conditions = _dated(current.values(), history.conditions, self.evidence.time_ns)
-        if times := self.evidence.inventory.freshness.sample_times.get(gpu.uuid):
+        if times := self.evidence.reading.freshness.sample_times.get(gpu.uuid):
             self._look_for_reset(times)
             self._check_context_timeout(times)
             self._check_links(times)
@@ -229,7 +234,7 @@ class _GpuCase:
             self._update(code, awaits_reset=self.gpu.persistence_mode)
 
     def _check_links(self, times: SampleTimes) -> None:
-        gpu, history, inventory = self.gpu, self.history, self.evidence.inventory
+        gpu, history, reading = self.gpu, self.history, self.evidence.reading
         history.is_mig = gpu.mig_enabled
         if not gpu.HasField("nvlink_up_count"):
             return
@@ -240,7 +245,7 @@ class _GpuCase:
         if history.fewer_links and count >= history.fewer_links[0]:
             history.fewer_links = None
         # Cards with bridges may stand beside cards without, so only their own past counts.
-        expected = inventory.most_links[gpu.name] if fabric.is_registered(gpu.fabric) else 0
+        expected = reading.most_links[gpu.name] if fabric.is_registered(gpu.fabric) else 0
         has_fallen = count < (history.link_count or 0)
         if has_fallen or count < expected:
             if not self._are_links_to_blame(times):
@@ -257,19 +262,19 @@ class _GpuCase:
 
     def _are_links_to_blame(self, times: SampleTimes) -> bool:
         """Return whether MIG is known not to be why too few links are up."""
-        history, inventory = self.history, self.evidence.inventory
+        history, reading = self.history, self.evidence.reading
         # MIG on any GPU makes links read as down, so DCGM ignores them then too. See
         # DcgmHealthWatch.cpp in https://github.com/NVIDIA/DCGM
-        if any(gpu.mig_enabled for gpu in inventory.gpus):
+        if any(gpu.mig_enabled for gpu in reading.gpus):
             history.link_count, history.links_low_at = 0, None
             return False
         if history.link_count is None:  # All samples of a first reading are new.
             return True
         # Samples from before the links seemed to be down could lack what explains it.
         if history.links_low_at is None:
-            history.links_low_at = inventory.freshness.started_at
+            history.links_low_at = reading.freshness.started_at
         is_current = min(times["nvlink_state"], times["fabric"]) >= history.links_low_at
-        return is_current and not inventory.freshness.older_than(history.links_low_at, _MIG_MODE)
+        return is_current and not reading.freshness.older_than(history.links_low_at, _MIG_MODE)
 
     def close(self, shared: Iterable[pb.Condition]) -> pb.Health:
         """Report the changes to the stored faults, and return the GPU's health."""
@@ -327,7 +332,9 @@ class _GpuCase:
         return heard.event if heard and is_near else None
 
 
-def _judge_node(policy: Policy, history: NodeHistory, evidence: Evidence, verdict: Verdict) -> None:
+def _judge_node(
+    policy: Policy, history: NodeHistory, evidence: Evidence, verdict: HealthVerdict
+) -> None:
     """Add the node's own faults to the verdict."""
     own = evidence.records.node_faults(policy.hostname, policy.boot_id)
     stored = {(fault.address, fault.code): fault for fault in own}
@@ -349,14 +356,14 @@ def _judge_node(policy: Policy, history: NodeHistory, evidence: Evidence, verdic
             begin(event.device, f"{xids.SWITCH_PREFIX}{event.xid}", event.time_ns)
 
     missing = history.conditions.get(ConditionCode.GPU_MISSING)  # An outage leaves this as it was.
-    for gpu in evidence.inventory.gpus if faults else ():
+    for gpu in evidence.reading.gpus if faults else ():
         faults.pop((pci_address(gpu.pci_bus_id), ConditionCode.GPU_MISSING), None)
-    if evidence.inventory.outage in ("", Code.NO_GPUS):
+    if evidence.reading.outage in ("", Code.NO_GPUS):
         failed = {address for address, code in faults if code == ConditionCode.GPU_MISSING}
         absent = dict(_missing_gpus(policy, evidence, failed))
         for address in absent:
             begin(address, ConditionCode.GPU_MISSING.value, evidence.time_ns)
-        missing = wording.missing_gpus(absent, evidence.inventory.listed_count, policy.expect_gpus)
+        missing = wording.missing_gpus(absent, evidence.reading.listed_count, policy.expect_gpus)
 
     _report_changes(stored, faults, verdict)
     switches: defaultdict[int, list[Fault]] = defaultdict(list)
@@ -374,7 +381,7 @@ def _missing_gpus(
     policy: Policy, evidence: Evidence, failed: set[str]
 ) -> Iterator[tuple[str, KnownGpu | None]]:
     """Yield the address of each GPU that NVML should list and does not, and what is known of it."""
-    gpus, records = evidence.inventory.gpus, evidence.records
+    gpus, records = evidence.reading.gpus, evidence.records
     known = absent_gpus(policy, records, gpus)
     if all(gpu.uuid and gpu.pci_bus_id for gpu in gpus):
         failed = failed | {at for at, gpu in known.items() if has_gone(policy, records, gpu.uuid)}
@@ -426,7 +433,9 @@ def _is_repeat(heard: dict[object, Heard], key: object, event: DriverEvent) -> b
     return False
 
 
-def _report_changes(before: Mapping[K, Fault], after: Mapping[K, Fault], verdict: Verdict) -> None:
+def _report_changes(
+    before: Mapping[K, Fault], after: Mapping[K, Fault], verdict: HealthVerdict
+) -> None:
     if before != after:
         pairs = ((before.get(key), after.get(key)) for key in {**before, **after})
         verdict.changes += [(old, new) for old, new in pairs if old != new]
