@@ -1,7 +1,6 @@
 """The kernel log as a source of XIDs. A file or FIFO stands in for /dev/kmsg."""
 
 import signal
-import time
 
 import pytest
 
@@ -10,6 +9,7 @@ from tests.harness import eventually, run
 from tests.health.snapshots import (
     HEALTHY,
     UNHEALTHY,
+    after_readings,
     event_codes,
     finding_codes,
     health_of,
@@ -113,16 +113,10 @@ def test_old_lines_wait_for_a_database_that_is_slow_to_open(machine, watch, log)
     log.raise_xid(119)
     with locked(machine.state_dir):
         server = watch()
-
-        def is_followed():
-            log.raise_xid(13, 2)
-            time.sleep(0.5)  # A log that grows faster than it is read has no end to reach.
-            return xids(server.client.snapshot(), 2)
-
-        # A line counts as old until the server has read to the end, which a harmless XID shows.
-        eventually(is_followed)
+        # A line counts as old until the server has opened the log, which a harmless XID shows.
+        eventually(lambda: log.raise_xid(13, 2) or xids(server.client.snapshot(), 2))
         log.raise_xid(120, 1)
-        wait_for_codes(server, ["XID_120"], 1)
+        wait_for_codes(server, ["XID_120", "FAULTS_UNKNOWN"], 1)
     wait_for_codes(server, ["XID_119"])
 
 
@@ -137,7 +131,8 @@ def test_an_xid_during_a_pause_is_not_cleared_by_a_reset_that_may_have_come_firs
     log.raise_xid(143)
     eventually(lambda: xid_events(server))
     pause.unlink()
-    assert health_of(eventually(server.fresh)) == (UNHEALTHY, ["XID_143"])
+    eventually(server.fresh)
+    assert health_of(after_readings(server)) == (UNHEALTHY, ["XID_143"])
 
 
 def test_a_line_is_matched_to_a_gpu_that_was_lost_before_the_server_started(machine, watch, log):

@@ -13,6 +13,7 @@ from tests.health.snapshots import (
     HEALTHY,
     UNHEALTHY,
     UNKNOWN,
+    after_readings,
     finding_codes,
     health_of,
     wait_for_codes,
@@ -166,7 +167,7 @@ def test_a_fatal_xid_outlives_the_worker_and_clears_at_a_reset(machine, serve, s
         assert health_of(server.fresh()) == (UNHEALTHY, ["RECOVERY_REQUIRED", "XID_48"])
         gpu.recovery_action = 0
     machine.save()
-    snapshot = server.fresh()
+    snapshot = after_readings(server)
     assert (health_of(snapshot), xids(snapshot)) == ((HEALTHY, []), [48])
 
 
@@ -281,7 +282,7 @@ def test_a_reset_clears_a_fault_after_the_wall_clock_has_stepped_back(machine, s
     eventually(lambda: server.fresh().sample_time.seconds < before)
     machine.gpus[0].millijoules = 10
     machine.save()
-    assert health_of(server.fresh()) == (HEALTHY, [])
+    assert health_of(after_readings(server)) == (HEALTHY, [])
 
 
 def test_show_gives_each_fault_its_time_and_remedy_and_names_an_applications_xid(machine, serve):

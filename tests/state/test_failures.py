@@ -22,6 +22,7 @@ from tests.double.machine import GIB, Process
 from tests.harness import TIMEOUT_SECONDS, eventually, refused, run
 from tests.health.snapshots import (
     UNHEALTHY,
+    after_readings,
     event_codes,
     health_of,
     raise_fatal_xid,
@@ -127,9 +128,12 @@ def test_a_newer_format_is_left_alone(machine, serve):
     add_events(machine.state_dir, [machine.gpus[0].uuid], ["new"])
     query(machine.state_dir, "PRAGMA user_version = 2")
     before = (machine.state_dir / "state.db").read_bytes()
-    server = with_fatal_xid(machine, serve())
+    server = serve()
+    server.fresh()
+    machine.raise_xid(machine.gpus[0], 79)
+    wait_for_codes(server, ["XID_79", "FAULTS_UNKNOWN"])
     assert "format version 2" in state_findings(server)["STATE_TOO_NEW"]
-    assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY")]
+    assert event_codes(server, devices=0) == [(0, "UNKNOWN"), (0, "XID_79"), (0, "UNHEALTHY")]
     assert "Events may be missing" in run("events", "--server", server.address).stderr
     assert "format version 2" in refused("cordon", 0, **machine.environment)
     assert server.stop() == 0
@@ -302,4 +306,4 @@ def test_a_database_of_format_version_1_opens_whole(machine, serve):
 
     machine.gpus[0].millijoules -= 1
     machine.save()
-    assert not server.fresh().gpus[0].health.conditions
+    assert not after_readings(server).gpus[0].health.conditions

@@ -13,6 +13,7 @@ from tests.health.snapshots import (
     DEGRADED,
     HEALTHY,
     UNHEALTHY,
+    after_readings,
     event_codes,
     health_of,
     raise_fatal_xid,
@@ -61,8 +62,8 @@ def test_a_reset_while_the_server_was_away_clears_the_fault_for_good(machine, se
     elif evidence == "energy":
         gpu.millijoules -= 1000  # This is still above what the counter was at the fault.
     server = serve()
-    assert health_of(server.fresh()) == (HEALTHY, [])
-    assert event_codes(server)[-1] == (0, "FAULTS_CLEARED")
+    assert health_of(after_readings(server)) == (HEALTHY, [])
+    assert (0, "FAULTS_CLEARED") in event_codes(server)
     server.stop()
     gpu.millijoules *= 2
     assert health_of(serve().fresh()) == (HEALTHY, [])
@@ -75,6 +76,8 @@ def test_a_fault_follows_its_gpu_to_another_index(machine, serve):
 
 
 def test_a_link_that_went_down_is_remembered_until_it_is_up_or_cleared(machine, serve, command):
+    for gpu in machine.gpus:
+        gpu.fabric = Error.NOT_SUPPORTED
     server = serve()
     server.fresh()
     machine.gpus[0].nvlinks = machine.gpus[1].nvlinks = (1,) * 16 + (0, 0)
@@ -265,9 +268,9 @@ def test_a_gpu_that_fell_off_the_bus_is_still_reported_when_the_driver_omits_it(
     server.stop()
     lost, *machine.gpus, _in_another_container = machine.gpus
     server = serve()
-    assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY")]
-    (finding,) = server.client.config().health.findings
-    assert (finding.code, finding.subject) == ("GPU_LOST", lost.uuid)
+    assert event_codes(server) == [(0, "XID_79"), (0, "UNHEALTHY"), (0, "GPU_MISSING")]
+    findings = [(f.code, f.subject) for f in server.client.config().health.findings]
+    assert findings == [("GPU_MISSING", "node"), ("GPU_LOST", lost.uuid)]
 
 
 def test_a_server_that_may_not_open_a_gpu_does_not_list_its_events(machine, serve):

@@ -138,7 +138,9 @@ class EventRecorder:
     def _record_node_faults(self, faults: Sequence[Condition]) -> None:
         before, self._node_faults = self._node_faults, {f.code: f.message for f in faults}
         for fault in (fault for fault in faults if fault.message != before.get(fault.code)):
-            event = _event(None, pb.EVENT_KIND_HEALTH, fault.code, fault.message)
+            event = _event(
+                None, pb.EVENT_KIND_HEALTH, fault.code, f"The node has a fault. {fault.message}"
+            )
             event.remedy = fault.remedy
             self._store.add_event(event)
         for code in (code for code in before if code not in self._node_faults):

@@ -56,6 +56,7 @@ class Evidence(NamedTuple):
     is_new_reading: bool
     events: Mapping[str, Sequence[DriverEvent]]  # New ones by UUID, and the node's under "".
     records: Records
+    loaded_at: float  # When `records` last came from the disk.
     faults_unknown: Condition | None  # Why some faults may not be known yet.
     has_log: bool
     allocation: Allocation

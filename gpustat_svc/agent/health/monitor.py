@@ -121,6 +121,7 @@ class NodeHealth:
             reading is not None,
             events,
             self._store.records,
+            self._store.loaded_at,
             self._why_faults_are_unknown(),
             bool(self._kernel_log and not self._kernel_log.finding),
             self._allocation,

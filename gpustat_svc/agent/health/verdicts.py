@@ -113,7 +113,7 @@ class _GpuCase:
             if _has_rebooted(policy, fault):
                 self._end(fault.code, "the node has rebooted")
             elif not watch or watch.fault != fault:  # Another server has written it.
-                history.watches[fault.code] = ResetWatch(fault, evidence.at)
+                history.watches[fault.code] = ResetWatch(fault, evidence.loaded_at)
         if history.is_new and not evidence.faults_unknown:
             history.is_new = False
             for fault in sorted(self.faults.values(), key=lambda fault: fault.time_ns):

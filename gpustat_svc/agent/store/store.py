@@ -55,6 +55,7 @@ class StateStore:
     ) -> None:
         self.records = Records()
         self.is_loaded = not directory  # Until then, `records` lacks those on disk.
+        self.loaded_at = clock.monotonic()  # When they may last have got those of others.
         self._database = StateDatabase(directory, clock) if directory else None
         self._hostname = hostname
         self._clock = clock
@@ -256,7 +257,7 @@ class StateStore:
         self._moved_aside = warning(Code.STATE_DAMAGED, str(path), message, fix)
 
     def _set_saved(self, saved: Records) -> None:
-        self.is_loaded = True
+        self.is_loaded, self.loaded_at = True, self._clock.monotonic()
         self._saved, self.records = saved, saved.after(self._changes.values())
         for listener in self._listeners:
             listener()
