@@ -6,6 +6,8 @@ servers and commands can share the file. docs/state.md describes the format.
 
 import os
 import sqlite3
+import stat
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -83,6 +85,9 @@ class StateDatabase:
         self._clock = clock
         self.path = directory.absolute() / FILE_NAME
         self._loaded_stamp: object = None
+        # Closing any descriptor of a file drops all of the process's locks on it, so no thread may
+        # open the file during another's transaction: https://www.sqlite.org/howtocorrupt.html
+        self._access = threading.RLock()
 
     def load(self) -> Contents:
         with self._transaction("read") as connection:
@@ -142,7 +147,12 @@ class StateDatabase:
 
     def _stamp(self) -> tuple[int, ...] | tuple[int, int, bytes]:
         """Return a value that changes whenever the file does, or () if there is no file."""
-        with self._explained("read"), suppress(FileNotFoundError), self.path.open("rb", 0) as file:
+        with (
+            self._access,
+            self._explained("read"),
+            suppress(FileNotFoundError),
+            self.path.open("rb", 0) as file,
+        ):
             status = os.fstat(file.fileno())
             return status.st_ino, status.st_mtime_ns, file.read(_HEADER_BYTES)
         return ()
@@ -151,7 +161,7 @@ class StateDatabase:
     def _transaction(self, action: str) -> Iterator[sqlite3.Connection | None]:
         """Open the database to "read" or "write". A read gets None if there is no database yet."""
         writing = action == "write"
-        with self._explained(action):
+        with self._access, self._explained(action):
             if not self._stamp():
                 if not writing:
                     yield None
@@ -164,6 +174,8 @@ class StateDatabase:
                 opened.execute("PRAGMA synchronous = EXTRA")  # A cordon must outlast a power cut.
                 opened.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
                 self._check_format(opened)
+                if writing:
+                    self._remove_read_only_access()
                 yield opened
                 opened.execute("COMMIT")
 
@@ -176,8 +188,18 @@ class StateDatabase:
         if version < FORMAT_VERSION or not tables >= {"database", "events", *_TABLES.values()}:
             raise sqlite3.DatabaseError("it lacks the tables of a state database")
 
+    def _remove_read_only_access(self) -> None:
+        """Narrow the permissions that version 0.2.0 gave the file, if this user owns it."""
+        # SQLite gives a new journal the file's permissions, but reuses one that a crash has left.
+        path = self.path.resolve()
+        for file in (path, Path(f"{path}-journal")):
+            with suppress(OSError):
+                mode = file.lstat().st_mode
+                if stat.S_ISREG(mode) and _for_writers(mode) != stat.S_IMODE(mode):
+                    file.chmod(_for_writers(mode))
+
     def _create_file(self) -> None:
-        """Create the file, for the use of exactly those who may use its directory."""
+        """Create the file, for its owner, and for the group if that may write to the directory."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         directory = self.path.parent.stat()
         # It is made under another name, so that an empty file can only be one that lost its data.
@@ -190,7 +212,7 @@ class StateDatabase:
                     connection.execute(statement)
                 connection.execute("INSERT INTO database VALUES (?)", [database_id])
             with suppress(PermissionError):
-                draft.chmod(directory.st_mode & 0o666)
+                draft.chmod(_for_writers(directory.st_mode & 0o666))
                 if os.geteuid() == 0:  # Or else `sudo gpustat-svc cordon` locks the server out.
                     os.chown(draft, directory.st_uid, directory.st_gid)
             try:
@@ -217,6 +239,14 @@ class StateDatabase:
             message = f"Cannot {action} {self.path}: {cause}."
             is_denied = action == "read" and isinstance(error, PermissionError)
             raise StateError(Code.STATE_UNAVAILABLE, message, is_denied=is_denied) from error
+
+
+def _for_writers(mode: int) -> int:
+    """Return the permissions without those of others, or of a group that may not write.
+
+    Whoever can read the file can hold a lock on it, which makes every write fail.
+    """
+    return mode & (0o770 if mode & stat.S_IWGRP else 0o700)
 
 
 def _read_table(connection: sqlite3.Connection, kind: type[Record]) -> Iterator[Record]:
