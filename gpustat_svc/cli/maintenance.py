@@ -15,7 +15,7 @@ from gpustat_svc._base import identity
 from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.store.location import servers_directory
+from gpustat_svc.agent.store.location import has_server, used_directories
 from gpustat_svc.agent.store.records import Change, Cordon, Operation, Records
 from gpustat_svc.cli import values
 from gpustat_svc.cli.known_gpus import find_gpus
@@ -24,6 +24,7 @@ from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
 
 MAX_REASON_LENGTH = 500
+_SERVERS_OPTION = "the --state-dir that `gpustat-svc config` shows"
 
 _devices = click.argument(
     "devices",
@@ -106,15 +107,14 @@ def _apply(
     from gpustat_svc.agent.store.database import StateDatabase, StateError
     from gpustat_svc.agent.store.event_table import row_of
 
-    database = StateDatabase(state_dir or servers_directory(os.environ), Clock())
+    is_given = bool(state_dir or os.environ.get("STATE_DIRECTORY"))
+    database = StateDatabase(state_dir or _only_used_directory(), Clock())
+    directory = database.path.parent
     try:
         database_id, records = database.load()
         # No server would see a cordon in a state directory that only this command has used.
-        if not (database_id or state_dir or os.environ.get("STATE_DIRECTORY")):
-            raise click.UsageError(
-                f"No server has used {database.path.parent}. Give the --state-dir that "
-                "`gpustat-svc config` shows."
-            )
+        if not (database_id or is_given):
+            raise click.UsageError(f"No server has used {directory}. Give {_SERVERS_OPTION}.")
         gpus = find_gpus(selectors, records)
         changes, rows, lines = [], [], []
         for gpu in gpus:
@@ -130,7 +130,27 @@ def _apply(
         raise click.ClickException(str(error)) from error
     print_line("\n".join(lines))
     if not records.gpus:
-        print_notice(f"No server has used {database.path.parent} yet. Check the --state-dir.")
+        print_notice(f"No server has used {directory} yet. Check the --state-dir.")
+    elif not (is_given or has_server(directory)):
+        print_notice(
+            f"No running server was found for {directory}. If one is running, check that this is "
+            f"{_SERVERS_OPTION}."
+        )
+
+
+def _only_used_directory() -> Path:
+    """Return the state directory for a command that is given none. Raises UsageError."""
+    directory, *others = used_directories(os.environ)
+    if not others:
+        return directory
+    both = f"{directory} and {others[0]}"
+    if has_server(directory):
+        cause = f"Servers are running with both {both}"
+    elif os.access(others[0], os.R_OK | os.X_OK):
+        cause = f"Both {both} have been used, and no running server was found for either"
+    else:
+        cause = f"No running server was found for {directory}, and you may not read {others[0]}"
+    raise click.UsageError(f"{cause}. Give {_SERVERS_OPTION}.")
 
 
 def _user() -> str:

@@ -1,10 +1,17 @@
-"""Finds the default state directory."""
+"""Finds the default state directory, and tells whether a server is using one."""
 
+import fcntl
+import math
 import os
+import struct
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+FILE_NAME = "state.db"
 UNIT_DIRECTORY = Path("/var/lib/gpustat-svc")
+# This is `struct flock`: the lock's type, whence, start, length and PID.
+_FLOCK = struct.Struct("hhqqi0q")
 
 
 def default_directory(environment: Mapping[str, str]) -> Path:
@@ -21,8 +28,58 @@ def default_directory(environment: Mapping[str, str]) -> Path:
     return home / "gpustat-svc"
 
 
+def used_directories(environment: Mapping[str, str]) -> list[Path]:
+    """Return the one directory that a command is to use, or two if either could be meant.
+
+    Those are the user's own and then the systemd unit's. A running server decides between them.
+    """
+    own = default_directory(environment)
+    both = [own, UNIT_DIRECTORY]
+    if environment.get("STATE_DIRECTORY") or len(set(map(os.path.realpath, both))) == 1:
+        return [own]
+    return (
+        [directory for directory in both if has_server(directory)]
+        or [directory for directory in both if _last_written(directory) is not None]
+        or [directory for directory in both if os.path.lexists(directory)][:1]
+        or [own]
+    )
+
+
 def servers_directory(environment: Mapping[str, str]) -> Path:
-    """Return the default directory, or the systemd unit's if only that has been used."""
-    directory = default_directory(environment)
-    is_used = environment.get("STATE_DIRECTORY") or os.path.lexists(directory)
-    return UNIT_DIRECTORY if not is_used and os.path.lexists(UNIT_DIRECTORY) else directory
+    """Return the directory to read: the running server's, or else the one last written to."""
+    return max(used_directories(environment), key=lambda path: _last_written(path) or 0)
+
+
+def lock_for_server(directory: Path) -> int:
+    """Return a descriptor that makes `has_server` true until it is closed. Raises OSError.
+
+    It holds a read lock on the directory, which writes nothing and ends with the process. Nobody
+    can block that, because a directory cannot be opened for a write lock.
+    """
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def has_server(directory: Path) -> bool:
+    """Return whether a server is known to use a directory now. Version 0.2.0 takes no lock."""
+    with suppress(OSError), ExitStack() as stack:
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        lock = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
+        return bool(_FLOCK.unpack(lock)[0] != fcntl.F_UNLCK)
+    return False
+
+
+def _last_written(directory: Path) -> float | None:
+    """Return when a directory's database was written, or None if it has none."""
+    try:
+        return (directory / FILE_NAME).stat().st_mtime
+    except PermissionError:  # A server that this user cannot see may be writing to it now.
+        return math.inf if os.path.lexists(directory) else None
+    except OSError:
+        return None
