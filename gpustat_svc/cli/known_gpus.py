@@ -1,65 +1,200 @@
-"""Finds the GPUs that a command names, even when the driver can no longer list them."""
+"""Finds the GPUs and PCI addresses that a command names, even when the driver cannot list them."""
 
 import functools
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from gpustat_svc._base import proc
-from gpustat_svc._base.text import quoted, short_list
-from gpustat_svc.agent.store.records import KnownGpu, Records
+from gpustat_svc._base.errors import ConditionCode
+from gpustat_svc._base.text import quoted, short_list, valid_unicode
+from gpustat_svc.agent.store.location import has_server, is_in_home
+from gpustat_svc.agent.store.records import Fault, KnownGpu, Records
 from gpustat_svc.cli.oneshot import read_nvml
+from gpustat_svc.cli.output import print_notice
 from gpustat_svc.model.selectors import by_index_or_uuid, by_pci_bus_id
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 _read_nvml_once = functools.cache(read_nvml)
 
 
-def find_gpus(selectors: Sequence[str], records: Records) -> list[Gpu]:
-    """Return the distinct GPUs that the selectors name. Raises UsageError."""
-    found = (_find(text, records) for text in selectors)
-    return list({gpu.uuid: gpu for gpu in found}.values())
+class NamedDevice(NamedTuple):
+    """A GPU or a PCI address that a command names, with the node's records about that address."""
+
+    gpu: Gpu | None  # There is none for an NVSwitch, or for a GPU that has never started.
+    node_faults: Sequence[Fault] = ()
+    missing_gpus: Sequence[KnownGpu] = ()
 
 
-def _find(text: str, records: Records) -> Gpu:
-    if text.upper().startswith("MIG-"):
-        raise click.UsageError(f"{quoted(text)} is a MIG device. Name the GPU that it is part of.")
-    indices: set[int] = set()
-    for gpus in _candidates(text, records):
-        indices |= {gpu.index for gpu in gpus}
-        found = [gpu for gpu in gpus if by_index_or_uuid(text, [gpu]) or by_pci_bus_id(text, [gpu])]
-        if len(found) > 1:
-            uuids = short_list(gpu.uuid for gpu in found)
-            raise click.UsageError(f"{quoted(text)} could mean {uuids}. Give the whole UUID.")
-        if found:
-            return found[0]
-    known = ", ".join(map(str, sorted(indices))) or "none"
-    raise click.UsageError(
-        f"{quoted(text)} is not the index, UUID or PCI bus ID of a GPU here (known: {known})."
-    )
+class _Node(NamedTuple):
+    """The records of one node, among those of all that share the directory."""
+
+    gpus: list[KnownGpu]
+    faults: list[Fault]
+
+    @property
+    def hostname(self) -> str:
+        """The name under which a server last wrote any of them, or "" if there are none."""
+        names = [(gpu.time_ns, gpu.hostname) for gpu in self.gpus]
+        names += [(fault.time_ns, fault.uuid.partition("@")[2]) for fault in self.faults]
+        return max(names, default=(0, ""))[1]
 
 
-def _candidates(text: str, records: Records) -> Iterator[list[Gpu]]:
-    """Yield the lists of GPUs to search, in order.
+class KnownDevices:
+    """This node's devices, as the servers have stored them and as the driver lists them now."""
 
-    The servers' lists come first, because their indices are those that `show` prints.
-    """
-    # Several hosts can share a home directory, and only a UUID means the same on all of them.
-    is_uuid = text.upper().startswith("GPU-")
-    known = list(records.gpus.values())
-    yield [
-        Gpu(uuid=gpu.uuid, index=gpu.gpu_index, pci_bus_id=gpu.pci_bus_id)
-        for gpu in (known if is_uuid else _of_this_host(known))
-    ]
-    yield [gpu for gpu in _read_nvml_once().gpus if gpu.uuid]
+    def __init__(self, records: Records, directory: Path, host_root: Path | None) -> None:
+        self._records = records
+        self._directory = directory
+        # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
+        self._boot_id = "" if proc.in_gvisor() else proc.host_boot_id(host_root)
+
+    @property
+    def hostname(self) -> str:
+        """The name that this node has for its servers."""
+        return self._node.hostname
+
+    def find_gpus(self, selectors: Sequence[str]) -> list[Gpu]:
+        """Return the distinct GPUs that the selectors name. Raises UsageError."""
+        return list({gpu.uuid: gpu for gpu in map(self._find_gpu, selectors)}.values())
+
+    def find_devices(self, selectors: Sequence[str]) -> list[NamedDevice]:
+        """Return the distinct GPUs and addresses with faults that they name. Raises UsageError."""
+        found = map(self._find_device, selectors)
+        return list({d.gpu.uuid if d.gpu else d.node_faults[0].address: d for d in found}.values())
+
+    def _find_device(self, text: str) -> NamedDevice:
+        if faults := [fault for fault in self._node.faults if _names(text, fault.address)]:
+            gpus = [gpu for gpu in self._latest_by_address if _names(text, gpu.pci_bus_id)]
+            addresses = [fault.address for fault in faults]
+            addresses += [gpu.pci_bus_id for gpu in gpus if not self._faults_at(gpu.pci_bus_id)]
+            if len(set(addresses)) > 1:
+                could_mean = f"could mean {short_list(addresses)}"
+                raise click.UsageError(f"{quoted(text)} {could_mean}. Give the PCI domain too.")
+            if not gpus:
+                return NamedDevice(None, faults)
+        gpu = self._find_gpu(text)
+        known = self._records.gpus.get(gpu.uuid)
+        if known and known not in self._latest_by_address:
+            # It is another node's, or its address now belongs to the card that replaced it.
+            return NamedDevice(gpu)
+        here = [other for other in self._node.gpus if _names(gpu.pci_bus_id, other.pci_bus_id)]
+        is_gone = any(self._is_gone(other) for other in here if other in self._latest_by_address)
+        # The cards that it once replaced go with it, or one of those would be missed in its place.
+        return NamedDevice(gpu, self._faults_at(gpu.pci_bus_id), here if is_gone else ())
+
+    def _find_gpu(self, text: str) -> Gpu:
+        if text.upper().startswith("MIG-"):
+            advice = "Name the GPU that it is part of."
+            raise click.UsageError(f"{quoted(text)} is a MIG device. {advice}")
+        indices: set[int] = set()
+        for gpus in self._candidates(text):
+            indices |= {gpu.index for gpu in gpus}
+            found = [g for g in gpus if by_index_or_uuid(text, [g]) or by_pci_bus_id(text, [g])]
+            if len(found) > 1:
+                uuids = short_list(gpu.uuid for gpu in found)
+                raise click.UsageError(f"{quoted(text)} could mean {uuids}. Give the whole UUID.")
+            if found:
+                return found[0]
+        known = ", ".join(map(str, sorted(indices))) or "none"
+        raise click.UsageError(
+            f"{quoted(text)} is not the index, UUID or PCI bus ID of a GPU here (known: {known})."
+            + ("" if self._node.gpus else self._why_none_is_known())
+        )
+
+    def _why_none_is_known(self) -> str:
+        if _listed_now():
+            return ""
+        outage = _read_nvml_once().header.error.code
+        cause = f"The driver lists no GPU ({outage})" if outage else "The driver lists no GPU"
+        if not (others := short_list(gpu.hostname for gpu in self._records.gpus.values())):
+            return f" {cause}, and no server has stored one in {self._directory}."
+        return f" {cause}. Those stored are of {others}: if that is this node, set NODE_NAME to it."
+
+    def _candidates(self, text: str) -> Iterator[list[Gpu]]:
+        """Yield the lists of GPUs to search, in order.
+
+        The servers' lists of this boot come first, because their indices are those that `show`
+        prints. A GPU's index from before counts only if no GPU has that index now.
+        """
+        # Several hosts can share a home directory, and only a UUID means the same on all of them.
+        if text.upper().startswith("GPU-"):
+            yield _as_gpus(self._records.gpus.values())
+            yield _listed_now()
+            return
+        present = [gpu for gpu in self._latest_by_address if not self._has_missing_fault(gpu)]
+        yield _as_gpus(gpu for gpu in present if not self._is_of_earlier_boot(gpu))
+        yield _listed_now()
+        yield _as_gpus(gpu for gpu in present if gpu.boot_id == self._node.gpus[-1].boot_id)
+        yield _as_gpus(self._latest_by_address)
+
+    @functools.cached_property
+    def _node(self) -> _Node:
+        """This node's records. Its servers may know it by another name, as they do in a pod."""
+        gpus = self._records.gpus.values()
+        names = {valid_unicode(os.environ.get("NODE_NAME") or socket.gethostname())}
+        names |= {gpu.hostname for gpu in gpus if self._boot_id and gpu.boot_id == self._boot_id}
+        if (node := self._node_named(names)).gpus or not gpus:
+            return node
+        if uuids := {gpu.uuid for gpu in _listed_now()}:
+            return self._node_named(names | {gpu.hostname for gpu in gpus if gpu.uuid in uuids})
+        # With the driver down after a reboot, nothing shows whose the records are. They are taken
+        # for this node's only if there is no sign that several nodes share the directory.
+        others, boot_ids = {gpu.hostname for gpu in gpus}, {gpu.boot_id for gpu in gpus}
+        is_one_node = len(others) == 1 or (len(boot_ids) == 1 and all(boot_ids))
+        if node.faults or not is_one_node or is_in_home(self._directory, os.environ):
+            return node
+        print_notice(f"The driver lists no GPU, so this node is taken to be {short_list(others)}.")
+        return self._node_named(others)
+
+    def _node_named(self, names: set[str]) -> _Node:
+        """Return the records under these host names, with the GPUs in the order of listing."""
+        gpus = [gpu for gpu in self._records.gpus.values() if gpu.hostname in names]
+        # The clock may have been set back since an earlier boot.
+        gpus.sort(key=lambda gpu: (self._is_listed_in_this_boot(gpu), gpu.time_ns))
+        faults = (f for name in names for f in self._records.node_faults(name, self._boot_id))
+        return _Node(gpus, sorted(set(faults), key=lambda fault: (fault.uuid, fault.code)))
+
+    @functools.cached_property
+    def _latest_by_address(self) -> list[KnownGpu]:
+        """This node's GPUs, without those that another has replaced at the same address."""
+        return list({gpu.pci_bus_id.lower() or gpu.uuid: gpu for gpu in self._node.gpus}.values())
+
+    def _faults_at(self, bus_id: str) -> list[Fault]:
+        return [fault for fault in self._node.faults if _names(bus_id, fault.address)]
+
+    def _has_missing_fault(self, gpu: KnownGpu) -> bool:
+        return any(f.code == ConditionCode.GPU_MISSING for f in self._faults_at(gpu.pci_bus_id))
+
+    def _is_listed_in_this_boot(self, gpu: KnownGpu) -> bool:
+        return bool(self._boot_id) and gpu.boot_id == self._boot_id
+
+    def _is_of_earlier_boot(self, gpu: KnownGpu) -> bool:
+        return bool(self._boot_id and gpu.boot_id) and gpu.boot_id != self._boot_id
+
+    def _is_gone(self, gpu: KnownGpu) -> bool:
+        """Return whether a server has found a GPU missing, or the next to start would."""
+        if self._has_missing_fault(gpu):
+            return True
+        # A running server that has listed nothing since is still waiting for the driver.
+        is_awaited = gpu.boot_id == self._node.gpus[-1].boot_id and has_server(self._directory)
+        if is_awaited or not self._is_of_earlier_boot(gpu):
+            return False
+        return all(listed.uuid != gpu.uuid for listed in _listed_now())
 
 
-def _of_this_host(known: Sequence[KnownGpu]) -> list[KnownGpu]:
-    """Return the GPUs that were listed in this boot, or else in this host's latest."""
-    hostname, boot_id = os.environ.get("NODE_NAME") or socket.gethostname(), proc.boot_id()
-    if this_boot := [gpu for gpu in known if gpu.boot_id == boot_id]:
-        return this_boot
-    own = sorted((gpu for gpu in known if gpu.hostname == hostname), key=lambda gpu: gpu.time_ns)
-    return [gpu for gpu in own if gpu.boot_id == own[-1].boot_id]
+def _listed_now() -> list[Gpu]:
+    return [gpu for gpu in _read_nvml_once().gpus if gpu.uuid]
+
+
+def _as_gpus(known: Iterable[KnownGpu]) -> list[Gpu]:
+    return [Gpu(uuid=gpu.uuid, index=gpu.gpu_index, pci_bus_id=gpu.pci_bus_id) for gpu in known]
+
+
+def _names(text: str, bus_id: str) -> bool:
+    """Return whether a text is some form of this PCI bus ID."""
+    return bool(by_pci_bus_id(text, [Gpu(pci_bus_id=bus_id)]))

@@ -5,7 +5,7 @@ They need no server. Every server that uses the directory notices the change by 
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +16,13 @@ from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store.location import has_server, used_directories
-from gpustat_svc.agent.store.records import Change, Cordon, Operation, Records
+from gpustat_svc.agent.store.records import Change, Cordon, Operation, Record, Records
 from gpustat_svc.cli import values
-from gpustat_svc.cli.known_gpus import find_gpus
-from gpustat_svc.cli.options import state_dir_option
+from gpustat_svc.cli.known_gpus import KnownDevices, NamedDevice
+from gpustat_svc.cli.options import setting, state_dir_option
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
+from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 MAX_REASON_LENGTH = 500
 _SERVERS_OPTION = "the --state-dir that `gpustat-svc config` shows"
@@ -34,20 +35,29 @@ _devices = click.argument(
     callback=values.flatten,
     metavar="DEVICE...",
 )
+_host_root = setting(
+    "--host-root",
+    type=values.directory,
+    metavar="DIR",
+    help="Where the host's / is mounted, as for `serve`.",
+)
 
 
 class _Outcome(NamedTuple):
-    """A command's changes to one GPU, and its event, which is stored only if there are changes."""
+    """A command's changes to one GPU or PCI address. Its event is stored only if there are any."""
 
+    gpu: Gpu | None
     changes: list[Change]
     event: Event
+    hostname: str = ""  # This is set if the event is the node's and not the GPU's.
 
 
 @click.command()
 @_devices
 @click.option("--reason", default="", metavar="TEXT", help="Why. Everyone who asks will see it.")
 @state_dir_option
-def cordon(devices: list[str], reason: str, state_dir: Path | None) -> None:
+@_host_root
+def cordon(devices: list[str], reason: str, state_dir: Path | None, host_root: Path | None) -> None:
     """Keep new work off these GPUs, until `uncordon`. Running work goes on.
 
     Name each GPU by its index in `show`, its UUID or its PCI bus ID.
@@ -56,53 +66,84 @@ def cordon(devices: list[str], reason: str, state_dir: Path | None) -> None:
         limit = f"the limit is {MAX_REASON_LENGTH}"
         raise click.UsageError(f"--reason has {len(reason)} characters; {limit}.")
 
-    def decide(uuid: str, _records: Records) -> _Outcome:
-        record = Cordon(uuid, time.time_ns(), _user(), valid_unicode(reason).strip())
-        event = Event(kind=EVENT_KIND_CORDON, code=EventCode.CORDONED, message=record.message)
-        return _Outcome([Change(Operation.PUT, record)], event)
+    def decide(known: KnownDevices, _records: Records) -> Iterator[_Outcome]:
+        for gpu in known.find_gpus(devices):
+            record = Cordon(gpu.uuid, time.time_ns(), _user(), valid_unicode(reason).strip())
+            event = Event(kind=EVENT_KIND_CORDON, code=EventCode.CORDONED, message=record.message)
+            yield _Outcome(gpu, [Change(Operation.PUT, record)], event)
 
-    _apply(devices, state_dir, decide)
+    _apply(state_dir, host_root, decide)
 
 
 @click.command()
 @_devices
 @state_dir_option
-def uncordon(devices: list[str], state_dir: Path | None) -> None:
+@_host_root
+def uncordon(devices: list[str], state_dir: Path | None, host_root: Path | None) -> None:
     """Let cordoned GPUs take work again."""
 
-    def decide(uuid: str, records: Records) -> _Outcome:
-        if not (record := records.cordons.get(uuid)):
-            return _Outcome([], Event(message="It is not cordoned."))
-        message = f"Uncordoned by {_user()}."
-        event = Event(kind=EVENT_KIND_CORDON, code=EventCode.UNCORDONED, message=message)
-        return _Outcome([Change(Operation.DELETE, record)], event)
+    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
+        for gpu in known.find_gpus(devices):
+            if record := records.cordons.get(gpu.uuid):
+                message = f"Uncordoned by {_user()}."
+                event = Event(kind=EVENT_KIND_CORDON, code=EventCode.UNCORDONED, message=message)
+                yield _Outcome(gpu, [Change(Operation.DELETE, record)], event)
+            else:
+                yield _Outcome(gpu, [], Event(message="It is not cordoned."))
 
-    _apply(devices, state_dir, decide)
+    _apply(state_dir, host_root, decide)
 
 
 @click.command("clear-faults")
 @_devices
 @state_dir_option
-def clear_faults(devices: list[str], state_dir: Path | None) -> None:
+@_host_root
+def clear_faults(devices: list[str], state_dir: Path | None, host_root: Path | None) -> None:
     """Forget these GPUs' stored faults, such as fatal XIDs. Use it once they are repaired.
+
+    A PCI bus ID also names the node's faults at that address, such as those of an NVSwitch. A
+    missing GPU is forgotten, and can be named by its old index if no GPU has that now.
 
     A cordon stays, and so does any fault that the driver still reports.
     """
 
-    def decide(uuid: str, records: Records) -> _Outcome:
-        if not (faults := records.faults(uuid)):
-            return _Outcome([], Event(message="It has no stored faults."))
-        message = f"{_user()} cleared {', '.join(faults)}."
-        event = Event(kind=EVENT_KIND_HEALTH, code=EventCode.FAULTS_CLEARED, message=message)
-        return _Outcome([Change(Operation.DELETE, fault) for fault in faults.values()], event)
+    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
+        for device in known.find_devices(devices):
+            if (gpu := device.gpu) and (faults := records.faults(gpu.uuid)):
+                message = f"{_user()} cleared {', '.join(faults)}."
+                yield _cleared(gpu, faults.values(), message)
+            elif not (device.node_faults or device.missing_gpus):
+                yield _Outcome(gpu, [], Event(message="It has no stored faults."))
+            of_node: list[Record] = [*device.node_faults, *device.missing_gpus]
+            if of_node:
+                yield _cleared(gpu, of_node, _describe_clearing(device), known.hostname)
 
-    _apply(devices, state_dir, decide)
+    _apply(state_dir, host_root, decide)
+
+
+def _cleared(
+    gpu: Gpu | None, records: Iterable[Record], message: str, hostname: str = ""
+) -> _Outcome:
+    event = Event(kind=EVENT_KIND_HEALTH, code=EventCode.FAULTS_CLEARED, message=message)
+    return _Outcome(gpu, [Change(Operation.DELETE, record) for record in records], event, hostname)
+
+
+def _describe_clearing(device: NamedDevice) -> str:
+    """Return the message of the node's event. It has no UUID, since the GPU may be a hidden one."""
+    if not (faults := device.node_faults):
+        address = device.missing_gpus[0].pci_bus_id
+        return f"{_user()} cleared the record of the GPU at {address}, last seen before a reboot."
+    codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
+    effect = " The GPU that was there is forgotten." if device.missing_gpus else ""
+    return f"{_user()} cleared {codes} at {faults[0].address}.{effect}"
 
 
 def _apply(
-    selectors: list[str], state_dir: Path | None, decide: Callable[[str, Records], _Outcome]
+    state_dir: Path | None,
+    host_root: Path | None,
+    decide: Callable[[KnownDevices, Records], Iterable[_Outcome]],
 ) -> None:
-    """Change all the named GPUs in one transaction, and then print what was done to each."""
+    """Change all the named devices in one transaction, and then print what was done to each."""
     # The import is here so that the commands which only query a server never load SQLite.
     from gpustat_svc.agent.store.database import StateDatabase, StateError
     from gpustat_svc.agent.store.event_table import row_of
@@ -115,21 +156,22 @@ def _apply(
         # No server would see a cordon in a state directory that only this command has used.
         if not (database_id or is_given):
             raise click.UsageError(f"No server has used {directory}. Give {_SERVERS_OPTION}.")
-        gpus = find_gpus(selectors, records)
+        known = KnownDevices(records, directory, host_root)
         changes, rows, lines = [], [], []
-        for gpu in gpus:
-            own_changes, event = decide(gpu.uuid, records)
-            event.uuid, event.index = gpu.uuid, gpu.index
+        for gpu, own_changes, event, hostname in decide(known, records):
+            if gpu and not hostname:
+                event.uuid, event.index = gpu.uuid, gpu.index
             event.event_time.FromNanoseconds(now := time.time_ns())
             changes += own_changes
-            rows += [row_of(event, writer=now)] if own_changes else []
-            lines.append(printable(f"GPU {gpu.index} ({gpu.uuid}): {event.message}"))
+            rows += [row_of(event, now, hostname)] if own_changes else []
+            subject = f"GPU {gpu.index} ({gpu.uuid})" if gpu else f"Node {hostname}"
+            lines.append(printable(f"{subject}: {event.message}"))
         if changes:
             database.write(changes, rows)
     except StateError as error:
         raise click.ClickException(str(error)) from error
     print_line("\n".join(lines))
-    if not records.gpus:
+    if not (records.gpus or records.has_faults):
         print_notice(f"No server has used {directory} yet. Check the --state-dir.")
     elif not (is_given or has_server(directory)):
         print_notice(

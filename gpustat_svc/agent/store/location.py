@@ -28,6 +28,11 @@ def default_directory(environment: Mapping[str, str]) -> Path:
     return home / "gpustat-svc"
 
 
+def is_in_home(directory: Path, environment: Mapping[str, str]) -> bool:
+    """Return whether this is the user's own directory, which all nodes of a lab often share."""
+    return directory == default_directory({**environment, "STATE_DIRECTORY": ""})
+
+
 def used_directories(environment: Mapping[str, str]) -> list[Path]:
     """Return the one directory that a command is to use, or two if either could be meant.
 
