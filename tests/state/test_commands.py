@@ -6,8 +6,11 @@ from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.agent.store.records import Change, Fault, KnownGpu, Operation, node_key
 from tests.double.machine import Error, numbered_gpu
-from tests.harness import refused, run
+from tests.harness import eventually, refused, run
 from tests.state.databases import query
+
+FAILED_START = "NVRM: GPU 0000:0a:00.0: RmInitAdapter failed! (0x22:0x56:894)"
+SXID = "nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 48 LTSSM Fault Up"
 
 
 @pytest.fixture
@@ -165,3 +168,92 @@ def test_a_replaced_card_does_not_make_its_address_or_index_ambiguous(machine, s
         f"GPU 1 ({new.uuid}): It has no stored faults."
     ]
     assert old.uuid in command("clear-faults", old.uuid)[0]
+
+
+def node_codes(server):
+    return [condition.code for condition in server.fresh().conditions]
+
+
+def clearings(server):
+    """Return the messages of the node's own FAULTS_CLEARED events."""
+    events = [event for event in server.client.events().events if not event.uuid]
+    return [e.message for e in events if e.code == "FAULTS_CLEARED" and not e.HasField("index")]
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "address"),
+    [(SXID, "SXID_20034", "0000:c5:00"), (FAILED_START, "GPU_MISSING", "0000:0a:00")],
+    ids=["switch", "failed start"],
+)
+def test_a_fault_from_the_kernel_log_is_cleared_for_good(
+    serve, command, tmp_path, line, code, address
+):
+    (log := tmp_path / "kmsg").write_text(f"3,7,1,-;{line}\n")
+    server = serve("--kernel-log", log, NODE_NAME="pod")
+    eventually(lambda: node_codes(server) == [code])
+    server.sync_state()
+    message = f"alice cleared {code} at {address}."
+    assert command("clear-faults", f"{address}.0") == [f"Node pod: {message}"]
+    eventually(lambda: not node_codes(server))
+    assert clearings(server) == [message]
+    server.stop()
+    assert node_codes(serve("--kernel-log", log, NODE_NAME="pod")) == []
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.parametrize("named_by", ["index", "uuid", "pci_bus_id"])
+def test_a_missing_card_is_forgotten_for_good(
+    machine, serve, serve_once, command, named_by, is_stored
+):
+    serve_once(NODE_NAME="pod")
+    machine.reboot()
+    gone = machine.gpus.pop()
+    machine.save()
+    if is_stored:
+        server = serve(NODE_NAME="pod")
+        assert node_codes(server) == ["GPU_MISSING"]
+        server.sync_state()
+    (line,) = command("clear-faults", getattr(gone, named_by, 3))
+    assert line.startswith(f"GPU 3 ({gone.uuid}): alice cleared ")
+    assert column(machine, "gpus") == {gpu.uuid for gpu in machine.gpus}
+    if is_stored:
+        eventually(lambda: not node_codes(server))
+        server.stop()
+    server = serve(NODE_NAME="pod")
+    assert node_codes(server) == []
+    assert clearings(server) == [line.partition(": ")[2]]
+
+
+@pytest.mark.parametrize("reboots", [True, False])
+def test_a_missing_cards_index_belongs_to_the_gpu_that_has_it_now(
+    machine, serve, serve_once, command, reboots
+):
+    serve_once()
+    if reboots:
+        machine.reboot()
+    gone = machine.gpus.pop(0)
+    server = serve()
+    assert node_codes(server) == ["GPU_MISSING"]
+    server.sync_state()
+    assert command("clear-faults", 0) == [
+        f"GPU 0 ({machine.gpus[0].uuid}): It has no stored faults."
+    ]
+    server.sync_state()
+    assert node_codes(server) == ["GPU_MISSING"]
+    command("clear-faults", gone.uuid)
+    eventually(lambda: not node_codes(server))
+
+
+def test_forgetting_a_card_does_not_bring_back_the_one_that_it_replaced(
+    machine, serve, serve_once, command
+):
+    serve_once()
+    machine.reboot()
+    old, new = machine.gpus[3], numbered_gpu(9)
+    new.pci_bus_id, machine.gpus[3] = old.pci_bus_id, new
+    serve_once()
+    machine.reboot()
+    machine.gpus.pop()
+    serve_once()
+    assert new.uuid in command("clear-faults", old.pci_bus_id)[0]
+    assert node_codes(serve()) == []
