@@ -1,0 +1,113 @@
+"""An upgrade can be rolled back: the real version 0.2.0 uses a database that this code wrote."""
+
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import codes, eventually, run
+from tests.health.snapshots import finding_codes, wait_for_codes, with_fatal_xid
+from tests.prerequisites import lacking, program
+from tests.state.databases import query
+
+RELEASE_COMMIT = "59909b4"
+SXID = "nvidia-nvswitch1: SXid (PCI:0000:c5:00.0): 20034, Fatal, Link 48 LTSSM Fault Up"
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """The arguments that make `serve` or `run` use version 0.2.0."""
+    source = tmp_path_factory.mktemp("release")
+    command = [program("git"), "archive", RELEASE_COMMIT, "gpustat_svc", "clients/python"]
+    archive = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, check=False
+    )
+    if archive.returncode:
+        lacking(f"The repository's history does not have commit {RELEASE_COMMIT}.")
+    subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+    # Python would otherwise prefer today's package in the working directory.
+    script = f"""
+import sys; del sys.path[0]
+from gpustat_svc.cli import main
+assert main.__file__.startswith({str(source)!r})
+main.main()
+"""
+    return {
+        "command": [sys.executable, "-c", script],
+        "PYTHONPATH": f"{source}:{source}/clients/python",
+    }
+
+
+def node_codes(server):
+    return sorted(condition.code for condition in server.fresh().conditions)
+
+
+def events(server):
+    return {(e.event_time.ToNanoseconds(), e.uuid, e.code) for e in server.client.events().events}
+
+
+def state_findings(server):
+    return [code for code in finding_codes(server) if code.startswith("STATE_")]
+
+
+def test_the_release_uses_todays_database_and_hands_it_back_whole(
+    machine, serve, release, tmp_path
+):
+    (log := tmp_path / "kmsg").touch()
+    server = serve()
+    server.sync_state()
+    server.stop()
+    machine.reboot()
+    machine.gpus.pop()
+    server = with_fatal_xid(machine, serve("--kernel-log", log))
+    log.write_text(f"3,7,1,-;{SXID}\n")
+    eventually(lambda: node_codes(server) == ["GPU_MISSING", "SXID_20034"])
+    assert run("cordon", machine.gpus[1].uuid, **machine.environment).returncode == 0
+    eventually(lambda: "CORDONED" in codes(server.fresh().gpus[1]))
+    written = events(server)
+    assert {"XID_79", "CORDONED"} <= {code for _time, _uuid, code in written}
+    assert any(not uuid for _time, uuid, _code in written)
+    server.stop()
+    layout = "SELECT sql FROM sqlite_master UNION ALL SELECT id FROM database"
+    before = query(machine.state_dir, layout)
+
+    old = serve(**release)
+    assert [codes(gpu) for gpu in old.fresh().gpus] == [["XID_79"], ["CORDONED"], []]
+    assert written <= events(old)
+    machine.raise_xid(machine.gpus[2], 48)
+    wait_for_codes(old, ["XID_48"], 2)
+    assert run("cordon", machine.gpus[2].uuid, **release, **machine.environment).returncode == 0
+    wait_for_codes(old, ["XID_48", "CORDONED"], 2)
+    written = events(old)
+    assert state_findings(old) == []
+    assert old.stop() == 0
+
+    server = serve()
+    assert node_codes(server) == ["GPU_MISSING", "SXID_20034"]
+    for gpu, stored in enumerate([{"XID_79"}, {"CORDONED"}, {"XID_48", "CORDONED"}]):
+        assert stored <= set(codes(server.fresh().gpus[gpu]))
+    assert written <= events(server)
+    assert state_findings(server) == []
+    assert query(machine.state_dir, layout) == before
+    assert query(machine.state_dir, "PRAGMA integrity_check") == [("ok",)]
+    assert not list(machine.state_dir.glob("*damaged*"))
+
+
+def test_the_releases_file_has_the_same_tables_and_is_closed_to_readers(
+    machine, serve, release, tmp_path
+):
+    def used_by(directory, **version):
+        directory.mkdir(exist_ok=True)
+        directory.chmod(0o755)
+        server = serve("--state-dir", directory, **version)
+        server.sync_state()
+        server.stop()
+        tables = query(directory, "SELECT sql FROM sqlite_master")
+        mode = stat.S_IMODE((directory / "state.db").stat().st_mode)
+        return mode, tables, query(directory, "PRAGMA user_version")
+
+    mode, *layout = used_by(tmp_path / "old", **release)
+    assert mode == 0o644
+    assert used_by(tmp_path / "old") == used_by(tmp_path / "new") == (0o600, *layout)
