@@ -184,7 +184,8 @@ class KnownDevices:
         is_awaited = gpu.boot_id == self._node.gpus[-1].boot_id and has_server(self._directory)
         if is_awaited or not self._is_of_earlier_boot(gpu):
             return False
-        return all(listed.uuid != gpu.uuid for listed in _listed_now())
+        # A listed GPU whose UUID cannot be read may be this one.
+        return all(listed.uuid not in ("", gpu.uuid) for listed in _read_nvml_once().gpus)
 
 
 def _listed_now() -> list[Gpu]:

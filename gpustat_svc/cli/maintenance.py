@@ -15,6 +15,7 @@ from gpustat_svc._base import identity
 from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
+from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.location import has_server, used_directories
 from gpustat_svc.agent.store.records import Change, Cordon, Operation, Record, Records
 from gpustat_svc.cli import values
@@ -131,7 +132,7 @@ def _cleared(
 def _describe_clearing(device: NamedDevice) -> str:
     """Return the message of the node's event. It has no UUID, since the GPU may be a hidden one."""
     if not (faults := device.node_faults):
-        address = device.missing_gpus[0].pci_bus_id
+        address = pci_address(device.missing_gpus[0].pci_bus_id)
         return f"{_user()} cleared the record of the GPU at {address}, last seen before a reboot."
     codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
     effect = " The GPU that was there is forgotten." if device.missing_gpus else ""

@@ -7,6 +7,7 @@ from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.agent.store.records import Change, Fault, KnownGpu, Operation, node_key
 from tests.double.machine import Error, numbered_gpu
 from tests.harness import eventually, refused, run
+from tests.health.snapshots import with_fatal_xid
 from tests.state.databases import query
 
 FAILED_START = "NVRM: GPU 0000:0a:00.0: RmInitAdapter failed! (0x22:0x56:894)"
@@ -152,6 +153,8 @@ def test_a_card_that_is_still_there_is_not_forgotten(machine, serve, serve_once,
     serve_once()
     machine.reboot()
     assert "no stored faults" in command("clear-faults", 0)[0]
+    with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
+        assert "no stored faults" in command("clear-faults", 0)[0]
     machine.break_calls(Error.DRIVER_NOT_LOADED)
     serve().sync_state()
     assert "no stored faults" in command("clear-faults", 0)[0]
@@ -160,9 +163,12 @@ def test_a_card_that_is_still_there_is_not_forgotten(machine, serve, serve_once,
 
 def test_a_replaced_card_does_not_make_its_address_or_index_ambiguous(machine, serve_once, command):
     serve_once()
+    (host_and_boot,) = query(machine.state_dir, "SELECT DISTINCT hostname, boot_id FROM gpus")
     old, new = machine.gpus[1], numbered_gpu(9)
     new.pci_bus_id, machine.gpus[1] = old.pci_bus_id, new
     serve_once()
+    # Version 0.2.0 keeps the record of the old card.
+    store(machine, KnownGpu(old.uuid, 1, 1, old.pci_bus_id, *host_and_boot))
     machine.break_calls(Error.DRIVER_NOT_LOADED)
     assert command("clear-faults", old.pci_bus_id, 1) == [
         f"GPU 1 ({new.uuid}): It has no stored faults."
@@ -175,9 +181,9 @@ def node_codes(server):
 
 
 def clearings(server):
-    """Return the messages of the node's own FAULTS_CLEARED events."""
-    events = [event for event in server.client.events().events if not event.uuid]
-    return [e.message for e in events if e.code == "FAULTS_CLEARED" and not e.HasField("index")]
+    """Return the messages of the FAULTS_CLEARED events of the node that name the user."""
+    events = [e for e in server.client.events().events if not (e.uuid or e.HasField("index"))]
+    return [e.message for e in events if e.code == "FAULTS_CLEARED" and "alice" in e.message]
 
 
 @pytest.mark.parametrize(
@@ -188,8 +194,10 @@ def clearings(server):
 def test_a_fault_from_the_kernel_log_is_cleared_for_good(
     serve, command, tmp_path, line, code, address
 ):
-    (log := tmp_path / "kmsg").write_text(f"3,7,1,-;{line}\n")
+    (log := tmp_path / "kmsg").touch()
     server = serve("--kernel-log", log, NODE_NAME="pod")
+    server.sync_state()
+    log.write_text(f"3,7,1,-;{line}\n")
     eventually(lambda: node_codes(server) == [code])
     server.sync_state()
     message = f"alice cleared {code} at {address}."
@@ -225,10 +233,8 @@ def test_a_missing_card_is_forgotten_for_good(
 
 
 @pytest.mark.parametrize("reboots", [True, False])
-def test_a_missing_cards_index_belongs_to_the_gpu_that_has_it_now(
-    machine, serve, serve_once, command, reboots
-):
-    serve_once()
+def test_a_missing_cards_index_belongs_to_the_gpu_that_has_it_now(machine, serve, command, reboots):
+    with_fatal_xid(machine, serve()).stop()
     if reboots:
         machine.reboot()
     gone = machine.gpus.pop(0)
@@ -247,13 +253,11 @@ def test_a_missing_cards_index_belongs_to_the_gpu_that_has_it_now(
 def test_forgetting_a_card_does_not_bring_back_the_one_that_it_replaced(
     machine, serve, serve_once, command
 ):
-    serve_once()
+    serve_once(NODE_NAME="pod")
+    gone = machine.gpus.pop()
+    # Version 0.2.0 keeps the record of a card that was replaced.
+    store(machine, KnownGpu("GPU-replaced", 1, 3, gone.pci_bus_id, "pod", "an earlier boot"))
     machine.reboot()
-    old, new = machine.gpus[3], numbered_gpu(9)
-    new.pci_bus_id, machine.gpus[3] = old.pci_bus_id, new
-    serve_once()
-    machine.reboot()
-    machine.gpus.pop()
-    serve_once()
-    assert new.uuid in command("clear-faults", old.pci_bus_id)[0]
-    assert node_codes(serve()) == []
+    serve_once(NODE_NAME="pod")
+    assert gone.uuid in command("clear-faults", gone.pci_bus_id)[0]
+    assert node_codes(serve(NODE_NAME="pod")) == []
