@@ -1,17 +1,22 @@
-"""Which snapshots a stream gets. Only the last two tests use a real server and clock."""
+"""Which snapshots a stream gets. Only the last three tests use a real server and clock."""
 
 import asyncio
 import itertools
+import logging
 
 from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import MAX_CACHE_ENTRIES, Publication
 from gpustat_svc.agent.snapshots.query import Query
+from gpustat_svc.agent.snapshots.state_logger import StateLogger
 from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
+from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.gpu_stats_pb2 import WatchSnapshotsResponse
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, Gpu, Snapshot
+from tests.harness import first
+from tests.node_faults import SXID, kernel_log, node_codes, raise_sxid
 
 
-def readings(count, period=1.0, change=lambda tick, gpus: None):
+def readings(count, period=1.0, change=lambda tick, gpus: None, header=lambda tick: {}):
     """Publications of two GPUs, numbered from 0."""
     previous = None
     for tick in range(count):
@@ -19,7 +24,7 @@ def readings(count, period=1.0, change=lambda tick, gpus: None):
         change(tick, gpus)
         jitter = 0.2 * period * (-1) ** tick
         freshness = Freshness(tick * period + jitter, {}, is_poll=True)
-        previous = Publication(Snapshot(sequence=tick), gpus, freshness, previous)
+        previous = Publication(Snapshot(sequence=tick, **header(tick)), gpus, freshness, previous)
         yield previous
 
 
@@ -60,6 +65,31 @@ async def test_a_change_of_health_is_sent_at_once_to_the_streams_that_list_the_g
         (Query(devices=("0",)), [0]),
     ]:
         assert await sent(query, StreamOptions(60.0), readings(6, change=make_unhealthy)) == wanted
+
+
+def lose_gpus_in_an_outage(tick):
+    """Return a header whose fault begins at tick 2, changes at 4, and ends at 6."""
+    fault = {"code": "GPU_MISSING", "message": f"{tick // 2} missing.", "remedy": "Reboot."}
+    return {"error": {"code": "PAUSED"}, "conditions": [fault] if 2 <= tick < 6 else []}
+
+
+async def test_a_change_of_the_nodes_faults_is_sent_at_once_to_every_stream():
+    for query in (Query(), Query(fields=("memory",)), Query(model="no such model")):
+        for changes_only in (False, True):
+            publications = readings(8, header=lose_gpus_in_an_outage)
+            assert await sent(query, StreamOptions(60, changes_only), publications) == [0, 2, 4, 6]
+
+
+def test_each_change_of_the_nodes_faults_is_logged_once(caplog):
+    logger = StateLogger(GpuFiltering())
+    with caplog.at_level(logging.INFO):
+        for publication in readings(8, header=lose_gpus_in_an_outage):
+            logger.record(publication)
+    assert [(r.levelname, r.message) for r in caplog.records if "GPU_MISSING" in r.message] == [
+        ("ERROR", "The node has a fault. GPU_MISSING: 1 missing. Reboot."),
+        ("ERROR", "The node has a fault. GPU_MISSING: 2 missing. Reboot."),
+        ("INFO", "The node's fault GPU_MISSING has ended."),
+    ]
 
 
 async def test_changes_only_sends_changes_of_the_selected_fields_and_a_heartbeat():
@@ -105,3 +135,14 @@ def test_changes_only_skips_readings_that_change_nothing(machine, serve):
     machine.gpus[0].celsius = 61
     machine.save()
     assert next(stream).gpus[0].thermal.gpu_celsius == 61
+
+
+def test_a_fatal_sxid_does_not_wait_for_a_poll(machine, serve):
+    server = serve("--interval", "1h", *kernel_log(machine))
+    stream = server.client.watch(fields="memory", devices=0)
+    assert node_codes(next(stream)) == []
+    raise_sxid(machine)
+    assert node_codes(first(stream, node_codes)) == [SXID]
+    server.fresh()
+    server.stop()
+    assert server.log.count(f"The node has a fault. {SXID}: ") == 1

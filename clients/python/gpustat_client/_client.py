@@ -96,7 +96,7 @@ class Client(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model, fields: See
                 `snapshot`.
             interval: The time between snapshots, from 0.1 s to an hour. The default is the
-                server's poll interval. A change of health is sent at once.
+                server's poll interval. A change of health or of the node's faults is sent at once.
             changes_only: Yield only when the selected fields change, and at least every 30 s.
             on_disconnect: Called with the error, once for each time that the connection is lost.
                 It may raise to end the watch. The default logs a warning to `gpustat_client.retry`.

@@ -14,7 +14,7 @@ from gpustat_svc.agent.snapshots.selection import (
     summarize,
 )
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
-from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Gpu, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Condition, Gpu, Snapshot
 
 # This limits the memory that callers with many different filters can use between two readings.
 MAX_CACHE_ENTRIES = 512
@@ -25,6 +25,8 @@ V = TypeVar("V")
 # A GPU's health state and condition codes. A change in these is sent to streams at once.
 HealthSummary = tuple[int, tuple[str, ...]]
 HEALTHY: HealthSummary = (HEALTH_STATE_HEALTHY, ())
+# The code of the node's outage, and its faults. A change in these is sent to all streams at once.
+NodeSummary = tuple[str, tuple[Condition, ...]]
 
 
 class View:
@@ -42,13 +44,14 @@ class View:
 
     @cached_property
     def content(self) -> bytes:
-        """The GPUs and error without their timestamps, which is what `changes_only` compares."""
+        """The GPUs, error and faults without sample times, which `changes_only` compares."""
         snapshot = GetSnapshotResponse.FromString(self.payload).snapshot
         for gpu in snapshot.gpus:
             for sharing in (gpu.sharing, *(device.sharing for device in gpu.mig_devices)):
                 if sharing.HasField("placement_time"):
                     sharing.ClearField("placement_time")
         content = Snapshot(gpus=snapshot.gpus, error=snapshot.error, recovering=snapshot.recovering)
+        content.conditions.extend(snapshot.conditions)
         return content.SerializeToString()
 
 
@@ -71,10 +74,16 @@ class Publication:
             gpu.index: (gpu.health.state, tuple(c.code for c in gpu.health.conditions))
             for gpu in gpus
         }
-        # An unchanged mapping stays the same object, so thousands of streams can compare with `is`.
+        # An unchanged summary stays the same object, so thousands of streams can compare with `is`.
         unchanged = previous is not None and previous.health_summaries == health_summaries
         self.health_summaries: Mapping[int, HealthSummary] = (
             previous.health_summaries if previous and unchanged else health_summaries
+        )
+        node_summary = (self.error_code, tuple(header.conditions))
+        self.node_summary: NodeSummary = (
+            previous.node_summary
+            if previous and previous.node_summary == node_summary
+            else node_summary
         )
         self._views: dict[Query, View] = {}
         self._selector_errors: dict[tuple[str, ...], ServiceError | None] = {}

@@ -1,8 +1,9 @@
-"""Logs changes of the driver's state, of GPU visibility and of GPU health."""
+"""Logs changes of the driver's state, of GPU visibility and health, and of the node's faults."""
 
 import logging
 from collections.abc import Mapping
 
+from gpustat_svc._base.text import printable
 from gpustat_svc.agent.snapshots.publication import HEALTHY, HealthSummary, Publication
 from gpustat_svc.agent.snapshots.visibility import VARIABLE
 from gpustat_svc.v1.config_pb2 import GpuFiltering
@@ -20,10 +21,12 @@ class StateLogger:
         self._warned: set[str] = set()
         self._error_code: str | None = None
         self._health_summaries: Mapping[int, HealthSummary] = {}
+        self._node_faults: Mapping[str, str] = {}  # The message of each code.
 
     def record(self, publication: Publication) -> None:
         self._record_driver(publication)
         self._record_filtering()
+        self._record_node_faults(publication)
         # In an outage every GPU's health is unknown, and one line about the outage says enough.
         if not publication.error_code:
             self._record_health(publication)
@@ -55,6 +58,16 @@ class StateLogger:
             if finding.message not in self._warned:
                 self._warned.add(finding.message)
                 log.warning("%s %s", finding.message, finding.fix)
+
+    def _record_node_faults(self, publication: Publication) -> None:
+        faults = publication.header.conditions
+        before, self._node_faults = self._node_faults, {c.code: c.message for c in faults}
+        for fault in faults:
+            if fault.message != before.get(fault.code):
+                words = printable(f"{fault.message} {fault.remedy}")
+                log.error("The node has a fault. %s: %s", fault.code, words)
+        for code in sorted(before.keys() - self._node_faults.keys()):
+            log.info("The node's fault %s has ended.", code)
 
     def _record_health(self, publication: Publication) -> None:
         before, self._health_summaries = self._health_summaries, publication.health_summaries

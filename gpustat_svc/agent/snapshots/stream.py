@@ -42,7 +42,7 @@ class Stream:
         self._taken_at = first.started_at
         self._due_at = first.started_at + options.interval
         self._health_summaries = first.health_summaries
-        self._error_code = first.error_code
+        self._node_summary = first.node_summary
 
     def next(self) -> Awaitable[bytes]:
         """Wait for the next serialized response. Raises the reason once the stream has ended."""
@@ -52,7 +52,7 @@ class Stream:
         return waiter
 
     def offer(self, publication: Publication, tolerance: float) -> None:
-        """Take the publication if one is due, or if it shows a change of health or of outage.
+        """Take the publication if one is due, or if health, an outage or a node's fault changed.
 
         Only a poll can be due, because another reading may not have sampled the stream's fields.
         One that is early by at most `tolerance` seconds counts as on time.
@@ -62,7 +62,7 @@ class Stream:
         due = nearly >= self._due_at
         urgent = (
             publication.health_summaries is not self._health_summaries
-            or publication.error_code != self._error_code
+            or publication.node_summary is not self._node_summary
         ) and self._note_health_change(publication)
         interval, changes_only = self._options
         heartbeat = changes_only and nearly >= self._taken_at + HEARTBEAT_SECONDS
@@ -84,14 +84,14 @@ class Stream:
         self._wake()
 
     def _note_health_change(self, publication: Publication) -> bool:
-        """Record the publication's health and outage, and return whether the caller must be told.
+        """Record the health of the GPUs and the node, and return whether the caller must be told.
 
         Health matters for the GPUs that the stream lists now, and for those that it listed last.
         """
         before, self._health_summaries = self._health_summaries, publication.health_summaries
-        error_before, self._error_code = self._error_code, publication.error_code
+        node_before, self._node_summary = self._node_summary, publication.node_summary
         listed = self._view.indices | publication.view(self._query).indices
-        return error_before != self._error_code or any(
+        return node_before != self._node_summary or any(
             before.get(index) != self._health_summaries.get(index) for index in listed
         )
 
