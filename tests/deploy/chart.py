@@ -17,7 +17,7 @@ NO_HOST_ACCESS = ("--set=agent.placements=false,agent.tenants=false",)
 # Sets of values that between them turn each feature on and off.
 EXTRAS = (
     *WITH_CONTROLLER,
-    "--set=agent.cdi=true,agent.kernelLog=true,agent.gpuOperatorClient=true",
+    "--set=agent.cdi=true,agent.kernelLog=true,agent.gpuOperatorClient=true,agent.expectGpus=8",
     "--set=networkPolicy.enabled=true,metrics.plain=true,metrics.dashboard.enabled=true",
     "--set=networkPolicy.grpcFrom[0].ipBlock.cidr=10.0.0.0/8,agent.updateStrategy.type=OnDelete",
 )

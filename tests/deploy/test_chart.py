@@ -35,6 +35,15 @@ def test_the_agent_gets_only_the_host_access_that_its_features_need():
     assert host_access(*NO_HOST_ACCESS, "--set=agent.stateDir=/gpu") == (65534, False, ["/gpu"])
 
 
+def test_the_agent_expects_a_number_of_gpus_only_if_it_is_given():
+    def arguments(*options):
+        return [a for a in agent_spec(*options)["containers"][0]["args"] if "expect" in a]
+
+    assert arguments() == []
+    for option in ("--set", "--set-json"):  # The second gives a float, as a file of values does.
+        assert arguments(f"{option}=agent.expectGpus=8") == ["--expect-gpus=8"]
+
+
 def test_a_node_selector_replaces_the_default():
     assert agent_spec()["nodeSelector"] == {"nvidia.com/gpu.present": "true"}
     assert agent_spec("--set=agent.nodeSelector.pool=gpu")["nodeSelector"] == {"pool": "gpu"}
@@ -46,6 +55,8 @@ def test_a_node_selector_replaces_the_default():
         ("--set=image.tag=20261225", "tag"),
         ("--set-string=agent.tenants=false", "tenants"),
         ("--set=agent.stateDir=relative", "stateDir"),
+        ("--set=agent.expectGpus=0", "expectGpus"),
+        ("--set=agent.expectGpus=all", "expectGpus"),
         ("--set=agent.tenant=false", "tenant"),
         ("--set=metric.enabled=true", "metric"),
         ("--set=scheduler.extender.resource.limits.cpu=1", "resource"),

@@ -217,14 +217,48 @@ def test_alerts_fire_for_problems_but_not_for_a_pause_or_a_cordon(promtool, tmp_
     ]
     firing = [{"labels": f'{{alertname="{name}",node="n"}}', "value": 1} for name in series]
     check = {"expr": 'count by (alertname, node) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
-    test = {
-        "interval": "1m",
-        "input_series": [
-            {"series": s, "values": f"{v}+0x20"} for s, v in (*series.values(), *silent)
-        ],
-        "promql_expr_test": [check | {"exp_samples": firing}],
+    checks = [check | {"exp_samples": firing}]
+    check_rules(promtool, tmp_path, [*series.values(), *silent], promql_expr_test=checks)
+
+
+@pytest.mark.parametrize(
+    ("code", "summary"),
+    [
+        ("HEALTH_CHECK_FAILED", "The health queries of GPU 2 of n fail, so it gets no work."),
+        ("FAULTS_UNKNOWN", "The stored faults of GPU 2 of n cannot be read, so it gets no work."),
+    ],
+)
+def test_the_alert_for_unknown_health_names_its_cause(promtool, tmp_path, code, summary):
+    series = [
+        (f'gpustat_gpu_condition{{gpu="2", code="{code}"}}', 1),
+        ('gpustat_info{node="n"}', 1),
+    ]
+    description = "`gpustat-svc show` on that node gives a remedy."
+    alert = {
+        "exp_labels": {"gpu": "2", "code": code, "node": "n", "severity": "warning"},
+        "exp_annotations": {"summary": summary, "description": description},
     }
-    file = tmp_path / "test.yaml"
+    check = {"alertname": "GpuHealthUnknown", "eval_time": "6m", "exp_alerts": [alert]}
+    check_rules(promtool, tmp_path, series, alert_rule_test=[check])
+
+
+def test_a_fault_of_the_node_is_a_metric_and_a_critical_alert(machine, serve, promtool, tmp_path):
+    assert samples(scrape(serve(*HTTP, "--expect-gpus", 4)), "gpustat_node_condition") == []
+    text = scrape(serve(*HTTP, "--expect-gpus", 5, NODE_NAME="n"))
+    assert values(text, "gpustat_gpu_health", state="healthy") == [1, 1, 1, 1]
+    assert samples(text, "gpustat_node_condition") == [(1, {"code": "GPU_MISSING"})]
+    series = re.findall(r"^(gpustat_(?:info|node_condition)\S+) (\S+)$", text, re.MULTILINE)
+    labels = '{alertname="GpuNodeFault",node="n",code="GPU_MISSING",severity="critical"}'
+    firing = 'count by (alertname, node, code, severity) (ALERTS{alertstate="firing"})'
+    check = {"expr": firing, "eval_time": "2m", "exp_samples": [{"labels": labels, "value": 1}]}
+    check_rules(promtool, tmp_path, series, promql_expr_test=[check])
+
+
+def check_rules(promtool, directory, series, **checks):
+    """Run promtool's checks of the alerts, on series that each keep their value for 20 minutes."""
+    inputs = [{"series": name, "values": f"{value}+0x20"} for name, value in series]
+    test = {"interval": "1m", "input_series": inputs, **checks}
+    file = directory / "test.yaml"
     file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
     result = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

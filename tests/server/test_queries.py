@@ -35,7 +35,10 @@ CONSUMERS = [
 
 @pytest.fixture
 def server(machine, serve, kubelet):
-    """GPUs 0 and 3 have one pod each, GPU 1 is time-sliced, and GPU 2 has MIG. GPU 3 has no GPM."""
+    """GPUs 0 and 3 have one pod each, GPU 1 is time-sliced, and GPU 2 has MIG. GPU 3 has no GPM.
+
+    A fifth GPU is missing.
+    """
     whole, shared, parent, old = machine.gpus
     parent.enable_mig({0: (mig := Mig(uuid_of(0, "MIG"), gpm=BUSY_GPM))})
     whole.gpm = shared.gpm = parent.gpm = BUSY_GPM
@@ -47,7 +50,7 @@ def server(machine, serve, kubelet):
     for pod, id_ in zip(("busy", "idle"), replicas(shared, 2), strict=True):
         kubelet.place(f"ml/{pod}", id_, resource="nvidia.com/gpu.shared")
     run_pod(machine, shared, "busy", UID, GIB, sm_percent=30)
-    return serve(*HTTP, "--kubelet-socket", kubelet.path, NODE_NAME="node1")
+    return serve(*HTTP, "--kubelet-socket", kubelet.path, "--expect-gpus", 5, NODE_NAME="node1")
 
 
 @pytest.fixture
@@ -96,6 +99,14 @@ def test_every_query_gives_series_and_pods_are_on_the_right_ones(query):
         series = query(expression.replace("{}", '{job="gpu"}')) or ()
         return {tuple(labels.get(name, "") for name in names): value for labels, value in series}
 
+    by_title = {
+        panel["title"]: panel["targets"][0]["expr"].replace("$node", "node1")
+        for panel in dashboard["panels"]
+        if "targets" in panel
+    }
+    conditions = {("node1", "3", "THERMAL_SLOWDOWN"): 1, ("node1", "node", "GPU_MISSING"): 1}
+    eventually(lambda: by(by_title["Conditions"], "node", "gpu", "code") == conditions)
+    assert by(by_title["Nodes with a fault"]) == {(): 1}
     expected = {
         ("0", "train-0", "main", ""): 0.9,
         ("1", "", "", ""): 0.9,

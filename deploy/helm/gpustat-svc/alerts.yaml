@@ -39,15 +39,29 @@ groups:
         annotations:
           summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} should get no work."
           description: "gpustat_gpu_condition has the cause."
+      - alert: GpuNodeFault
+        expr: >-
+          gpustat_node_condition
+          * on (job, instance) group_left (node) gpustat_info
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.node }} has the fault {{ $labels.code }}, even if its GPUs look healthy."
+          description: "`gpustat-svc show` on that node gives the cause and a remedy."
       - alert: GpuHealthUnknown
         expr: >-
-          gpustat_gpu_condition{code="HEALTH_CHECK_FAILED"}
+          gpustat_gpu_condition{code=~"HEALTH_CHECK_FAILED|FAULTS_UNKNOWN"}
           * on (job, instance) group_left (node) gpustat_info
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The health queries of GPU {{ $labels.gpu }} of {{ $labels.node }} fail, so it gets no work."
-          description: "`gpustat-svc doctor` on that node gives a remedy."
+          summary: >-
+            {{ if eq $labels.code "FAULTS_UNKNOWN" -}}
+            The stored faults of GPU {{ $labels.gpu }} of {{ $labels.node }} cannot be read,
+            {{- else -}}
+            The health queries of GPU {{ $labels.gpu }} of {{ $labels.node }} fail,
+            {{- end }} so it gets no work.
+          description: "`gpustat-svc show` on that node gives a remedy."
       - alert: GpuDegraded
         expr: >-
           (gpustat_gpu_health{state="degraded"} == 1)

@@ -21,6 +21,9 @@ agent:
   resources:
     requests: { cpu: 20m, memory: 96Mi }
     limits: { memory: 512Mi }
+  # The number of GPUs that each selected node has. A node whose driver lists fewer gets the fault
+  # GPU_MISSING. If the nodes differ, leave it unset or give the smallest number.
+  expectGpus: null
   extraArgs: []
   env: [] # More variables, as in a container's spec.
   podLabels: {}

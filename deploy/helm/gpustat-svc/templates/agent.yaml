@@ -64,6 +64,9 @@ spec:
             - --http-plain
             {{- end }}
             {{- end }}
+            {{- with $agent.expectGpus }}
+            - --expect-gpus={{ int . }}
+            {{- end }}
             {{- if $agent.kernelLog }}
             - --kernel-log=/dev/kmsg
             {{- end }}

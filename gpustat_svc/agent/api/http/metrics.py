@@ -35,6 +35,7 @@ _LOG_DROPPED = MetricDesc(
 _WAITERS = MetricDesc("gpustat_lease_waiters", "Callers that are waiting for a lease.")
 _HEALTH = MetricDesc("gpustat_gpu_health", "1 for the GPU's health state, and 0 for the others.")
 _CONDITION = MetricDesc("gpustat_gpu_condition", "1 for each active health condition of the GPU.")
+_NODE_CONDITION = MetricDesc("gpustat_node_condition", "1 for each active fault of the node.")
 _REPLICAS = MetricDesc("gpustat_replicas", "Replicas of the device that are advertised.")
 _REPLICAS_HELD = MetricDesc("gpustat_replicas_held", "Replicas that are allocated to pods.")
 _AVAILABLE = MetricDesc("gpustat_available_bytes", "The most memory that a new lease could get.")
@@ -90,6 +91,8 @@ def _add_node(out: Exposition, header: Snapshot) -> None:
     out.add(_DRIVER_UP, {}, not header.error.code)
     if header.error.code:
         out.add(_DRIVER_ERROR, {"code": header.error.code}, 1)
+    for condition in header.conditions:
+        out.add(_NODE_CONDITION, {"code": condition.code}, 1)
     out.add(_WAITERS, {}, header.waiter_count)
 
 
