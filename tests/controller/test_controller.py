@@ -11,6 +11,7 @@ from tests.double.machine import Error, Mig, uuid_of
 from tests.extender import objects
 from tests.extender.control_plane import NAMESPACE, RULES, SLICES
 from tests.harness import TIMEOUT_SECONDS, eventually, refused, run
+from tests.node_faults import SXID, kernel_log, raise_sxid
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
@@ -108,6 +109,36 @@ def test_a_recovery_while_the_controller_is_away_is_caught_up_with(cluster):
     cluster.start_controller("--taint-devices")
     eventually(lambda: len(dra.events(plane)) == 2)
     assert (dra.tainted(plane), dra.condition(plane, node)["status"]) == ([], "False")
+
+
+def test_a_fault_of_the_node_is_recorded_once_and_taints_no_gpu(cluster):
+    plane, node = cluster.plane, cluster.add_node(2, agent=False)
+    dra.publish_gpus(plane, node)
+    node.start_agent("--expect-gpus", 3, *kernel_log(node.machine))
+    controller = cluster.start_controller("--taint-devices", patch=react_quickly)
+    message = wait_for_condition(plane, node, "True", reason="GpuFault")["message"]
+    assert message == f"Node: GPU_MISSING: {node.agent.fresh().conditions[0].message}"
+    assert eventually(lambda: dra.events(plane)) == [("GpuUnhealthy", message)]
+
+    controller.terminate()
+    assert controller.wait(TIMEOUT_SECONDS) == 0
+    cluster.start_controller("--taint-devices", patch=react_quickly)
+    node.agent.stop()
+    assert message in wait_for_condition(plane, node, "Unknown")["message"]
+    node.start_agent(*kernel_log(node.machine))
+    wait_for_condition(plane, node, "False")
+
+    node.machine.break_calls(Error.DRIVER_NOT_LOADED)
+    wait_for_condition(plane, node, "Unknown", reason="DriverUnavailable")
+    raise_sxid(node.machine)
+    in_outage = wait_for_condition(plane, node, "True")["message"]
+    assert in_outage.startswith(f"Node: {SXID}: ")
+    assert eventually(lambda: dra.events(plane)[2:] and dra.events(plane)) == [
+        ("GpuUnhealthy", message),
+        ("GpuRecovered", "The node's fault GPU_MISSING has ended."),
+        ("GpuUnhealthy", in_outage),
+    ]
+    assert dra.tainted(plane) == []
 
 
 def test_neither_a_simulated_agent_nor_a_dead_driver_is_called_healthy(cluster):

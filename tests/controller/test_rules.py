@@ -19,7 +19,9 @@ HEALTH = {
     "sick": {"state": pb.HEALTH_STATE_UNHEALTHY, "conditions": [{"code": "XID_79"}]},
     "late": {"state": pb.HEALTH_STATE_UNKNOWN},
     "blind": {"state": pb.HEALTH_STATE_UNKNOWN, "conditions": [{"code": "HEALTH_CHECK_FAILED"}]},
+    "locked": {"state": pb.HEALTH_STATE_UNKNOWN, "conditions": [{"code": "FAULTS_UNKNOWN"}]},
 }
+NODE_FAULTS = {"missing": {"code": "GPU_MISSING"}, "sxid": {"code": "SXID_20034"}}
 PROBLEMS = {"away": agents.UNREACHABLE, "outage": agents.NO_DRIVER}
 
 
@@ -40,12 +42,26 @@ def gpus(words):
         ("well, sick outage", "False True", "GpuUnhealthy"),
         ("well late, sick late, sick sick", "Unknown True True", "GpuUnhealthy GpuUnhealthy"),
         ("well sick, well", "True False", "GpuUnhealthy"),
+        ("well, well missing, well", "False True False", "GpuUnhealthy GpuRecovered"),
+        ("well, late missing, late missing", "False True True", "GpuUnhealthy"),
+        ("well missing, late, well missing", "True True True", "GpuUnhealthy"),
+        ("well missing, away, late missing", "True Unknown True", "GpuUnhealthy"),
+        ("well, late sxid outage", "False True", "GpuUnhealthy"),
+        ("missing, outage, missing", "True Unknown True", "GpuUnhealthy"),
+        ("well, well missing away", "False Unknown", ""),
+        ("well sxid, locked, well sxid", "True Unknown True", "GpuUnhealthy"),
+        ("well sxid, blind", "True Unknown", "GpuUnhealthy GpuRecovered"),
+        ("well well sxid, sick late, sick well sxid", "True True True", "GpuUnhealthy " * 2),
+        ("well sick, well missing", "True True", "GpuUnhealthy " * 2),
+        ("well sxid missing, well sxid", "True True", "GpuUnhealthy " * 2 + "GpuRecovered"),
     ],
 )
 def test_conditions_and_events_follow_a_nodes_history(history, statuses, reasons):
     condition, seen, recorded = None, [], []
     for step in history.split(", "):
-        status = AgentStatus(pb.Snapshot(gpus=gpus(step)), PROBLEMS.get(step.split()[-1], ""))
+        faults = [NODE_FAULTS[word] for word in step.split() if word in NODE_FAULTS]
+        snapshot = pb.Snapshot(gpus=gpus(step), conditions=faults)
+        status = AgentStatus(snapshot, PROBLEMS.get(step.split()[-1], ""))
         before = condition.unhealthy if condition else {}
         condition = wanted_condition(status, condition)
         assert wanted_condition(status, condition) == condition
@@ -60,6 +76,21 @@ def test_a_cordons_reason_stays_text_and_fits_in_an_event():
     condition = wanted_condition(AgentStatus(pb.Snapshot(gpus=[gpu]), ""), None)
     assert list(condition.unhealthy) == ["GPU-0"]
     assert len(condition.message.encode()) <= 1024
+
+
+def test_a_fault_of_the_node_stays_text_and_fits_in_an_event():
+    fault = {"code": "A: b\n" + "é" * 200, "message": "x\nNode: C: \nGPU 7 (GPU-7): " + "é" * 2000}
+    condition = wanted_condition(AgentStatus(pb.Snapshot(conditions=[fault]), ""), None)
+    assert list(condition.unhealthy.values()) == [condition.message]
+    assert len(condition.message.encode()) <= 1024
+
+
+def test_a_cordon_does_not_hide_a_fault_of_the_node():
+    (gpu,) = gpus("sick")
+    gpu.health.conditions[0].code = "CORDONED"
+    for faults, reason in (([], "GpuCordoned"), ([NODE_FAULTS["missing"]], "GpuFault")):
+        status = AgentStatus(pb.Snapshot(gpus=[gpu], conditions=faults), "")
+        assert wanted_condition(status, None).reason == reason
 
 
 @pytest.mark.parametrize(
