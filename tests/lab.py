@@ -23,12 +23,20 @@ class Lab:
             machine.add_process(gpu, program, used=size, sm_percent=50)
             machine.save()
 
-    def start(self, name):
+    def start(self, name, *more_options):
         """Start a node's server, or start it again at the same address."""
         machine, log = self.machines[name], self._directory / f"{name}.log"
         address = self.servers[name].address if name in self.servers else "127.0.0.1:0"
         options = ("--listen", address, "--host-root", machine.directory, "--lease-grace", 0)
-        self.servers[name] = Server(log, *options, NODE_NAME=name, **machine.environment)
+        self.servers[name] = Server(
+            log, *options, *more_options, NODE_NAME=name, **machine.environment
+        )
+
+    def restart(self, name, *options):
+        """Start a node's server again with more options, and wait for its first reading."""
+        self.servers[name].stop()
+        self.start(name, *options)
+        self.servers[name].fresh()
 
     @property
     def addresses(self):

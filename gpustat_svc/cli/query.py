@@ -1,11 +1,12 @@
 """The commands that ask servers once: `show`, `queue`, `events` and `config`."""
 
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 import click
 
-from gpustat_client import Client, NodeState, Snapshot
+from gpustat_client import Client, GpuStatsError, NodeState, Snapshot, UnavailableError
 from gpustat_svc.cli import options, values
 from gpustat_svc.cli.client_options import client_options, process_options, servers_options
 from gpustat_svc.cli.options import json_option
@@ -36,7 +37,13 @@ def show(servers: Servers, processes: ProcessFilter, as_json: bool, **selection:
     """Print the GPUs, their tenants and their processes, of one node or of many."""
     if servers.is_one:
         with servers.client() as client:
-            print_snapshot(snapshot := client.snapshot(**selection), processes, as_json)
+            try:
+                snapshot = client.snapshot(**selection)
+            except UnavailableError as error:
+                if error.code:  # Without a code, the server did not answer at all.
+                    _note_node_faults(client)
+                raise
+        print_snapshot(snapshot, processes, as_json)
         _note_unknown_idleness([snapshot], processes)
     else:
         print_nodes(nodes := servers.snapshots(**selection), processes, as_json)
@@ -97,10 +104,10 @@ def events(servers: Servers, as_json: bool, **selection: Any) -> None:
     if as_json:
         print_json(response)
     else:
-        from gpustat_svc.cli.render.events import events_view
+        from gpustat_svc.cli.render.events import EventsView
         from gpustat_svc.cli.render.screen import print_view
 
-        print_view(events_view({"": response.events}))
+        print_view(EventsView({"": response.events}))
 
 
 @click.command()
@@ -123,18 +130,25 @@ def _print_many_nodes_events(answers: Sequence[Answer[ListEventsResponse]], as_j
         for answer in answers:
             print_node_json(answer.address, answer.response, answer.error)
         return
-    from gpustat_svc.cli.render.events import events_view
+    from gpustat_svc.cli.render.events import EventsView
     from gpustat_svc.cli.render.screen import print_view
 
     names = short_names({answer.address: answer.hostname for answer in answers})
     if found := {names[a.address]: a.response.events for a in answers if a.response}:
-        print_view(events_view(found))
+        print_view(EventsView(found))
     for answer in answers:
         name = names[answer.address]
         if answer.error:
             print_notice(f"The events of {name} are missing. {format_error(answer.error)}")
         for finding in answer.response.findings if answer.response else ():
             print_notice(f"Events of {name} may be missing. {finding.message}")
+
+
+def _note_node_faults(client: Client) -> None:
+    """Print a notice for each fault of the node. During an outage, only a stream has those."""
+    with suppress(GpuStatsError), closing(client.watch(fields="index")) as snapshots:
+        for fault in next(snapshots).conditions:
+            print_notice(f"Node {fault.code}: {fault.message} {fault.remedy}")
 
 
 def _note_unknown_idleness(snapshots: Sequence[Snapshot], processes: ProcessFilter) -> None:

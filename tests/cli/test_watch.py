@@ -114,6 +114,27 @@ def test_many_nodes_can_be_sorted_and_filtered(tmux, lab):
     tmux.shows("^status 0")
 
 
+def test_a_fault_of_the_node_stays_on_the_screen(tmux, serve):
+    tmux.watch("--server", serve("--expect-gpus", 5, NODE_NAME="n").address, rows=6)
+    tmux.shows("^n  GPU_MISSING  driver[^\n]*\nNode GPU_MISSING: ")
+    tmux.press("End")
+    assert "Node GPU_MISSING" not in tmux.shows("^n  GPU_MISSING  driver.* 3  H100")
+    tmux.press("Tab")
+    tmux.shows("^1 node, 1 with a fault   4 GPUs")
+
+
+def test_the_filter_finds_a_node_by_its_fault(tmux, lab):
+    lab.restart("alpha", "--expect-gpus", 3)
+    tmux.watch("--server", lab.addresses)
+    tmux.shows("3 nodes, 1 with a fault .*\nalpha [^\n]*GPU_MISSING  1 of 2 free\nNode GPU_MISSING")
+    for word in ("fault", "missing"):
+        tmux.press("/", word, "Enter")
+        screen = tmux.shows(f"Filter: {word}\n q quit")
+        assert (screen.count("H100"), "beta" in screen) == (2, False)
+        tmux.press("Escape")
+        tmux.shows("beta")
+
+
 def test_a_frozen_node_loses_its_figures_and_gets_them_back(tmux, lab):
     tmux.watch("--server", lab.addresses, "--interval", "0.2", columns=160, rows=50)
     tmux.shows("History.*3 of 4 free")

@@ -55,6 +55,22 @@ def finding(item: Finding) -> Text:
     return Text.assemble(finding_label(item), ": ", text(f"{item.message} {item.fix}".strip()))
 
 
+def condition(place: str, item: pb.Condition, style: str) -> Text:
+    """Return a condition of a GPU or of the node as one line, with its start and its remedy."""
+    label = text(f"{place} {item.code}:", style)
+    details = f"Since {local_time(item.start_time)}. {item.remedy}"
+    return Text.assemble(label, " ", text(item.message), " ", text(details, "dim"))
+
+
+def node_faults(snapshot: pb.Snapshot) -> list[Text]:
+    """Return a line for each fault of the node."""
+    return [condition("Node", fault, "bold red") for fault in snapshot.conditions]
+
+
+def node_fault_codes(snapshot: pb.Snapshot) -> list[Text]:
+    return [text(fault.code, "bold red") for fault in snapshot.conditions]
+
+
 def local_time(time: Timestamp) -> str:
     return f"{datetime.fromtimestamp(time.seconds):%Y-%m-%d %H:%M:%S}"
 

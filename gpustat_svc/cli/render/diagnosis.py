@@ -22,10 +22,11 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu
 def doctor_view(config: GetConfigResponse, driver_version: str, gpus: Sequence[Gpu]) -> Group:
     """Return a section for each subject, with its state and its findings, and then a summary."""
     state = "cannot be read" if config.server.findings else f"works, driver {driver_version}"
+    health = [*_node_rows(config.health.findings), *_gpu_rows(gpus), *health_rows(config.health)]
     parts = []
     for title, rows, findings in (
         ("Driver", [("NVML", state)], config.server.findings),
-        ("Health", [*_gpu_rows(gpus), *health_rows(config.health)], config.health.findings),
+        ("Health", health, config.health.findings),
         ("Visibility", filtering_rows(config.gpu_filtering), config.gpu_filtering.findings),
         ("CDI", cdi_rows(config.cdi), config.cdi.findings),
         ("Time-slicing", sharing_rows(config.time_slicing), config.time_slicing.findings),
@@ -48,6 +49,12 @@ def injection_view(response: PreviewInjectionResponse) -> Group:
     # The first finding follows the title directly, without its blank line.
     findings = _section("Findings", *list(_findings(response.findings))[1:])
     return Group(*parts, *findings, _summary(response.findings))
+
+
+def _node_rows(findings: Iterable[Finding]) -> Iterator[tuple[str, str]]:
+    """Yield a row with the faults of the node, if it has any."""
+    if codes := [f.code for f in findings if f.subject == "node" and f.severity == SEVERITY_ERROR]:
+        yield "Node", f"faulty ({', '.join(codes)})"
 
 
 def _gpu_rows(gpus: Iterable[Gpu]) -> Iterator[tuple[str, str]]:

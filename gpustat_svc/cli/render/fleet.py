@@ -70,6 +70,8 @@ def summary_line(nodes: Sequence[NodeState]) -> Text:
     line = Text.assemble((_count(len(nodes), "node"), "bold"))
     if away := len(nodes) - len(snapshots):
         line.append(f", {away} unavailable", "bold red")
+    if faulty := sum(bool(node.snapshot and node.snapshot.conditions) for node in nodes):
+        line.append(f", {faulty} with a fault", "bold red")
     line.append(f"   {_count(len(gpus), 'GPU')}", "bold")
     line.append(f", {sum(map(usage.free_count, snapshots))} free", "bold green")
     if unhealthy := sum(gpu.health.state == HEALTH_STATE_UNHEALTHY for gpu in gpus):
@@ -84,7 +86,7 @@ def gpu_lines(
     ascii_only: bool,
     histories: Mapping[str, History] | None = None,
 ) -> list[Text]:
-    """Return a header, and for each node one line about the node and one for each of its GPUs.
+    """Return a header, and for each node a line about it and one for each of its faults and GPUs.
 
     `nodes` has only the GPUs to list. `whole` has the same nodes unfiltered, to count free GPUs.
     """
@@ -106,16 +108,19 @@ def gpu_lines(
     lines, by_address = [next(remaining)], {node.address: node for node in whole}
     for node in nodes:
         lines.append(node_line(by_address[node.address]))
+        lines += cells.node_faults(node.snapshot) if node.snapshot else []
         if snapshot := readable(node):
             lines += [next(remaining) for _gpu in snapshot.gpus]
     return lines
 
 
 def node_line(node: NodeState) -> Text:
-    """Return a node's name, and how many of its GPUs are free or why that is unknown."""
+    """Return a node's name and faults, and how many of its GPUs are free or why that is unknown."""
     line = Text.assemble(text(full_name(node.address, node.hostname), "bold cyan"), "  ")
     if not (snapshot := node.snapshot):
         return line + text(format_error(node.error) if node.error else node.status, "red")
+    for code in cells.node_fault_codes(snapshot):
+        line += code + "  "
     if snapshot.HasField("error"):
         return line + text(f"{snapshot.error.code}: {snapshot.error.message}", "red")
     if snapshot.gpus:

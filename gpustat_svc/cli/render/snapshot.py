@@ -44,7 +44,7 @@ class _Row(NamedTuple):
 
 @dataclass
 class SnapshotView:
-    """A rich renderable with a heading, the GPUs, their conditions, tenants and processes."""
+    """A rich renderable with a heading, the node's faults, and the GPUs with all their details."""
 
     snapshot: Snapshot
     history: History | None = None
@@ -55,6 +55,7 @@ class SnapshotView:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot = self.snapshot
         yield _heading(snapshot)
+        yield from cells.node_faults(snapshot)
         if snapshot.HasField("error"):
             yield cells.finding(snapshot.error)
         elif not snapshot.gpus:
@@ -145,7 +146,8 @@ def lease_mark(sharing: Sharing) -> Text:
 
 def _heading(snapshot: Snapshot) -> Text:
     """Return the first line, with the host, the driver and CUDA versions, and the sample time."""
-    parts = [text(snapshot.hostname, "bold")]
+    # `watch` keeps this line on the screen, so the node's faults cannot scroll out of sight.
+    parts = [text(snapshot.hostname, "bold"), *cells.node_fault_codes(snapshot)]
     if snapshot.simulated:
         parts.append(text("SIMULATED", "bold magenta"))
     parts.append(text(f"driver {snapshot.driver_version or cells.UNKNOWN}"))
@@ -163,9 +165,7 @@ def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
     for gpu in snapshot.gpus:
         style = cells.health(gpu.health.state).style
         for condition in gpu.health.conditions:
-            label = text(f"GPU {gpu.index} {condition.code}:", str(style))
-            details = f"Since {cells.local_time(condition.start_time)}. {condition.remedy}"
-            yield Text.assemble(label, " ", text(condition.message), " ", text(details, "dim"))
+            yield cells.condition(f"GPU {gpu.index}", condition, str(style))
         codes = {condition.code for condition in gpu.health.conditions}
         for xid in {xid.code: xid for xid in gpu.health.recent_xids}.values():
             age = snapshot.sample_time.seconds - xid.event_time.seconds

@@ -132,8 +132,9 @@ class Content:
 
     def _keeps(self, node: NodeState) -> bool:
         if snapshot := fleet.readable(node):
-            return bool(snapshot.gpus)
-        return self._matches([node.address, node.hostname, node.status, "unavailable"])
+            # A node that has lost all its GPUs must still be found.
+            return bool(snapshot.gpus or (snapshot.conditions and self._matches(_node_words(node))))
+        return self._matches([*_node_words(node), node.status, "unavailable"])
 
     def _node_rank(self, node: NodeState) -> int:
         """Return a node's sort value: the sum of its GPUs' values, or their highest temperature."""
@@ -153,10 +154,16 @@ def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) 
     return DisplayPage(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
 
 
+def _node_words(node: NodeState) -> list[str]:
+    codes = [fault.code for fault in node.snapshot.conditions] if node.snapshot else []
+    return [node.address, node.hostname, *codes, "fault" if codes else ""]
+
+
 def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:
     is_free = node.snapshot and usage.is_free(gpu, node.snapshot)
     return [
-        *(node.address, node.hostname, gpu.name, cells.health(gpu.health.state).plain),
+        *_node_words(node),
+        *(gpu.name, cells.health(gpu.health.state).plain),
         *(condition.code for condition in gpu.health.conditions),
         "free" if is_free else "",
     ]
