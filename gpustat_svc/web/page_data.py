@@ -25,10 +25,14 @@ _HEALTH = {
 
 
 def node(state: NodeState, name: str) -> Json:
-    """Return a node with its GPUs and queue, or else with its `problem`."""
-    result: Json = {"address": state.address, "name": name, "gpus": [], "waiters": []}
+    """Return a node with its GPUs and queue, or else with its `problem`.
+
+    `faults` has the faults of the node, which are known during an outage too.
+    """
+    result: Json = {"address": state.address, "name": name, "gpus": [], "waiters": [], "faults": []}
     if not (snapshot := state.snapshot):
         return result | {"problem": {"code": state.status, "message": str(state.error or "")}}
+    result["faults"] = list(map(_condition, snapshot.conditions))
     if snapshot.HasField("error"):
         error = snapshot.error
         problem = {"code": error.code, "message": error.message, "remedy": error.fix}
@@ -61,6 +65,7 @@ def event(message: Event, address: str, node_name: str) -> Json:
         "index": _known(message, "index"),
         "code": message.code,
         "message": describe_event(message),
+        "remedy": message.remedy,
         "routine": is_routine(message),
     }
 
@@ -71,10 +76,7 @@ def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
         "uuid": gpu.uuid,
         "name": gpu.name.removeprefix("NVIDIA "),
         "health": _HEALTH.get(gpu.health.state, "unknown"),
-        "conditions": [
-            {"code": c.code, "message": c.message, "remedy": c.remedy, "time": c.start_time.seconds}
-            for c in gpu.health.conditions
-        ],
+        "conditions": list(map(_condition, gpu.health.conditions)),
         "free": usage.is_free(gpu, snapshot),
         "heldBack": gpu.sharing.held_back,
         **_memory(gpu),
@@ -90,6 +92,15 @@ def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
             {"profile": d.profile, "free": d.sharing.idle and not snapshot.recovering, **_memory(d)}
             for d in gpu.mig_devices
         ],
+    }
+
+
+def _condition(condition: pb.Condition) -> Json:
+    return {
+        "code": condition.code,
+        "message": condition.message,
+        "remedy": condition.remedy,
+        "time": condition.start_time.seconds,
     }
 
 

@@ -13,6 +13,7 @@ from tests.double.machine import Error
 from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch
 from tests.lab import UNSAFE_NAME
 from tests.launcher import launch
+from tests.node_faults import SXID, kernel_log, raise_sxid
 from tests.prerequisites import program
 
 expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
@@ -84,6 +85,37 @@ async def test_the_page_shows_a_lab_and_follows_its_changes(lab, start_web, page
         await page.get_by_label("with leases").uncheck()
         await expect(page.locator("#events")).not_to_contain_text("LEASE_GRANTED")
     assert await page.locator("img").count() == 0
+
+
+async def test_faults_of_the_node_are_shown_beside_healthy_gpus_and_in_an_outage(
+    lab, start_web, page
+):
+    beta = lab.machines["beta"]
+    lab.restart("alpha", "--expect-gpus", 3)
+    lab.restart("beta", *kernel_log(beta))
+    (missing,) = lab.servers["alpha"].fresh().conditions
+    await page.goto(start_web(lab.addresses).url)
+    await expect(page.locator("#summary")).to_have_text("4 free of 7 on 3 nodes1 node with a fault")
+    await expect(page.locator(".tile").first).to_have_text("alpha1 freeGPU_MISSING")
+    await expect(page.locator(".node .problem")).to_have_text(f"GPU_MISSING {missing.message}")
+    for words in (f"alpha GPU_MISSING{missing.message}", missing.remedy):
+        await expect(page.locator("#problems")).to_contain_text(words)
+    await expect(page.locator("#events li")).to_contain_text(["alpha GPU_MISSING"])
+    await expect(page.locator("#events .remedy")).to_have_text(missing.remedy)
+    await page.locator(".gpu").first.click()
+    await expect(page.get_by_role("dialog")).to_contain_text("Node GPU_MISSING")
+    await page.keyboard.press("Escape")
+    for text, gpu_count, event_count in (("beta", 4, 0), ("fault", 2, 1), ("missing free", 1, 1)):
+        await page.get_by_label("Filter").fill(text)
+        await expect(page.locator(".gpu")).to_have_count(gpu_count)
+        await expect(page.locator("#events li")).to_have_count(event_count)
+
+    beta.break_calls(Error.DRIVER_NOT_LOADED)
+    raise_sxid(beta)
+    await page.get_by_label("Filter").fill("sxid")
+    await expect(page.locator(".node .problem .tag")).to_have_text(["DRIVER_NOT_LOADED", SXID])
+    await expect(page.locator("#summary")).to_contain_text("2 nodes with a fault")
+    await expect(page.locator("#problems")).to_contain_text(f"beta {SXID}")
 
 
 async def test_the_filter_and_the_details_work_by_keyboard(lab, start_web, page):

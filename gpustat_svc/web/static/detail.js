@@ -23,6 +23,7 @@ export function detail(node, gpu, state, history) {
   const mig = gpu.mig.map((device) => [device.profile, memory(device), device.free && "free"]);
   return [
     h("p.use", name(gpu.name), tags(gpu), h("code.muted", gpu.uuid)),
+    node.faults.length > 0 && h("ul", node.faults.map((f) => problem("Node", f, "unhealthy"))),
     gpu.conditions.length > 0 && h("ul", gpu.conditions.map((c) => problem(null, c, gpu.health))),
     h(
       "div.charts",

@@ -1,6 +1,6 @@
 // Applies the filter box. Each of its words must begin a word of a GPU, its node or its processes.
 
-/** Returns the nodes with only their matching GPUs, and the events that concern those. */
+/** Returns the nodes with only their matching GPUs, and the events that concern those or their nodes. */
 export function applyFilter({ nodes, events }, text) {
   const patterns = text.toLowerCase().split(/\s+/).filter(Boolean).map(wordPattern);
   if (!patterns.length) return { nodes, events };
@@ -9,13 +9,16 @@ export function applyFilter({ nodes, events }, text) {
     return patterns.every((pattern) => pattern.test(joined));
   };
   const kept = nodes.flatMap((node) => {
-    const own = [node.name, node.address];
+    const own = [node.name, node.address, node.faults.map((fault) => [fault.code, "fault"])];
     if (node.problem) return matches(own, node.problem.code, "unavailable") ? [node] : [];
     const gpus = node.gpus.filter((gpu) => matches(own, gpuWords(gpu)));
-    return gpus.length ? [{ ...node, gpus }] : [];
+    // A node that has lost all its GPUs must still be found.
+    return gpus.length || (node.faults.length && matches(own)) ? [{ ...node, gpus }] : [];
   });
   const shown = new Set(kept.flatMap((node) => node.gpus.map((gpu) => `${node.address}/${gpu.index}`)));
-  const concerns = (e) => shown.has(`${e.address}/${e.index}`) || matches(e.node, e.code, e.message);
+  const addresses = new Set(kept.map((node) => node.address));
+  const isShown = (e) => (e.index === null ? addresses.has(e.address) : shown.has(`${e.address}/${e.index}`));
+  const concerns = (e) => isShown(e) || matches(e.node, e.code, e.message);
   return { nodes: kept, events: events.filter(concerns) };
 }
 

@@ -10,10 +10,14 @@ const MAX_CHARTS = 256;
 export const gpuKey = (node, gpu) => `${node.address}/${gpu.index}`;
 export const freeCount = (nodes) => nodes.flatMap((node) => node.gpus).filter((g) => g.free).length;
 
+/** Returns why a node is unavailable, if it is, and the faults of the node. */
+export const problemsOf = (node) => [node.problem, ...node.faults].filter(Boolean);
+
 export function summary(nodes) {
   const gpus = nodes.flatMap((node) => node.gpus);
   const unhealthy = gpus.filter((gpu) => gpu.health === "unhealthy").length;
   const away = nodes.filter((node) => node.problem).length;
+  const faulty = nodes.filter((node) => node.faults.length).length;
   return [
     h(
       "span",
@@ -21,6 +25,7 @@ export function summary(nodes) {
       ` of ${gpus.length} on ${count(nodes.length - away, "node")}`,
     ),
     unhealthy > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${unhealthy} unhealthy`),
+    faulty > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${count(faulty, "node")} with a fault`),
     away > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${count(away, "node")} unavailable`),
   ];
 }
@@ -34,7 +39,9 @@ export function overview(nodes) {
       ? h("span.bad", node.problem.code)
       : h(free ? "strong.good" : "span.muted", `${free} free`);
     const attributes = { "data-key": node.address, href: `#${encodeURIComponent(node.address)}` };
-    return h("a.tile", attributes, name(node.name), words, h("span.squares", squares));
+    const codes = node.faults.map((fault) => h("span.tag.unhealthy", fault.code));
+    const faults = codes.length > 0 && h("span.faults", codes);
+    return h("a.tile", attributes, name(node.name), words, h("span.squares", squares), faults);
   });
 }
 
@@ -52,9 +59,8 @@ export function nodeList(nodes, state, history) {
         node.recovering && h("span.tag.degraded", "waiting for lease holders"),
         h("span.muted", node.driver ? `${node.address} · driver ${node.driver}` : node.address),
       ),
-      node.problem
-        ? h("p.problem", h("span.tag.unhealthy", node.problem.code), " ", node.problem.message)
-        : node.gpus.map((gpu) => gpuRow(node, gpu, state, charts)),
+      problemsOf(node).map((p) => h("p.problem", h("span.tag.unhealthy", p.code), " ", p.message)),
+      node.gpus.map((gpu) => gpuRow(node, gpu, state, charts)),
     ),
   );
 }

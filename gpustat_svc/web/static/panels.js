@@ -3,6 +3,7 @@
 import { bar } from "./charts.js";
 import { h } from "./dom.js";
 import { clock, count, duration, gib, groupBy, name, sumBytes, table } from "./format.js";
+import { problemsOf } from "./nodes.js";
 
 const MAX_EVENTS = 30;
 
@@ -13,7 +14,7 @@ export function problems(nodes) {
   const isUnhealthy = ({ gpu }) => gpu.health === "unhealthy";
   const worstFirst = gpusOf(nodes).sort((a, b) => isUnhealthy(b) - isUnhealthy(a));
   const items = [
-    ...nodes.filter((n) => n.problem).map((n) => problem(name(n.name), n.problem, "unhealthy")),
+    ...nodes.flatMap((n) => problemsOf(n).map((p) => problem(name(n.name), p, "unhealthy"))),
     ...worstFirst.flatMap(({ node, gpu }) =>
       gpu.conditions.map((c) => problem([name(node.name), ` GPU ${gpu.index}`], c, gpu.health)),
     ),
@@ -21,7 +22,7 @@ export function problems(nodes) {
   return items.length ? h("ul", items) : nothing("Nothing.");
 }
 
-/** Returns a list item for a node's problem or a GPU's condition. */
+/** Returns a list item for a node's problem or fault, or a GPU's condition. */
 export function problem(place, { code, message, remedy, time }, health) {
   return h(
     "li",
@@ -70,10 +71,13 @@ export function queue(nodes) {
 
 /** Returns a list of events. `missing` has the names of the nodes that could not list theirs. */
 export function events(list, missing = []) {
-  const items = list.slice(0, MAX_EVENTS).map((event) => {
+  const items = list.slice(0, MAX_EVENTS).map((event, position) => {
     const place = [name(event.node), event.index !== null && ` GPU ${event.index}`];
     const heading = h("div", h("span.muted", clock(event.time)), " ", h("b", place), " ", event.code);
-    return h("li", heading, h("div.muted", event.message));
+    // One fault often causes several events in a row, and its remedy is needed only once.
+    const isRepeat = event.remedy === list[position - 1]?.remedy;
+    const remedy = event.remedy && !isRepeat && h("div.remedy.muted", event.remedy);
+    return h("li", heading, h("div.muted", event.message), remedy);
   });
   return [
     items.length ? h("ul", items) : nothing("No recent event."),
