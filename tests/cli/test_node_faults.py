@@ -65,7 +65,7 @@ def test_events_has_remedies_on_the_same_line_only_in_a_pipe(machine, serve):
     lines = run("events", "--server", server.address).stdout.splitlines()
     assert [line.endswith(f". Remedy: {remedy}") for line in lines] == [True, True]
     with terminal("events", "--server", server.address, COLUMNS="400") as wait_for:
-        _first, below, _second = ESCAPES.sub("", wait_for(r"(?s)(XID_13.*\n){2}")).splitlines()
+        _first, below, _second = ESCAPES.sub("", wait_for(r"GPU 1 .*\n")).splitlines()
     assert below.rstrip() == f"    Remedy: {remedy}"
 
 

@@ -40,9 +40,8 @@ def test_events_tell_what_happened_in_the_night(machine, serve, tmp_path):
     run("cordon", 0, "--reason", "RMA", SUDO_USER="bob", **machine.environment)
 
     output = run("events", "--since", "12h", "--server", serve().address).stdout
-    lines = [
-        re.sub(r"\d:\d\d:\d\d", "T", " ".join(line.split()[2:])) for line in output.splitlines()
-    ]
+    events = (line.partition(" Remedy: ")[0] for line in output.splitlines())
+    lines = [re.sub(r"\d:\d\d:\d\d", "T", " ".join(line.split()[2:])) for line in events]
     process = f"train (PID {pid}, user 1000, job 9, peak 3,072 MiB)"
     xid = "The driver reported XID 79: the GPU fell off the bus."
     unhealthy = "GPU 0 UNHEALTHY The GPU's health is UNHEALTHY."
