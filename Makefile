@@ -14,7 +14,7 @@ RELEASED_PROTOS := tests/released/protos.binpb
 stubs = $(PROTOC) --python_out=$1 --mypy_out=quiet:$1 $(PROTOS) && \
 	$(PROTOC) --grpc_python_out=$1 --mypy_grpc_out=quiet:$1 protos/gpustat_svc/v1/gpu_stats.proto
 
-.PHONY: run test test-install test-e2e test-gpu bench lint generate check-generated picture record-release
+.PHONY: run test simulate test-install test-e2e test-gpu bench lint generate check-generated picture record-release
 
 run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where there is no driver.
 	@exec $(BIN)/python deploy/demo.py $(LISTEN)
@@ -22,6 +22,9 @@ run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where 
 test: .venv/.installed-test ## Run the tests. They need no GPU.
 	$(BIN)/python -m compileall -q gpustat_svc clients/python # Once, and not in every worker.
 	$(BIN)/pytest -n 6 $(ARGS) # Most tests wait for timers, so there are more processes than cores.
+
+simulate: .venv/.installed-test ## Run the agent on a model of a node, with new seeds or one of them.
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 test-install: .venv/.installed-test .venv/.installed-lint ## Install a wheel and a git URL into clean environments.
 	$(BIN)/pytest -n 2 -m install $(ARGS)

@@ -44,6 +44,39 @@ async def job(model, _card):
     await users.Job(model, patience=model.rng.uniform(0.5, 6)).run()
 
 
+@disturbance(3)
+async def job_without_a_lease(model, card):
+    # One that started while a request is being decided could not be known to the server.
+    if not (model.waiters or card.promised):
+        pid = model.new_pid()
+        card.processes[pid] = 70
+        model.promise(card, pid, 70)
+        try:
+            await asyncio.sleep(model.rng.uniform(1, 6))
+        finally:
+            del card.processes[pid]
+            model.promise(card, pid, 0)
+            model.note("the job without a lease ends", card)
+
+
+@disturbance(5)
+async def handover(model, card):
+    """Have a job wait for a card that is in use, while something happens to it."""
+    if model.rng.random() < 0.5:
+        model.spawn(job_without_a_lease(model, card))
+    else:
+        model.spawn(users.Job(model, patience=1, card=card).run())
+    await asyncio.sleep(0.2)
+    model.spawn(users.Job(model, patience=10, card=card).run())
+    await asyncio.sleep(model.rng.uniform(0, 3))
+    if model.is_disturbed:
+        mishap = model.rng.choice(
+            [fault_without_xid, fault_without_xid, fatal_xid, restart, question]
+        )
+        model.note(mishap.__name__, card)
+        await mishap(model, card)
+
+
 @disturbance(14)
 async def question(model, _card):
     if model.running:
@@ -63,6 +96,9 @@ async def fast_stream(model, _card):
 async def fatal_xid(model, card):
     xid = model.rng.choice([48, 95, 119])
     raise_xid(model, card, xid, fault=model.add_fault(card, f"XID_{xid}"))
+    for server in model.running if xid == 119 else ():
+        for session in server.sessions:
+            session.send_event(card, None)
     if model.rng.random() < 0.4:
         model.add_fault(card, "RECOVERY_REQUIRED")
 
@@ -144,6 +180,8 @@ async def reboot(model, _card, *, repair=False):
         card.faults = [fault for fault in card.faults if fault.code == "ROW_REMAP_FAILED"]
         card.counter_started_at = model.now
         model.had_fault |= not card.is_listed
+        if not card.is_listed and model.rng.random() < 0.5:
+            model.write_log(f"NVRM: GPU {card.address}.0: RmInitAdapter failed! (0x22:0x56:894)")
     start_servers(model)
 
 
@@ -155,6 +193,17 @@ async def slow_driver(model, _card):
 @disturbance(2)
 async def stalled_driver(model, _card):
     await _slow_down(model, 3600, model.rng.uniform(0.2, 30))
+
+
+@disturbance(0.1)
+async def stall_of_over_five_minutes(model, _card):
+    def blame_all():
+        for card in model.cards:
+            card.had_fault = True
+
+    timer = asyncio.get_running_loop().call_later(300, blame_all)
+    await _slow_down(model, 3600, 320)
+    timer.cancel()
 
 
 async def _slow_down(model, seconds, duration):
@@ -181,6 +230,15 @@ async def killed_worker(model, _card):
     for server in model.running:
         for session in server.sessions[:1]:
             session.kill()
+
+
+@disturbance(1)
+async def crashing_sampler(model, card):
+    model.crashes.add(job := (model.rng.choice(["fan", "activity"]), model.listed.index(card)))
+    try:
+        await asyncio.sleep(model.rng.uniform(0, 12))
+    finally:
+        model.crashes.discard(job)
 
 
 @disturbance(3)

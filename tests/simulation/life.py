@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import looptime
@@ -45,7 +44,7 @@ async def _watch(seed, hours, directory):
     if failure:
         failure.args = (f"{failure}\n{story}",)
         raise failure
-    return Counter({key: count for key, count in model.counts.items() if " " in key})
+    return model.counts
 
 
 async def _live(model, hours):
@@ -113,3 +112,12 @@ def _describe(model, seed):
     present = ", ".join(name for name in features if getattr(model, f"has_{name}"))
     servers = f"intervals and hidden slots {model.setups}"
     return f"Seed {seed}: {len(model.cards)} cards; {present}; {servers}"
+
+
+def tally(counts):
+    """Return a table of how often each disturbance occurred, and each verdict in a snapshot."""
+    kinds = sorted(f"disturbance {kind.__name__}" for kind in disturbances.WEIGHTS)
+    verdicts = sorted(key for key in counts if key.startswith("verdict "))
+    lines = [f"{counts[key]:12,}  {key}" for key in (*kinds, *verdicts)]
+    hours, total = counts["total seconds"] / 3600, sum(counts[kind] for kind in kinds)
+    return "\n".join([*lines, f"{hours:.1f} hours with {total:,} disturbances broke no check."])

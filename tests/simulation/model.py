@@ -4,14 +4,15 @@ It shares no code with the product's rules. Times are those of the virtual event
 """
 
 import asyncio
+import itertools
 import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tests.clocks import GivenClock
+from tests.double.machine import FIRST_PID, GIB
 
-GIB = 1 << 30
 CAPACITY_GIB, WATTS, LINK_COUNT = 80, 100, 18
 NEVER = math.inf
 # The driver shows these faults in its answers, for as long as they last.
@@ -89,6 +90,7 @@ class ModelNode:
         self.disk_refuses = set()  # Of "read" and "write".
         self.disk_failed_at = -NEVER
         self.waiters = []
+        self._pids = itertools.count(FIRST_PID)
         self.is_disturbed = False
 
     @property
@@ -103,9 +105,16 @@ class ModelNode:
     def running(self):
         return [server for server in self.servers if server]
 
+    def visible_to(self, server_number):
+        _interval, hidden_slots = self.setups[server_number]
+        return [card for card in self.cards if card.slot not in hidden_slots]
+
     def new_card(self, slot):
         uuid = f"GPU-{self.rng.getrandbits(32):08x}-0000-4000-8000-{slot:012x}"
         return Card(uuid, slot, self.now - 1000)
+
+    def new_pid(self):
+        return next(self._pids)
 
     def note(self, what, card=None):
         self.history.append(f"{self.now:10.3f} s  {what}" + (f", slot {card.slot}" if card else ""))

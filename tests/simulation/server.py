@@ -27,9 +27,10 @@ class Server:
 
     def __init__(self, model, number):
         self.model, self.number, self.is_killed = model, number, False
-        interval, hidden_slots = model.setups[number]
-        self.hidden = [card for card in model.cards if card.slot in hidden_slots]
-        visible = ",".join(card.uuid for card in model.cards if card not in self.hidden)
+        interval, _hidden_slots = model.setups[number]
+        self.visible = model.visible_to(number)
+        self.hidden = [card for card in model.cards if card not in self.visible]
+        visible = ",".join(card.uuid for card in self.visible)
         environment = {"NODE_NAME": "node"} | (
             {"CUDA_VISIBLE_DEVICES": visible} if self.hidden else {}
         )
@@ -50,10 +51,6 @@ class Server:
     def has_worker(self):
         self.sessions = [session for session in self.sessions if session.worker.alive]
         return bool(self.sessions)
-
-    @property
-    def visible(self):
-        return [card for card in self.model.cards if card not in self.hidden]
 
     async def call(self, coroutine):
         """Return the answer to a call, or None if the server ends first."""

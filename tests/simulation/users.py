@@ -10,26 +10,24 @@ from gpustat_svc.agent.leases.demand import parse_demand
 from gpustat_svc.agent.leases.lease_request import parse_lease_request
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.store.database import StateDatabase
-from gpustat_svc.agent.store.records import Change, Operation
+from gpustat_svc.agent.store.records import Change, Fault, Operation
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import Demand
 from tests.simulation import checks
 from tests.simulation.model import CAPACITY_GIB, GIB
 
-FIRST_PID = 5_000_000
-
 
 class Job:
     """A client that waits for a lease, uses it, and reclaims it after each restart."""
 
-    def __init__(self, model, patience):
+    def __init__(self, model, patience, card=None):
         rng, self.model = model.rng, model
-        model.counts["pids"] += 1
-        self.pid = FIRST_PID + model.counts["pids"]
-        self.gib, self.card = rng.choice([20, 30, 50, CAPACITY_GIB]), None
+        self.pid = model.new_pid()
+        self.gib, self.card = rng.choice([20, 50, 50, CAPACITY_GIB]), None
         demand = (
             {"whole_device": True} if self.gib == CAPACITY_GIB else {"memory_bytes": self.gib * GIB}
         )
+        demand["filter"] = {"devices": [card.uuid] if card in model.visible_to(0) else []}
         self.request = pb.HoldLeaseRequest(demand=demand, wait=True)
         self.scope = anyio.move_on_after(patience)
 
@@ -112,9 +110,7 @@ def clear_faults(model, card):
     uuids = {each.uuid for each in model.cards}
 
     def faults(records):
-        found = (
-            record for (kind, *_), record in records.by_key.items() if kind.__name__ == "Fault"
-        )
+        found = (record for record in records.by_key.values() if isinstance(record, Fault))
         return [f for f in found if (f.uuid == card.uuid if card else f.uuid not in uuids)]
 
     model.note("clear-faults", card)

@@ -1,0 +1,57 @@
+"""The simulation on fixed seeds, and the proof that each of its checks can fail."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from gpustat_svc.agent.health import verdicts
+from gpustat_svc.agent.health.monitor import NodeHealth
+from gpustat_svc.agent.leases.grace import GracePeriod
+from gpustat_svc.agent.leases.leases import Leases
+from tests.simulation import disturbances
+from tests.simulation.checks import Violation
+from tests.simulation.life import simulate, tally
+
+SEEDS, HOURS = (0, 1, 2, 3, 4, 5), 0.4
+VERDICTS = [
+    *("HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN", "granted", "fits", "XID_48", "XID_149"),
+    *("UNRESPONSIVE", "NVLINK_DOWN", "CORDONED", "FAULTS_UNKNOWN", "GPU_MISSING", "SXID_20034"),
+]
+
+
+def skip_the_grace_period(self):
+    self.ends_at = -math.inf
+
+
+# Each has the check that must catch it, what to replace, and the first fixed seed that shows it.
+FAULTS = {
+    "a grant on old samples": (1, Leases, "_is_confirmed", lambda *_: True),
+    "a reset by one low energy sample": (2, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
+    "a stall that makes every GPU unhealthy": (3, verdicts, "UNHEALTHY_AFTER_SECONDS", 0),
+    "no grace period after a restart": (4, GracePeriod, "start", skip_the_grace_period),
+    "the events of every remembered GPU": (5, NodeHealth, "_hides_gpus", lambda *_: False),
+    "a reset that is never noticed": (6, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
+}
+
+
+@pytest.mark.timeout(300)
+def test_the_fixed_seeds_break_no_check_and_leave_no_branch_dead():
+    counts = sum((simulate(seed, HOURS) for seed in SEEDS), Counter())
+    print(tally(counts))
+    expected = [f"disturbance {kind.__name__}" for kind in disturbances.WEIGHTS]
+    expected += [f"verdict {word}" for word in VERDICTS]
+    assert [key for key in expected if not counts[key]] == []
+
+
+def test_a_seed_gives_the_same_life_each_time():
+    assert simulate(SEEDS[0], 0.1) == simulate(SEEDS[0], 0.1)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_that_is_put_back_is_caught(monkeypatch, fault):
+    number, *replacement, seed = FAULTS[fault]
+    monkeypatch.setattr(*replacement)
+    assert seed in SEEDS
+    with pytest.raises(Violation, match=rf"^Check {number}: .*\nSeed {seed}: "):
+        simulate(seed, HOURS)
