@@ -67,7 +67,7 @@ class Pipeline:
         self._index = DeviceIndex()
         self.visibility = Visibility(environment, settings.visibility_rule)
         self.state = StateStore(settings.state_dir, hostname, clock, read_only=settings.read_only)
-        self._recorder = EventRecorder(self.state, clock)
+        self.recorder = EventRecorder(self.state, clock)
         self.health = NodeHealth(
             settings, hostname, environment, self.state, clock, self._on_verdict
         )
@@ -76,7 +76,7 @@ class Pipeline:
         self.source = (make_source or partial(_source, settings, clock))(callbacks)
         self.tenants = Tenants(settings, self.visibility.state, clock)
         self.leases = Leases(settings.lease_grace, partial(self.poller.request, table.FIT), clock)
-        self._listeners: list[Callable[[Publication], None]] = [self._recorder.record]
+        self._listeners: list[Callable[[Publication], None]] = [self.recorder.record]
         self._publishing = asyncio.Lock()
         self._latest: Publication | None = None
         # This processes the latest poll, if that has been deferred.
@@ -212,7 +212,7 @@ class Pipeline:
     def _publish(self, header: Snapshot, gpus: Sequence[Gpu], freshness: Freshness) -> None:
         replicas = self.tenants.replicas
         ledger = Ledger(gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns)
-        self._recorder.record_leases(self.leases.apply(ledger, header, freshness), gpus)
+        self.recorder.record_leases(self.leases.apply(ledger, header, freshness), gpus)
         ledger.write_sharing()
         header.sequence = self._latest.header.sequence + 1 if self._latest else 1
         self._latest = Publication(header, gpus, freshness, self._latest)
@@ -226,7 +226,7 @@ class Pipeline:
         self.poller.set_urgent_needs(self._urgent_needs(self._latest))
 
     def _on_verdict(self, verdict: HealthVerdict) -> None:
-        self._recorder.record_verdict(verdict)
+        self.recorder.record_verdict(verdict)
         uuids = {gpu.uuid for gpu, event, _words in verdict.news if gpu and not event.is_backlog}
         # A reset shows only against samples from after the latest report of a fault.
         uuids |= {

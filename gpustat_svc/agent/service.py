@@ -141,7 +141,9 @@ class Node:
         outages = [header.error] if header.error.code and not gpus else []
         if error := selector_error(gpus, query, "devices"):
             raise as_error(header.error) if outages else error
-        wanted = event_query(request, header.hostname, gpus, query, pipeline.visibility)
+        hides_gpus = pipeline.health.hides_gpus(publication.gpus, header)
+        own = pipeline.recorder.node_messages if hides_gpus else None
+        wanted = event_query(request, header.hostname, gpus, query, pipeline.visibility, own)
         page, findings = await pipeline.state.read_events(wanted)
         return pb.ListEventsResponse(
             events=page.events.values(),

@@ -112,6 +112,20 @@ def test_without_sysfs_a_gpu_of_this_boot_is_taken_to_be_another_containers(mach
     assert not serve(CUDA_VISIBLE_DEVICES="0").fresh().conditions
 
 
+def test_a_server_does_not_list_what_another_has_said_of_a_hidden_gpu(machine, serve, absent):
+    machine.reboot()
+    assert event_codes(serve()) == [(0, "GPU_MISSING")]
+    assert event_codes(serve(CUDA_VISIBLE_DEVICES="0")) == []
+    assert (0, "GPU_MISSING") in event_codes(serve(CUDA_VISIBLE_DEVICES=absent.uuid))
+
+
+def test_a_lost_gpu_that_nvml_still_counts_is_not_missing_too(machine, watch, log):
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    log.raise_xid(79, 1)
+    snapshot = watch().fresh()
+    assert (codes(snapshot.gpus[1]), snapshot.conditions) == (["GPU_LOST"], [])
+
+
 @pytest.mark.parametrize("change", ["swapped", "moved"])
 def test_a_card_that_was_replaced_or_moved_is_not_missing(machine, serve, absent, change):
     machine.gpus.append(new := numbered_gpu(7))

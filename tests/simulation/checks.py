@@ -88,7 +88,9 @@ def _check_lasts(server, fault, codes, said, *, is_judged):
             fail(model, 2, f"{said}, but its {fault.code} has not ended")
     elif server not in fault.shown_by and model.now > fault.began_at:
         fault.shown_by.add(server)
-        if fault.code not in SHOWN_BY_SAMPLES:
+        # On a board with NVSwitches, the other GPUs' samples show a link fault.
+        is_shown_by_others = fault.code == "NVLINK_DOWN" and model.has_switches
+        if fault.code not in SHOWN_BY_SAMPLES and not is_shown_by_others:
             asyncio.get_running_loop().call_later(STORE_SECONDS, _note_stored, server, fault)
 
 

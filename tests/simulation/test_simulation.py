@@ -30,7 +30,7 @@ FAULTS = {
     "a reset by one low energy sample": (2, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
     "a stall that makes every GPU unhealthy": (3, verdicts, "UNHEALTHY_AFTER_SECONDS", 0),
     "no grace period after a restart": (4, GracePeriod, "start", skip_the_grace_period),
-    "the events of every remembered GPU": (5, NodeHealth, "_hides_gpus", lambda *_: False),
+    "the events of every remembered GPU": (5, NodeHealth, "hides_gpus", lambda *_: False),
     "a reset that is never noticed": (6, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
 }
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from gpustat_svc._base.errors import bad_request
+from gpustat_svc._base.errors import ConditionCode, bad_request
 from gpustat_svc._base.text import quoted
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.snapshots.selection import named_devices, select
@@ -25,8 +25,13 @@ def event_query(
     gpus: Sequence[Gpu],
     query: Query,
     visibility: Visibility,
+    own_messages: Collection[str] | None,
 ) -> EventQuery:
-    """Return the query for the host's events, and those of the visible GPUs that `query` names."""
+    """Return the query for the host's events, and those of the visible GPUs that `query` names.
+
+    Another server may have found a GPU missing that is hidden from this one. So unless
+    `own_messages` is None, only events with those messages may speak of missing GPUs.
+    """
     if request.page_size < 0:
         raise bad_request(f"page_size is {request.page_size}; it cannot be negative.")
     token = request.page_token
@@ -44,10 +49,14 @@ def event_query(
         or (gpu.mig_devices and not visibility.is_visible(DeviceRef(gpu.index)))
     }
     devices = [hostname, *(gpu.uuid for gpu in selected)]
-    return EventQuery(devices, after_ns, page_size, partial(_visible_part, mig_only))
+    return EventQuery(devices, after_ns, page_size, partial(_visible_part, mig_only, own_messages))
 
 
-def _visible_part(mig_only: Mapping[str, Collection[str]], event: Event) -> Event | None:
+def _visible_part(
+    mig_only: Mapping[str, Collection[str]], own_messages: Collection[str] | None, event: Event
+) -> Event | None:
+    if not event.uuid and ConditionCode.GPU_MISSING in f"{event.code} {event.message}":
+        return event if own_messages is None or event.message in own_messages else None
     if (mig_uuids := mig_only.get(event.uuid)) is None:
         return event
     if event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS):

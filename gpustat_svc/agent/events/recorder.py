@@ -50,6 +50,7 @@ class EventRecorder:
     """A listener of the pipeline that stores each change once."""
 
     def __init__(self, store: StateStore, clock: Clock) -> None:
+        self.node_messages: set[str] = set()  # All that it has said of the node's faults.
         self._clock = clock
         self._store = store
         self._error_code = ""
@@ -138,16 +139,14 @@ class EventRecorder:
     def _record_node_faults(self, faults: Sequence[Condition]) -> None:
         before, self._node_faults = self._node_faults, {f.code: f.message for f in faults}
         for fault in (fault for fault in faults if fault.message != before.get(fault.code)):
-            event = _event(
-                None, pb.EVENT_KIND_HEALTH, fault.code, f"The node has a fault. {fault.message}"
-            )
-            event.remedy = fault.remedy
-            self._store.add_event(event)
+            self._record_of_node(fault.code, f"The node has a fault. {fault.message}", fault.remedy)
         for code in (code for code in before if code not in self._node_faults):
-            message = f"The node no longer has {code}."
-            self._store.add_event(
-                _event(None, pb.EVENT_KIND_HEALTH, EventCode.FAULTS_CLEARED, message)
-            )
+            self._record_of_node(EventCode.FAULTS_CLEARED, f"The node no longer has {code}.")
+
+    def _record_of_node(self, code: str, message: str, remedy: str = "") -> None:
+        self.node_messages.add(message)
+        event = pb.Event(kind=pb.EVENT_KIND_HEALTH, code=code, message=message, remedy=remedy)
+        self._store.add_event(event)
 
     def _record_processes(self, gpu: Gpu, now: float) -> None:
         running, listed = self._running.setdefault(gpu.uuid, {}), set()

@@ -33,6 +33,14 @@ class Allocation(NamedTuple):
     boot_id: str
     on_bus: Mapping[str, PciState]  # By address. It is empty where sysfs does not show the GPUs.
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether the host may have GPUs of which this server must say nothing."""
+        given = self.environment.get("NVIDIA_VISIBLE_DEVICES", "")
+        is_withheld = given != "all" and PciState.WITHHELD in self.on_bus.values()
+        is_confined = VARIABLE in self.environment or "SLURM_JOB_ID" in self.environment
+        return is_confined or is_withheld or given not in ("", "all")
+
     def includes(self, address: str, known: KnownGpu | None, failed: Collection[str]) -> bool:
         """Return whether NVML should list a GPU that it does not.
 

@@ -29,7 +29,6 @@ from gpustat_svc.agent.health.kernel_log import KernelLog
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.snapshots.visibility import VARIABLE
 from gpustat_svc.agent.store.records import KnownGpu, node_key
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1.config_pb2 import HealthMonitoring
@@ -55,7 +54,6 @@ class NodeHealth:
     ) -> None:
         self.changed = asyncio.Event()
         self._settings = settings
-        self._environment = environment
         self._store = store
         self._clock = clock
         self._on_verdict = on_verdict
@@ -148,7 +146,7 @@ class NodeHealth:
         """
         records = self._store.records
         absent = verdicts.absent_gpus(self._policy, records, gpus)
-        if not absent or self._hides_gpus(gpus, header):
+        if not absent or self.hides_gpus(gpus, header):
             return []
         is_incomplete = header.error.code or not all(gpu.uuid for gpu in gpus)
         missing = self._missing_addresses()
@@ -161,6 +159,12 @@ class NodeHealth:
             or address in missing
             or verdicts.has_gone(self._policy, records, known.uuid)
         ]
+
+    def hides_gpus(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
+        """Return whether some of the host's GPUs may be hidden from this server, or denied."""
+        codes = {header.error.code, *(c.code for gpu in gpus for c in gpu.health.conditions)}
+        is_denied = not codes.isdisjoint((Code.DRIVER_DENIED, ConditionCode.ACCESS_DENIED))
+        return is_denied or self._allocation.is_partial
 
     def report(self, publication: Publication) -> HealthMonitoring:
         header, gpus = publication.header, () if publication.error_code else publication.gpus
@@ -265,11 +269,3 @@ class NodeHealth:
     def _on_log_events(self, events: list[DriverEvent], is_caught_up: bool) -> None:
         self._inbox.add_from_log(events, is_caught_up)
         self.changed.set()
-
-    def _hides_gpus(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
-        codes = {header.error.code, *(c.code for gpu in gpus for c in gpu.health.conditions)}
-        return (
-            VARIABLE in self._environment
-            or self._environment.get("NVIDIA_VISIBLE_DEVICES", "") not in ("", "all")
-            or not codes.isdisjoint((Code.DRIVER_DENIED, ConditionCode.ACCESS_DENIED))
-        )

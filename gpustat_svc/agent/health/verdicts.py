@@ -383,11 +383,12 @@ def _missing_gpus(
     """Yield the address of each GPU that NVML should list and does not, and what is known of it."""
     gpus, records = evidence.reading.gpus, evidence.records
     known = absent_gpus(policy, records, gpus)
-    if all(gpu.uuid and gpu.pci_bus_id for gpu in gpus):
+    if not (nameless_count := sum(not (gpu.uuid and gpu.pci_bus_id) for gpu in gpus)):
         failed = failed | {at for at, gpu in known.items() if has_gone(policy, records, gpu.uuid)}
         suspects = known.keys() | failed
-    else:  # A listed GPU that cannot say which it is may be any that has worked in this boot.
-        suspects = failed - {at for at, gpu in known.items() if gpu.boot_id == policy.boot_id}
+    else:  # A listed GPU that cannot say which it is has a condition of its own, and may be any.
+        of_this_boot = {at for at, gpu in known.items() if gpu.boot_id == policy.boot_id}
+        suspects = failed - of_this_boot if len(failed | of_this_boot) > nameless_count else set()
     for address in sorted(suspects):
         if evidence.allocation.includes(address, known.get(address), failed):
             yield address, known.get(address)
