@@ -41,6 +41,7 @@ WHILE_LATE = {(table.MEMORY, 0.25)}  # A GPU that did not answer in time should 
 WHILE_FAILING = {(table.MEMORY | {"handle"}, 1.0)}  # The end of a failure should soon be noticed.
 # A poll in which only gauges have changed is processed when somebody asks, or after this long.
 MAX_DEFERRAL_SECONDS = 4.5
+MAX_REST_SECONDS = 0.25
 # An XID has probably changed what these read.
 _AFTER_XID = table.HEALTH | {"energy", "persistence_mode", "counters"}
 
@@ -173,8 +174,10 @@ class Pipeline:
         self.tenants.set_gpus(gpus, all_gpus)
 
         # 6 and 7. Charge and grant the leases, and publish.
-        self._deferred = None
+        self._deferred, began_at = None, self.clock.monotonic()
         self._publish(header, gpus, freshness)
+        # With many leases on a busy machine, readings would otherwise keep new calls waiting.
+        self.poller.rest(min(self.clock.monotonic() - began_at, MAX_REST_SECONDS))
 
     def _can_defer(self, now: float) -> bool:
         """Return whether a routine poll can be left unprocessed until somebody asks for it."""

@@ -26,7 +26,7 @@ class Poller:
     def __init__(self, interval: float, clock: Clock) -> None:
         self.scheduler = Scheduler(interval)
         self._clock = clock
-        self._started_at = -math.inf  # The start of the last reading.
+        self._may_start_at = -math.inf
         # The samplers that the next reading must run, by a GPU's UUID, or by "" for all GPUs.
         self._requested: defaultdict[str, set[str]] = defaultdict(set)
         self._requested_reading = asyncio.Event()  # Set when that reading has ended.
@@ -68,6 +68,10 @@ class Poller:
             self._add_need(need, 1 if need in needs else -1)
         self._urgent = needs
 
+    def rest(self, seconds: float) -> None:
+        """Start no reading for this long, so that the event loop has time for other work."""
+        self._may_start_at = max(self._may_start_at, self._clock.monotonic() + seconds)
+
     async def run(
         self,
         take_reading: Callable[[Plan, bool], Awaitable[bool]],
@@ -79,7 +83,8 @@ class Poller:
         """
         poll, was_poll = None, False
         while True:
-            now = self._started_at = await self._wait_for_work(has_poll=poll is not None)
+            now = await self._wait_for_work(has_poll=poll is not None)
+            self._may_start_at = now + MIN_SPACING_SECONDS
             is_poll_due = poll is not None or now >= self.scheduler.next_poll_at
             # After a poll's turn, a caller who is waiting goes first.
             is_poll = is_poll_due and not (was_poll and self._requested)
@@ -103,7 +108,7 @@ class Poller:
         while True:
             due_at = -math.inf if has_poll or self._requested else self.scheduler.next_poll_at
             now = self._clock.monotonic()
-            if (delay := max(due_at, self._started_at + MIN_SPACING_SECONDS) - now) <= 0:
+            if (delay := max(due_at, self._may_start_at) - now) <= 0:
                 return now
             self._changed.clear()
             # The event loop's timers count whole milliseconds, and so can end a little early.
