@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from tests.double.machine import Error
-from tests.harness import eventually, run
+from tests.harness import codes, eventually, run
+from tests.health.patches import pretend_gvisor
 from tests.health.snapshots import (
     HEALTHY,
     UNHEALTHY,
@@ -171,3 +172,70 @@ def test_the_default_is_kmsg_under_the_host_root(machine, serve):
     (path := machine.directory / "dev/kmsg").touch()
     assert serve().client.config().health.kernel_log == str(path)
     assert serve("--simulate").client.config().health.kernel_log == ""
+
+
+def codes_after_all_lines(server, log):
+    """Return the first GPU's conditions, once the server has read all that the log holds."""
+    log.raise_xid(43, 2)
+    eventually(lambda: 43 in xids(server.client.snapshot(), 2))
+    return codes(server.fresh().gpus[0])
+
+
+@pytest.mark.parametrize("patch", [None, pretend_gvisor])
+def test_the_sequence_numbers_of_an_earlier_boot_hide_no_new_line(machine, watch, log, patch):
+    machine.reboot()
+    earlier = log.line(13).replace("4,1,", "4,5000,")
+    log.write(earlier, log.record("Linux version 6.8.0") * (not patch))
+    watch(patch=patch).stop()
+    log.path.write_text("")
+    server = watch(patch=patch)
+    log.raise_xid(79)
+    assert codes_after_all_lines(server, log) == ["XID_79"]
+
+
+@pytest.mark.parametrize("log", ["fifo"], indirect=True)
+def test_a_numbered_line_that_is_fed_again_counts_once(machine, watch, log):
+    server = watch()
+    log.write(line := log.line(119))
+    wait_for_codes(server, ["XID_119"])
+    server.sync_state()
+    run("clear-faults", 0, **machine.environment)
+    wait_for_codes(server, [])
+    log.write(line)
+    assert codes_after_all_lines(server, log) == []
+
+
+@pytest.mark.parametrize("log", ["plain"], indirect=True)
+def test_a_storm_does_not_make_a_server_with_a_locked_database_lose_its_place(machine, watch, log):
+    log.write(log.line(119), log.line(13))
+    watch().stop()
+    log.write(log.line(13) * 200)
+    with locked(machine.state_dir):
+        server = watch()
+        codes_after_all_lines(server, log)
+    wait_for_codes(server, [])
+
+
+@pytest.mark.parametrize("log", ["plain"], indirect=True)
+@pytest.mark.parametrize("damage", ["\0" * 9000, "Dec 25 03:00:01 n kernel: pci: AE"], ids=len)
+@pytest.mark.parametrize("appears_late", [False, True])
+def test_what_a_crash_leaves_does_not_hide_the_next_boot(watch, log, damage, appears_late):
+    watch().stop()
+    log.write(log.line(79), damage, "Dec 25 03:10:00 n kernel: [    0.000000] Linux version 6.8\n")
+    elsewhere = log.path.rename(log.path.with_name("elsewhere")) if appears_late else log.path
+    server = watch()
+    elsewhere.rename(log.path)
+    assert codes_after_all_lines(server, log) == []
+
+
+def test_a_rotated_file_is_read_until_its_logger_turns_to_the_new_one(watch, log):
+    server = watch()
+    log.path.rename(log.path.with_name("kern.log.1"))
+    log.path.touch()
+    for index in (1, 3):  # The server has looked at the new file between these two.
+        log.raise_xid(119, index)
+        wait_for_codes(server, ["XID_119"], index)
+    log.raise_xid(79)
+    log.path.write_text(log.line(48, 2))
+    wait_for_codes(server, ["XID_48"], 2)
+    assert codes(server.fresh().gpus[0]) == ["XID_79"]

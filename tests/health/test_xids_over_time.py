@@ -29,7 +29,7 @@ def start(driver, start_node):
 
 async def report(node, xid, *, from_log=False, is_fatal=None, then_wait=0.1):
     """Report an XID on the GPU, and return its health a moment later."""
-    times, line = (node.clock.time_ns(), node.clock.monotonic()), LogLine(1, "", False)
+    times, line = (node.clock.time_ns(), node.clock.monotonic()), LogLine(-1, "", False)
     event = DriverEvent("GPU-0", xid, *times, line if from_log else None, is_fatal=is_fatal)
     node.health.on_driver_event(event)
     await asyncio.sleep(then_wait)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from gpustat_svc.agent.clock import Clock
@@ -13,8 +13,10 @@ from gpustat_svc.agent.store.store import StateStore
 
 # The limit is for each XID of each GPU, so that a storm of one cannot push out another.
 MAX_WAITING_EVENTS = 100
+MAX_REMEMBERED_LINES = 10_000
 NODE = "node"  # This stands for the address in `take`, to get the events that are of no GPU.
 
+_NO_LINE = LogLine(-1, "", False)
 # An event, after its number in the order of arrival.
 _Entry = tuple[int, DriverEvent]
 
@@ -34,8 +36,11 @@ class Inbox:
         self._log_is_caught_up = False
         # Each GPU's cursor as it was stored when this server began, by UUID.
         self._resumed_from: dict[str, LogCursor | None] = {}
+        # The numbers of the log's first lines that are, or may be, some cursor's, by their hashes.
+        self._cursor_numbers: dict[int, int] = {}
+        self._numbered: OrderedDict[int, None] = OrderedDict()  # The hashes of the latest lines.
         # The newest line about each GPU that is not yet stored as its cursor, by UUID.
-        self._last_lines: dict[str, LogLine] = {}
+        self._last_lines: dict[str, tuple[int, LogLine]] = {}
 
     @property
     def failed_addresses(self) -> set[str]:
@@ -53,13 +58,15 @@ class Inbox:
             if event.kind is DriverEventKind.BOOT:
                 self._boot_number = number
                 continue
+            if line and line.sequence >= 0 and self._is_fed_again(event.kind, line.text):
+                continue
             device = event.device if event.kind is DriverEventKind.XID else NODE
             if (key := (device, event.is_backlog)) not in self._waiting:
                 self._waiting[key] = defaultdict(lambda: deque(maxlen=MAX_WAITING_EVENTS))
-            # A cursor's line has a queue of its own, because it marks where unread lines begin.
-            is_cursor = line and line.text and line.text in cursor_lines
-            queue = "cursor" if is_cursor else (event.device, event.xid, event.is_fatal)
-            self._waiting[key][queue].append((number, event))
+            self._waiting[key][event.device, event.xid, event.is_fatal].append((number, event))
+            may_be_cursor = line and (line.text in cursor_lines or not self._store.is_loaded)
+            if line and line.text and may_be_cursor and not self._log_is_caught_up:
+                self._cursor_numbers[hash(line.text)] = number
 
     def add_from_log(self, events: Iterable[DriverEvent], is_caught_up: bool) -> None:
         """Add some lines of the kernel log. They wait until all its old lines have been added."""
@@ -71,49 +78,52 @@ class Inbox:
         yield from ((event, False) for _number, event in self._pop(uuid))
         if not (self._log_is_caught_up and address):
             return
-        cursor = self._store.records.log_cursors.get(uuid)
+        cursor, entries = self._store.records.log_cursors.get(uuid), self._pop(address)
         # Without the stored cursor, there is no telling which of the old lines are unread.
         if self._store.is_loaded:
             self._resumed_from.setdefault(uuid, cursor)
-            if backlog := self._pop(address, is_backlog=True):
-                yield from self._take_backlog(uuid, backlog, cursor)
-        for _number, event in self._pop(address):
-            if event.log_line and not self._was_read(event.log_line, uuid):
-                self._last_lines[uuid] = event.log_line
-                yield event, False
+            entries[:0] = self._pop(address, is_backlog=True)
+        yield from self._take_unread(uuid, entries, cursor) if entries else ()
         if self._store.is_loaded and (uuid in self._last_lines or not cursor):
-            sequence, text, _is_backlog = self._last_lines.pop(uuid, LogLine(-1, "", False))
+            _number, (sequence, text, _is_backlog) = self._last_lines.pop(uuid, (0, _NO_LINE))
             self._store.put(LogCursor(uuid, self._clock.time_ns(), self._boot_id, sequence, text))
 
-    def _take_backlog(
+    def _take_unread(
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
     ) -> Iterator[tuple[DriverEvent, bool]]:
-        lines = [event.log_line for _number, event in entries if event.log_line]
-        texts = [line.text for line in lines]
-        start = (
-            texts.index(cursor.line) + 1 if cursor and cursor.line and cursor.line in texts else 0
-        )
-        unread = [n for n in range(start, len(lines)) if not self._was_read(lines[n], uuid)]
-        if unread:
-            self._last_lines.setdefault(uuid, lines[unread[-1]])
         listed_at: dict[int | None, float] = {}
-        for number, event in (entries[position] for position in unread):
-            if cursor:  # The kernel's clock drifts, but the line is newer than the cursor.
+        for number, event in entries:
+            if not (line := event.log_line) or self._was_read(number, line, uuid):
+                continue
+            is_this_boot = number > self._boot_number
+            last = (number, line if is_this_boot else line._replace(sequence=-1))
+            self._last_lines[uuid] = max(last, self._last_lines.get(uuid, last))
+            if cursor and line.is_backlog:  # The kernel's clock drifts, but the line is the newer.
                 event = event._replace(time_ns=max(event.time_ns, cursor.time_ns))
             # Nothing shows whether a GPU was reset since a line from before the first server. But
             # NVML shows whether a GPU that failed is back.
-            if (cursor or event.kind is DriverEventKind.GPU_FAILED) and number > self._boot_number:
+            is_current = cursor or not line.is_backlog or event.kind is DriverEventKind.GPU_FAILED
+            if is_current and is_this_boot:
                 yield event, False
             elif abs(event.at - listed_at.get(event.xid, -math.inf)) >= REPEAT_WINDOW_SECONDS:
                 listed_at[event.xid] = event.at
                 yield event, True
 
+    def _is_fed_again(self, kind: DriverEventKind, text: str) -> bool:
+        """Return whether a numbered line has come before, as when a FIFO's writer is restarted."""
+        is_known, self._numbered[hash((kind, text))] = hash((kind, text)) in self._numbered, None
+        if len(self._numbered) > MAX_REMEMBERED_LINES:
+            self._numbered.popitem(last=False)
+        return is_known
+
     def _pop(self, device: str, *, is_backlog: bool = False) -> list[_Entry]:
         queues = self._waiting.pop((device, is_backlog), None)
         return sorted(itertools.chain(*queues.values())) if queues else []
 
-    def _was_read(self, line: LogLine, uuid: str) -> bool:
-        """Return whether a line's sequence number shows that an earlier server has read it."""
-        cursor = self._resumed_from.get(uuid)
-        is_same_boot = cursor and cursor.boot_id == self._boot_id
-        return bool(cursor and is_same_boot and 0 <= line.sequence <= cursor.sequence)
+    def _was_read(self, number: int, line: LogLine, uuid: str) -> bool:
+        """Return whether an earlier server has read a line, by its place or sequence number."""
+        if not (cursor := self._resumed_from.get(uuid)):
+            return False
+        is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
+        is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
+        return is_before_cursor or (is_same_boot and 0 <= line.sequence <= cursor.sequence)

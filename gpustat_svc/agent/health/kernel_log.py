@@ -104,9 +104,10 @@ def _follow(path: Path, is_backlog: bool, clock: Clock) -> Iterator[tuple[list[D
                 for offset, line in lines:
                     is_old, place = is_backlog and offset <= backlog_end, is_regular and offset
                     events += parser.parse(decode(line), place or None, is_backlog=is_old)
-                is_backlog = is_backlog and position < backlog_end
-                if events or not (is_backlog or has_caught_up):
-                    has_caught_up = not is_backlog
+                is_catching_up = not has_caught_up and position >= backlog_end
+                if is_catching_up:
+                    is_backlog, has_caught_up = False, True
+                if events or is_catching_up:
                     yield events, has_caught_up
 
 
@@ -118,7 +119,7 @@ def _line_batches(
     Before each wait, that position is infinite. This ends if the file is rotated.
     """
     # If reading starts within a line, the mark keeps the rest of it from passing for a whole one.
-    unfinished = b"cut: " if position else b""
+    unfinished, is_rotated = b"cut: " if position else b"", False
     while True:
         try:
             chunk = os.read(fd, READ_BYTES)
@@ -132,18 +133,25 @@ def _line_batches(
             continue
         if not chunk:
             yield math.inf, []
-            if _was_rotated(path, fd, position if is_regular else 0):
+            if is_rotated:
                 return
-            time.sleep(POLL_INTERVAL_SECONDS)
+            # The old file is read once more, for what was written to it just before the new one.
+            is_rotated = _was_rotated(path, fd, position if is_regular else 0)
+            time.sleep(0 if is_rotated else POLL_INTERVAL_SECONDS)
             continue
         finished, _newline, rest = (unfinished + chunk).rpartition(b"\n")
         end, batch = position - len(unfinished), []
         for line in finished.split(b"\n") if _has_keyword(finished) else ():
             end += len(line) + 1
             if _has_keyword(line):
-                batch.append((end, line[:MAX_LINE_BYTES]))
-        position, unfinished = position + len(chunk), rest[:MAX_LINE_BYTES]
+                batch.append((end, _without_padding(line)))
+        position, unfinished = position + len(chunk), _without_padding(rest)
         yield position, batch
+
+
+def _without_padding(line: bytes) -> bytes:
+    """Return what follows the NUL bytes that a crash can leave in a file, within the size limit."""
+    return line.rpartition(b"\0")[2][:MAX_LINE_BYTES]
 
 
 def _has_keyword(data: bytes) -> bool:
@@ -154,7 +162,10 @@ def _was_rotated(path: Path, fd: int, position: int) -> bool:
     """Return whether the file was cut to less than has been read, or another has taken its name."""
     opened = os.fstat(fd)
     with suppress(FileNotFoundError):
-        return opened.st_size < position or not os.path.samestat(opened, path.stat())
+        named = path.stat()
+        # A logger writes to the old file until it is told to open the new one.
+        is_in_use = named.st_size > 0 or not stat.S_ISREG(named.st_mode)
+        return opened.st_size < position or (is_in_use and not os.path.samestat(opened, named))
     return False
 
 

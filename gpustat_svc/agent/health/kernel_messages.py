@@ -36,11 +36,14 @@ _RECORD_LINES = 3
 _KMSG = _pattern(r"(?P<priority>\d{1,4}),(?P<sequence>\d{1,18}),(?P<micros>\d{1,18}),[^;]*;")
 _PRIORITY = _pattern(r"<(?P<priority>\d{1,4})>")
 _COLOR = _pattern(r"\x1b\[[0-9;]*m")
-# These are what `dmesg -x` and Talos write for the kernel's facility, and the times in brackets.
-_FACILITY_AND_TIMES = _pattern(r"\bkern *: *\w+ *:|\[[^][]*\d[^][]*\]:?")
+# These are what Talos, `dmesg -x` and socklog write for the facility, and times in brackets.
+_FACILITY_AND_TIMES = _pattern(r"^\S+: kern: \w+:|\bkern *[:.] *\w+ *:|\[[^][]*\d[^][]*\]:?")
 _KERNEL_TAG = _pattern(r"(?:^|\s)kernel(?::|(?: -)+)\s*$")
-_PROGRAM_TAG = _pattern(r"[a-z\]] *:(?:\s|$)")
+_PROGRAM_TAG = _pattern(r"[a-z][\w.-]* *:(?:\s|$)")
 _PROGRAM_WITH_PID = _pattern(r"\w\[\d+\]:")
+# After a crash, the next boot's first line can follow half of another.
+_BOOT_AFTER_CRASH = _pattern(r"(.*?kernel: ).*kernel: \[ *0\.0+\] Linux version \d")
+_CONTINUATION = " " * 8  # Loggers indent the later lines of a message at least this far.
 _ONLY_A_TIME = _pattern(r"(?:[^a-z]|(?<=\d)[TZ])*$")
 
 
@@ -62,11 +65,15 @@ class LineParser:
 
     def parse(self, text: str, offset: int | None, *, is_backlog: bool) -> list[DriverEvent]:
         """Return the events in a line. `offset` is its place in a regular file."""
-        text = _COLOR.sub("", text).strip()
+        is_continuation, text = text.startswith(_CONTINUATION), _COLOR.sub("", text).strip()
         if not (start := _START.search(text)):
             return []
         prefix, words = text[: start.start()], text[start.start() :]
-        if is_kernels := _is_from_the_kernel(prefix):
+        if words.startswith("Linux") and (after_crash := _BOOT_AFTER_CRASH.match(text)):
+            prefix = after_crash[1]
+        if is_continuation and not prefix:  # It may be of a program's message.
+            messages = self._continue_record(words)
+        elif is_kernels := _is_from_the_kernel(prefix):
             messages = self._messages(words)
         else:
             is_unclear = is_kernels is None and _ANY_XID.match(words)
@@ -99,14 +106,17 @@ class LineParser:
             return [_Message(DriverEventKind.NOT_UNDERSTOOD)]
         if not words.upper().startswith("NVRM"):
             return [_Message(DriverEventKind.BOOT)]
-        found = _ABOUT_A_GPU.match(words)
-        address, lines_left = (found["address"], _RECORD_LINES) if found else self._record
-        self._record = (address, lines_left - 1)
-        if lines_left > 0 and _FELL_OFF.search(words):
-            self._record = ("", 0)
-            return _xid_messages(address, xids.FELL_OFF_THE_BUS, None)
-        has_failed = found and _FAILED_START.search(words)
-        return [_Message(DriverEventKind.GPU_FAILED, address)] if has_failed else []
+        if found := _ABOUT_A_GPU.match(words):
+            self._record = (found["address"], _RECORD_LINES)
+            if _FAILED_START.search(words):
+                return [_Message(DriverEventKind.GPU_FAILED, found["address"])]
+        return self._continue_record(words)
+
+    def _continue_record(self, words: str) -> list[_Message]:
+        address, lines_left = self._record
+        has_fallen_off = lines_left > 0 and _FELL_OFF.search(words)
+        self._record = (address, 0 if has_fallen_off else lines_left - 1)
+        return _xid_messages(address, xids.FELL_OFF_THE_BUS, None) if has_fallen_off else []
 
 
 def pci_address(bus_id: str) -> str:
