@@ -9,10 +9,8 @@ FIELD = "health.conditions"
 RESET = "Stop its jobs, and reset the GPU (nvidia-smi --gpu-reset) or reboot the node."
 RESET_WHEN_IDLE = "Reset the GPU (nvidia-smi --gpu-reset) when it is next idle."
 REBOOT = "Reboot the node."
-THEN_CLEAR = (
-    "A reset is noticed only in persistence mode, and may be missed. "
-    "If the fault is still listed then, run `gpustat-svc clear-faults`."
-)
+THEN_CLEAR = "If the fault stays, run `gpustat-svc clear-faults` with the GPU's index."
+RESET_THEN_CLEAR = f"{RESET} A reset is noticed only in persistence mode. {THEN_CLEAR}"
 # Pinning holds a lock that NVML needs too: https://github.com/NVIDIA/TensorRT-LLM/issues/17429
 STALL_ADVICE = (
     "Look for NVRM and Xid lines in the kernel log (dmesg). If there are none, a job may be "
@@ -32,7 +30,7 @@ GPU_LOST = condition(
 GPU_UNAVAILABLE = condition(
     ConditionCode.GPU_UNAVAILABLE,
     "The driver reported that this GPU is unavailable.",
-    f"{RESET} {THEN_CLEAR}",
+    RESET_THEN_CLEAR,
 )
 UNRESPONSIVE = condition(
     ConditionCode.UNRESPONSIVE, "Driver calls to this GPU do not return.", STALL_ADVICE

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import click
 
 from gpustat_svc._base import identity
-from gpustat_svc._base.errors import EventCode
+from gpustat_svc._base.errors import ConditionCode, EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.health.kernel_messages import pci_address
@@ -133,7 +133,9 @@ def _describe_clearing(device: NamedDevice) -> str:
     """Return the message of the node's event. It has no UUID, since the GPU may be a hidden one."""
     if not (faults := device.node_faults):
         address = pci_address(device.missing_gpus[0].pci_bus_id)
-        return f"{_user()} cleared the record of the GPU at {address}, last seen before a reboot."
+        # Servers that hide GPUs know by this code to leave the event out.
+        code = ConditionCode.GPU_MISSING
+        return f"{_user()} cleared the record of the GPU at {address}, so it will not be {code}."
     codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
     effect = " The GPU that was there is forgotten." if device.missing_gpus else ""
     return f"{_user()} cleared {codes} at {faults[0].address}.{effect}"

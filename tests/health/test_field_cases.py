@@ -268,3 +268,24 @@ def test_the_end_of_a_huge_log_counts_in_the_first_snapshot(watch, log):
     assert server.client.snapshot().gpus[0].health.state != HEALTHY
     wait_for_codes(server, ["XID_79"])
     assert server.fresh().summary.healthy_count == 3
+
+
+def test_links_are_compared_on_a100_boards_but_not_while_mig_is_unknown(machine, serve):
+    for gpu in machine.gpus:
+        gpu.name, gpu.fabric, gpu.nvlinks = "NVIDIA A100-SXM4-80GB", Error.NOT_SUPPORTED, (1,) * 12
+    machine.gpus[0].nvlinks = (0,) * 12
+    with machine.broken(Error.UNKNOWN, machine.gpus[0], "MigMode"):
+        assert codes(after_readings(server := serve()).gpus[0]) == []
+    assert codes(server.fresh().gpus[0]) == ["NVLINK_DOWN"]
+
+
+def test_a_link_to_a_database_on_a_disk_that_is_away_leaves_the_faults_unknown(machine, serve):
+    machine.state_dir.symlink_to(machine.directory / "unmounted")
+    check_faults_are_unknown(serve())
+
+
+def test_an_energy_value_that_version_0_2_0_stored_is_no_evidence_of_a_reset(machine, serve):
+    with_fatal_xid(machine, serve()).stop()
+    query(machine.state_dir, "UPDATE faults SET energy_joules = 9000.0, awaits_reset = 1")
+    machine.gpus[0].millijoules = 10
+    assert codes(after_readings(serve()).gpus[0]) == ["XID_79"]

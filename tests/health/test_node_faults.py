@@ -5,7 +5,7 @@ import pytest
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from tests.double.machine import Error, numbered_gpu, uuid_of
 from tests.harness import codes, eventually, run
-from tests.health.snapshots import event_codes, node_faults, with_fatal_xid
+from tests.health.snapshots import event_codes, node_faults, with_fatal_xid, xids
 
 SWITCH = "nvidia-nvswitch1: SXid (PCI:0000:06:00.0):"
 FAILED_START = "NVRM: GPU 0000:0a:00.0: RmInitAdapter failed! (0x22:0x56:894)"
@@ -107,7 +107,6 @@ def test_without_sysfs_a_gpu_of_this_boot_is_taken_to_be_another_containers(mach
     assert not serve().fresh().conditions
     machine.reboot()
     assert not serve(NVIDIA_VISIBLE_DEVICES="void").fresh().conditions
-    assert not serve(NODE_NAME="another-host").fresh().conditions
     assert absent.uuid in node_faults(serve().fresh())["GPU_MISSING"]
     assert not serve(CUDA_VISIBLE_DEVICES="0").fresh().conditions
 
@@ -184,3 +183,54 @@ def test_an_sxid_that_stops_the_fabric_stops_every_gpu(watch, log):
     snapshot = eventually(lambda: (s := server.client.snapshot()).conditions and s)
     assert [codes(gpu) for gpu in snapshot.gpus] == [["SXID_22003"]] * 4
     assert not server.client.find_fit().fits
+
+
+def test_a_container_with_a_new_host_name_knows_what_the_last_one_did(machine, watch, log):
+    machine.reboot()
+    log.write(log.record(FAILED_START))
+    watch(NODE_NAME="3f2a9c").stop()
+    run("clear-faults", "0a:00.0", "--host-root", machine.directory, **machine.environment)
+    log.write(log.record(f"{SWITCH} 20034, Fatal, Link 48"))
+    server = watch(NODE_NAME="77b0de")
+    assert list(node_faults(server.fresh())) == ["SXID_20034"]
+    server.stop()
+    machine.gpus.pop()
+    machine.reboot()
+    log.path.write_text("")
+    assert list(node_faults(watch(NODE_NAME="node1").fresh())) == ["GPU_MISSING"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("other-host", 1), (None, 4)])
+def test_other_cards_altogether_are_another_machine(machine, serve, absent, name, count):
+    machine.gpus = [numbered_gpu(4 + number) for number in range(count)]
+    machine.reboot()
+    assert not serve(**{"NODE_NAME": name} if name else {}).fresh().conditions
+
+
+def test_a_missing_gpu_stays_missing_beside_a_lost_one(machine, serve, absent):
+    machine.reboot()
+    serve().sync_state()
+    machine.reboot()
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[0])
+    message = node_faults(serve().fresh())["GPU_MISSING"]
+    assert (absent.uuid in message, machine.gpus[0].uuid in message) == (True, False)
+
+
+def test_a_neighbours_gpu_that_fails_is_not_this_containers_to_miss(machine, watch, log, absent):
+    for gpu in (*machine.gpus, absent):
+        put_on_bus(machine, gpu, in_dev=gpu is not absent)
+    server = watch(NVIDIA_VISIBLE_DEVICES="void")
+    log.write(log.line(79, 1), log.line(43))
+    assert not eventually(lambda: xids(snapshot := server.fresh()) and snapshot).conditions
+
+
+def test_a_jobs_own_numbering_and_clear_faults_reveal_no_hidden_gpu(machine, serve, absent):
+    present, machine.gpus = machine.gpus, [absent]
+    serve(SLURM_JOB_ID="7").sync_state()
+    machine.gpus = present
+    machine.reboot()
+    server = serve(CUDA_VISIBLE_DEVICES="0")
+    assert not server.fresh().conditions
+    server.sync_state()
+    result = run("clear-faults", "19:00.0", "--host-root", machine.directory, **machine.environment)
+    assert ("0000:19" in result.stdout, "0000:19" in str(server.client.events())) == (True, False)

@@ -84,6 +84,7 @@ def overwrite_events(path):
 DAMAGE = {
     "garbage": lambda path: path.write_bytes(random.Random(0).randbytes(30_000)),
     "cut short": lambda path: os.truncate(path, 6000),
+    "last page lost": lambda path: os.truncate(path, path.stat().st_size - 4096),
     "emptied": lambda path: os.truncate(path, 0),
     "column renamed": lambda path: query(path.parent, "ALTER TABLE database RENAME id TO other"),
     "events overwritten": overwrite_events,
@@ -107,7 +108,7 @@ def test_a_damaged_file_is_moved_aside_and_what_can_be_read_is_kept(machine, ser
     machine.raise_xid(machine.gpus[1], 48)
     wait_for_codes(server, ["XID_48"], 1)
     server.stop()
-    is_readable = kind in ("column renamed", "events overwritten", "invalid row")
+    is_readable = kind not in ("garbage", "cut short", "emptied")
     assert stored_faults(machine) == ["XID_48"] + ["XID_79"] * is_readable
 
 

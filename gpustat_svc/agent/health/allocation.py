@@ -51,12 +51,13 @@ class Allocation(NamedTuple):
             return False
         if given not in ("", "void"):  # A runtime sets "void" where CDI chooses the GPUs.
             return given == "all"
-        if self.on_bus:
-            # A container gets no device node for a GPU that has failed, even if it asks for all.
-            withheld = (at for at, state in self.on_bus.items() if state is PciState.WITHHELD)
-            return all(at in failed for at in withheld)
-        # With nothing else to go by, a GPU that worked in this boot is in another container.
         has_rebooted = known and self.boot_id and known.boot_id not in ("", self.boot_id)
+        if self.on_bus:
+            # A container that asks for all GPUs gets no device node for one that failed to start.
+            excused = failed if has_rebooted or not known else ()
+            withheld = (at for at, state in self.on_bus.items() if state is PciState.WITHHELD)
+            return all(at in excused for at in withheld)
+        # With nothing else to go by, a GPU that worked in this boot is in another container.
         return not given and bool(address in failed or has_rebooted)
 
     def _hides(self, known: KnownGpu | None) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc.agent.conditions import condition
-from gpustat_svc.v1.snapshot_pb2 import Condition, Fabric
+from gpustat_svc.v1.snapshot_pb2 import Condition, Fabric, Gpu
 
 _UNFINISHED_STATES = {1: "has not started", 2: "is in progress"}
 _COMPLETED = 3
@@ -56,9 +56,11 @@ def fabric_condition(fabric: Fabric) -> Condition | None:
     return None
 
 
-def is_registered(fabric: Fabric) -> bool:
-    """Return whether a GPU is on a board with NVSwitches, and has joined them."""
-    return fabric.state == _COMPLETED and fabric.status == _GOOD_STATUSES[0]
+def is_on_switch_board(gpu: Gpu) -> bool:
+    """Return whether a GPU is on a board whose GPUs all have the same links, and has joined it."""
+    if not gpu.HasField("fabric"):  # NVML reports no fabric before Hopper.
+        return "A100-SXM" in gpu.name or "A800-SXM" in gpu.name
+    return gpu.fabric.state == _COMPLETED and gpu.fabric.status == _GOOD_STATUSES[0]
 
 
 def is_registering(fabric: Fabric) -> bool:

@@ -42,7 +42,7 @@ class NodeReading:
     @cached_property
     def most_links(self) -> dict[str, int]:
         """The most NVLinks that any GPU of each model has up, among those that use NVSwitches."""
-        on_board = (gpu for gpu in self.gpus if fabric.is_registered(gpu.fabric))
+        on_board = (gpu for gpu in self.gpus if fabric.is_on_switch_board(gpu))
         return dict(sorted((gpu.name, gpu.nvlink_up_count) for gpu in on_board))
 
 
@@ -120,6 +120,7 @@ class NodeHistory:
     )
     conditions: dict[str, Condition] = field(default_factory=dict)
     heard: dict[object, Heard] = field(default_factory=dict)  # By an SXid and its switch.
+    found_addresses: set[str] = field(default_factory=set)  # Where it has ended GPU_MISSING.
     stalled_at: float | None = None  # When the outage NVML_UNRESPONSIVE began.
 
 

@@ -27,9 +27,10 @@ from gpustat_svc.agent.health.history import (
 from gpustat_svc.agent.health.inbox import NODE, Inbox
 from gpustat_svc.agent.health.kernel_log import KernelLog
 from gpustat_svc.agent.health.kernel_messages import pci_address
+from gpustat_svc.agent.health.known_gpus import KnownGpuWriter
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.store.records import KnownGpu, node_key
+from gpustat_svc.agent.store.records import node_key
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1.config_pb2 import HealthMonitoring
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNKNOWN, Condition, Gpu, Health, Snapshot
@@ -71,7 +72,7 @@ class NodeHealth:
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
         self._reading: NodeReading  # That of the latest reading.
-        self._remembered: set[tuple[str, int, str]] = set()
+        self._known_gpus = KnownGpuWriter(self._policy, store, clock)
         self._bus_thread = JobThread("PCI bus")
         self._bus_job: asyncio.Future[dict[str, PciState]] | None = None
         self._bus_due_at = -math.inf
@@ -106,7 +107,7 @@ class NodeHealth:
         A new fault is stored first, so that one which a caller has seen outlasts a crash.
         """
         self._reading = reading or self._reading
-        self._remember(gpus)
+        self._known_gpus.update(gpus, self._reading.gpus)
         # Since an earlier boot, another card may have been put at an unreadable GPU's address.
         judged = [*gpus, *self.unreadable_gpus(gpus, header, self._policy.boot_id)]
         await self._read_bus_if_needed()
@@ -170,6 +171,9 @@ class NodeHealth:
         header, gpus = publication.header, () if publication.error_code else publication.gpus
         monitoring = HealthMonitoring(findings=report.node_findings(header))
         monitoring.findings.extend(report.gpu_findings(gpus, self._policy, self._store.records))
+        if self._settings.read_only and self._store.has_unsaved_faults:
+            for finding in (f for f in monitoring.findings if "clear-faults" in f.fix):
+                finding.fix += " That works only once a server has run and stored the fault."
         if not publication.error_code and all(gpu.uuid for gpu in gpus):
             vanished = self.unreadable_gpus(gpus, header, self._policy.boot_id)
             monitoring.findings.extend(map(report.vanished_finding, vanished))
@@ -185,25 +189,6 @@ class NodeHealth:
             monitoring.findings.extend(report.unheard_xid_findings(gpus))
         monitoring.findings.extend(self._store.findings)
         return monitoring
-
-    def _remember(self, gpus: Sequence[Gpu]) -> None:
-        """Store where each GPU is. A new card takes over from the one that had its slot."""
-        hostname, boot_id = self._policy.hostname, self._policy.boot_id
-        for gpu in gpus if self._store.is_loaded else ():
-            place, records = (gpu.uuid, gpu.index, gpu.pci_bus_id), self._store.records
-            if not gpu.uuid or place in self._remembered:
-                continue
-            self._remembered.add(place)
-            if gpu.pci_bus_id or gpu.uuid not in records.gpus:
-                now_ns = self._clock.time_ns()
-                self._store.put(KnownGpu(gpu.uuid, now_ns, *place[1:], hostname, boot_id))
-            listed = {each.uuid for each in self._reading.gpus}
-            for old in (known for known in records.gpus.values() if known.uuid not in listed):
-                if gpu.pci_bus_id and (old.hostname, old.pci_bus_id) == (hostname, gpu.pci_bus_id):
-                    self._store.delete(old)
-                    cursor = records.log_cursors.get(old.uuid)
-                    if cursor and gpu.uuid not in records.log_cursors:
-                        self._store.put(cursor._replace(uuid=gpu.uuid))
 
     def _take_events(self, gpus: Sequence[Gpu]) -> tuple[dict[str, list[DriverEvent]], list[News]]:
         """Return the events for `Evidence`, and the log's old ones, which are only to be listed."""

@@ -41,7 +41,13 @@ from gpustat_svc.agent.health.history import (
 )
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.records import Fault, KnownGpu, Records, node_key
-from gpustat_svc.model.devices import MAKE_HEALTH_UNKNOWN, is_late, was_read
+from gpustat_svc.model.devices import (
+    MAKE_HEALTH_UNKNOWN,
+    is_late,
+    is_mig_parent,
+    mig_query_failed,
+    was_read,
+)
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 DEGRADED_BY_XID_SECONDS = 600.0
@@ -198,31 +204,39 @@ class _GpuCase:
         if before is not None and joules is not None:
             is_steady = 0 <= joules - before <= MAX_WATTS * (at - before_at + 1)
             history.energy_fell_at = at if joules < before else history.energy_fell_at
-        for fault in [fault for fault in self.faults.values() if not fault.link_count]:
-            watch = history.watches[fault.code]
+        for code in [code for code, fault in self.faults.items() if not fault.link_count]:
+            watch = history.watches[code]
             if not gpu.persistence_mode:
                 watch.low_count = 0
                 if gpu.HasField("persistence_mode"):
-                    self._update(fault.code, energy_joules=None, awaits_reset=False)
+                    self._update(code, energy_joules=None, awaits_reset=False)
                 continue
             if at > max(before_at, watch.since_at):
-                is_low = joules is not None and joules < (fault.energy_joules or 0)
-                watch.low_count = watch.low_count + 1 if is_low else 0
-                if is_steady and not is_low:
-                    self._update(fault.code, energy_joules=joules)
-            # The request for a reset can also be the error of any call, whose sample may be older.
-            asked_at = (
-                times["recovery_action"] if gpu.errors.recovery_action else min(times.values())
-            )
-            awaits_reset = rules.awaits_reset(gpu)
-            if times["recovery_action"] <= watch.since_at:
-                continue
-            if watch.low_count >= LOW_SAMPLES_FOR_RESET and rules.asks_for_no_recovery(gpu):
-                self._end(fault.code, "the GPU's energy counter has restarted, so it was reset")
-            elif fault.awaits_reset and awaits_reset is False:
-                self._end(fault.code, "the driver no longer asks for a reset")
-            elif awaits_reset and asked_at > watch.since_at:
-                self._update(fault.code, awaits_reset=True)
+                self._compare_energy(watch, joules, is_steady=is_steady)
+            if times["recovery_action"] > watch.since_at and (watch.fault.energy_joules or 0) <= 0:
+                self._compare_recovery_action(watch, times)
+
+    def _compare_energy(self, watch: ResetWatch, joules: float | None, *, is_steady: bool) -> None:
+        code, stored = watch.fault.code, watch.fault.energy_joules or 0
+        is_low = joules is not None and joules < -stored  # See `Fault` for the sign.
+        watch.low_count = watch.low_count + 1 if is_low else 0
+        if joules is None or is_low:
+            return
+        if joules < stored:  # Version 0.2.0 stored it, perhaps without persistence mode.
+            self._update(code, energy_joules=None, awaits_reset=False)
+        elif is_steady or stored > 0:
+            self._update(code, energy_joules=-(joules if is_steady else stored))
+
+    def _compare_recovery_action(self, watch: ResetWatch, times: SampleTimes) -> None:
+        gpu, code, awaits_reset = self.gpu, watch.fault.code, rules.awaits_reset(self.gpu)
+        # The request for a reset can also be the error of any call, whose sample may be older.
+        asked_at = times["recovery_action"] if gpu.errors.recovery_action else min(times.values())
+        if watch.low_count >= LOW_SAMPLES_FOR_RESET and rules.asks_for_no_recovery(gpu):
+            self._end(code, "the GPU's energy counter has restarted, so it was reset")
+        elif watch.fault.awaits_reset and awaits_reset is False:
+            self._end(code, "the driver no longer asks for a reset")
+        elif awaits_reset and asked_at > watch.since_at:
+            self._update(code, awaits_reset=True)
 
     def _check_context_timeout(self, times: SampleTimes) -> None:
         event = self.history.context_timeout
@@ -235,7 +249,7 @@ class _GpuCase:
 
     def _check_links(self, times: SampleTimes) -> None:
         gpu, history, reading = self.gpu, self.history, self.evidence.reading
-        history.is_mig = gpu.mig_enabled
+        history.is_mig = is_mig_parent(gpu)
         if not gpu.HasField("nvlink_up_count"):
             return
         count, fault = gpu.nvlink_up_count, self.faults.get(ConditionCode.NVLINK_DOWN)
@@ -245,7 +259,7 @@ class _GpuCase:
         if history.fewer_links and count >= history.fewer_links[0]:
             history.fewer_links = None
         # Cards with bridges may stand beside cards without, so only their own past counts.
-        expected = reading.most_links[gpu.name] if fabric.is_registered(gpu.fabric) else 0
+        expected = reading.most_links[gpu.name] if fabric.is_on_switch_board(gpu) else 0
         has_fallen = count < (history.link_count or 0)
         if has_fallen or count < expected:
             if not self._are_links_to_blame(times):
@@ -265,8 +279,10 @@ class _GpuCase:
         history, reading = self.history, self.evidence.reading
         # MIG on any GPU makes links read as down, so DCGM ignores them then too. See
         # DcgmHealthWatch.cpp in https://github.com/NVIDIA/DCGM
-        if any(gpu.mig_enabled for gpu in reading.gpus):
+        if any(map(is_mig_parent, reading.gpus)):
             history.link_count, history.links_low_at = 0, None
+            return False
+        if any(mig_query_failed(gpu) for gpu in reading.gpus if gpu.HasField("nvlink_up_count")):
             return False
         if history.link_count is None:  # All samples of a first reading are new.
             return True
@@ -344,9 +360,12 @@ def _judge_node(
         fault = Fault(node_key(policy.hostname, address), time_ns, code, time_ns, policy.boot_id)
         faults.setdefault((address, code), fault)
 
-    for event in evidence.events.get("", ()):
+    events = evidence.events.get("", ())
+    listed = {pci_address(gpu.pci_bus_id) for gpu in evidence.reading.gpus if events or faults}
+    for event in events:
         if event.kind is DriverEventKind.GPU_FAILED:
-            begin(event.device, ConditionCode.GPU_MISSING.value, event.time_ns)
+            if event.device not in listed:
+                begin(event.device, ConditionCode.GPU_MISSING.value, event.time_ns)
             continue
         if not _is_repeat(history.heard, (event.device, event.xid, event.is_fatal), event):
             verdict.news.append(
@@ -356,11 +375,13 @@ def _judge_node(
             begin(event.device, f"{xids.SWITCH_PREFIX}{event.xid}", event.time_ns)
 
     missing = history.conditions.get(ConditionCode.GPU_MISSING)  # An outage leaves this as it was.
-    for gpu in evidence.reading.gpus if faults else ():
-        faults.pop((pci_address(gpu.pci_bus_id), ConditionCode.GPU_MISSING), None)
+    # Each is ended only once, because a server that cannot see that GPU would store it again.
+    for address in listed - history.found_addresses:
+        if faults.pop((address, ConditionCode.GPU_MISSING), None):
+            history.found_addresses.add(address)
     if evidence.reading.outage in ("", Code.NO_GPUS):
         failed = {address for address, code in faults if code == ConditionCode.GPU_MISSING}
-        absent = dict(_missing_gpus(policy, evidence, failed))
+        absent = dict(_missing_gpus(policy, evidence, failed - listed))
         for address in absent:
             begin(address, ConditionCode.GPU_MISSING.value, evidence.time_ns)
         missing = wording.missing_gpus(absent, evidence.reading.listed_count, policy.expect_gpus)
@@ -386,12 +407,20 @@ def _missing_gpus(
     if not (nameless_count := sum(not (gpu.uuid and gpu.pci_bus_id) for gpu in gpus)):
         failed = failed | {at for at, gpu in known.items() if has_gone(policy, records, gpu.uuid)}
         suspects = known.keys() | failed
-    else:  # A listed GPU that cannot say which it is has a condition of its own, and may be any.
-        of_this_boot = {at for at, gpu in known.items() if gpu.boot_id == policy.boot_id}
-        suspects = failed - of_this_boot if len(failed | of_this_boot) > nameless_count else set()
+    else:
+        # A listed GPU that cannot say which it is has a condition of its own. It is taken to be
+        # among those that were listed last.
+        last_boot = [gpu.boot_id for gpu in known.values()][-1:]
+        recent = {at for at, gpu in known.items() if gpu.boot_id in last_boot}
+        others = (known.keys() | failed) - recent
+        suspects = others if len(others) + len(recent) > nameless_count else set()
+    # NVML numbers GPUs by address. The stored index may be that of a container with fewer GPUs.
+    addresses = sorted({*known, *(pci_address(g.pci_bus_id) for g in gpus)}) if suspects else []
     for address in sorted(suspects):
-        if evidence.allocation.includes(address, known.get(address), failed):
-            yield address, known.get(address)
+        gpu = known.get(address)
+        placed = gpu._replace(gpu_index=addresses.index(address)) if gpu else None
+        if evidence.allocation.includes(address, placed, failed):
+            yield address, gpu
 
 
 def has_gone(policy: Policy, records: Records, uuid: str) -> bool:
@@ -409,9 +438,14 @@ def absent_gpus(policy: Policy, records: Records, gpus: Sequence[pb.Gpu]) -> dic
     return {
         pci_address(known.pci_bus_id): known
         for known in sorted(records.gpus.values(), key=lambda known: known.time_ns)
-        if known.hostname == policy.hostname and known.pci_bus_id
+        if known.pci_bus_id
+        and (known.hostname == policy.hostname or _is_of_this_boot(policy, known))
         if known.uuid not in uuids and pci_address(known.pci_bus_id) not in taken
     }
+
+
+def _is_of_this_boot(policy: Policy, known: KnownGpu) -> bool:
+    return bool(policy.boot_id) and known.boot_id == policy.boot_id
 
 
 def _has_rebooted(policy: Policy, fault: Fault) -> bool:

@@ -144,9 +144,9 @@ def number_in(code: str, prefix: str = CODE_PREFIX) -> int | None:
 def condition(xid: int, *, fatal: bool) -> Condition:
     remedy = _REMEDIES.get(xid, _UNLISTED)
     if fatal and xid in _NEED_REBOOT:
-        remedy += " If the fault is still listed then, run `gpustat-svc clear-faults`."
+        remedy += f" {conditions.THEN_CLEAR}"
     elif fatal:
-        remedy = f"{conditions.RESET} {conditions.THEN_CLEAR}"
+        remedy = conditions.RESET_THEN_CLEAR
     message = f"The driver reported XID {xid}: {meaning(xid)}."
     return conditions.condition(f"{CODE_PREFIX}{xid}", message, remedy)
 

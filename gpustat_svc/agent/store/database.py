@@ -138,7 +138,7 @@ class StateDatabase:
         """Rename a damaged file. Return its new path, and the records that could still be read."""
         salvaged: list[Record] = []
         for kind in _TABLES:
-            with suppress(StateError), self._transaction("read") as connection:
+            with suppress(StateError), self._transaction("salvage") as connection:
                 salvaged.extend(_read_table(connection, kind) if connection else ())
         target = self.path.with_name(f"{FILE_NAME}.damaged-{self._clock.time_ns()}")
         with self._explained("rename the damaged"):
@@ -157,11 +157,14 @@ class StateDatabase:
         ):
             status = os.fstat(file.fileno())
             return status.st_ino, status.st_mtime_ns, file.read(_HEADER_BYTES)
+        # Such a link may lead to a disk that is not mounted yet.
+        if any(path.is_symlink() and not path.exists() for path in (self.path, self.path.parent)):
+            raise StateError(Code.STATE_UNAVAILABLE, f"A link to {self.path} leads nowhere.")
         return ()
 
     @contextmanager
     def _transaction(self, action: str) -> Iterator[sqlite3.Connection | None]:
-        """Open the database to "read" or "write". A read gets None if there is no database yet."""
+        """Open the database to "read", "write" or "salvage". Only a write creates it if need be."""
         writing = action == "write"
         with self._access, self._explained(action):
             if not self._stamp():
@@ -175,10 +178,13 @@ class StateDatabase:
             uri, timeout = f"{self.path.as_uri()}?mode=rw", LOCK_TIMEOUT_SECONDS
             with closing(sqlite3.connect(uri, timeout, uri=True, isolation_level=None)) as opened:
                 opened.text_factory = decode
+                if action == "salvage":  # With this, SQLite reads a file that was cut short.
+                    opened.execute("PRAGMA writable_schema = ON")
                 opened.execute("PRAGMA cache_size = -256")  # In KiB.
                 opened.execute("PRAGMA synchronous = EXTRA")  # A cordon must outlast a power cut.
                 opened.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-                self._check_format(opened)
+                if action != "salvage":
+                    self._check_format(opened)
                 if writing:
                     self._remove_read_only_access()
                 yield opened

@@ -18,6 +18,8 @@ class Fault(NamedTuple):
     start_ns: int  # When it was first reported.
     # These three are compared with later readings, to tell whether the GPU has been reset.
     boot_id: str
+    # A sample from after the fault, in persistence mode, is stored negated. That tells it from the
+    # values of version 0.2.0, which stored any sample, in a format that has no column to spare.
     energy_joules: float | None = None
     awaits_reset: int = False
     link_count: int = 0  # For NVLINK_DOWN, the number of links that were up before.

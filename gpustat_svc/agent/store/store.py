@@ -85,6 +85,12 @@ class StateStore:
         return self._error
 
     @property
+    def has_unsaved_faults(self) -> bool:
+        return any(
+            key[0] is Fault for key in self.records.by_key.keys() - self._saved.by_key.keys()
+        )
+
+    @property
     def findings(self) -> list[Finding]:
         """What is wrong with the database, or was until it was moved aside."""
         findings = [self._moved_aside] if self._moved_aside else []
