@@ -10,6 +10,7 @@
 """
 
 import asyncio
+import textwrap
 
 from gpustat_svc.v1.snapshot_pb2 import HealthState
 from tests.simulation.model import CAPACITY_GIB, NEVER, SHOWN_BY_SAMPLES
@@ -22,7 +23,7 @@ USABLE_WITH = ("NVLINK_DOWN",)
 
 class Violation(AssertionError):
     def __init__(self, number, words):
-        super().__init__(f"Check {number}: {words}")
+        super().__init__(f"Check {number}: {textwrap.shorten(words, 400)}")
         self.number = number
 
 

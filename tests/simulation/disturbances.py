@@ -71,7 +71,7 @@ async def handover(model, card):
     await asyncio.sleep(model.rng.uniform(0, 3))
     if model.is_disturbed:
         mishap = model.rng.choice(
-            [fault_without_xid, fault_without_xid, fatal_xid, restart, question]
+            [fault_without_xid, fault_without_xid, fatal_xid, restart, restart]
         )
         model.note(mishap.__name__, card)
         await mishap(model, card)

@@ -79,6 +79,9 @@ async def _repair(model):
     while len(model.tasks) > len(model.running):  # noqa: ASYNC110
         await asyncio.sleep(1)
     model.note("the disturbances have stopped")
+    if any(card.has("GPU_LOST") for card in model.cards):
+        model.note("reboot, which may not bring a lost card back")
+        await disturbances.reboot(model, None)
     await asyncio.sleep(RECOVERY_SECONDS)
     for server in model.running:
         checks.check_missing(server, await server.node.pipeline.get(0))

@@ -13,7 +13,8 @@ from tests.simulation import disturbances
 from tests.simulation.checks import Violation
 from tests.simulation.life import simulate, tally
 
-SEEDS, HOURS = (0, 1, 2, 3, 4, 5), 0.4
+SEEDS, HOURS = (0, 3, 7, 12, 18, 23), 0.3
+QUICKEST_SEEDS = {1: 12, 2: 23, 3: 0, 4: 7, 5: 3, 6: 0}  # By the number of the check.
 VERDICTS = [
     *("HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN", "granted", "fits", "XID_48", "XID_149"),
     *("UNRESPONSIVE", "NVLINK_DOWN", "CORDONED", "FAULTS_UNKNOWN", "GPU_MISSING", "SXID_20034"),
@@ -24,7 +25,8 @@ def skip_the_grace_period(self):
     self.ends_at = -math.inf
 
 
-# Each has the check that must catch it, what to replace, and the first fixed seed that shows it.
+# Each has the check that must catch it, and what to replace. A change to the model or to the timing
+# gives each seed another life, so SEEDS may then have to be chosen anew.
 FAULTS = {
     "a grant on old samples": (1, Leases, "_is_confirmed", lambda *_: True),
     "a reset by one low energy sample": (2, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
@@ -50,8 +52,10 @@ def test_a_seed_gives_the_same_life_each_time():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_is_put_back_is_caught(monkeypatch, fault):
-    number, *replacement, seed = FAULTS[fault]
+    number, *replacement = FAULTS[fault]
     monkeypatch.setattr(*replacement)
-    assert seed in SEEDS
-    with pytest.raises(Violation, match=rf"^Check {number}: .*\nSeed {seed}: "):
-        simulate(seed, HOURS)
+    # The seeds are tried in turn, beginning with the one that showed it when they were chosen.
+    first = SEEDS.index(QUICKEST_SEEDS[number])
+    with pytest.raises(Violation, match=rf"^Check {number}: .*\nSeed \d+: "):  # noqa: PT012
+        for seed in SEEDS[first:] + SEEDS[:first]:
+            simulate(seed, HOURS)

@@ -72,7 +72,8 @@ class Job:
         model.counts["verdict granted"] += 1
         checks.check_grant(server, self.card, self.gib, asked_at)
         model.promise(self.card, self.pid, self.gib)
-        self.card.processes[self.pid] = model.rng.choice([1, self.gib])
+        if model.rng.random() < 0.4:  # The others are still loading their data.
+            self.card.processes[self.pid] = self.gib
         self.request.reclaim.id, self.request.reclaim.uuids[:] = lease.id, lease.uuids
         self.scope.deadline = model.now + model.rng.uniform(1, 40)
 

@@ -379,7 +379,7 @@ def _judge_node(
     for address in listed - history.found_addresses:
         if faults.pop((address, ConditionCode.GPU_MISSING), None):
             history.found_addresses.add(address)
-    if evidence.reading.outage in ("", Code.NO_GPUS):
+    if evidence.reading.outage in ("", Code.NO_GPUS, Code.NO_GPU_READABLE):
         failed = {address for address, code in faults if code == ConditionCode.GPU_MISSING}
         absent = dict(_missing_gpus(policy, evidence, failed - listed))
         for address in absent:
@@ -409,11 +409,14 @@ def _missing_gpus(
         suspects = known.keys() | failed
     else:
         # A listed GPU that cannot say which it is has a condition of its own. It is taken to be
-        # among those that were listed last.
+        # among those that were listed last. If they are too many for that, all are named.
         last_boot = [gpu.boot_id for gpu in known.values()][-1:]
         recent = {at for at, gpu in known.items() if gpu.boot_id in last_boot}
-        others = (known.keys() | failed) - recent
-        suspects = others if len(others) + len(recent) > nameless_count else set()
+        suspects = known.keys() | failed
+        if len(suspects) <= nameless_count:
+            return
+        if len(recent) <= nameless_count:
+            suspects -= recent
     # NVML numbers GPUs by address. The stored index may be that of a container with fewer GPUs.
     addresses = sorted({*known, *(pci_address(g.pci_bus_id) for g in gpus)}) if suspects else []
     for address in sorted(suspects):
