@@ -40,7 +40,8 @@ WITH_QUEUE = {(table.MEMORY, 0.1), (table.FIT, 1.0)}  # Freed memory should go t
 WHILE_LATE = {(table.MEMORY, 0.25)}  # A GPU that did not answer in time should soon be asked again.
 WHILE_FAILING = {(table.MEMORY | {"handle"}, 1.0)}  # The end of a failure should soon be noticed.
 # A poll in which only gauges have changed is processed when somebody asks, or after this long.
-MAX_DEFERRAL_SECONDS = 4.5
+# That must stay below the gap after which a process is no longer known to have been idle.
+MAX_DEFERRAL_SECONDS = 19.5
 MAX_REST_SECONDS = 0.25
 # An XID has probably changed what these read.
 _AFTER_XID = table.HEALTH | {"energy", "persistence_mode", "counters"}

@@ -13,7 +13,7 @@ from tests.simulation import disturbances
 from tests.simulation.checks import Violation
 from tests.simulation.life import simulate, tally
 
-SEEDS, HOURS = (0, 3, 7, 12, 17, 21), 0.3
+SEEDS, HOURS = (0, 3, 7, 12, 17, 21, 23), 0.3
 QUICKEST_SEEDS = {1: 12, 2: 17, 3: 0, 4: 7, 5: 3, 6: 0}  # By the number of the check.
 VERDICTS = [
     *("HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN", "granted", "fits", "XID_48", "XID_149"),
