@@ -121,6 +121,20 @@ def test_old_lines_wait_for_a_database_that_is_slow_to_open(machine, watch, log)
     wait_for_codes(server, ["XID_119"])
 
 
+def test_a_new_line_counts_although_another_server_has_read_it_first(machine, serve, watch, log):
+    first, pause = watch(), machine.directory / "pause"
+    first.sync_state()
+    pause.touch()
+    # With a hidden GPU, a server takes no line until the driver has said which GPU it is about.
+    late = serve("--kernel-log", log.path, "--pause-file", pause, CUDA_VISIBLE_DEVICES="0,1")
+    late.sync_state()
+    log.raise_xid(54)
+    wait_for_codes(first, ["XID_54"])
+    first.sync_state(), late.sync_state()
+    pause.unlink()
+    wait_for_codes(late, ["XID_54"])
+
+
 def test_an_xid_during_a_pause_is_not_cleared_by_a_reset_that_may_have_come_first(
     machine, watch, log, tmp_path
 ):

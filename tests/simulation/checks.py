@@ -87,12 +87,18 @@ def _check_lasts(server, fault, codes, said, *, is_judged):
     if fault.code not in codes:
         if is_judged and (server in fault.shown_by or fault.stored_at < model.now):
             fail(model, 2, f"{said}, but its {fault.code} has not ended")
-    elif server not in fault.shown_by and model.now > fault.began_at:
+    elif server not in fault.shown_by and model.now > fault.began_at and _could_know(server, fault):
         fault.shown_by.add(server)
         # On a board with NVSwitches, the other GPUs' samples show a link fault.
         is_shown_by_others = fault.code == "NVLINK_DOWN" and model.has_switches
         if fault.code not in SHOWN_BY_SAMPLES and not is_shown_by_others:
             asyncio.get_running_loop().call_later(STORE_SECONDS, _note_stored, server, fault)
+
+
+def _could_know(server, fault):
+    """Return False if the server can only be showing an earlier XID with the same number."""
+    was_told = server in fault.heard_at or min(fault.logged_at, fault.stored_at) < NEVER
+    return was_told or not fault.code.startswith("XID_")
 
 
 def _note_stored(server, fault):

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
+from gpustat_svc.agent.health.xids import NVLINK_XIDS
 from gpustat_svc.agent.store.records import LogCursor
 from gpustat_svc.agent.store.store import StateStore
 
@@ -34,8 +35,10 @@ class Inbox:
         self._waiting: dict[tuple[str, bool], defaultdict[object, deque[_Entry]]] = {}
         self._boot_number = -1  # The events before this number are from an earlier boot.
         self._log_is_caught_up = False
-        # Each GPU's cursor as it was stored when this server began, by UUID.
-        self._resumed_from: dict[str, LogCursor | None] = {}
+        self._started_ns = clock.time_ns()
+        # Each GPU's cursor as this server first loaded it, by UUID. Another server may move it on.
+        self._resumed_from: Mapping[str, LogCursor] | None = None
+        store.subscribe(self._note_cursors)
         # The numbers of the log's first lines that are, or may be, some cursor's, by their hashes.
         self._cursor_numbers: dict[int, int] = {}
         self._numbered: OrderedDict[int, None] = OrderedDict()  # The hashes of the latest lines.
@@ -52,7 +55,7 @@ class Inbox:
         return {event.device for event in events if event.kind is DriverEventKind.GPU_FAILED}
 
     def add(self, events: Iterable[DriverEvent]) -> None:
-        cursor_lines = {cursor.line for cursor in self._store.records.log_cursors.values()}
+        cursor_lines = {cursor.line for cursor in (self._resumed_from or {}).values()}
         for event in events:
             number, line = next(self._numbers), event.log_line
             if event.kind is DriverEventKind.BOOT:
@@ -81,7 +84,6 @@ class Inbox:
         cursor, entries = self._store.records.log_cursors.get(uuid), self._pop(address)
         # Without the stored cursor, there is no telling which of the old lines are unread.
         if self._store.is_loaded:
-            self._resumed_from.setdefault(uuid, cursor)
             entries[:0] = self._pop(address, is_backlog=True)
         yield from self._take_unread(uuid, entries, cursor) if entries else ()
         if self._store.is_loaded and (uuid in self._last_lines or not cursor):
@@ -93,7 +95,7 @@ class Inbox:
     ) -> Iterator[tuple[DriverEvent, bool]]:
         listed_at: dict[int | None, float] = {}
         for number, event in entries:
-            if not (line := event.log_line) or self._was_read(number, line, uuid):
+            if not (line := event.log_line) or self._was_read(number, event, line, uuid):
                 continue
             is_this_boot = number > self._boot_number
             last = (number, line if is_this_boot else line._replace(sequence=-1))
@@ -120,9 +122,17 @@ class Inbox:
         queues = self._waiting.pop((device, is_backlog), None)
         return sorted(itertools.chain(*queues.values())) if queues else []
 
-    def _was_read(self, number: int, line: LogLine, uuid: str) -> bool:
+    def _note_cursors(self) -> None:
+        if self._resumed_from is None:
+            self._resumed_from = self._store.records.log_cursors
+
+    def _was_read(self, number: int, event: DriverEvent, line: LogLine, uuid: str) -> bool:
         """Return whether an earlier server has read a line, by its place or sequence number."""
-        if not (cursor := self._resumed_from.get(uuid)):
+        if not (cursor := (self._resumed_from or {}).get(uuid)):
+            return False
+        # A server beside this one may have been quicker to read the words that excuse an XID.
+        is_excuse = event.xid in NVLINK_XIDS and event.is_fatal is False
+        if is_excuse and cursor.time_ns >= self._started_ns:
             return False
         is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
         is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
