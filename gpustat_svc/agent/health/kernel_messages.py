@@ -61,6 +61,8 @@ class LineParser:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
+        # The clocks are compared only once, so that old lines cannot change places by their times.
+        self._boot_ns = clock.time_ns() - round(clock.monotonic() * 1e9)
         self._record = ("", 0)  # The GPU that a record has named, and how many lines may follow.
 
     def parse(self, text: str, offset: int | None, *, is_backlog: bool) -> list[DriverEvent]:
@@ -84,7 +86,7 @@ class LineParser:
             age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
         else:
             line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
-        time_ns = self._clock.time_ns() - round(age * 1e9)
+        time_ns = self._boot_ns + round((now - age) * 1e9) if age else self._clock.time_ns()
         return [
             DriverEvent(
                 address and pci_address(address), xid, time_ns, now - age, line, kind, fatal
