@@ -29,9 +29,9 @@ from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.device_index import DeviceIndex
 from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.snapshots.visibility import Visibility
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.agent.tenants.monitor import Tenants
+from gpustat_svc.model.visibility import Visibility
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 

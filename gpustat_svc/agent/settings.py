@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gpustat_svc.agent.driver.simulated import DEMO, SimulatedLayout
 from gpustat_svc.agent.health.xids import FATAL_XIDS
-from gpustat_svc.agent.snapshots.visibility import Rule
+from gpustat_svc.model.visibility import Rule
 
 # These bounds apply to --interval and to the interval of a stream.
 MIN_INTERVAL_SECONDS = 0.1

@@ -15,9 +15,9 @@ from gpustat_svc.agent.cdi import RUNTIMES
 from gpustat_svc.agent.driver.table import CAN_BE_DISABLED
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.query import MAX_SELECTORS
-from gpustat_svc.agent.snapshots.visibility import Rule
 from gpustat_svc.agent.store.location import default_directory
 from gpustat_svc.cli import logs, values
+from gpustat_svc.model.visibility import Rule
 from gpustat_svc.v1.config_pb2 import Runtime
 
 Command = Callable[..., None]

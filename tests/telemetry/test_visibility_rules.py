@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpustat_svc.agent.snapshots.visibility import Visibility
+from gpustat_svc.model.visibility import Visibility
 from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice
 from tests.double.machine import uuid_of
 

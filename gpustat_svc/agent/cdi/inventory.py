@@ -3,9 +3,9 @@
 from gpustat_svc._base.errors import Code
 from gpustat_svc.agent.cdi.mapping import Inventory, VisibleDevice
 from gpustat_svc.agent.snapshots.publication import Publication
-from gpustat_svc.agent.snapshots.visibility import Visibility
 from gpustat_svc.model.devices import mig_instance_ids, mig_query_failed
 from gpustat_svc.model.selectors import DeviceRef
+from gpustat_svc.model.visibility import Visibility
 
 
 def take_inventory(publication: Publication, visibility: Visibility) -> Inventory:

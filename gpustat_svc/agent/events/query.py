@@ -8,9 +8,9 @@ from gpustat_svc._base.errors import ConditionCode, bad_request
 from gpustat_svc._base.text import quoted
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.snapshots.selection import named_devices, select
-from gpustat_svc.agent.snapshots.visibility import Visibility
 from gpustat_svc.agent.store.event_table import EventQuery
 from gpustat_svc.model.selectors import DeviceRef
+from gpustat_svc.model.visibility import Visibility
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_LEASE, EVENT_KIND_PROCESS, Event
 from gpustat_svc.v1.gpu_stats_pb2 import ListEventsRequest
 from gpustat_svc.v1.snapshot_pb2 import Gpu

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from gpustat_svc._base import proc
 from gpustat_svc.agent.health.kernel_messages import pci_address
-from gpustat_svc.agent.snapshots.visibility import VARIABLE
 from gpustat_svc.agent.store.records import KnownGpu
 from gpustat_svc.model.selectors import by_index_or_uuid
+from gpustat_svc.model.visibility import VARIABLE
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"

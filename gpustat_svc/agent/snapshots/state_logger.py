@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from gpustat_svc._base.text import printable
 from gpustat_svc.agent.snapshots.publication import HEALTHY, HealthSummary, Publication
-from gpustat_svc.agent.snapshots.visibility import VARIABLE
+from gpustat_svc.model.visibility import VARIABLE
 from gpustat_svc.v1.config_pb2 import GpuFiltering
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, HEALTH_STATE_UNHEALTHY, HealthState
 

@@ -11,8 +11,8 @@ import click
 
 from gpustat_client import Client
 from gpustat_svc._base.text import quoted
-from gpustat_svc.agent.snapshots.visibility import VARIABLE, Visibility
 from gpustat_svc.cli.oneshot import read_nvml
+from gpustat_svc.model.visibility import VARIABLE, Visibility
 from gpustat_svc.v1.gpu_stats_pb2 import GetConfigResponse
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Snapshot
 
