@@ -149,6 +149,7 @@ class ConditionCode(_NamedEnum):
     VGPU_UNLICENSED = auto()
     FAULTS_UNKNOWN = auto()
     GPU_MISSING = auto()
+    MIG_ENABLED = auto()
 
 
 class EventCode(_NamedEnum):
@@ -161,6 +162,8 @@ class EventCode(_NamedEnum):
     LEASE_GRANTED = auto()
     LEASE_RECLAIMED = auto()
     LEASE_RELEASED = auto()
+    LEASE_OVERRUN = auto()
+    LEASE_INTRUDED = auto()
     PROCESS_ENDED = auto()
 
 

@@ -185,6 +185,7 @@ class Lease(google.protobuf.message.Message):
     ATTRIBUTED_FIELD_NUMBER: builtins.int
     FAULTS_FIELD_NUMBER: builtins.int
     XIDS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """A secret that only the holder knows. It is needed to reclaim the lease."""
     attributed: builtins.bool
@@ -201,6 +202,10 @@ class Lease(google.protobuf.message.Message):
     def xids(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.snapshot_pb2.Xid]:
         """The recent XIDs of the leased GPUs since the grant, an application's own included."""
 
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.snapshot_pb2.Condition]:
+        """LEASE_OVERRUN and LEASE_INTRUDED on the leased devices now. They are no faults of a GPU."""
+
     def __init__(
         self,
         *,
@@ -209,9 +214,10 @@ class Lease(google.protobuf.message.Message):
         attributed: builtins.bool | None = ...,
         faults: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Condition] | None = ...,
         xids: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Xid] | None = ...,
+        warnings: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Condition] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "id", b"id", "uuids", b"uuids", "xids", b"xids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "id", b"id", "uuids", b"uuids", "warnings", b"warnings", "xids", b"xids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_attributed", b"_attributed"]) -> typing.Literal["attributed"] | None: ...
 
 global___Lease = Lease

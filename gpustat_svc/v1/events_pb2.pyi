@@ -42,7 +42,9 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_KIND_CORDON: _EventKind.ValueType  # 4
     """CORDONED or UNCORDONED."""
     EVENT_KIND_LEASE: _EventKind.ValueType  # 5
-    """LEASE_GRANTED, LEASE_RECLAIMED or LEASE_RELEASED. There is one event for each device."""
+    """LEASE_GRANTED, LEASE_RECLAIMED, LEASE_RELEASED, LEASE_OVERRUN or LEASE_INTRUDED.
+    There is one event for each device.
+    """
     EVENT_KIND_PROCESS: _EventKind.ValueType  # 6
     """PROCESS_ENDED: a process left the GPU."""
 
@@ -62,7 +64,9 @@ EVENT_KIND_OUTAGE: EventKind.ValueType  # 3
 EVENT_KIND_CORDON: EventKind.ValueType  # 4
 """CORDONED or UNCORDONED."""
 EVENT_KIND_LEASE: EventKind.ValueType  # 5
-"""LEASE_GRANTED, LEASE_RECLAIMED or LEASE_RELEASED. There is one event for each device."""
+"""LEASE_GRANTED, LEASE_RECLAIMED, LEASE_RELEASED, LEASE_OVERRUN or LEASE_INTRUDED.
+There is one event for each device.
+"""
 EVENT_KIND_PROCESS: EventKind.ValueType  # 6
 """PROCESS_ENDED: a process left the GPU."""
 global___EventKind = EventKind

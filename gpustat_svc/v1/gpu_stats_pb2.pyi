@@ -293,6 +293,7 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     WAIT_FIELD_NUMBER: builtins.int
     RECLAIM_FIELD_NUMBER: builtins.int
     ONLY_IF_HELD_FIELD_NUMBER: builtins.int
+    LINGER_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """A name to show to other users."""
     wait: builtins.bool
@@ -300,8 +301,8 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     A demand that the node is too small for is FAILED_PRECONDITION either way.
     """
     only_if_held: builtins.bool
-    """With reclaim, ABORTED unless the server still has that lease. A client that
-    reads its grant late, as after being stopped, confirms it so before it starts work.
+    """With reclaim, ABORTED unless the server still has that lease, and its devices can take work.
+    A client that reads its grant late, as after being stopped, confirms it so before it starts.
     """
     @property
     def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
@@ -317,6 +318,12 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     def reclaim(self) -> gpustat_svc.v1.capacity_pb2.Lease:
         """Asks again for the lease of a call that broke. ABORTED if its devices are no longer free."""
 
+    @property
+    def linger(self) -> google.protobuf.duration_pb2.Duration:
+        """Keep the lease for this long after the call has ended, up to an hour, so that another process
+        can reclaim it. To release it sooner, reclaim it without linger, and cancel that call.
+        """
+
     def __init__(
         self,
         *,
@@ -327,9 +334,10 @@ class HoldLeaseRequest(google.protobuf.message.Message):
         wait: builtins.bool = ...,
         reclaim: gpustat_svc.v1.capacity_pb2.Lease | None = ...,
         only_if_held: builtins.bool = ...,
+        linger: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["demand", b"demand", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "only_if_held", b"only_if_held", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["demand", b"demand", "linger", b"linger", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "linger", b"linger", "only_if_held", b"only_if_held", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["owner", b"owner"]) -> typing.Literal["process", "workload"] | None: ...
 
 global___HoldLeaseRequest = HoldLeaseRequest
@@ -346,7 +354,7 @@ class HoldLeaseResponse(google.protobuf.message.Message):
 
     @property
     def granted(self) -> gpustat_svc.v1.capacity_pb2.Lease:
-        """Sent when the lease is granted, and again whenever its faults or XIDs change."""
+        """Sent when the lease is granted, and again whenever its faults, XIDs or warnings change."""
 
     def __init__(
         self,

@@ -116,7 +116,7 @@ class GpuStatsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def HoldLease(self, request, context):
-        """Reserves GPU memory for as long as the call stays open.
+        """Reserves GPU memory for as long as the call stays open, and then for its linger.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

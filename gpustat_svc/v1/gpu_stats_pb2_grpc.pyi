@@ -58,7 +58,7 @@ class GpuStatsStub:
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
     ]
-    """Reserves GPU memory for as long as the call stays open."""
+    """Reserves GPU memory for as long as the call stays open, and then for its linger."""
 
     ListEvents: grpc.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.ListEventsRequest,
@@ -106,7 +106,7 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
         gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse,
     ]
-    """Reserves GPU memory for as long as the call stays open."""
+    """Reserves GPU memory for as long as the call stays open, and then for its linger."""
 
     ListEvents: grpc.aio.UnaryUnaryMultiCallable[
         gpustat_svc.v1.gpu_stats_pb2.ListEventsRequest,
@@ -166,7 +166,7 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         request: gpustat_svc.v1.gpu_stats_pb2.HoldLeaseRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse], collections.abc.AsyncIterator[gpustat_svc.v1.gpu_stats_pb2.HoldLeaseResponse]]:
-        """Reserves GPU memory for as long as the call stays open."""
+        """Reserves GPU memory for as long as the call stays open, and then for its linger."""
 
     @abc.abstractmethod
     def ListEvents(

@@ -358,6 +358,7 @@ class Gpu(google.protobuf.message.Message):
     PCIE_FIELD_NUMBER: builtins.int
     PERSISTENCE_MODE_FIELD_NUMBER: builtins.int
     VGPU_LICENSE_REQUIRED_FIELD_NUMBER: builtins.int
+    UNIFIED_MEMORY_FIELD_NUMBER: builtins.int
     index: builtins.int
     """NVML's index when the server first saw this GPU, or the next free one if
     that was taken. Neither filtering nor the loss of another GPU renumbers it.
@@ -417,6 +418,10 @@ class Gpu(google.protobuf.message.Message):
     def topology(self) -> global___Topology: ...
     @property
     def pcie(self) -> global___Pcie: ...
+    @property
+    def unified_memory(self) -> global___UnifiedMemory:
+        """Unset on a GPU whose memory only the driver manages, as nearly all do."""
+
     def __init__(
         self,
         *,
@@ -448,9 +453,10 @@ class Gpu(google.protobuf.message.Message):
         pcie: global___Pcie | None = ...,
         persistence_mode: builtins.bool | None = ...,
         vgpu_license_required: builtins.bool | None = ...,
+        unified_memory: global___UnifiedMemory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "utilization", b"utilization", "uuid", b"uuid", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "unified_memory", b"unified_memory", "utilization", b"utilization", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compute_capability", b"_compute_capability", "_index", b"_index", "_mig_enabled", b"_mig_enabled", "_minor_number", b"_minor_number", "_name", b"_name", "_nvlink_up_count", b"_nvlink_up_count", "_pci_bus_id", b"_pci_bus_id", "_persistence_mode", b"_persistence_mode", "_vgpu_license_required", b"_vgpu_license_required", "_vgpu_licensed", b"_vgpu_licensed", "activity", b"activity", "clocks", b"clocks", "compute_capability", b"compute_capability", "compute_mode", b"compute_mode", "errors", b"errors", "fabric", b"fabric", "health", b"health", "index", b"index", "memory", b"memory", "mig_devices", b"mig_devices", "mig_enabled", b"mig_enabled", "minor_number", b"minor_number", "missing", b"missing", "name", b"name", "nvlink", b"nvlink", "nvlink_up_count", b"nvlink_up_count", "pci_bus_id", b"pci_bus_id", "pcie", b"pcie", "persistence_mode", b"persistence_mode", "power", b"power", "processes", b"processes", "sharing", b"sharing", "thermal", b"thermal", "topology", b"topology", "unified_memory", b"unified_memory", "utilization", b"utilization", "uuid", b"uuid", "vgpu_license_required", b"vgpu_license_required", "vgpu_licensed", b"vgpu_licensed"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compute_capability", b"_compute_capability"]) -> typing.Literal["compute_capability"] | None: ...
     @typing.overload
@@ -473,6 +479,38 @@ class Gpu(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_vgpu_licensed", b"_vgpu_licensed"]) -> typing.Literal["vgpu_licensed"] | None: ...
 
 global___Gpu = Gpu
+
+@typing.final
+class UnifiedMemory(google.protobuf.message.Message):
+    """What the host's kernel says of memory that it shares with the GPU."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    AVAILABLE_BYTES_FIELD_NUMBER: builtins.int
+    FILE_CACHE_BYTES_FIELD_NUMBER: builtins.int
+    total_bytes: builtins.int
+    """For a GPU that has only the host's memory, such as a GB10: MemTotal and MemAvailable."""
+    available_bytes: builtins.int
+    file_cache_bytes: builtins.int
+    """For a GPU that is a NUMA node, such as a GH200: the part of Memory.used_bytes that is file cache."""
+    def __init__(
+        self,
+        *,
+        total_bytes: builtins.int | None = ...,
+        available_bytes: builtins.int | None = ...,
+        file_cache_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_file_cache_bytes", b"_file_cache_bytes", "_total_bytes", b"_total_bytes", "available_bytes", b"available_bytes", "file_cache_bytes", b"file_cache_bytes", "total_bytes", b"total_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_available_bytes", b"_available_bytes", "_file_cache_bytes", b"_file_cache_bytes", "_total_bytes", b"_total_bytes", "available_bytes", b"available_bytes", "file_cache_bytes", b"file_cache_bytes", "total_bytes", b"total_bytes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_available_bytes", b"_available_bytes"]) -> typing.Literal["available_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_file_cache_bytes", b"_file_cache_bytes"]) -> typing.Literal["file_cache_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_total_bytes", b"_total_bytes"]) -> typing.Literal["total_bytes"] | None: ...
+
+global___UnifiedMemory = UnifiedMemory
 
 @typing.final
 class Memory(google.protobuf.message.Message):
@@ -1008,7 +1046,7 @@ global___Health = Health
 
 @typing.final
 class Condition(google.protobuf.message.Message):
-    """One reason why a GPU is not healthy, or one fault of the node."""
+    """One reason why a GPU is not healthy, one fault of the node, or one warning about a lease."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1076,6 +1114,8 @@ class Process(google.protobuf.message.Message):
     GRAPHICS_ONLY_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     IDLE_SINCE_TIME_FIELD_NUMBER: builtins.int
+    GRAPHICS_FIELD_NUMBER: builtins.int
+    INTRUDER_FIELD_NUMBER: builtins.int
     pid: builtins.int
     """As the driver reports it, which in a container may be the host's."""
     name: builtins.str
@@ -1085,7 +1125,11 @@ class Process(google.protobuf.message.Message):
     mig_uuid: builtins.str
     """Set where the process runs on a MIG device."""
     graphics_only: builtins.bool
-    """True for a process that only draws, such as a display server. The GPU still counts as idle."""
+    """True for a process that only draws, such as a display server."""
+    graphics: builtins.bool
+    """True for a process that draws, whether or not it also computes."""
+    intruder: builtins.bool
+    """True if the device is leased whole, and this process is known not to be the holder's."""
     @property
     def workload(self) -> global___Workload: ...
     @property
@@ -1111,9 +1155,11 @@ class Process(google.protobuf.message.Message):
         graphics_only: builtins.bool = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         idle_since_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        graphics: builtins.bool = ...,
+        intruder: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "idle_since_time", b"idle_since_time", "name", b"name", "sm_percent", b"sm_percent", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "graphics_only", b"graphics_only", "idle_since_time", b"idle_since_time", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_name", b"_name", "_sm_percent", b"_sm_percent", "_used_bytes", b"_used_bytes", "_user", b"_user", "graphics", b"graphics", "graphics_only", b"graphics_only", "idle_since_time", b"idle_since_time", "intruder", b"intruder", "mig_uuid", b"mig_uuid", "name", b"name", "pid", b"pid", "sm_percent", b"sm_percent", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_name", b"_name"]) -> typing.Literal["name"] | None: ...
     @typing.overload
@@ -1223,7 +1269,7 @@ class Sharing(google.protobuf.message.Message):
     """
     idle: builtins.bool
     """True if the device is usable and not held back, and has no lease, kubelet
-    allocation or compute process.
+    allocation or job. A desktop is no job.
     """
     resource_name: builtins.str
     """The advertised resource, such as nvidia.com/gpu.shared."""
@@ -1277,6 +1323,9 @@ class Tenant(google.protobuf.message.Message):
     START_TIME_FIELD_NUMBER: builtins.int
     OMITTED_LEASE_COUNT_FIELD_NUMBER: builtins.int
     CONTAINER_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    IDLE_SINCE_TIME_FIELD_NUMBER: builtins.int
+    LINGER_END_TIME_FIELD_NUMBER: builtins.int
     replica_count: builtins.int
     """The number of replicas that the kubelet gave to the pod."""
     used_bytes: builtins.int
@@ -1292,11 +1341,23 @@ class Tenant(google.protobuf.message.Message):
     """
     container: builtins.str
     """The container to which the kubelet gave the replicas, or the first if there are several."""
+    user: builtins.str
+    """For a lease, the user of its owner. Unset if that is unknown."""
     @property
     def workload(self) -> global___Workload: ...
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When this server granted the lease, or gave it back after a restart."""
+
+    @property
+    def idle_since_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """For a lease, since when nothing has computed under it on this device. Unset
+        while something does, and while that is unknown.
+        """
+
+    @property
+    def linger_end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Set while a lease lingers without a holder. It ends then, unless it is reclaimed."""
 
     def __init__(
         self,
@@ -1310,13 +1371,18 @@ class Tenant(google.protobuf.message.Message):
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         omitted_lease_count: builtins.int = ...,
         container: builtins.str = ...,
+        user: builtins.str | None = ...,
+        idle_since_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        linger_end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "leased_bytes", b"leased_bytes", "start_time", b"start_time", "used_bytes", b"used_bytes", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "container", b"container", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "omitted_lease_count", b"omitted_lease_count", "replica_count", b"replica_count", "start_time", b"start_time", "used_bytes", b"used_bytes", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "_user", b"_user", "idle_since_time", b"idle_since_time", "leased_bytes", b"leased_bytes", "linger_end_time", b"linger_end_time", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "workload", b"workload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_leased_bytes", b"_leased_bytes", "_used_bytes", b"_used_bytes", "_user", b"_user", "container", b"container", "idle_since_time", b"idle_since_time", "lease_holder", b"lease_holder", "leased_bytes", b"leased_bytes", "linger_end_time", b"linger_end_time", "omitted_lease_count", b"omitted_lease_count", "replica_count", b"replica_count", "start_time", b"start_time", "used_bytes", b"used_bytes", "user", b"user", "whole_device", b"whole_device", "workload", b"workload"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_leased_bytes", b"_leased_bytes"]) -> typing.Literal["leased_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_used_bytes", b"_used_bytes"]) -> typing.Literal["used_bytes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_user", b"_user"]) -> typing.Literal["user"] | None: ...
 
 global___Tenant = Tenant
 

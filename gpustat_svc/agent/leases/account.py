@@ -10,7 +10,7 @@ attribution makes a device look fuller than it is, and never emptier.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -44,6 +44,9 @@ class Reservation:
     owner: Owner | None = None
     workload: pb.Workload | None = None  # The owner itself, or the workload that it runs in.
     start_time: Timestamp | None = None  # When it was granted.
+    user: str | None = None  # The owner's user.
+    linger_end_time: Timestamp | None = None
+    idle_since: dict[str, int] = field(default_factory=dict)  # In Unix time, by device UUID.
 
 
 class _Usage(NamedTuple):
@@ -108,6 +111,17 @@ class Account:
 
     def owners_of(self, process: pb.Process) -> tuple[Owner, ...]:
         return self._attributions[process.pid].owners
+
+    def attribution_of(self, process: pb.Process) -> Attribution:
+        return self._attributions[process.pid]
+
+    def use_of(self, lease: Reservation) -> int | None:
+        """Return the memory that counts within a lease, or None if none is known to."""
+        return self._usage().by_lease.get(lease)
+
+    def is_job(self, process: pb.Process) -> bool:
+        """Return whether a process is work, and not a part of a desktop."""
+        return not process.graphics_only
 
     @property
     def unlisted_bytes(self) -> int:
@@ -245,6 +259,9 @@ class Account:
                 workload=lease.workload,
                 used_bytes=usage.by_lease.get(lease, no_use) if lease.owner else None,
                 start_time=lease.start_time,
+                user=lease.user,
+                idle_since_time=_timestamp(lease.idle_since.get(uuid)),
+                linger_end_time=lease.linger_end_time,
             )
             for lease, uuid in self.leases.items()
             if uuid == device.uuid
@@ -296,6 +313,10 @@ class Account:
             0 if self._reserve_known else MAX_DRIVER_RESERVE_BYTES
         )
         return listed is not None and self._used_bytes - listed > threshold
+
+
+def _timestamp(seconds: int | None) -> Timestamp | None:
+    return None if seconds is None else Timestamp(seconds=seconds)
 
 
 def _describe_lease(lease: Reservation) -> str:
