@@ -1,4 +1,4 @@
-"""Reads a process's pod or Slurm job out of /proc/PID/cgroup."""
+"""Reads a process's pod, Slurm job or launcher out of /proc/PID/cgroup."""
 
 import re
 
@@ -15,6 +15,9 @@ _SLURM_JOBS = (
     re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?:/|$)"),  # Since Slurm 26.05.
     re.compile(r"/slurm[^/]*/uid_[0-9]+/job_([0-9]+)(?:/|$)"),
 )
+# Docker's systemd cgroup driver takes only a slice as the parent. The name has no dash, because
+# systemd reads one as nesting: https://www.freedesktop.org/software/systemd/man/systemd.slice.html
+_LAUNCHER = re.compile(r"/gpustat([1-9][0-9]{0,6})\.slice(?=/|$)")
 
 
 def workload_of(cgroup_file: str) -> Workload | None:
@@ -33,3 +36,13 @@ def workload_of(cgroup_file: str) -> Workload | None:
     if not (pods or jobs) or len(pods) > 1 or len(jobs) > 1:
         return None
     return Workload(pod_uid="".join(pods), slurm_job_id="".join(jobs))
+
+
+def launcher_of(cgroup_file: str) -> int | None:
+    """Return the PID in a cgroup gpustat<PID>.slice, or None if the file names none or several.
+
+    A container is no descendant of the process that asked for it, which `--cgroup-parent` can name
+    in this way. A cgroup under user.slice counts too, because rootless containers are there.
+    """
+    pids = {pid for line in cgroup_file.splitlines() for pid in _LAUNCHER.findall(line)[-1:]}
+    return int(pids.pop()) if len(pids) == 1 else None
