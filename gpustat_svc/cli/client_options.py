@@ -13,7 +13,7 @@ from gpustat_svc.cli import values
 from gpustat_svc.cli.options import Command, Decorator, file_setting, setting
 from gpustat_svc.cli.output import CommandError, exit_status, format_error
 from gpustat_svc.cli.servers import Servers
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 
 
 def tls_options(command: Command) -> Command:
@@ -95,8 +95,8 @@ def client_options(command: Command) -> Command:
     return with_client
 
 
-def process_options(command: Command) -> Command:
-    """Add --user and --idle-for, and pass the command a `processes` filter."""
+def usage_options(command: Command) -> Command:
+    """Add --user and --idle-for, and pass the command the filter as `wanted`."""
 
     @click.option("--user", type=values.words, metavar="NAME", help="Only this user's processes.")
     @click.option(
@@ -107,6 +107,6 @@ def process_options(command: Command) -> Command:
     )
     @functools.wraps(command)
     def with_filter(user: str | None, idle_for: float | None, **options: Any) -> None:
-        command(processes=ProcessFilter(user, idle_for), **options)
+        command(wanted=UsageFilter(user, idle_for), **options)
 
     return with_filter

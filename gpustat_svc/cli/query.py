@@ -8,7 +8,7 @@ import click
 
 from gpustat_client import Client, GpuStatsError, NodeState, Snapshot, UnavailableError
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.client_options import client_options, process_options, servers_options
+from gpustat_svc.cli.client_options import client_options, servers_options, usage_options
 from gpustat_svc.cli.options import json_option
 from gpustat_svc.cli.output import (
     EXIT_UNAVAILABLE,
@@ -20,7 +20,7 @@ from gpustat_svc.cli.output import (
 from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
 from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
 from gpustat_svc.model.node_names import short_names
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 from gpustat_svc.v1.gpu_stats_pb2 import ListEventsResponse
 
 _QUEUE_FIELDS = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devices.sharing")
@@ -31,9 +31,9 @@ _QUEUE_FIELDS = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devi
 @click.command()
 @servers_options
 @options.filter_options
-@process_options
+@usage_options
 @json_option
-def show(servers: Servers, processes: ProcessFilter, as_json: bool, **selection: Any) -> None:
+def show(servers: Servers, wanted: UsageFilter, as_json: bool, **selection: Any) -> None:
     """Print the GPUs, their tenants and their processes, of one node or of many."""
     if servers.is_one:
         with servers.client() as client:
@@ -43,11 +43,11 @@ def show(servers: Servers, processes: ProcessFilter, as_json: bool, **selection:
                 if error.code:  # Without a code, the server did not answer at all.
                     _note_node_faults(client)
                 raise
-        print_snapshot(snapshot, processes, as_json)
-        _note_unknown_idleness([snapshot], processes)
+        print_snapshot(snapshot, wanted, as_json)
+        _note_unknown_idleness([snapshot], wanted)
     else:
-        print_nodes(nodes := servers.snapshots(**selection), processes, as_json)
-        _note_unknown_idleness([node.snapshot for node in nodes if node.snapshot], processes)
+        print_nodes(nodes := servers.snapshots(**selection), wanted, as_json)
+        _note_unknown_idleness([node.snapshot for node in nodes if node.snapshot], wanted)
         _exit_if_none_is_readable(nodes)
 
 
@@ -60,7 +60,7 @@ def queue(servers: Servers, as_json: bool) -> None:
         with servers.client() as client:
             snapshot = client.snapshot(fields=_QUEUE_FIELDS)
         if as_json:
-            print_snapshot(snapshot, ProcessFilter(), as_json)
+            print_snapshot(snapshot, UsageFilter(), as_json)
         else:
             from gpustat_svc.cli.render.screen import print_view
             from gpustat_svc.cli.render.tenants import queue_view
@@ -69,7 +69,7 @@ def queue(servers: Servers, as_json: bool) -> None:
         return
     nodes = servers.snapshots(fields=_QUEUE_FIELDS)
     if as_json:
-        print_nodes(nodes, ProcessFilter(), as_json)
+        print_nodes(nodes, UsageFilter(), as_json)
     else:
         from gpustat_svc.cli.render.fleet import queues_view
         from gpustat_svc.cli.render.screen import print_view
@@ -151,9 +151,9 @@ def _note_node_faults(client: Client) -> None:
             print_notice(f"Node {fault.code}: {fault.message} {fault.remedy}")
 
 
-def _note_unknown_idleness(snapshots: Sequence[Snapshot], processes: ProcessFilter) -> None:
+def _note_unknown_idleness(snapshots: Sequence[Snapshot], wanted: UsageFilter) -> None:
     """Print a notice if --idle-for has left out processes whose idle time is unknown."""
-    by_user = ProcessFilter(processes.user)
+    by_user = UsageFilter(wanted.user)
     count = sum(
         by_user.matches(process, snapshot)
         and not (process.sm_percent or process.HasField("idle_since_time"))
@@ -161,7 +161,7 @@ def _note_unknown_idleness(snapshots: Sequence[Snapshot], processes: ProcessFilt
         for gpu in snapshot.gpus
         for process in gpu.processes
     )
-    if count and processes.idle_seconds is not None:
+    if count and wanted.idle_seconds is not None:
         print_notice(f"Processes that are left out because their utilization is unknown: {count}.")
 
 

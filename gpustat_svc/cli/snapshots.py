@@ -7,45 +7,45 @@ from gpustat_client import NodeState
 from gpustat_svc.agent.snapshots.selection import summarize
 from gpustat_svc.cli.output import print_json, print_node_json
 from gpustat_svc.model.node_names import distinct
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 # The `render` package is imported inside functions, so that `serve` and --json never load rich.
 
 
-def narrowed(node: NodeState, processes: ProcessFilter) -> NodeState:
+def narrowed(node: NodeState, wanted: UsageFilter) -> NodeState:
     """Return a node with only the processes that pass the filter, and their GPUs."""
     if not node.snapshot:
         return node
-    return dataclasses.replace(node, snapshot=_narrowed_snapshot(node.snapshot, processes))
+    return dataclasses.replace(node, snapshot=_narrowed_snapshot(node.snapshot, wanted))
 
 
-def print_snapshot(snapshot: Snapshot, processes: ProcessFilter, as_json: bool) -> None:
-    snapshot = _narrowed_snapshot(snapshot, processes)
+def print_snapshot(snapshot: Snapshot, wanted: UsageFilter, as_json: bool) -> None:
+    snapshot = _narrowed_snapshot(snapshot, wanted)
     if as_json:
         print_json(GetSnapshotResponse(snapshot=snapshot))
     else:
         from gpustat_svc.cli.render.screen import print_view
         from gpustat_svc.cli.render.snapshot import SnapshotView
 
-        print_view(SnapshotView(snapshot, with_ages=processes.is_active))
+        print_view(SnapshotView(snapshot, with_ages=wanted.is_active))
 
 
-def print_nodes(nodes: Sequence[NodeState], processes: ProcessFilter, as_json: bool) -> None:
+def print_nodes(nodes: Sequence[NodeState], wanted: UsageFilter, as_json: bool) -> None:
     if as_json:
-        for node in (narrowed(node, processes) for node in nodes):
+        for node in (narrowed(node, wanted) for node in nodes):
             print_node_json(node.address, GetSnapshotResponse(snapshot=node.snapshot), node.error)
     else:
         from gpustat_svc.cli.render.fleet import FleetView
         from gpustat_svc.cli.render.screen import print_view
 
         whole = distinct(nodes)
-        shown = [narrowed(node, processes) for node in whole]
-        print_view(FleetView(whole, shown, with_processes=processes.is_active))
+        shown = [narrowed(node, wanted) for node in whole]
+        print_view(FleetView(whole, shown, with_processes=wanted.is_active))
 
 
-def _narrowed_snapshot(snapshot: Snapshot, processes: ProcessFilter) -> Snapshot:
-    if (part := processes.apply(snapshot)) is not snapshot:
+def _narrowed_snapshot(snapshot: Snapshot, wanted: UsageFilter) -> Snapshot:
+    if (part := wanted.apply(snapshot)) is not snapshot:
         part.summary.CopyFrom(summarize(part.gpus))
     return part

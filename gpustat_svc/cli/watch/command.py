@@ -8,11 +8,11 @@ import click
 
 from gpustat_client import GpuStatsError, NodeState
 from gpustat_svc.cli import options, values
-from gpustat_svc.cli.client_options import process_options, servers_options
+from gpustat_svc.cli.client_options import servers_options, usage_options
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.cli.servers import Servers
 from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 
 DEFAULT_PRINT_INTERVAL_SECONDS = 1.0
 
@@ -20,7 +20,7 @@ DEFAULT_PRINT_INTERVAL_SECONDS = 1.0
 @click.command()
 @servers_options
 @options.filter_options
-@process_options
+@usage_options
 @click.option(
     "--interval",
     type=values.interval,
@@ -28,17 +28,17 @@ DEFAULT_PRINT_INTERVAL_SECONDS = 1.0
     help="Time between snapshots, such as 250ms.  [default: the server's]",
 )
 @options.json_option
-def watch(servers: Servers, processes: ProcessFilter, as_json: bool, **request: Any) -> None:
+def watch(servers: Servers, wanted: UsageFilter, as_json: bool, **request: Any) -> None:
     """Show the GPUs of one node or many live, also through driver outages and server restarts."""
     with suppress(KeyboardInterrupt):  # Ctrl-C is a normal way to stop.
         if not as_json and _is_terminal():
             from gpustat_svc.cli.watch.terminal import run_display
 
-            run_display(servers, processes, request)
+            run_display(servers, wanted, request)
         elif servers.is_one:
-            _print_one(servers, processes, as_json, request)
+            _print_one(servers, wanted, as_json, request)
         else:
-            asyncio.run((_print_updates if as_json else _print_tables)(servers, processes, request))
+            asyncio.run((_print_updates if as_json else _print_tables)(servers, wanted, request))
 
 
 def _is_terminal() -> bool:
@@ -49,7 +49,7 @@ def _is_terminal() -> bool:
 
 
 def _print_one(
-    servers: Servers, processes: ProcessFilter, as_json: bool, request: dict[str, Any]
+    servers: Servers, wanted: UsageFilter, as_json: bool, request: dict[str, Any]
 ) -> None:
     connected = False
 
@@ -65,24 +65,20 @@ def _print_one(
     ):
         for snapshot in snapshots:
             connected = True
-            print_snapshot(snapshot, processes, as_json)
+            print_snapshot(snapshot, wanted, as_json)
             if not as_json:
                 print_line("")
 
 
-async def _print_tables(
-    servers: Servers, processes: ProcessFilter, request: dict[str, Any]
-) -> None:
+async def _print_tables(servers: Servers, wanted: UsageFilter, request: dict[str, Any]) -> None:
     async with servers.fleet(**request) as fleet:
         while True:
-            print_nodes(fleet.nodes, processes, as_json=False)
+            print_nodes(fleet.nodes, wanted, as_json=False)
             print_line("")
             await asyncio.sleep(request["interval"] or DEFAULT_PRINT_INTERVAL_SECONDS)
 
 
-async def _print_updates(
-    servers: Servers, processes: ProcessFilter, request: dict[str, Any]
-) -> None:
+async def _print_updates(servers: Servers, wanted: UsageFilter, request: dict[str, Any]) -> None:
     """Print a line of JSON for each snapshot, and one when a node turns stale or unreachable."""
     updates: asyncio.Queue[NodeState] = asyncio.Queue()
     statuses: dict[str, str] = {}
@@ -90,5 +86,5 @@ async def _print_updates(
         while True:
             node = await updates.get()
             if node.snapshot or statuses.get(node.address) != node.status:
-                print_nodes([node], processes, as_json=True)
+                print_nodes([node], wanted, as_json=True)
             statuses[node.address] = node.status

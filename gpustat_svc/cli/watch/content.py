@@ -15,7 +15,7 @@ from gpustat_svc.cli.render import cells, fleet
 from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
 from gpustat_svc.cli.snapshots import narrowed
 from gpustat_svc.model import usage
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot
 
 # Each order puts the largest value first. An unknown value reads as 0, and so comes last.
@@ -77,9 +77,9 @@ class Content:
             histories.setdefault(index, deque(maxlen=MAX_HISTORY_WIDTH)).append(percents.get(index))
 
     def page(
-        self, whole: Sequence[NodeState], processes: ProcessFilter, console: Console
+        self, whole: Sequence[NodeState], wanted: UsageFilter, console: Console
     ) -> DisplayPage:
-        nodes = [narrowed(node, processes) for node in whole]
+        nodes = [narrowed(node, wanted) for node in whole]
         if len(nodes) == 1 and not nodes[0].snapshot:
             notice = cells.text(f"Reconnecting. {nodes[0].error}", "yellow")
             return DisplayPage([], console.render_lines(notice, pad=False))

@@ -30,7 +30,7 @@ from gpustat_svc.cli.render.screen import stdout_console
 from gpustat_svc.cli.servers import NODE_TIMEOUT_SECONDS, Servers
 from gpustat_svc.cli.watch.content import Content, DisplayPage, Line
 from gpustat_svc.model.node_names import distinct
-from gpustat_svc.model.usage import ProcessFilter
+from gpustat_svc.model.usage_filter import UsageFilter
 
 # Many nodes send their snapshots at different moments, so their updates are drawn together.
 MANY_NODES_REDRAW_SECONDS = 0.5
@@ -38,13 +38,13 @@ ONE_NODE_TIMEOUT_SECONDS = 10.0
 ESCAPE_KEY_TIMEOUT_SECONDS = 0.1
 
 
-def run_display(servers: Servers, processes: ProcessFilter, request: dict[str, Any]) -> None:
+def run_display(servers: Servers, wanted: UsageFilter, request: dict[str, Any]) -> None:
     """Run until the user quits. Raises GpuStatsError if the only server cannot be reached."""
     with ExitStack() as stack:
         # Without a keyboard the display still runs, on an input that never ends.
         keyboard = create_input() if sys.stdin and sys.stdin.isatty() else None
         display = Display(
-            servers, processes, request, keyboard or stack.enter_context(create_pipe_input())
+            servers, wanted, request, keyboard or stack.enter_context(create_pipe_input())
         )
         was_terminated = asyncio.run(display.run())
     if was_terminated:  # The terminal is restored now, so the signal can have its usual effect.
@@ -56,14 +56,14 @@ class Display:
     """A page that scrolls, above a line with the keys."""
 
     def __init__(
-        self, servers: Servers, processes: ProcessFilter, request: dict[str, Any], keyboard: Input
+        self, servers: Servers, wanted: UsageFilter, request: dict[str, Any], keyboard: Input
     ) -> None:
         timeout = ONE_NODE_TIMEOUT_SECONDS if servers.is_one else NODE_TIMEOUT_SECONDS
         self._fleet = servers.fleet(timeout, **request, on_update=self._on_update)
         self._redraw_delay = 0 if servers.is_one else MANY_NODES_REDRAW_SECONDS
         self._redraw_timer: asyncio.TimerHandle | None = None
         self._node_count = len(servers.addresses)
-        self._processes = processes
+        self._wanted = wanted
         self._console = stdout_console()
         self._content = Content()
         self._page: DisplayPage | None = None  # None when it must be made anew.
@@ -151,7 +151,7 @@ class Display:
         if not self._page or columns != self._console.width:
             self._console.width = columns
             nodes = distinct(self._fleet.nodes)
-            self._page = self._content.page(nodes, self._processes, self._console)
+            self._page = self._content.page(nodes, self._wanted, self._console)
         return self._page
 
     def _body_height(self) -> int:
