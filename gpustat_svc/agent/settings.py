@@ -30,6 +30,7 @@ class NodeSettings:
     ignore_pod: tuple[str, ...] = ()
     node_labels: Path | None = None
     lease_grace: float = 3.0
+    idle_memory: int | None = None  # In bytes. None chooses a default for each GPU.
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     expect_gpus: int | None = None
     max_streams: int = 4096

@@ -46,6 +46,13 @@ from gpustat_svc.cli.options import address_setting, file_setting, log_option, n
     metavar="DURATION",
     help="How long after startup only previous holders can get leases.",
 )
+@setting(
+    "--idle-memory",
+    type=values.size_or_zero,
+    metavar="SIZE",
+    help="How much small desktop programs and unlisted processes may use on an idle GPU.  "
+    "[default: 256MiB, or 1GiB on a desktop and on WSL]",
+)
 @node_options
 @options.state_dir_option
 @setting("--no-state", is_flag=True, help="Keep faults and events only in memory.")

@@ -41,6 +41,11 @@ def memory(text: str) -> int:
     return count
 
 
+def size_or_zero(text: str) -> int:
+    """Return the bytes in a size that may be zero, which needs no unit."""
+    return 0 if text.strip() == "0" else parse_size(text)
+
+
 def devices(text: str) -> list[str]:
     """Return the device selectors in a list that is separated by commas or spaces.
 

@@ -18,17 +18,15 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from gpustat_svc._base.errors import VerdictCode
 from gpustat_svc.agent.leases import listing
+from gpustat_svc.agent.leases.idle_rule import IdleRule
+from gpustat_svc.agent.leases.memory_figures import memory_figures
+from gpustat_svc.agent.leases.platform import DEFAULT_PLATFORM, Platform
 from gpustat_svc.agent.tenants.attribution.owners import Attribution, Owner, owners_of
 from gpustat_svc.agent.tenants.replicas.kubelet import PodName
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
 from gpustat_svc.model.devices import has_failed, is_mig_parent
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
-# In a container, the driver may not list other containers' processes. A CUDA context needs about
-# this much memory, so more than this without a listed process means that there is an unlisted one.
-UNLISTED_PROCESS_BYTES = 256 << 20
-# Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
-MAX_DRIVER_RESERVE_BYTES = 1 << 30
 # This is nvidia-cuda-mps-server, cut to the length of a process name in Linux.
 MPS_SERVER_NAME = "nvidia-cuda-mps"
 # Names are cut to this length in messages, several of which must fit in one gRPC trailer.
@@ -69,6 +67,7 @@ class Account:
         devices: Sequence[pb.Gpu | pb.MigDevice],
         attributions: Mapping[int, Attribution],
         placements: Placements,
+        platform: Platform = DEFAULT_PLATFORM,
     ) -> None:
         self.gpu = gpu
         self.devices = devices
@@ -78,10 +77,6 @@ class Account:
         self.exclusive = is_exclusive_mode and not _is_shared_by_mps(gpu, placements)
         self.held_back = False  # It is kept for a waiter.
         self.closed_by = _closed_by(gpu, self.is_mig)
-        memory = devices[0].memory
-        self.usable_bytes = (
-            memory.total_bytes - memory.reserved_bytes if memory.HasField("total_bytes") else None
-        )
         self.leased_bytes = 0
         self.leases: dict[Reservation, str] = {}  # Oldest first, each with its device's UUID.
         self.leased_whole = False  # A lease leaves nothing of the device for others.
@@ -92,9 +87,12 @@ class Account:
         self.processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
         self._processes_known = all(missing.field != "processes" for missing in gpu.missing)
         self._owners = {owner for p in self.processes for owner in attributions[p.pid].owners}
-        self._reserve_known = memory.HasField("reserved_bytes")
-        # Memory and processes are read one after the other, and a process may grow in between.
-        self._used_bytes = max(memory.used_bytes, sum(p.used_bytes for p in self.processes))
+        self._listed_bytes = sum(process.used_bytes for process in self.processes)
+        self.memory = memory_figures(devices[0], self._listed_bytes, platform)
+        self.usable_bytes = self.memory.usable
+        self._rule = IdleRule(
+            gpu, self.processes, self.memory, platform, is_exclusive=self.exclusive
+        )
         self._cached_usage: _Usage | None = None
 
     def add_lease(self, reservation: Reservation, uuid: str) -> None:
@@ -121,12 +119,27 @@ class Account:
 
     def is_job(self, process: pb.Process) -> bool:
         """Return whether a process is work, and not a part of a desktop."""
-        return not process.graphics_only
+        return self._rule.is_job(process)
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether it is known that no job, listed or not, is on the device.
+
+        Leases and pods are ignored.
+        """
+        if self.closed_by == VerdictCode.NO_READING or not self._use_known:
+            return False
+        return not self._job_among(self.processes, self.unlisted_bytes, None, by_utilization=True)
 
     @property
     def unlisted_bytes(self) -> int:
-        """The used memory that the listed processes do not account for."""
-        return self._used_bytes - sum(process.used_bytes for process in self.processes)
+        """The used memory that may be a job's, and that the listed processes do not account for."""
+        return self.memory.unlisted
+
+    @property
+    def host_bytes(self) -> int:
+        """The used memory that is the host's: its programs, or file cache that cannot be freed."""
+        return self.memory.used - self._listed_bytes - self.memory.unlisted
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -134,19 +147,22 @@ class Account:
 
         Where the driver counts its reserve as used, this is only known while the device is empty.
         """
-        if self.usable_bytes is None or self._reserve_known:
+        if self.usable_bytes is None or not self.memory.includes_reserve:
             return self.usable_bytes
-        is_empty = self._processes_known and not self.processes and not self._has_unlisted_use()
-        return self.usable_bytes - self._used_bytes if is_empty else None
+        is_empty = self._processes_known and not self.processes and not self._rule.has_unlisted_use
+        return self.usable_bytes - self.memory.used if is_empty else None
 
     @property
     def occupants_known(self) -> bool:
         """Whether both the device's processes and the pods that hold it could be listed."""
         maybe_held = self._placements.maybe_held
+        return self._use_known and not any(device.uuid in maybe_held for device in self.devices)
+
+    @cached_property
+    def _use_known(self) -> bool:
         # Only the used memory can show a process that the driver does not list.
         is_unmeasured = has_failed(self.gpu, "mig_devices.memory" if self.is_mig else "memory")
-        is_unplaced = any(device.uuid in maybe_held for device in self.devices)
-        return self._processes_known and not (is_unmeasured or is_unplaced)
+        return self._processes_known and not (is_unmeasured or self._rule.lacks_readings)
 
     def occupant(self, requester: Reservation | None = None) -> str:
         """Return what keeps the device from being idle, in words, or "" if nothing does.
@@ -155,27 +171,44 @@ class Account:
         """
         if self.leases:
             return _describe_lease(next(iter(self.leases)))
-        return self.occupant_among(self.processes, self.unlisted_bytes, requester)
+        return self.occupant_among(self.processes, self.unlisted_bytes, requester, is_now=True)
 
     def occupant_among(
-        self, processes: Sequence[pb.Process], unlisted_bytes: int, requester: Reservation | None
+        self,
+        processes: Sequence[pb.Process],
+        unlisted_bytes: int,
+        requester: Reservation | None,
+        *,
+        is_now: bool,
     ) -> str:
         """Return the pod or process that keeps the device from being idle, in words, or "".
 
         Leases are ignored. The caller says which processes to consider, and how much memory has no
         listed process, so that it can ask about the device as it will be once its leases have
-        ended. The requester's own pod and processes do not count.
+        ended. Utilization counts only if the question `is_now`. The requester's own pod and
+        processes do not count.
         """
         owner, workload = (requester.owner, requester.workload) if requester else (None, None)
         own_pod = PodName(workload.pod_namespace, workload.pod_name) if workload else None
         for pod in (pod for device in self.devices for pod in self._pods_on(device)):
             if pod != own_pod:
                 return f"the pod {pod.namespace}/{pod.name}"
-        others = [p for p in processes if not p.graphics_only and owner not in self.owners_of(p)]
-        if others:
-            return _describe_process(max(others, key=lambda process: process.used_bytes))
-        is_unlisted = self._has_unlisted_use() and unlisted_bytes > UNLISTED_PROCESS_BYTES
-        return "a process that the driver does not list" if is_unlisted else ""
+        by_utilization = is_now and not self.is_used_by(owner)
+        return self._job_among(processes, unlisted_bytes, owner, by_utilization=by_utilization)
+
+    def _job_among(
+        self,
+        processes: Sequence[pb.Process],
+        unlisted_bytes: int,
+        owner: Owner | None,
+        *,
+        by_utilization: bool,
+    ) -> str:
+        """Return the job of anybody but `owner` that is on the device, in words, or ""."""
+        others = [process for process in processes if owner not in self.owners_of(process)]
+        if jobs := list(filter(self.is_job, others)):
+            return _describe_process(max(jobs, key=lambda process: process.used_bytes))
+        return self._rule.other_use(others, unlisted_bytes, by_utilization=by_utilization)
 
     @cached_property
     def _largest_process(self) -> pb.Process | None:
@@ -222,7 +255,7 @@ class Account:
             if self.closed_by != VerdictCode.NO_READING and (occupied or self.occupants_known):
                 sharing.idle = not occupied
             if self.usable_bytes is not None and not is_mig_parent(device):
-                sharing.unattributed_bytes = self._used_bytes - sum(filter(None, uses))
+                sharing.unattributed_bytes = self.memory.used - sum(filter(None, uses))
             if placement_time_ns:
                 sharing.placement_time.FromNanoseconds(placement_time_ns)
             if usage.by_workload or self.leases or self._pods_on(device):
@@ -233,7 +266,9 @@ class Account:
     ) -> None:
         # A tenant without processes is only known to use nothing if every process was attributed.
         certain = all(self._attributions[process.pid].certain for process in self.processes)
-        no_use = 0 if certain and self._processes_known and not self._has_unlisted_use() else None
+        no_use = (
+            0 if certain and self._processes_known and not self._rule.has_unlisted_use else None
+        )
         tenants = device.sharing.tenants
         by_pod: defaultdict[PodName, list[pb.Tenant]] = defaultdict(list)
         for uuid, workload, used in usage.by_workload:
@@ -300,19 +335,11 @@ class Account:
         This is what the formula at the top of the module subtracts from the usable memory.
         """
         overlap = sum(min(lease.size or 0, used or 0) for lease, used in usage.by_lease.items())
-        return self._used_bytes + self.leased_bytes - overlap
+        return self.memory.used + self.leased_bytes - overlap
 
     def _pods_on(self, device: pb.Gpu | pb.MigDevice) -> Mapping[PodName, int]:
         """Return the pods to which the kubelet gave replicas of a device, and how many."""
         return self._placements.holders.get(device.uuid, {})
-
-    def _has_unlisted_use(self) -> bool:
-        """Return whether so much memory has no listed process that there must be another."""
-        listed = _total_use(self.processes)
-        threshold = UNLISTED_PROCESS_BYTES + (
-            0 if self._reserve_known else MAX_DRIVER_RESERVE_BYTES
-        )
-        return listed is not None and self._used_bytes - listed > threshold
 
 
 def _timestamp(seconds: int | None) -> Timestamp | None:

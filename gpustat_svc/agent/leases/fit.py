@@ -10,7 +10,7 @@ from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.ledger import Candidate, Ledger
 from gpustat_svc.agent.leases.placement import choose
 from gpustat_svc.agent.leases.unleased_use import UnleasedUse
-from gpustat_svc.model.devices import is_late, is_mig_parent
+from gpustat_svc.model.devices import has_failed, is_late, is_mig_parent
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import Verdict
 
@@ -164,6 +164,9 @@ def _could_ever_fit(demand: ParsedDemand, candidate: Candidate, constraints: Con
         return False
     if query.max_utilization_percent is not None and _never_reports(gpu, "utilization.gpu_percent"):
         return False
+    # The filter goes by the driver's figure, even where leases come from the host's memory.
+    if query.min_free_bytes and _never_reports(gpu, _memory_path(account)):
+        return False
     needed_bytes = max(demand.size or 0, query.min_free_bytes or 0)
     if (capacity := constraints.capacities.get(candidate.uuid)) is not None:
         return capacity >= needed_bytes
@@ -191,26 +194,34 @@ def _only_leases_in_the_way(
     query, is_degraded = demand.query, account.gpu.health.state == pb.HEALTH_STATE_DEGRADED
     if query.healthy_only and is_degraded:
         return False
-    processes, unlisted_bytes = constraints.unleased_use(account)
+    processes, unlisted_bytes, host_bytes, is_now = constraints.unleased_use(account)
     may_be_too_busy = code == VerdictCode.FILTERED and query.max_utilization_percent is not None
-    if may_be_too_busy and (not account.leases or any(not p.graphics_only for p in processes)):
+    if may_be_too_busy and (not account.leases or any(map(account.is_job, processes))):
         return False
     if (demand.size is None or account.exclusive) and (
         not account.occupants_known
-        or account.occupant_among(processes, unlisted_bytes, reservation)
+        or account.occupant_among(processes, unlisted_bytes, reservation, is_now=is_now)
     ):
         return False
     others = (p.used_bytes for p in processes if reservation.owner not in account.owners_of(p))
-    room = (account.usable_bytes or 0) - sum(others) - unlisted_bytes
-    return max(demand.size or 0, query.min_free_bytes or 0) <= max(0, room)
+    room = (account.usable_bytes or 0) - sum(others) - unlisted_bytes - host_bytes
+    free = room - account.memory.evictable  # The filter's free memory excludes file cache.
+    return (demand.size or 0) <= max(0, room) and (query.min_free_bytes or 0) <= max(0, free)
 
 
 def _is_other_model(gpu: pb.Gpu, demand: ParsedDemand) -> bool:
     return bool(demand.query.model and gpu.name) and demand.query.model not in gpu.name.lower()
 
 
+def _memory_path(account: Account) -> str:
+    return "mig_devices.memory" if account.is_mig else "memory"
+
+
 def _never_reports_memory(account: Account) -> bool:
-    return _never_reports(account.gpu, "mig_devices.memory" if account.is_mig else "memory")
+    """Return whether neither the driver nor the host will ever give a device's memory size."""
+    if has_failed(account.gpu, "unified_memory", even_if_disabled=False):
+        return False
+    return _never_reports(account.gpu, _memory_path(account))
 
 
 def _never_reports(gpu: pb.Gpu, path: str) -> bool:

@@ -20,7 +20,9 @@ class UnleasedUse(NamedTuple):
     """What would be left on a device if all its leases ended."""
 
     processes: list[Process]
-    unlisted_bytes: int  # The memory that no listed process accounts for.
+    unlisted_bytes: int  # These two are parts of the `Account` properties of the same names.
+    host_bytes: int
+    is_now: bool = False  # The device has no lease that could end, so this is its present use.
 
 
 @dataclass
@@ -29,6 +31,7 @@ class _LeasedPeriod:
 
     earlier_pids: frozenset[int] = frozenset()
     earlier_unlisted_bytes: int = 0
+    earlier_host_bytes: int = 0
     last_release_at: float = -math.inf
 
 
@@ -44,8 +47,8 @@ class LeaseHistory:
             pids = frozenset(process.pid for process in account.processes)
             # A holder that reclaims its lease after a server restart may already have processes on
             # the device. So after a reclaim, no process or memory counts as older than the lease.
-            period = _LeasedPeriod() if is_reclaim else _LeasedPeriod(pids, account.unlisted_bytes)
-            self._periods[account.devices[0].uuid] = period
+            period = _LeasedPeriod(pids, account.unlisted_bytes, account.host_bytes)
+            self._periods[account.devices[0].uuid] = _LeasedPeriod() if is_reclaim else period
 
     def note_release(self, account: Account, now: float) -> None:
         if period := self._periods.get(account.devices[0].uuid):
@@ -53,7 +56,9 @@ class LeaseHistory:
 
     def unleased_use(self, account: Account, now: float) -> UnleasedUse:
         if not (period := self._period(account, now)):
-            return UnleasedUse(account.processes, account.unlisted_bytes)
+            return UnleasedUse(
+                account.processes, account.unlisted_bytes, account.host_bytes, is_now=True
+            )
         owners = {lease.owner for lease in account.leases}
         can_trace = None not in owners and now - period.last_release_at >= EXIT_SECONDS
         processes = [
@@ -62,7 +67,11 @@ class LeaseHistory:
             if owners.isdisjoint(own := account.owners_of(process))
             and (process.pid in period.earlier_pids or (can_trace and own))
         ]
-        return UnleasedUse(processes, min(account.unlisted_bytes, period.earlier_unlisted_bytes))
+        return UnleasedUse(
+            processes,
+            min(account.unlisted_bytes, period.earlier_unlisted_bytes),
+            min(account.host_bytes, period.earlier_host_bytes),
+        )
 
     def _period(self, account: Account, now: float) -> _LeasedPeriod | None:
         period = self._periods.get(account.devices[0].uuid)

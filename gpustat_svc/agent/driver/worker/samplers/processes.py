@@ -68,6 +68,8 @@ def processes(probe: Probe) -> None:
                 new = {"pid": info.pid, "mig_uuid": uuid, "graphics_only": True}
                 process = found.setdefault((info.pid, uuid), new)
                 process["graphics_only"] &= kind == "Graphics"
+                if kind == "Graphics":
+                    process["graphics"] = True
                 # A process in two lists has its whole use in each, so they are not summed.
                 if info.usedGpuMemory <= MAX_BYTES:
                     process["used_bytes"] = max(process.get("used_bytes", 0), info.usedGpuMemory)
