@@ -7,6 +7,7 @@ A background thread or task keeps the HoldLease call open, and passes each respo
 
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
-from gpustat_svc.v1.snapshot_pb2 import Condition
+from gpustat_svc.v1.snapshot_pb2 import Condition, Xid
 
 OnWait = Callable[[Waiting], object]
 OnLost = Callable[[GpuStatsError], object]
@@ -32,6 +33,8 @@ OnLost = Callable[[GpuStatsError], object]
 TRUST_GRANT_FOR_SECONDS = 1.0
 # Log handlers run on a thread of their own, and the lease waits at most this long for them.
 LOG_TIMEOUT_SECONDS = 0.1
+# An overrun's message changes as it grows. Warnings that differ only in such sizes are the same.
+_SIZE = re.compile(r"[0-9][0-9.,]* ?(?:[KMGT]i?B|B\b|bytes?)")
 
 # Programs configure the logger by this name, so it does not follow the name of the module.
 log = logging.getLogger("gpustat_client.lease")
@@ -54,6 +57,10 @@ class HeldLease:
     """Whether the lease is in force: False while reconnecting, and once lost or released."""
     lost: GpuStatsError | None = None
     """The error that ended the lease, if it could not be reclaimed after a disconnection."""
+    warnings: tuple[Condition, ...] = ()
+    """The overruns and intruders on the leased devices now: LEASE_OVERRUN and LEASE_INTRUDED."""
+    xids: tuple[Xid, ...] = ()
+    """The recent XIDs of the leased GPUs since the grant, an application's own included."""
 
 
 # A new position in the queue, the grant, or the error that ends the wait.
@@ -75,6 +82,7 @@ class LeaseSession:
     _call_time: float = 0.0  # This is wall time, because that also passes while a laptop sleeps.
     _doubt_count: int = 0  # How often a grant has been doubted since the last wait in the queue.
     _logged_xids: set[int] = field(default_factory=set)
+    _logged_warnings: set[tuple[str, str]] = field(default_factory=set)
     _log_thread: JobThread = field(default_factory=lambda: JobThread("gpustat-lease-log"))
 
     def next_request(self) -> HoldLeaseRequest:
@@ -159,6 +167,11 @@ class LeaseSession:
             if not is_fault and xid.code not in self._logged_xids:
                 self._logged_xids.add(xid.code)
                 self._log(logging.WARNING, "A leased GPU had XID %d: %s.", xid.code, xid.message)
+        for warning in grant.warnings:
+            if (key := (warning.code, _SIZE.sub("", warning.message))) not in self._logged_warnings:
+                self._logged_warnings.add(key)
+                self._log(logging.WARNING, "%s", warning.message)
+        lease.warnings, lease.xids = tuple(grant.warnings), tuple(grant.xids)
         lease.attributed, lease.faults, lease.held = grant.attributed, tuple(grant.faults), True
         if is_first_grant:
             self.publish(lease)
