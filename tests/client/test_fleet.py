@@ -22,7 +22,10 @@ def test_each_node_has_a_snapshot_or_the_reason_why_not(simulated, closed_port, 
         live = fleet.nodes[0]
     assert (len(live.snapshot.gpus), live.hostname) == (8, live.snapshot.hostname)
     assert not live.snapshot.gpus[0].HasField("memory")
-    assert str(refused.error) == f"Cannot reach {closed_port}: Connection refused"
+    assert str(refused.error) == (
+        f"Cannot reach {closed_port}: Connection refused. "
+        "Start `gpustat-svc serve` there, or check the address."
+    )
     assert str(silent.error) == f"{silent_port} did not answer in time."
     assert refused.snapshot is silent.snapshot is None
 

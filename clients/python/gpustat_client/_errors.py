@@ -66,6 +66,8 @@ _CLASSES_BY_STATUS: dict[StatusCode, type[GpuStatsError]] = {
 }
 # A server that refuses a TLS handshake closes the connection, and gRPC then says only one of these.
 _HANG_UPS = ("Socket closed", "Connection reset", "Broken pipe", "End of TCP stream")
+_NO_LISTENER = ("Connection refused", "No such file or directory")
+_NO_HOST = ("resolution failed", "errors resolving", "no route to host", "network is unreachable")
 
 
 def from_rpc_error(error: Any, endpoint: Endpoint) -> GpuStatsError:
@@ -97,6 +99,10 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
     """Return the words for a call that gRPC itself failed."""
     if status == StatusCode.DEADLINE_EXCEEDED:
         return str(timed_out(endpoint.address))
+    if status == StatusCode.UNIMPLEMENTED:
+        return (
+            f"The server at {endpoint.address} is too old for this call. Upgrade gpustat-svc there."
+        )
     if status != StatusCode.UNAVAILABLE:
         return f"The call to {endpoint.address} failed with {status.name}: {details}"
     # gRPC puts the useful part, such as "Connection refused", at the end of a long message.
@@ -107,4 +113,8 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
         cause += f". The server may need {endpoint.lacks}."
     elif "WRONG_VERSION_NUMBER" in cause:
         cause = "The server does not use TLS, but this client is set up for it."
+    elif any(words in cause for words in _NO_LISTENER):
+        cause += ". Start `gpustat-svc serve` there, or check the address."
+    elif any(words in cause.lower() for words in _NO_HOST):
+        cause = f"{cause.rstrip('.')}. Check the address."
     return f"Cannot reach {endpoint.address}: {cause}"
