@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from gpustat_client import Client, GpuStatsError
+from gpustat_client._allowed_devices import narrow_selectors
 from gpustat_svc._base import identity, proc
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import short_list
@@ -19,7 +20,6 @@ from gpustat_svc.cli.client_options import client_options
 from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import demand_options, filter_options
 from gpustat_svc.cli.output import CommandError, notice, print_notice, with_options
-from gpustat_svc.cli.run import allowed_devices
 from gpustat_svc.net import stderr
 from gpustat_svc.v1.capacity_pb2 import Waiting
 
@@ -83,7 +83,6 @@ def run(
     from gpustat_svc.cli.run.child import ChildProcess  # This import works only on Linux.
 
     child = ChildProcess(command)
-    local_uuids = allowed_devices.read_locally(os.environ)
     child.forward_signals()
     config = client.config()
     if not config.server.boot_id or config.server.boot_id != proc.boot_id():
@@ -93,9 +92,7 @@ def run(
         )
     if config.server.simulated:
         print_notice("The server is simulated, so the GPUs that it grants do not exist.")
-    demand["devices"] = allowed_devices.narrow_selectors(
-        demand["devices"], local_uuids, client, config
-    )
+    demand["devices"] = narrow_selectors(demand["devices"], client, config)
     if no_wait:
         # A server that has just started would refuse the lease even if its GPUs are free.
         find_fit_after_grace(client, **demand)
