@@ -12,7 +12,8 @@ import click
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import quoted, short_list, valid_unicode
-from gpustat_svc.agent.store.location import has_server, is_in_home
+from gpustat_svc.agent.store.location import is_in_home
+from gpustat_svc.agent.store.locks import has_server
 from gpustat_svc.agent.store.records import Fault, KnownGpu, Records
 from gpustat_svc.cli.oneshot import read_nvml
 from gpustat_svc.cli.output import print_notice

@@ -16,7 +16,8 @@ from gpustat_svc._base.errors import ConditionCode, EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.health.kernel_messages import pci_address
-from gpustat_svc.agent.store.location import has_server, used_directories
+from gpustat_svc.agent.store.location import used_directories
+from gpustat_svc.agent.store.locks import has_server
 from gpustat_svc.agent.store.records import Change, Cordon, Operation, Record, Records
 from gpustat_svc.cli import values
 from gpustat_svc.cli.known_gpus import KnownDevices, NamedDevice

@@ -8,8 +8,7 @@ import os
 import sqlite3
 import stat
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from gpustat_svc._base.files import decode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.event_table import EventQuery, EventRow, Page
-from gpustat_svc.agent.store.location import FILE_NAME, lock_for_server
+from gpustat_svc.agent.store.location import FILE_NAME
 from gpustat_svc.agent.store.records import (
     Change,
     Cordon,
@@ -89,7 +88,6 @@ class StateDatabase:
         # Closing any descriptor of a file drops all of the process's locks on it, so no thread may
         # open the file during another's transaction: https://www.sqlite.org/howtocorrupt.html
         self._access = threading.RLock()
-        self._unlock_directory: Callable[[], object] = lambda: None
 
     def load(self) -> Contents:
         with self._transaction("read") as connection:
@@ -172,9 +170,6 @@ class StateDatabase:
                     yield None
                     return
                 self._create_file()
-            # Only a server both follows the file's changes and writes to it.
-            if writing and self._loaded_stamp is not None:
-                self._lock_directory()
             uri, timeout = f"{self.path.as_uri()}?mode=rw", LOCK_TIMEOUT_SECONDS
             with closing(sqlite3.connect(uri, timeout, uri=True, isolation_level=None)) as opened:
                 opened.text_factory = decode
@@ -198,13 +193,6 @@ class StateDatabase:
         tables = {name for (name,) in connection.execute("SELECT tbl_name FROM sqlite_master")}
         if version < FORMAT_VERSION or not tables >= {"database", "events", *_TABLES.values()}:
             raise sqlite3.DatabaseError("it lacks the tables of a state database")
-
-    def _lock_directory(self) -> None:
-        """Let commands see that a server uses the directory, which may have been made anew."""
-        with suppress(OSError):
-            descriptor = lock_for_server(self.path.parent)
-            self._unlock_directory()
-            self._unlock_directory = weakref.finalize(self, os.close, descriptor)
 
     def _remove_read_only_access(self) -> None:
         """Narrow the permissions that version 0.2.0 gave the file, if this user owns it."""

@@ -1,17 +1,14 @@
-"""Finds the default state directory, and tells whether a server is using one."""
+"""Finds the default state directory, and the one that a running server uses."""
 
-import fcntl
 import math
 import os
-import struct
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
 from pathlib import Path
+
+from gpustat_svc.agent.store.locks import has_server
 
 FILE_NAME = "state.db"
 UNIT_DIRECTORY = Path("/var/lib/gpustat-svc")
-# This is `struct flock`: the lock's type, whence, start, length and PID.
-_FLOCK = struct.Struct("hhqqi0q")
 
 
 def default_directory(environment: Mapping[str, str]) -> Path:
@@ -53,31 +50,6 @@ def used_directories(environment: Mapping[str, str]) -> list[Path]:
 def servers_directory(environment: Mapping[str, str]) -> Path:
     """Return the directory to read: the running server's, or else the one last written to."""
     return max(used_directories(environment), key=lambda path: _last_written(path) or 0)
-
-
-def lock_for_server(directory: Path) -> int:
-    """Return a descriptor that makes `has_server` true until it is closed. Raises OSError.
-
-    It holds a read lock on the directory, which writes nothing and ends with the process. Nobody
-    can block that, because a directory cannot be opened for a write lock.
-    """
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 0, 0))
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def has_server(directory: Path) -> bool:
-    """Return whether a server is known to use a directory now. Version 0.2.0 takes no lock."""
-    with suppress(OSError), ExitStack() as stack:
-        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, descriptor)
-        lock = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0))
-        return bool(_FLOCK.unpack(lock)[0] != fcntl.F_UNLCK)
-    return False
 
 
 def _last_written(directory: Path) -> float | None:

@@ -18,9 +18,10 @@ from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.hostfiles.watcher import FileWatcher
 from gpustat_svc.agent.store import event_table
-from gpustat_svc.agent.store.database import StateDatabase, StateError
+from gpustat_svc.agent.store.database import Contents, StateDatabase, StateError
 from gpustat_svc.agent.store.event_buffer import EventBuffer
 from gpustat_svc.agent.store.event_table import EventQuery, Page
+from gpustat_svc.agent.store.locks import DirectoryLocks
 from gpustat_svc.agent.store.records import Change, Fault, Key, Operation, Record, Records, key_of
 from gpustat_svc.model.findings import FindingLogger, warning
 from gpustat_svc.v1.events_pb2 import Event
@@ -56,6 +57,7 @@ class StateStore:
         self.records = Records()
         self.is_loaded = not directory  # Until then, `records` lacks those on disk.
         self.loaded_at = clock.monotonic()  # When they may last have got those of others.
+        self.locks = DirectoryLocks()
         self._database = StateDatabase(directory, clock) if directory else None
         self._hostname = hostname
         self._clock = clock
@@ -220,7 +222,12 @@ class StateStore:
             self._logger.record(self.findings)
 
     async def _load(self, database: StateDatabase) -> None:
-        if contents := await self._call(database.load_if_changed):
+        def load() -> Contents | None:
+            if not self._read_only:
+                self.locks.follow(database.path.parent)
+            return database.load_if_changed()
+
+        if contents := await self._call(load):
             if self._database_id and contents.database_id != self._database_id:
                 self._write_again()  # The file was deleted or replaced.
             self._database_id = contents.database_id
