@@ -36,6 +36,11 @@ def process_stat(pid: int, directory: Path = Path("/proc")) -> ProcessStat | Non
         return None
 
 
+def real_uid(pid: int, directory: Path) -> int:
+    """Return a process's user. Raises OSError, or IndexError or ValueError for an odd file."""
+    return int(read(directory / f"{pid}/status").partition("\nUid:")[2].split()[0])
+
+
 def _read_line(path: str) -> str:
     """Return a short file's text. This is read often, and `read` would take four times as long."""
     fd = os.open(path, os.O_RDONLY)

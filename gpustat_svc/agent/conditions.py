@@ -87,3 +87,8 @@ VGPU_UNLICENSED = condition(
 DEVICE_GONE = condition(
     ConditionCode.DEVICE_GONE, "A device of this lease no longer exists.", "Take a new lease."
 )
+MIG_ENABLED = condition(
+    ConditionCode.MIG_ENABLED,
+    "MIG has been enabled on a GPU of this lease, so no program can use that GPU as a whole.",
+    "Release this lease, which keeps its MIG devices from others, and take a new one.",
+)

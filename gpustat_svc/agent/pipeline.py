@@ -25,6 +25,7 @@ from gpustat_svc.agent.health.history import HealthVerdict, NodeReading
 from gpustat_svc.agent.health.monitor import NodeHealth
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.leases.platform import detect_platform
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.snapshots.device_index import DeviceIndex
 from gpustat_svc.agent.snapshots.freshness import Freshness
@@ -77,7 +78,9 @@ class Pipeline:
         callbacks = SourceCallbacks(self.health.on_driver_event, on_change)
         self.source = (make_source or partial(_source, settings, clock))(callbacks)
         self.tenants = Tenants(settings, self.visibility.state, clock)
-        self.leases = Leases(settings.lease_grace, partial(self.poller.request, table.FIT), clock)
+        request_samples = partial(self.poller.request, table.FIT)
+        self.leases = Leases(settings.lease_grace, request_samples, clock, self.state.locks)
+        self._platform = detect_platform(settings)
         self._listeners: list[Callable[[Publication], None]] = [self.recorder.record]
         self._publishing = asyncio.Lock()
         self._latest: Publication | None = None
@@ -105,6 +108,7 @@ class Pipeline:
             tasks.start_soon(self.state.run)
             tasks.start_soon(self.health.run)
             tasks.start_soon(self.leases.grace.watch_for_stalls)
+            tasks.start_soon(self.leases.others.run)
             tasks.start_soon(self._publish_changes)
             tasks.start_soon(self.tenants.run, self._on_replicas_changed)
 
@@ -171,7 +175,8 @@ class Pipeline:
         await self.health.judge(gpus, header, of_node)
 
         # 5. Tenants: find the pods and jobs that use each device.
-        await self.tenants.look_up_processes(gpus, simulated=header.simulated)
+        await self.tenants.look_up_processes(gpus, self.leases.uids, simulated=header.simulated)
+        self.leases.name_users(self.tenants.users)
         self.tenants.set_gpus(gpus, all_gpus)
 
         # 6 and 7. Charge and grant the leases, and publish.
@@ -215,7 +220,10 @@ class Pipeline:
 
     def _publish(self, header: Snapshot, gpus: Sequence[Gpu], freshness: Freshness) -> None:
         replicas = self.tenants.replicas
-        ledger = Ledger(gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns)
+        platform = self._platform.with_driver(header.driver_version)
+        ledger = Ledger(
+            gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns, platform
+        )
         self.recorder.record_leases(self.leases.apply(ledger, header, freshness), gpus)
         ledger.write_sharing()
         header.sequence = self._latest.header.sequence + 1 if self._latest else 1
@@ -260,5 +268,6 @@ class Pipeline:
 
 def _source(settings: NodeSettings, clock: Clock, callbacks: SourceCallbacks) -> Source:
     if not settings.simulate:
-        return NvmlSource(callbacks, clock, settings.pause_file, settings.disable_sampler)
+        disabled, host_root = settings.disable_sampler, settings.host_root
+        return NvmlSource(callbacks, clock, settings.pause_file, disabled, host_root=host_root)
     return SimulatedSource(callbacks, settings.simulated_layout, clock)

@@ -1,5 +1,6 @@
 """The answers to the API's calls, independent of gRPC and HTTP."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -36,6 +37,9 @@ from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 # A read-only FindFit waits for the next poll, unless that is further away than this.
 READ_ONLY_FIT_WAIT_SECONDS = 1.0
+# A request goes on after this long without its owner, and a reclaim, which must not miss the grace
+# period, sooner. The owner is added once it is known.
+OWNER_LOOKUP_SECONDS, RECLAIM_LOOKUP_SECONDS = 2.0, 0.2
 
 T = TypeVar("T")
 
@@ -126,11 +130,19 @@ class Node:
         # Checking waits for the driver, which could make a reclaim miss the grace period.
         if not request.reclaims:
             request.demand = await self._checked_demand(request.demand)
-        lease, tenants = request.reservation, self.pipeline.tenants
-        lease.owner, lease.workload = await tenants.identify_owner(owner, lease.workload)
-        self._check_stream_limit(replaces_one=self.pipeline.leases.has_call(request.id))
-        with self.pipeline.leases.hold(request) as responses:
-            yield responses
+        leases, lookup = self.pipeline.leases, None
+        try:
+            if owner or request.reservation.workload:
+                lookup = asyncio.create_task(self._identify_owner(request, owner))
+                timeout = RECLAIM_LOOKUP_SECONDS if request.reclaims else OWNER_LOOKUP_SECONDS
+                await asyncio.wait([lookup], timeout=timeout)
+                request.awaits_owner = not lookup.done()
+            self._check_stream_limit(replaces_one=leases.has_call(request.id))
+            with leases.hold(request) as responses:
+                yield responses
+        finally:
+            if lookup:
+                lookup.cancel()
 
     async def list_events(self, request: pb.ListEventsRequest) -> pb.ListEventsResponse:
         query = await self._resolve_cdi_names(parse_query(GpuFilter(devices=request.devices), ()))
@@ -199,6 +211,14 @@ class Node:
         self.pipeline.leases.close(_shutting_down())
         for stream in self._streams:
             stream.end(_shutting_down())
+
+    async def _identify_owner(self, request: LeaseRequest, owner: ProcessRef | None) -> None:
+        lease = request.reservation
+        found = await self.pipeline.tenants.identify_owner(owner, lease.workload)
+        lease.owner, lease.workload = next(iter(found.owners), None), found.workload
+        lease.uid = found.uid
+        if request.awaits_owner:
+            self.pipeline.leases.note_owner(request)
 
     def _offer_to_streams(self, publication: Publication) -> None:
         # With this tolerance, each stream takes the reading that is nearest to its due time.

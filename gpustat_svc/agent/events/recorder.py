@@ -10,6 +10,7 @@ from gpustat_svc._base.text import format_mib
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent
 from gpustat_svc.agent.health.history import HealthVerdict
+from gpustat_svc.agent.leases.holder_use import Breach
 from gpustat_svc.agent.leases.leases import LeaseChange
 from gpustat_svc.agent.snapshots.publication import HEALTHY, HealthSummary, Publication
 from gpustat_svc.agent.store.store import StateStore
@@ -91,13 +92,28 @@ class EventRecorder:
             log.warning("%s", words.message)
         self._store.add_event(event)
 
-    def record_leases(self, changes: Sequence[LeaseChange], gpus: Sequence[Gpu]) -> None:
+    def record_leases(self, changes: Sequence[LeaseChange | Breach], gpus: Sequence[Gpu]) -> None:
         if not changes:
             return
         parents = {gpu.uuid: gpu for gpu in gpus}
         parents |= {device.uuid: gpu for gpu in gpus for device in gpu.mig_devices}
         for change in changes:
-            self._record_lease(change, parents)
+            if isinstance(change, Breach):
+                self._record_breach(change, parents[change.uuid])
+            else:
+                self._record_lease(change, parents)
+
+    def _record_breach(self, breach: Breach, gpu: Gpu) -> None:
+        warning = breach.warning
+        log.warning("%s", warning.message)
+        event = _event(gpu, pb.EVENT_KIND_LEASE, warning.code, warning.message)
+        event.remedy, event.mig_uuid = (
+            warning.remedy,
+            "" if breach.uuid == gpu.uuid else breach.uuid,
+        )
+        for process in breach.processes[:MAX_PROCESSES]:
+            event.processes.append(_Running(process, 0, process.used_bytes).at_its_peak())
+        self._store.add_event(event)
 
     def _record_lease(self, change: LeaseChange, parents: Mapping[str, Gpu]) -> None:
         code, request = change

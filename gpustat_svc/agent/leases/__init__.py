@@ -2,5 +2,7 @@
 
 `account` does the sums for one device, and `ledger` holds the accounts of one reading. `fit` finds
 the devices on which a `demand` fits. `leases` keeps the holders and the queue, and serves the queue
-with one `scheduling_pass` for each reading. docs/sharing.md has the rules.
+with one `scheduling_pass` for each reading. `other_servers` keeps two servers off one device.
+`holder_use` finds overruns, intruders and idle leases, and `news` is what holders are told.
+docs/sharing.md has the rules.
 """

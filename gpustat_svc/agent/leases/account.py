@@ -42,6 +42,7 @@ class Reservation:
     owner: Owner | None = None
     workload: pb.Workload | None = None  # The owner itself, or the workload that it runs in.
     start_time: Timestamp | None = None  # When it was granted.
+    uid: int | None = None  # That of an owner that is a process.
     user: str | None = None  # The owner's user.
     linger_end_time: Timestamp | None = None
     idle_since: dict[str, int] = field(default_factory=dict)  # In Unix time, by device UUID.
@@ -315,7 +316,7 @@ class Account:
         leased: defaultdict[Owner, list[pb.Process]] = defaultdict(list)
         unleased: dict[tuple[str, tuple[Owner, ...]], tuple[pb.Workload, list[pb.Process]]] = {}
         for process in self.processes:
-            owners, workload, _certain = self._attributions[process.pid]
+            owners, workload, *_rest = self._attributions[process.pid]
             if nearest := next((owner for owner in owners if owner in leases_by_owner), None):
                 leased[nearest].append(process)
             elif workload:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from gpustat_svc._base.errors import ServiceError, bad_request
 from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand, parse_demand
+from gpustat_svc.agent.leases.holder_use import HolderUse
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.tenants.attribution.owners import owners_of
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
@@ -17,6 +18,7 @@ from gpustat_svc.v1.snapshot_pb2 import Workload, Xid
 # Names go into every snapshot, so they are limited, to the length of Kubernetes' longest names.
 MAX_NAME_LENGTH = 253
 ANONYMOUS = "anonymous"
+MAX_LINGER_SECONDS = 3600
 
 
 class ResponseSlot:
@@ -49,9 +51,9 @@ class ResponseSlot:
 
 
 class LeaseState(Enum):
-    """Where a request stands. Before HELD, it may skip states, be refused or be withdrawn.
+    """Where a request stands. It may skip states, and before HELD be refused or withdrawn.
 
-    ARRIVED ──► RETRYING ──► QUEUED ◄──► CONFIRMING ──► HELD ◄──► RELEASED
+    ARRIVED ──► RETRYING ──► QUEUED ◄──► CONFIRMING ──► HELD ◄──► LINGERING ──► RELEASED
     """
 
     ARRIVED = auto()  # No reading has judged it yet.
@@ -59,7 +61,9 @@ class LeaseState(Enum):
     QUEUED = auto()
     CONFIRMING = auto()  # It is in the queue and seems to fit, so its devices are sampled again.
     HELD = auto()
-    RELEASED = auto()  # Its call has ended, but it is charged until its devices have been sampled.
+    LINGERING = auto()  # Its call has ended, and it waits for a reclaim.
+    # It is over, but until its devices have been sampled, it is charged and can be reclaimed.
+    RELEASED = auto()
 
 
 @dataclass(eq=False)
@@ -72,10 +76,17 @@ class LeaseRequest:
     id: str = field(default_factory=lambda: os.urandom(16).hex())
     reclaims: tuple[str, ...] = ()  # For a reclaim, the UUIDs of the devices that the lease had.
     only_if_held: bool = False
+    linger: float = 0.0
+    linger_timer: asyncio.TimerHandle | None = None
+    is_last_call: bool = False  # Its holder has called only to end its lingering.
+    awaits_owner: bool = False  # The lookup of its owner has not ended.
     state: LeaseState = LeaseState.ARRIVED
     state_since: float = 0.0
     uuids: tuple[str, ...] = ()  # Once it is granted, the UUIDs of its devices.
+    gpu_uuids: tuple[str, ...] = ()  # For each of those, the GPU that it is or is part of.
+    uses: Sequence[HolderUse] = ()
     to_confirm: frozenset[str] = frozenset()  # The GPUs on which it has seemed to fit.
+    lock_keys: frozenset[int] = frozenset()  # The devices that it keeps from other servers.
     responses: ResponseSlot = field(default_factory=ResponseSlot)
     start_time_ns: int = 0
     arrived_at: float = 0.0
@@ -87,6 +98,18 @@ class LeaseRequest:
     def enter(self, state: LeaseState, now: float) -> None:
         if state is not self.state:
             self.state, self.state_since, self.to_confirm = state, now, frozenset()
+            self.lock_keys = self.lock_keys if self.uuids else frozenset()
+            self.reservation.linger_end_time = None
+            if self.linger_timer:
+                self.linger_timer.cancel()
+
+    def take_owner(self, other: Reservation) -> None:
+        """Give the lease the owner that a reclaim names, if that is known and another."""
+        own = self.reservation
+        if other.owner and other.owner != own.owner:
+            own.owner, own.workload, own.uid = other.owner, other.workload, other.uid
+            for use in self.uses:
+                use.accepted_pids = None
 
 
 def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
@@ -98,16 +121,23 @@ def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
     if request.HasField("workload"):
         reservation.workload = _checked_workload(request.workload)
         reservation.owner = owners_of(reservation.workload)[0]
+    if not 0 <= (linger := request.linger.ToNanoseconds() / 1e9) <= MAX_LINGER_SECONDS:
+        raise bad_request(f"linger is {linger:.10g}s; it must be from 0s to {MAX_LINGER_SECONDS}s.")
     if not request.HasField("reclaim"):
         if request.only_if_held:
             raise bad_request("only_if_held needs reclaim.")
-        return LeaseRequest(demand, reservation, request.wait)
+        return LeaseRequest(demand, reservation, request.wait, linger=linger)
     lease_id, uuids = _checked_name(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)
     if not lease_id or not len(uuids) == len(set(uuids)) == demand.device_count:
         raise bad_request("reclaim needs the lease's id, and as many UUIDs as demand.gpu_count.")
     demand = demand._replace(query=Query(devices=uuids), allow_mig=uuids[0].startswith("MIG-"))
     return LeaseRequest(
-        demand, reservation, id=lease_id, reclaims=uuids, only_if_held=request.only_if_held
+        demand,
+        reservation,
+        id=lease_id,
+        reclaims=uuids,
+        only_if_held=request.only_if_held,
+        linger=linger,
     )
 
 

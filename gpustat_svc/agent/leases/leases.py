@@ -8,11 +8,13 @@ A released lease stays charged until its devices have been sampled, because its 
 allocated the memory just before, and kept it.
 """
 
+import asyncio
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -20,27 +22,33 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from gpustat_svc._base.errors import Code, EventCode, ServiceError, VerdictCode
 from gpustat_svc._base.text import quoted
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.conditions import DEVICE_GONE
+from gpustat_svc.agent.leases import other_servers
 from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.fit import Constraints, Fit, fits_beside_leases, reasons
 from gpustat_svc.agent.leases.grace import GracePeriod
+from gpustat_svc.agent.leases.holder_use import Breach, HolderUse
 from gpustat_svc.agent.leases.lease_request import LeaseRequest, LeaseState, ResponseSlot
 from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.leases.news import DeviceNews, review_holders
+from gpustat_svc.agent.leases.other_servers import OtherServers
 from gpustat_svc.agent.leases.scheduling_pass import SchedulingPass
 from gpustat_svc.agent.leases.unleased_use import LeaseHistory
 from gpustat_svc.agent.snapshots.freshness import Freshness
+from gpustat_svc.agent.store.locks import DirectoryLocks
 from gpustat_svc.model.findings import as_error
-from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
+from gpustat_svc.v1.capacity_pb2 import Waiting
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
-from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot, Xid
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 MAX_LISTED_WAITERS = 20
 # The first FRONT_OF_QUEUE waiters are sent their position this often. To keep a long queue cheap,
 # the period of each later waiter grows with its position.
 POSITION_PERIOD_SECONDS = 1.0
 FRONT_OF_QUEUE = 50
+MAX_REMEMBERED_ENDS = 10_000
+_IN_FORCE = (LeaseState.HELD, LeaseState.LINGERING)
 _IN_QUEUE = (LeaseState.QUEUED, LeaseState.CONFIRMING)
 
 
@@ -59,25 +67,34 @@ class Leases:
     reading of all that a fit depends on, on the GPUs with the given UUIDs or else on all.
     """
 
-    def __init__(self, grace: float, request_samples: Callable[..., None], clock: Clock) -> None:
-        self.call_count = 0  # The number of open HoldLease calls.
+    def __init__(
+        self,
+        grace: float,
+        request_samples: Callable[..., None],
+        clock: Clock,
+        locks: DirectoryLocks | None = None,
+    ) -> None:
+        self.call_count = 0  # The number of open HoldLease calls, and of lingering leases.
         # Room has been freed that the latest reading began too early to show.
         self.is_behind = False
         self._request_samples = request_samples
         self._clock = clock
         self.grace = GracePeriod(grace, clock.monotonic, request_samples)
+        self.others = OtherServers(locks or DirectoryLocks(), grace, clock, self._on_others_changed)
         self._history = LeaseHistory()
         # Both are by lease ID. The first is in the order of arrival, and the second of grants.
         self._pending: dict[str, LeaseRequest] = {}
         self._granted: dict[str, LeaseRequest] = {}
         self._freed_at = -math.inf  # When room was last freed in a way that no sample shows.
-        # These three are by device UUID. A capacity is kept while its device cannot be read.
-        self._capacities: dict[str, int] = {}
-        self._faults: Mapping[str, Sequence[Condition]] = {}
-        self._xids: Mapping[str, Sequence[Xid]] = {}
+        # The IDs of the latest leases that have stopped lingering, and so cannot be reclaimed.
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        self._capacities: dict[
+            str, int
+        ] = {}  # By UUID. One is kept while its device cannot be read.
+        self._news = DeviceNews()
         self._positions_due_at = -math.inf
         # `apply` sets these three for the latest reading.
-        self._changes: list[LeaseChange] = []
+        self._changes: list[LeaseChange | Breach] = []
         self._pass: SchedulingPass
         self._freshness: Freshness
 
@@ -85,9 +102,27 @@ class Leases:
     def has_queue(self) -> bool:
         return bool(self._pending)
 
+    @property
+    def uids(self) -> set[int]:
+        """The users of the leases' owners."""
+        return {r.reservation.uid for r in self._requests() if r.reservation.uid is not None}
+
+    def name_users(self, names: Mapping[int, str]) -> None:
+        for lease in (request.reservation for request in self._requests() if names):
+            lease.user = lease.user if lease.uid is None else names.get(lease.uid, lease.user)
+
     def has_call(self, lease_id: str) -> bool:
-        """Return whether a lease is held by a call that is still open."""
-        return lease_id in self._granted and self._granted[lease_id].state is LeaseState.HELD
+        """Return whether a lease counts in `call_count`."""
+        return lease_id in self._granted and self._granted[lease_id].state in _IN_FORCE
+
+    def note_owner(self, request: LeaseRequest) -> None:
+        """Apply the result of a lookup that has ended only after its call began to hold or wait."""
+        if current := self._granted.get(request.id) or self._pending.get(request.id):
+            current.take_owner(request.reservation)
+            current.awaits_owner = False
+            self._request_samples()
+            if current.uuids:
+                self._send_grant(current)
 
     def note_room_freed(self) -> None:
         """Keep the reading in progress from granting what a pod, a cordon or a waiter has left."""
@@ -98,14 +133,17 @@ class Leases:
         """Keep a request waiting, and then its lease held, for as long as the block runs."""
         self.grace.check_for_stall()
         responses = request.responses
-        if earlier := self._granted.get(request.id) or self._pending.get(request.id):
-            # The holder has reconnected before the server noticed that its old call was broken.
-            message = "Another call has reclaimed this lease."
-            earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
-            request, earlier.responses = earlier, responses
-            if request.uuids:
-                request.enter(LeaseState.HELD, self._clock.monotonic())
-                self._send_grant(request)
+        earlier = self._granted.get(request.id) or self._pending.get(request.id)
+        if request.id in self._ended:
+            responses.end(ServiceError(Code.LEASE_LOST, "The lease was released, or has run out."))
+        elif earlier and request.only_if_held and self._is_of_no_use(earlier):
+            error = ServiceError(Code.LEASE_LOST, "A device of the lease can no longer take work.")
+            responses.end(error)
+            earlier.responses.end(error)
+            self._release(earlier)
+        elif earlier:
+            self._take_over(earlier, request)
+            request = earlier
         elif request.only_if_held:
             responses.end(ServiceError(Code.LEASE_LOST, "The lease is no longer held."))
         else:
@@ -127,22 +165,26 @@ class Leases:
 
     def close(self, reason: ServiceError) -> None:
         """End every call."""
-        for request in [*self._pending.values(), *self._granted.values()]:
+        self.others.close()
+        for request in self._requests():
             request.responses.end(reason)
         # Otherwise waiters would be granted memory that its holders will reclaim after the restart.
         self._pending.clear()
 
-    def apply(self, ledger: Ledger, header: Snapshot, freshness: Freshness) -> list[LeaseChange]:
+    def apply(
+        self, ledger: Ledger, header: Snapshot, freshness: Freshness
+    ) -> list[LeaseChange | Breach]:
         """Charge the leases to a reading's accounts, serve the queue, and list it in the header."""
         self.grace.check_for_stall()
+        self.others.check()
         self._changes, self._freshness, now = [], freshness, self._clock.monotonic()
         self.is_behind = self._freed_at > freshness.started_at
         for request in [r for r in self._granted.values() if r.state is LeaseState.RELEASED]:
             self._settle_release(request, ledger, now)
         for request in self._granted.values():
-            for uuid in request.uuids:
-                if account := ledger.by_uuid.get(uuid):
-                    account.add_lease(request.reservation, uuid)
+            ledger.add_lease(request.reservation, request.uuids, request.gpu_uuids)
+        for account in filter(self.others.has_leased, ledger.accounts):
+            account.add_lease(Reservation(None, other_servers.HOLDER), account.devices[0].uuid)
         for uuid, account in ledger.by_uuid.items():
             if size := account.capacity_bytes or self._capacities.get(uuid) or account.usable_bytes:
                 self._capacities[uuid] = size
@@ -152,17 +194,65 @@ class Leases:
         constraints = Constraints(header.recovering, self._capacities, unleased_use)
         self._pass = SchedulingPass(ledger, constraints)
         if self._granted or self._pending:
-            self._update_faults(ledger, header.error)
+            self._update_news(ledger, header.error)
         if self._pending:
             self._serve(header.error)
+        self.others.keep_only(frozenset().union(*(r.lock_keys for r in self._requests())))
         self._list_waiters(header)
         return self._changes
 
+    def _requests(self) -> Iterator[LeaseRequest]:
+        return chain(self._pending.values(), self._granted.values())
+
+    def _on_others_changed(self) -> None:
+        self.note_room_freed()
+        self._request_samples()
+
+    def _is_of_no_use(self, request: LeaseRequest) -> bool:
+        """Return whether a grant whose job has not started has a device that takes no work now."""
+        accounts = (self._pass.ledger.by_uuid.get(uuid) for uuid in request.uuids)
+        return not request.linger and any(not account or account.closed_by for account in accounts)
+
+    def _take_over(self, earlier: LeaseRequest, reclaim: LeaseRequest) -> None:
+        """Give a request to a new call, even if its last call is not known to be broken."""
+        message = "Another call has reclaimed this lease."
+        earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
+        earlier.is_last_call = bool(earlier.linger) and reclaim.only_if_held and not reclaim.linger
+        earlier.responses, earlier.linger = reclaim.responses, reclaim.linger
+        earlier.awaits_owner = reclaim.awaits_owner
+        earlier.take_owner(reclaim.reservation)
+        if earlier.state is LeaseState.LINGERING:
+            self.call_count -= 1
+            self._request_samples(earlier.gpu_uuids)
+        if earlier.uuids:
+            earlier.enter(LeaseState.HELD, self._clock.monotonic())
+            self._send_grant(earlier)
+
+    def _linger(self, request: LeaseRequest) -> None:
+        def run_out() -> None:
+            self.call_count -= 1
+            self._release(request, for_good=True)
+
+        self.call_count += 1
+        request.enter(LeaseState.LINGERING, self._clock.monotonic())
+        request.linger_timer = asyncio.get_running_loop().call_later(request.linger, run_out)
+        request.reservation.linger_end_time = self._timestamp(request.linger)
+        self._request_samples(request.gpu_uuids)
+
+    def _release(self, request: LeaseRequest, *, for_good: bool = False) -> None:
+        request.enter(LeaseState.RELEASED, self._clock.monotonic())
+        self.is_behind = True
+        self._request_samples(_gpus_of(request.uuids, self._pass.ledger))
+        if for_good:
+            self._ended[request.id] = None
+            if len(self._ended) > MAX_REMEMBERED_ENDS:
+                self._ended.popitem(last=False)
+
     def _end_call(self, request: LeaseRequest) -> None:
-        if request.state is LeaseState.HELD:
-            request.enter(LeaseState.RELEASED, self._clock.monotonic())
-            self.is_behind = True
-            self._request_samples(_gpus_of(request.uuids, self._pass.ledger))
+        if request.state is LeaseState.HELD and request.linger:
+            self._linger(request)
+        elif request.state is LeaseState.HELD:
+            self._release(request, for_good=request.is_last_call)
         elif self._pending.get(request.id) is request:
             del self._pending[request.id]
             if request.state in _IN_QUEUE:  # The next poll shows that it has left.
@@ -234,7 +324,9 @@ class Leases:
     def _try_to_place(self, request: LeaseRequest, outage: Finding) -> Fit | None:
         """Grant or refuse a request and return None, or return how it fares while it must wait."""
         fit, now = self._pass.find_fit(request.demand, request.reservation), self._clock.monotonic()
-        if fit.uuids and self._is_confirmed(request, fit):
+        keys = _keys_of(fit.uuids, self._pass.ledger)
+        is_locked = bool(keys) and self.others.lock(keys) <= self._freshness.started_at
+        if is_locked and self._is_confirmed(request, fit):
             # A reclaim keeps the order of its devices, because that sets its CUDA ordinals.
             is_same = set(fit.uuids) == set(request.reclaims)
             self._grant(request, request.reclaims if is_same else fit.uuids)
@@ -243,6 +335,7 @@ class Leases:
             request.enter(LeaseState.CONFIRMING, now)
             # The best devices may differ each time, so all that were chosen are sampled.
             request.to_confirm |= _gpus_of(fit.uuids, self._pass.ledger)
+            request.lock_keys |= keys
             self._request_samples(request.to_confirm)
             self._pass.hold_back(self._pass.ledger.by_uuid[uuid] for uuid in fit.uuids)
         elif error := self._refusal(request, fit, outage):
@@ -285,10 +378,18 @@ class Leases:
             return ServiceError(
                 code, f"There is no room for {request.demand}. {reasons(fit.verdicts)}"
             )
-        if codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}:
+        if codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING} or self._may_be_own_use(
+            request
+        ):
             return None
         why = reasons(fit.verdicts) or "One of its devices no longer exists."
         return ServiceError(Code.LEASE_LOST, f"The lease cannot be reclaimed. {why}")
+
+    def _may_be_own_use(self, request: LeaseRequest) -> bool:
+        """Return whether a lookup may yet show that a reclaim's own job is what is in its way."""
+        accounts = filter(None, map(self._pass.ledger.by_uuid.get, request.reclaims))
+        attributions = (a.attribution_of(process) for a in accounts for process in a.processes)
+        return request.awaits_owner or any(found.is_pending for found in attributions)
 
     def _restore(self, request: LeaseRequest) -> None:
         """Grant a reclaim of the grace period, even on an unhealthy device, unless it cannot be."""
@@ -301,20 +402,27 @@ class Leases:
             else:
                 continue
             return self._refuse(request, ServiceError(Code.LEASE_LOST, message))
+        if self.others.lock(_keys_of(request.reclaims, self._pass.ledger)) == math.inf:
+            return request.enter(LeaseState.RETRYING, self._clock.monotonic())
         return self._grant(request, request.reclaims)
 
     def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
+        ledger = self._pass.ledger
+        accounts = [ledger.by_uuid[uuid] for uuid in uuids]
         request.uuids, request.granted_at = tuple(uuids), self._clock.monotonic()
-        request.earlier_xids = self._xids_on(uuids)
+        request.gpu_uuids = tuple(account.gpu.uuid for account in accounts)
+        request.lock_keys, request.uses = _keys_of(uuids, ledger), list(map(HolderUse, uuids))
+        request.earlier_xids = self._news.xids_on(uuids)
         code = EventCode.LEASE_RECLAIMED if request.reclaims else EventCode.LEASE_GRANTED
         self._changes.append(LeaseChange(code, request))
         self._granted[request.id] = self._pending.pop(request.id)
         request.enter(LeaseState.HELD, request.granted_at)
-        request.reservation.start_time = Timestamp()
-        request.reservation.start_time.FromNanoseconds(self._clock.time_ns())
-        for account in map(self._pass.ledger.by_uuid.__getitem__, uuids):
+        request.reservation.start_time = start_time = self._timestamp()
+        for account in accounts:
             self._history.note_grant(account, request.granted_at, is_reclaim=bool(request.reclaims))
-        self._pass.add_lease(request.reservation, uuids)
+        self._pass.add_lease(request.reservation, uuids, request.gpu_uuids)
+        for use, account in zip(request.uses, accounts, strict=True):
+            use.begin(request.reservation, account, start_time.seconds)
         self._send_grant(request)
 
     def _refuse(self, request: LeaseRequest, error: ServiceError) -> None:
@@ -327,26 +435,22 @@ class Leases:
         request.responses.put(HoldLeaseResponse(waiting=waiting))
 
     def _send_grant(self, request: LeaseRequest) -> None:
-        attributed = request.reservation.owner is not None
-        lease = Lease(id=request.id, uuids=request.uuids, attributed=attributed)
-        for uuid in request.uuids:
-            faults = self._faults.get(uuid, [DEVICE_GONE])
-            lease.faults.extend(fault for fault in faults if fault not in lease.faults)
-        lease.xids.extend(x for x in self._xids_on(request.uuids) if x not in request.earlier_xids)
-        request.responses.put(HoldLeaseResponse(granted=lease))
+        if request.state is LeaseState.HELD:
+            request.responses.put(HoldLeaseResponse(granted=self._news.grant_of(request)))
 
-    def _xids_on(self, uuids: Sequence[str]) -> list[Xid]:
-        return [xid for uuid in uuids for xid in self._xids.get(uuid, ())]
-
-    def _update_faults(self, ledger: Ledger, outage: Finding) -> None:
-        """Record each device's faults and XIDs, and send the grants again if any have changed."""
-        shared = [Condition(code=outage.code, message=outage.message)] if outage.code else []
-        faults = {uuid: [*shared, *a.gpu.health.conditions] for uuid, a in ledger.by_uuid.items()}
-        xids = {uuid: list(a.gpu.health.recent_xids) for uuid, a in ledger.by_uuid.items()}
-        before, self._faults, self._xids = (self._faults, self._xids), faults, xids
-        if (faults, xids) != before:
+    def _update_news(self, ledger: Ledger, outage: Finding) -> None:
+        """Record what holders must know of their devices, and tell them if that has changed."""
+        breaches = review_holders(self._granted.values(), ledger, self._timestamp().seconds)
+        self._changes += [breach for breach in breaches if breach.is_new]
+        before, self._news = self._news, DeviceNews.of(ledger, outage, breaches)
+        if self._news != before:
             for request in self._granted.values():
                 self._send_grant(request)
+
+    def _timestamp(self, from_now: float = 0) -> Timestamp:
+        timestamp = Timestamp()
+        timestamp.FromNanoseconds(self._clock.time_ns() + round(from_now * 1e9))
+        return timestamp
 
     def _list_waiters(self, header: Snapshot) -> None:
         del header.waiters[:]
@@ -356,6 +460,10 @@ class Leases:
             holder, (size, count, *_rest) = request.reservation.holder, request.demand
             waiter = header.waiters.add(holder=holder, gpu_count=count, memory_bytes=size)
             waiter.start_time.FromNanoseconds(request.start_time_ns)
+
+
+def _keys_of(uuids: Iterable[str], ledger: Ledger) -> frozenset[int]:
+    return frozenset(other_servers.key_of(ledger.by_uuid[uuid]) for uuid in uuids)
 
 
 def _gpus_of(uuids: Iterable[str], ledger: Ledger) -> frozenset[str]:

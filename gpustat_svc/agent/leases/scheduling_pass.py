@@ -37,9 +37,10 @@ class SchedulingPass:
             self._fits[key] = find_fit(demand, reservation, self.ledger, self._constraints)
         return self._fits[key]
 
-    def add_lease(self, reservation: Reservation, uuids: Sequence[str]) -> None:
-        for uuid in uuids:
-            self.ledger.by_uuid[uuid].add_lease(reservation, uuid)
+    def add_lease(
+        self, reservation: Reservation, uuids: Sequence[str], gpu_uuids: Sequence[str]
+    ) -> None:
+        self.ledger.add_lease(reservation, uuids, gpu_uuids)
         self._fits.clear()
 
     def hold_back(self, accounts: Iterable[Account]) -> None:

@@ -1,6 +1,6 @@
 """The pipeline's step that finds out which pods and Slurm jobs share each device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 
 import anyio
@@ -8,7 +8,7 @@ import anyio
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.tenants.attribution.idleness import IdlenessTracker
-from gpustat_svc.agent.tenants.attribution.owners import Attribution, Attributor, Owner, owners_of
+from gpustat_svc.agent.tenants.attribution.owners import Attribution, Attributor, owners_of
 from gpustat_svc.agent.tenants.attribution.processes import ProcessTable
 from gpustat_svc.agent.tenants.replicas.config_files import SharingPaths
 from gpustat_svc.agent.tenants.replicas.monitor import ReplicaMonitor
@@ -46,16 +46,26 @@ class Tenants:
         # The first reading waits for the replicas anyway, so a change before it needs no other.
         await self.replicas.run(lambda: request_reading() if self._started else None)
 
-    async def look_up_processes(self, gpus: Sequence[Gpu], *, simulated: bool) -> None:
-        """Fill in each process's name, user, times and workload. This waits only briefly."""
+    @property
+    def users(self) -> Mapping[int, str]:
+        return self._processes.users
+
+    async def look_up_processes(
+        self, gpus: Sequence[Gpu], lease_uids: Set[int], *, simulated: bool
+    ) -> None:
+        """Fill in each process's name, user, times and workload, and look up `users`.
+
+        This waits only briefly.
+        """
         if not self._started:
             with anyio.move_on_after(STARTUP_TIMEOUT_SECONDS):
                 await self.replicas.ready.wait()
             self._started = True
         if simulated:  # Simulated PIDs may belong to unrelated processes on this host.
             self.attributions = {p.pid: _given_attribution(p) for g in gpus for p in g.processes}
+            await self._processes.fill((), lease_uids)
         else:
-            self.attributions = await self._processes.fill(gpus)
+            self.attributions = await self._processes.fill(gpus, lease_uids)
         self._idleness.update(gpus, self._clock.time_ns() / 1e9)
 
     def set_gpus(self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> None:
@@ -64,14 +74,14 @@ class Tenants:
 
     async def identify_owner(
         self, process: ProcessRef | None, workload: Workload | None
-    ) -> tuple[Owner | None, Workload | None]:
-        """Return the owner of a lease and its workload, given what the request names."""
+    ) -> Attribution:
+        """Return the owner of a lease, given what the request names. This can take any time."""
         if process and (attribution := await self.attributor.verify(process)):
-            return attribution.owners[0], attribution.workload
-        owner = next(iter(owners_of(workload)), None)
+            return attribution
+        owners = owners_of(workload)[:1]
         if workload and workload.pod_uid and not workload.pod_name:
-            return owner, await self.attributor.with_pod_name(workload)
-        return owner, workload
+            workload = await self.attributor.with_pod_name(workload)
+        return Attribution(owners, workload)
 
 
 def _given_attribution(process: Process) -> Attribution:

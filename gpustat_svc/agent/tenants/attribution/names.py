@@ -48,7 +48,7 @@ def read(
         return ProcessNames(missing_reason=pb.MISSING_REASON_UNSUPPORTED)
     try:
         name = proc.read(directory / f"{pid}/comm").removesuffix("\n")
-        uid = int(proc.read(directory / f"{pid}/status").partition("\nUid:")[2].split()[0])
+        uid = proc.real_uid(pid, directory)
     except PermissionError:
         return ProcessNames(missing_reason=pb.MISSING_REASON_DENIED)
     except (OSError, IndexError, ValueError):

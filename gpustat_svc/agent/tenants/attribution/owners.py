@@ -6,18 +6,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import anyio
-
 from gpustat_svc._base import proc
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.hostfiles.host import HostFiles
-from gpustat_svc.agent.tenants.attribution.cgroups import workload_of
+from gpustat_svc.agent.tenants.attribution.cgroups import launcher_of, workload_of
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.snapshot_pb2 import Workload
 
-# How long a lease request waits for the lookup of its owner.
-OWNER_TIMEOUT_SECONDS = 2.0
 MAX_ANCESTORS = 64
 # The kubelet makes a directory named NAMESPACE_NAME_UID here for each pod. Without the API server,
 # nothing else links a pod's UID to its name. See BuildPodLogsDirectory in
@@ -38,6 +34,8 @@ class Attribution(NamedTuple):
     workload: Workload | None = None
     # Every lookup succeeded, so the process is known not to belong to any other workload.
     certain: bool = False
+    is_pending: bool = False  # Its lookup has not ended yet.
+    uid: int | None = None  # It is set only for the owner of a lease.
 
     @property
     def lacks_pod_name(self) -> bool:
@@ -66,31 +64,36 @@ class Attributor:
         local = (self.boot_id, proc.pid_namespace())
         if not all(local) or (process.boot_id, process.pid_namespace) != local:
             return None
-        return await self._with_timeout(lambda: self._look_up_caller(process.pid))
+        return await self._on_thread(lambda: self._look_up_caller(process.pid))
 
     async def with_pod_name(self, pod: Workload) -> Workload:
         """Return a copy of a pod's workload that has its name too, if the pod has started."""
         named = copy.copy(pod)
-        await self._with_timeout(lambda: self._add_pod_names([named]))
-        return copy.copy(named)  # After a timeout, the thread may still write to the first copy.
+        await self._on_thread(lambda: self._add_pod_names([named]))
+        return named
 
     def look_up(self, pids: Collection[int], stat: ReadStat) -> dict[int, Attribution]:
         """Return the attribution of each process. This blocks, so it must run on `thread`."""
-        workloads = {pid: workload_of(text) for pid in pids if (text := self._cgroup_file(pid))}
+        cgroups = {pid: text for pid in pids if (text := self._cgroup_file(pid))}
+        workloads = {pid: workload_of(text) for pid, text in cgroups.items()}
         self._add_pod_names(workloads.values())
         attributions = {}
         for pid in pids:
             workload = workloads.get(pid)
-            found = Attribution((*ancestry(pid, stat), *owners_of(workload)), workload)
+            ancestors = list(ancestry(pid, stat))
+            # A container's parent is its engine, but its cgroup can name who has launched it. A
+            # process that has that PID now, but is younger than the container, is somebody else.
+            launchers = list(ancestry(launcher_of(cgroups.get(pid, "")) or 0, stat))
+            if launchers and ancestors and int(launchers[0][2]) <= int(ancestors[0][2]):
+                ancestors = [*(each for each in ancestors if each not in launchers), *launchers]
+            found = Attribution((*ancestors, *owners_of(workload)), workload)
             attributions[pid] = found._replace(
                 certain=pid in workloads and not found.lacks_pod_name
             )
         return attributions
 
-    async def _with_timeout(self, work: Callable[[], T]) -> T | None:
-        with anyio.move_on_after(OWNER_TIMEOUT_SECONDS):
-            return await asyncio.wrap_future(self.thread.submit(work))
-        return None
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self.thread.submit(work))
 
     def _look_up_caller(self, pid: int) -> Attribution | None:
         on_host, local = proc.process_stat(pid, self._proc), proc.process_stat(pid)
@@ -99,7 +102,13 @@ class Attributor:
             return None
         workload = workload_of(self._cgroup_file(pid))
         self._add_pod_names([workload])
-        return Attribution((_process_owner(pid, on_host),), workload)
+        return Attribution((_process_owner(pid, on_host),), workload, uid=self._uid(pid))
+
+    def _uid(self, pid: int) -> int | None:
+        try:
+            return proc.real_uid(pid, self._proc)
+        except (OSError, IndexError, ValueError):
+            return None
 
     def _cgroup_file(self, pid: int) -> str:
         """Return the text of a process's cgroup file, or "" if it cannot be read or trusted."""

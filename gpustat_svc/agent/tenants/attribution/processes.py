@@ -1,7 +1,7 @@
 """Adds what the host's /proc says about each GPU process: its name, user, start and owners."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,13 +29,16 @@ class _Facts(NamedTuple):
     read_at: float = 0.0
 
 
-_PENDING = _Facts(names.ProcessNames(missing_reason=pb.MISSING_REASON_TIMED_OUT))
+_PENDING = _Facts(
+    names.ProcessNames(missing_reason=pb.MISSING_REASON_TIMED_OUT), Attribution(is_pending=True)
+)
 
 
 class ProcessTable:
     """Reads everything about a process when it appears, and then only checks it for changes."""
 
     def __init__(self, host_root: Path, attributor: Attributor, clock: Clock) -> None:
+        self.users: Mapping[int, str] = {}  # The names that the last `fill` has found, by UID.
         self._host_root = host_root
         self._attributor = attributor
         self._clock = clock
@@ -45,14 +48,14 @@ class ProcessTable:
         user_names = functools.partial(names.user_names, host_root)
         self._users = LookupCache(JobThread("users"), user_names, REREAD_AFTER_SECONDS)
 
-    async def fill(self, gpus: Sequence[pb.Gpu]) -> Mapping[int, Attribution]:
+    async def fill(self, gpus: Sequence[pb.Gpu], other_uids: Set[int]) -> Mapping[int, Attribution]:
         """Fill in each process, or list its fields as missing. Returns the attributions by PID."""
         pids, now = {p.pid for gpu in gpus for p in gpu.processes}, self._clock.monotonic()
         found = dict.fromkeys(pids, _PENDING) | dict(await self._processes.get(pids, now))
         uids = {facts.names.uid for facts in found.values() if not facts.names.missing_reason}
-        users = await self._users.get(uids, now)
+        self.users = await self._users.get(uids | other_uids, now)
         for gpu in gpus:
-            _fill_gpu(gpu, found, users)
+            _fill_gpu(gpu, found, self.users)
         return {pid: facts.attribution for pid, facts in found.items()}
 
     def _look_up(self, pids: Collection[int]) -> dict[int, _Facts]:
