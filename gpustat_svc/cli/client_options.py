@@ -98,12 +98,14 @@ def client_options(command: Command) -> Command:
 def usage_options(command: Command) -> Command:
     """Add --user and --idle-for, and pass the command the filter as `wanted`."""
 
-    @click.option("--user", type=values.words, metavar="NAME", help="Only this user's processes.")
+    @click.option(
+        "--user", type=values.words, metavar="NAME", help="Only this user's processes and leases."
+    )
     @click.option(
         "--idle-for",
         type=values.time_span,
         metavar="DURATION",
-        help="Only processes that have not computed for this long, such as 1h.",
+        help="Only processes and leases that have not computed for this long, such as 1h.",
     )
     @functools.wraps(command)
     def with_filter(user: str | None, idle_for: float | None, **options: Any) -> None:

@@ -44,10 +44,10 @@ def show(servers: Servers, wanted: UsageFilter, as_json: bool, **selection: Any)
                     _note_node_faults(client)
                 raise
         print_snapshot(snapshot, wanted, as_json)
-        _note_unknown_idleness([snapshot], wanted)
+        _note_left_out([snapshot], wanted)
     else:
         print_nodes(nodes := servers.snapshots(**selection), wanted, as_json)
-        _note_unknown_idleness([node.snapshot for node in nodes if node.snapshot], wanted)
+        _note_left_out([node.snapshot for node in nodes if node.snapshot], wanted)
         _exit_if_none_is_readable(nodes)
 
 
@@ -151,18 +151,9 @@ def _note_node_faults(client: Client) -> None:
             print_notice(f"Node {fault.code}: {fault.message} {fault.remedy}")
 
 
-def _note_unknown_idleness(snapshots: Sequence[Snapshot], wanted: UsageFilter) -> None:
-    """Print a notice if --idle-for has left out processes whose idle time is unknown."""
-    by_user = UsageFilter(wanted.user)
-    count = sum(
-        by_user.matches(process, snapshot)
-        and not (process.sm_percent or process.HasField("idle_since_time"))
-        for snapshot in snapshots
-        for gpu in snapshot.gpus
-        for process in gpu.processes
-    )
-    if count and wanted.idle_seconds is not None:
-        print_notice(f"Processes that are left out because their utilization is unknown: {count}.")
+def _note_left_out(snapshots: Sequence[Snapshot], wanted: UsageFilter) -> None:
+    for note in wanted.notes(snapshots):
+        print_notice(note)
 
 
 def _exit_if_none_is_readable(nodes: Sequence[NodeState]) -> None:

@@ -15,21 +15,21 @@ from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 
 def narrowed(node: NodeState, wanted: UsageFilter) -> NodeState:
-    """Return a node with only the processes that pass the filter, and their GPUs."""
+    """Return a node with only the processes and leases that pass the filter, and their GPUs."""
     if not node.snapshot:
         return node
     return dataclasses.replace(node, snapshot=_narrowed_snapshot(node.snapshot, wanted))
 
 
 def print_snapshot(snapshot: Snapshot, wanted: UsageFilter, as_json: bool) -> None:
-    snapshot = _narrowed_snapshot(snapshot, wanted)
+    shown = _narrowed_snapshot(snapshot, wanted)
     if as_json:
-        print_json(GetSnapshotResponse(snapshot=snapshot))
+        print_json(GetSnapshotResponse(snapshot=shown))
     else:
         from gpustat_svc.cli.render.screen import print_view
         from gpustat_svc.cli.render.snapshot import SnapshotView
 
-        print_view(SnapshotView(snapshot, with_ages=wanted.is_active))
+        print_view(SnapshotView(shown, with_ages=wanted.is_active, whole=snapshot))
 
 
 def print_nodes(nodes: Sequence[NodeState], wanted: UsageFilter, as_json: bool) -> None:
@@ -42,7 +42,7 @@ def print_nodes(nodes: Sequence[NodeState], wanted: UsageFilter, as_json: bool) 
 
         whole = distinct(nodes)
         shown = [narrowed(node, wanted) for node in whole]
-        print_view(FleetView(whole, shown, with_processes=wanted.is_active))
+        print_view(FleetView(whole, shown, with_matches=wanted.is_active))
 
 
 def _narrowed_snapshot(snapshot: Snapshot, wanted: UsageFilter) -> Snapshot:

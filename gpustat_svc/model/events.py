@@ -1,12 +1,15 @@
 """Puts an `Event` into words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-from gpustat_svc._base.text import format_mib
-from gpustat_svc.model.usage import workload_name
+from gpustat_svc._base.errors import EventCode
+from gpustat_svc._base.text import format_mib, short_list
+from gpustat_svc.model.usage import used_bytes, workload_name
 from gpustat_svc.v1 import events_pb2 as pb
 from gpustat_svc.v1.snapshot_pb2 import Process
+
+LEASE_WARNINGS = (EventCode.LEASE_OVERRUN, EventCode.LEASE_INTRUDED)
 
 
 def describe_event(event: pb.Event) -> str:
@@ -21,12 +24,23 @@ def _sentences(event: pb.Event) -> Iterator[str]:
         yield f"{processes}, seen for {duration}."
     else:
         yield event.message
-        if processes:
-            yield f"On the GPU: {processes}."
+        if event.code == EventCode.LEASE_INTRUDED:
+            yield from _intruders_use(event.processes)
+        elif processes:
+            place = "Under the lease" if event.code == EventCode.LEASE_OVERRUN else "On the GPU"
+            yield f"{place}: {processes}."
         if event.HasField("duration"):
             yield f"It lasted {duration}."
     if event.mig_uuid:
         yield f"On {event.mig_uuid}."
+
+
+def _intruders_use(processes: Sequence[Process]) -> Iterator[str]:
+    """Yield the intruders' memory and workloads. The event's message already has their names."""
+    size = used_bytes(processes)
+    workloads = short_list(filter(None, (workload_name(p.workload) for p in processes)))
+    if details := ", ".join(filter(None, [format_mib(size) if size else "", workloads])):
+        yield f"Outside the lease: {details}."
 
 
 def _describe(process: Process) -> str:

@@ -30,7 +30,8 @@ class Lab:
     """The state of all nodes, while `run` runs."""
 
     def __init__(self, addresses: Sequence[str], tls: Tls | None) -> None:
-        self._fleet = Fleet(addresses, tls=tls, fields=page_data.FIELDS)
+        # It selects no fields, because an older server refuses the names that it does not know.
+        self._fleet = Fleet(addresses, tls=tls)
         self._events = {a: RecentEvents(AsyncClient(a, tls=tls)) for a in addresses}
         # Each entry is the time of a sample, and all GPUs' values at that time as JSON.
         self._history: deque[tuple[float, str]] = deque(

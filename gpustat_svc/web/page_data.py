@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpustat_client import NodeState
-from gpustat_svc.model import usage
+from gpustat_svc.model import tenants, usage
 from gpustat_svc.model.events import describe_event
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.events_pb2 import Event
@@ -12,11 +12,6 @@ from gpustat_svc.web.recent_events import is_routine
 
 Json = dict[str, Any]
 
-# These are the fields of `Gpu` that the page shows.
-FIELDS = (
-    *("name", "health", "memory", "utilization", "power", "thermal", "activity"),
-    *("processes", "sharing", "mig_devices", "missing"),
-)
 _HEALTH = {
     pb.HEALTH_STATE_HEALTHY: "healthy",
     pb.HEALTH_STATE_DEGRADED: "degraded",
@@ -87,7 +82,8 @@ def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
         "limitWatts": _known(gpu.power, "limit_watts"),
         "processesKnown": all(missing.field != "processes" for missing in gpu.missing),
         "processes": [_process(process, snapshot) for process in gpu.processes],
-        "tenants": [_tenant(tenant, snapshot) for tenant in usage.tenants_of(gpu)],
+        "tenants": [_tenant(tenant, snapshot) for tenant in tenants.tenants_of(gpu)],
+        "holdings": [_holding(holding) for holding in usage.holdings(gpu, snapshot)],
         "mig": [
             {"profile": d.profile, "free": d.sharing.idle and not snapshot.recovering, **_memory(d)}
             for d in gpu.mig_devices
@@ -105,9 +101,11 @@ def _condition(condition: pb.Condition) -> Json:
 
 
 def _memory(device: pb.Gpu | pb.MigDevice) -> Json:
+    memory = usage.memory_of(device)
     return {
-        "usedBytes": _known(device.memory, "used_bytes"),
-        "totalBytes": _known(device.memory, "total_bytes"),
+        "hostMemory": usage.uses_host_memory(device),
+        "usedBytes": _known(memory, "used_bytes"),
+        "totalBytes": _known(memory, "total_bytes"),
         "availableBytes": _known(device.sharing, "available_bytes"),
     }
 
@@ -122,17 +120,26 @@ def _process(process: pb.Process, snapshot: pb.Snapshot) -> Json:
         "utilization": _known(process, "sm_percent"),
         "age": usage.age_seconds(process, snapshot),
         "idle": usage.idle_seconds(process, snapshot),
+        "intruder": process.intruder,
     }
 
 
 def _tenant(tenant: pb.Tenant, snapshot: pb.Snapshot) -> Json:
-    age = snapshot.sample_time.seconds - tenant.start_time.seconds
     return {
         "holder": tenant.lease_holder,
+        "user": tenant.user,
         "workload": usage.workload_name(tenant.workload),
         "bytes": None if tenant.whole_device else _known(tenant, "leased_bytes"),
-        "age": age if tenant.HasField("start_time") else None,
+        "age": usage.age_seconds(tenant, snapshot),
+        "idle": usage.idle_seconds(tenant, snapshot),
+        "overrunBytes": tenants.overrun_bytes(tenant),
+        "linger": tenants.linger_seconds(tenant, snapshot),
     }
+
+
+def _holding(holding: usage.Holding) -> Json:
+    owner, workload, size, is_idle = holding
+    return {"user": owner, "workload": workload, "usedBytes": size, "idle": is_idle}
 
 
 def _waiter(waiter: pb.Waiter, snapshot: pb.Snapshot) -> Json:
@@ -145,8 +152,9 @@ def _waiter(waiter: pb.Waiter, snapshot: pb.Snapshot) -> Json:
 
 
 def _percents(gpu: pb.Gpu) -> list[int | None]:
-    memory = gpu.memory
-    used = round(100 * memory.used_bytes / memory.total_bytes) if memory.total_bytes else None
+    memory = usage.memory_of(gpu)
+    is_known = memory.total_bytes and memory.HasField("used_bytes")
+    used = round(100 * memory.used_bytes / memory.total_bytes) if is_known else None
     return [_known(gpu.utilization, "gpu_percent"), used]
 
 

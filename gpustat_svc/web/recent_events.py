@@ -8,6 +8,7 @@ from typing import TypeVar
 import anyio
 
 from gpustat_client import AsyncClient, Event, GpuStatsError
+from gpustat_svc.model.events import LEASE_WARNINGS
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_LEASE, EVENT_KIND_PROCESS
 
 # Until a node has reported an event, each poll asks for the events of this much time.
@@ -24,8 +25,8 @@ T = TypeVar("T")
 
 
 def is_routine(event: Event) -> bool:
-    """Return whether an event is about a lease or a process, as every job causes some."""
-    return event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS)
+    """Return whether an event is one of those about leases and processes that every job causes."""
+    return event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS) and event.code not in LEASE_WARNINGS
 
 
 class RecentEvents:

@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gpustat_svc._base.text import printable
+from gpustat_svc.model.usage import memory_of, uses_host_memory
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 
@@ -107,16 +108,22 @@ def mebibytes(message: Any, name: str) -> Text:
     return field(message, name, "{:,.0f} MiB", unit=MIB)
 
 
-def memory_usage(memory: pb.Memory) -> Text:
+def memory_usage(device: pb.Gpu | pb.MigDevice) -> Text:
     """Return the used and total memory in GiB, such as "60.0/80.0"."""
-    if not memory.total_bytes:
+    memory = memory_of(device)
+    if not (memory.total_bytes and memory.HasField("used_bytes")):
         return text(UNKNOWN, "dim")
     return text(f"{memory.used_bytes / GIB:.1f}/{memory.total_bytes / GIB:.1f}")
 
 
-def memory_bar(memory: pb.Memory, width: int, *, ascii_only: bool) -> Text:
-    """Return a bar that shows the share of memory in use, or nothing if memory is unknown."""
-    if not memory.total_bytes:
+def memory_bar(device: pb.Gpu | pb.MigDevice, width: int, *, ascii_only: bool) -> Text:
+    """Return a bar that shows the share of memory in use, or nothing if memory is unknown.
+
+    A GPU that has only the host's memory gets a label that says so instead.
+    """
+    if uses_host_memory(device):
+        return text("host", "cyan")
+    if not (memory := device.memory).total_bytes:
         return Text()
     share = min(1, memory.used_bytes / max(1, memory.used_bytes + memory.free_bytes))
     # Round up so that a GPU in use never looks empty, but ignore the few MiB that the driver uses.
@@ -140,6 +147,11 @@ def _chart_bar(percent: int, levels: str) -> tuple[str, str]:
 def _load_style(percent: float) -> str:
     """Return the color for a percentage of memory use or utilization."""
     return "red" if percent >= 90 else "yellow" if percent >= 60 else "green"
+
+
+def comma_list(parts: Iterable[Text]) -> Text:
+    """Return those parts that are not empty, with commas between them."""
+    return Text(", ").join(part for part in parts if part)
 
 
 def table(*headers: str) -> Table:

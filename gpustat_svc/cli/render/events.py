@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.model.events import describe_event
+from gpustat_svc.model.events import LEASE_WARNINGS, describe_event
 from gpustat_svc.v1 import events_pb2 as pb
 
 REMEDY_INDENT = 4
@@ -52,12 +52,13 @@ class EventsView:
 
 
 def _line(node: str, event: pb.Event, code_width: int) -> Text:
+    style = "yellow" if event.code in LEASE_WARNINGS else _STYLES.get(event.kind, "")
     return Text("  ").join(
         [
             text(cells.local_time(event.event_time), "dim"),
             *([text(node, "bold")] if node else []),
             text(f"GPU {event.index}" if event.uuid else "node "),
-            text(event.code.ljust(code_width), _STYLES.get(event.kind, "")),
+            text(event.code.ljust(code_width), style),
             text(describe_event(event)),
         ]
     )

@@ -1,7 +1,7 @@
 """Renders the snapshots of several nodes, with one line for each GPU."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -12,9 +12,10 @@ from gpustat_svc._base.text import short_list
 from gpustat_svc.cli.output import format_error
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
-from gpustat_svc.cli.render.snapshot import History, lease_mark, process_cells
-from gpustat_svc.cli.render.tenants import queue_view
-from gpustat_svc.model import usage
+from gpustat_svc.cli.render.lease_marks import device_marks, leased_mark, tenant_marks
+from gpustat_svc.cli.render.snapshot import History, process_cells
+from gpustat_svc.cli.render.tenants import device_label, leased_size, queue_view, tenant_name
+from gpustat_svc.model import tenants, usage
 from gpustat_svc.model.node_names import full_name, short_names
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
@@ -22,6 +23,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     Gpu,
     Process,
     Snapshot,
+    Tenant,
 )
 
 # A terminal of at least this width gets more columns, and each user's memory.
@@ -29,6 +31,7 @@ WIDE = 120
 HISTORY_WIDTH = 20
 
 PROCESS_HEADERS = ("Node", "GPU>", "PID>", "User", "Memory>", "SM>", "Age>", "Idle>", "Process")
+LEASE_HEADERS = ("Node", "GPU>", "User", "Leased>", "Held>", "Idle>", "Lease")
 
 NodeProcess = tuple[NodeState, Gpu, Process]
 
@@ -38,16 +41,18 @@ class FleetView:
     """A rich renderable with each node's GPUs, and then the totals by user."""
 
     whole: Sequence[NodeState]
-    nodes: Sequence[NodeState]  # The nodes of `whole`, with only the GPUs and processes to list.
-    with_processes: bool = False
+    nodes: Sequence[NodeState]  # The nodes of `whole`, with only what passes the filter.
+    with_matches: bool = False  # This adds a table of the leases, and one of the processes.
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         ascii_only = options.ascii_only or not console.is_terminal
         lines = [summary_line(self.whole), Text()]
         lines += gpu_lines(self.whole, self.nodes, options.max_width, ascii_only)
-        if processes := list(processes_of(self.nodes)):
-            lines += [Text(), *user_lines(self.nodes)]
-            lines += [Text(), *process_lines(self.nodes, processes)] if self.with_processes else []
+        lines += user_lines(self.nodes)
+        if self.with_matches:
+            lines += lease_lines(self.nodes)
+            if processes := list(processes_of(self.nodes)):
+                lines += [Text(), *process_lines(self.nodes, processes)]
         for line in cells.fitted(lines, console):
             yield from line.render(console, end="\n")
 
@@ -58,9 +63,7 @@ def readable(node: NodeState) -> Snapshot | None:
 
 
 def processes_of(nodes: Sequence[NodeState]) -> Iterator[NodeProcess]:
-    for node in nodes:
-        for gpu in snapshot.gpus if (snapshot := readable(node)) else ():
-            yield from ((node, gpu, process) for process in gpu.processes)
+    return ((node, gpu, process) for node, _, gpu in _gpus_of(nodes) for process in gpu.processes)
 
 
 def summary_line(nodes: Sequence[NodeState]) -> Text:
@@ -88,29 +91,28 @@ def gpu_lines(
 ) -> list[Text]:
     """Return a header, and for each node a line about it and one for each of its faults and GPUs.
 
-    `nodes` has only the GPUs to list. `whole` has the same nodes unfiltered, to count free GPUs.
+    `nodes` has only the GPUs to list. `whole` has the same nodes unfiltered, to count free GPUs
+    and to mark leases.
     """
     headers = ["GPU>", "Name", "Memory", "GiB>", "Util>", "Temp>"]
     if is_wide := width >= WIDE:
         headers.insert(2, "Health")
         headers += ["Power>", "History"] if histories is not None else ["Power>"]
-    rows = []
-    for node in nodes:
-        for gpu in snapshot.gpus if (snapshot := readable(node)) else ():
-            assert snapshot
-            row = _gpu_cells(gpu, is_wide, ascii_only)
-            if is_wide and histories is not None:
-                history = list(histories.get(node.address, {}).get(gpu.index, ()))
-                percents = ([None] * HISTORY_WIDTH + history)[-HISTORY_WIDTH:]
-                row.append(cells.sparkline(percents, ascii_only=ascii_only))
-            rows.append([*row, _occupants(gpu, snapshot, is_wide=is_wide)])
+    rows, unfiltered = [], {(node.address, gpu.index): gpu for node, _, gpu in _gpus_of(whole)}
+    for node, snapshot, gpu in _gpus_of(nodes):
+        row = _gpu_cells(gpu, is_wide, ascii_only)
+        if is_wide and histories is not None:
+            history = list(histories.get(node.address, {}).get(gpu.index, ()))
+            percents = ([None] * HISTORY_WIDTH + history)[-HISTORY_WIDTH:]
+            row.append(cells.sparkline(percents, ascii_only=ascii_only))
+        use = _occupants(gpu, unfiltered[node.address, gpu.index], snapshot, is_wide=is_wide)
+        rows.append([*row, use])
     remaining = iter(cells.aligned([*headers, "Use"], rows))
     lines, by_address = [next(remaining)], {node.address: node for node in whole}
     for node in nodes:
         lines.append(node_line(by_address[node.address]))
         lines += cells.node_faults(node.snapshot) if node.snapshot else []
-        if snapshot := readable(node):
-            lines += [next(remaining) for _gpu in snapshot.gpus]
+        lines += [next(remaining) for _gpu in _gpus_of([node])]
     return lines
 
 
@@ -137,24 +139,42 @@ def node_line(node: NodeState) -> Text:
 
 
 def user_lines(nodes: Sequence[NodeState]) -> list[Text]:
-    """Return a table of each user's GPUs and memory on all nodes, with the largest first."""
+    """Return an empty line and a table of each user's GPUs and memory, or nothing without users."""
     by_user, names = defaultdict(list), _names(nodes)
-    for entry in processes_of(nodes):
-        by_user[usage.owner_name(entry[2])].append(entry)
+    for node, snapshot, gpu in _gpus_of(nodes):
+        for holding in usage.holdings(gpu, snapshot):
+            by_user[holding.owner].append((node.address, gpu.index, holding))
     rows = []
     for user, entries in by_user.items():
-        total = usage.used_bytes(process for _node, _gpu, process in entries)
-        idle = usage.used_bytes(p for node, _gpu, p in entries if _long_idle([p], node.snapshot))
+        addresses, indices, holdings = zip(*entries, strict=True)
+        total = usage.total_bytes(holding.size for holding in holdings)
+        idle = usage.total_bytes(holding.size for holding in holdings if holding.is_idle)
         row = [
             text(user),
-            text(len({(node.address, gpu.index) for node, gpu, _process in entries})),
+            text(len(set(zip(addresses, indices, strict=True)))),
             cells.gibibytes(total),
             cells.gibibytes(idle) if idle else Text(),
-            text(short_list(names[node.address] for node, _gpu, _process in entries)),
+            text(short_list(names[address] for address in addresses)),
         ]
         rows.append((-(total or 0), user, row))
     headers = ("User", "GPUs>", "Memory>", "Idle>", "Nodes")
-    return cells.aligned(headers, [row for *_key, row in sorted(rows)])
+    return [Text(), *cells.aligned(headers, [row for *_key, row in sorted(rows)])] if rows else []
+
+
+def lease_lines(nodes: Sequence[NodeState]) -> list[Text]:
+    """Return an empty line and a table of the leases on each device, or nothing without leases."""
+    names = _names(nodes)
+    rows = [
+        [
+            *(text(names[node.address]), device_label(device, gpu), field(lease, "user")),
+            *(leased_size(lease), cells.duration(usage.age_seconds(lease, snapshot))),
+            cells.duration(usage.idle_seconds(lease, snapshot), "yellow"),
+            cells.comma_list([tenant_name(lease), *tenant_marks(lease, snapshot)]),
+        ]
+        for node, snapshot, gpu in _gpus_of(nodes)
+        for device, lease in tenants.leases_of(gpu)
+    ]
+    return [Text(), *cells.aligned(LEASE_HEADERS, rows)] if rows else []
 
 
 def process_lines(nodes: Sequence[NodeState], processes: Sequence[NodeProcess]) -> list[Text]:
@@ -175,12 +195,17 @@ def queues_view(nodes: Sequence[NodeState]) -> Group:
             parts.append(node_line(node))
             continue
         name = text(full_name(node.address, node.hostname), "bold cyan")
-        tenants = (tenant for gpu in snapshot.gpus for tenant in usage.tenants_of(gpu))
-        if snapshot.waiter_count or any(tenant.lease_holder for tenant in tenants):
+        if snapshot.waiter_count or any(any(tenants.leases_of(gpu)) for gpu in snapshot.gpus):
             parts += [name, queue_view(snapshot), Text()]
         else:
             parts.append(Text.assemble(name, "  No lease is held, and nobody is waiting."))
     return Group(*parts)
+
+
+def _gpus_of(nodes: Sequence[NodeState]) -> Iterator[tuple[NodeState, Snapshot, Gpu]]:
+    for node in nodes:
+        if snapshot := readable(node):
+            yield from ((node, snapshot, gpu) for gpu in snapshot.gpus)
 
 
 def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
@@ -189,22 +214,24 @@ def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
     return [
         *(text(gpu.index), name),
         *([cells.health(gpu.health.state)] if is_wide else []),
-        cells.memory_bar(gpu.memory, 12 if is_wide else 6, ascii_only=ascii_only),
-        cells.memory_usage(gpu.memory),
+        cells.memory_bar(gpu, 12 if is_wide else 6, ascii_only=ascii_only),
+        cells.memory_usage(gpu),
         field(gpu.utilization, "gpu_percent", "{:>3}%"),
         field(gpu.thermal, "gpu_celsius", "{}C"),
         *([cells.power(gpu)] if is_wide else []),
     ]
 
 
-def _occupants(gpu: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
-    """Return a GPU's condition codes and its users, or "free"."""
+def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
+    """Return a GPU's condition codes, the marks of its leases, and its users or "free"."""
     health = cells.health(gpu.health.state)
     parts = [text(condition.code, str(health.style)) for condition in gpu.health.conditions]
     if not is_wide:  # There is no room for the codes, or for a column that mostly says "healthy".
         parts = [health] if gpu.health.state != HEALTH_STATE_HEALTHY else []
     if usage.is_free(gpu, snapshot):
         parts.append(text("free", "bold green"))
+    # These come before the users, because a narrow terminal cuts the end of the line.
+    parts += device_marks(tenants.tenants_of(unfiltered), unfiltered.processes, snapshot)
     by_user = defaultdict(list)
     for process in gpu.processes:
         by_user[usage.owner_name(process)].append(process)
@@ -212,22 +239,27 @@ def _occupants(gpu: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
         parts.append(part := text(user))
         if is_wide and (size := usage.used_bytes(processes)):
             part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
-        if seconds := _long_idle(processes, snapshot):
-            part.append(f" idle {cells.duration(seconds).plain}", "yellow")
-    parts.append(lease_mark(gpu.sharing))
+        part.append(_idle_note(processes, snapshot))
+    parts.append(leased_mark(unfiltered.sharing))
     if not gpu.processes:  # A pod or a lease can hold a GPU without running anything on it.
-        parts += map(text, usage.tenant_names(gpu))
+        for tenant in tenants.tenants_of(gpu):
+            if name := tenant.lease_holder:
+                parts.append(text(name) + _idle_note([tenant], snapshot))
+            elif not unfiltered.processes:
+                parts.append(tenant_name(tenant))
+    if usage.uses_host_memory(gpu) and gpu.sharing.HasField("available_bytes"):
+        parts.append(text(f"{gpu.sharing.available_bytes // cells.GIB}Gi to lease", "cyan"))
     if devices := gpu.mig_devices:
         free = sum(device.sharing.idle and not snapshot.recovering for device in devices)
         parts.append(text(f"MIG: {free} of {len(devices)} free", "cyan"))
-    return Text(", ").join(part for part in parts if part)
+    return cells.comma_list(parts)
 
 
-def _long_idle(processes: Sequence[Process], snapshot: Snapshot | None) -> int:
-    """Return the seconds for which all the processes have been idle, or 0 below the threshold."""
-    assert snapshot
-    seconds = min(usage.idle_seconds(process, snapshot) or 0 for process in processes)
-    return seconds if seconds >= usage.IDLE_AFTER_SECONDS else 0
+def _idle_note(items: Iterable[Process | Tenant], snapshot: Snapshot) -> Text:
+    """Return the time for which all of these have been idle, or nothing below the threshold."""
+    seconds = min(usage.idle_seconds(item, snapshot) or 0 for item in items)
+    is_long = seconds >= usage.IDLE_AFTER_SECONDS
+    return text(f" idle {cells.duration(seconds).plain}" if is_long else "", "yellow")
 
 
 def _names(nodes: Sequence[NodeState]) -> dict[str, str]:

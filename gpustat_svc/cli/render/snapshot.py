@@ -10,9 +10,11 @@ from rich.text import Text
 
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
+from gpustat_svc.cli.render.lease_marks import WARNING_STYLE, device_marks, leased_mark
 from gpustat_svc.cli.render.tenants import tenant_table, waiter_table
-from gpustat_svc.model.usage import age_seconds, idle_seconds, workload_name
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, Process, Sharing, Snapshot
+from gpustat_svc.model.tenants import processes_on
+from gpustat_svc.model.usage import age_seconds, idle_seconds, uses_host_memory, workload_name
+from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Process, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
 History = Mapping[int, Sequence[int | None]]
@@ -23,6 +25,8 @@ MIN_COLUMN_WIDTHS = {"GPU": 3, "Health": 9, "GiB": 9, "Util": 4, "Temp": 4, "Pow
 MIN_BAR_WIDTH, MAX_BAR_WIDTH = 6, 20
 MIN_HISTORY_WIDTH, MAX_HISTORY_WIDTH = 7, 40
 MIN_NAME_WIDTH = 9
+# A narrower terminal has room for only one word about a device's leases.
+MIN_WIDTH_FOR_ALL_MARKS = 120
 # An XID that does not affect health is shown for this long. After that, `events` still has it.
 SHOW_XIDS_FOR_SECONDS = 3600
 
@@ -36,7 +40,7 @@ class _Row(NamedTuple):
     label: Text
     name: Text
     health: Text
-    memory: Memory
+    device: Gpu | MigDevice
     metrics: list[Text]
     lease: Text
     history: Sequence[int | None] = ()
@@ -48,9 +52,11 @@ class SnapshotView:
 
     snapshot: Snapshot
     history: History | None = None
-    # This adds each process's age and idle time. Piped output lacks those columns by default,
-    # because programs rely on its layout.
+    # This adds each process's age, each lease's user, and the idle times. Piped output lacks those
+    # by default, because programs rely on its layout.
     with_ages: bool = False
+    # The snapshot before it was filtered, because a GPU's marks concern all of its users.
+    whole: Snapshot | None = None
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot = self.snapshot
@@ -66,13 +72,16 @@ class SnapshotView:
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
         if conditions := list(_condition_lines(snapshot)):
             yield Group(Text(), *conditions)
-        processes = _process_table(snapshot, self.with_ages or console.is_terminal)
-        for table in (tenant_table(snapshot), waiter_table(snapshot), processes):
+        with_ages = self.with_ages or console.is_terminal
+        tenants = tenant_table(snapshot, with_details=with_ages)
+        for table in (tenants, waiter_table(snapshot), _process_table(snapshot, with_ages)):
             if table.row_count:
                 yield Group(Text(), table)
 
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
-        rows = [row for gpu in self.snapshot.gpus for row in _rows(gpu, self.history or {})]
+        unfiltered = {gpu.index: gpu for gpu in (self.whole or self.snapshot).gpus}
+        gpus = [unfiltered[gpu.index] for gpu in self.snapshot.gpus]
+        rows = [row for gpu in gpus for row in _rows(gpu, self.snapshot, self.history or {}, width)]
         with_history = self.history is not None
         # The column for leases appears only while there are any.
         if lease_width := max(row.lease.cell_len for row in rows):
@@ -88,7 +97,7 @@ class SnapshotView:
         if history_width:
             table.add_column("History", no_wrap=True, width=history_width, justify="right")
         for row in rows:
-            bar = cells.memory_bar(row.memory, bar_width, ascii_only=ascii_only)
+            bar = cells.memory_bar(row.device, bar_width, ascii_only=ascii_only)
             line = [row.label, row.name, row.health, bar, *row.metrics]
             if lease_width:
                 line.append(row.lease)
@@ -120,28 +129,27 @@ def _flexible_widths(width: int, rows: Sequence[_Row], with_history: bool) -> tu
     return name, bar, min(MAX_HISTORY_WIDTH, remaining - name - bar) if history else 0
 
 
-def _rows(gpu: Gpu, history: History) -> Iterator[_Row]:
+def _rows(gpu: Gpu, snapshot: Snapshot, history: History, width: int) -> Iterator[_Row]:
     """Yield the GPU's row, and then one for each of its MIG devices."""
     name = cells.model(gpu)
     utilization = field(gpu.utilization, "gpu_percent", "{}%")
     temperature = field(gpu.thermal, "gpu_celsius", "{}C")
-    metrics = [cells.memory_usage(gpu.memory), utilization, temperature, cells.power(gpu)]
+    metrics = [cells.memory_usage(gpu), utilization, temperature, cells.power(gpu)]
     health = cells.health(gpu.health.state)
     percents = list(history.get(gpu.index, ()))
-    yield _Row(
-        text(gpu.index), name, health, gpu.memory, metrics, lease_mark(gpu.sharing), percents
-    )
+    lease = _lease_cell(gpu, gpu, snapshot, width)
+    yield _Row(text(gpu.index), name, health, gpu, metrics, lease, percents)
     for device in gpu.mig_devices:
         name = text(f" MIG {device.profile or cells.UNKNOWN}", "cyan")
-        metrics = [cells.memory_usage(device.memory), Text(), Text(), Text()]
-        yield _Row(Text(), name, Text(), device.memory, metrics, lease_mark(device.sharing))
+        metrics = [cells.memory_usage(device), Text(), Text(), Text()]
+        yield _Row(Text(), name, Text(), device, metrics, _lease_cell(device, gpu, snapshot, width))
 
 
-def lease_mark(sharing: Sharing) -> Text:
-    """Return "leased", or else "held back" if the device is kept for a waiter, or nothing."""
-    if any(tenant.lease_holder for tenant in sharing.tenants):
-        return text("leased", "cyan")
-    return text("held back" if sharing.held_back else "", "yellow")
+def _lease_cell(device: Gpu | MigDevice, gpu: Gpu, snapshot: Snapshot, width: int) -> Text:
+    marks = device_marks(device.sharing.tenants, processes_on(device, gpu), snapshot)
+    if marks and width < MIN_WIDTH_FOR_ALL_MARKS:
+        return marks[0].split(" ")[0]  # The tables below have the rest.
+    return cells.comma_list([leased_mark(device.sharing), *marks])
 
 
 def _heading(snapshot: Snapshot) -> Text:
@@ -161,7 +169,7 @@ def _heading(snapshot: Snapshot) -> Text:
 
 
 def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
-    """Yield a line for each condition and recent XID, and each GPU whose processes are unknown."""
+    """Yield a line for each condition and recent XID, and for what a GPU's row cannot say."""
     for gpu in snapshot.gpus:
         style = cells.health(gpu.health.state).style
         for condition in gpu.health.conditions:
@@ -172,8 +180,12 @@ def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
             if f"XID_{xid.code}" not in codes and age < SHOW_XIDS_FOR_SECONDS:
                 when = cells.local_time(xid.event_time)
                 yield text(f"GPU {gpu.index} had XID {xid.code} at {when}: {xid.message}.", "dim")
+        if is_on_host := uses_host_memory(gpu):
+            available = cells.mebibytes(gpu.sharing, "available_bytes").plain
+            yield text(f"GPU {gpu.index} uses the host's memory. Available to lease: {available}")
         # Without this line, a GPU whose processes are unknown would look idle.
-        if gpu.HasField("memory") and any(m.field == "processes" for m in gpu.missing):
+        was_read = is_on_host or gpu.HasField("memory")
+        if was_read and any(missing.field == "processes" for missing in gpu.missing):
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
 
 
@@ -190,6 +202,8 @@ def _process_table(snapshot: Snapshot, with_ages: bool) -> Table:
 def process_cells(process: Process, gpu: Gpu, snapshot: Snapshot) -> list[Text]:
     """Return a process's GPU, PID, user, memory, utilization, age, idle time and name."""
     name = field(process, "name")
+    if process.intruder:
+        name.append(" (intruder)", WARNING_STYLE)
     if process.mig_uuid:
         profiles = {device.uuid: device.profile for device in gpu.mig_devices}
         name.append(text(f" (MIG {profiles.get(process.mig_uuid) or process.mig_uuid})", "cyan"))

@@ -1,5 +1,6 @@
 """Renders the tenants of each shared device, and the queue for leases."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -10,14 +11,21 @@ from rich.text import Text
 from gpustat_svc._base.text import format_mib
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import text
-from gpustat_svc.model.usage import workload_name
-from gpustat_svc.v1.snapshot_pb2 import Sharing, Snapshot, Tenant
+from gpustat_svc.cli.render.lease_marks import WARNING_STYLE, tenant_marks
+from gpustat_svc.model import tenants
+from gpustat_svc.model.usage import idle_seconds, workload_name
+from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Sharing, Snapshot, Tenant
 
 
-def tenant_table(snapshot: Snapshot) -> Table:
-    """Return a table with a row for each device that has tenants or replicas, and each tenant."""
+def tenant_table(snapshot: Snapshot, *, with_details: bool = False) -> Table:
+    """Return a table with a row for each device that has tenants or replicas, and each tenant.
+
+    `with_details` adds each lease's user and idle time to its name.
+    """
     table = cells.table("GPU>", "Replicas>", "Leased>", "Used>", "Available>", "Tenant")
-    for label, sharing in _sharing_by_device(snapshot):
+    devices = [(gpu, device) for gpu in snapshot.gpus for device in tenants.devices_of(gpu)]
+    for gpu, device in devices:
+        label, sharing = device_label(device, gpu), device.sharing
         if not sharing.tenants and sharing.replica_count <= 1:
             continue
         used = cells.mebibytes(sharing, "unattributed_bytes")
@@ -25,11 +33,14 @@ def tenant_table(snapshot: Snapshot) -> Table:
         table.add_row(label, _replicas(sharing), "", used, available, text("unattributed", "dim"))
         for tenant in sharing.tenants:
             used = cells.mebibytes(tenant, "used_bytes")
-            if tenant.leased_bytes and tenant.used_bytes > tenant.leased_bytes:
-                used.stylize("bold red")
-            names = filter(None, [tenant.lease_holder, workload_name(tenant.workload)])
-            name = text(", for ".join(names))
-            table.add_row("", text(tenant.replica_count or ""), _leased(tenant), used, "", name)
+            if tenants.overrun_bytes(tenant):
+                used.stylize(WARNING_STYLE)
+            details = _details(tenant, snapshot) if with_details else []
+            name = cells.comma_list(
+                [tenant_name(tenant), *details, *tenant_marks(tenant, snapshot)]
+            )
+            replicas = text(tenant.replica_count or "")
+            table.add_row("", replicas, leased_size(tenant), used, "", name)
     return table
 
 
@@ -47,16 +58,17 @@ def waiter_table(snapshot: Snapshot) -> Table:
 
 def queue_view(snapshot: Snapshot) -> Group:
     """Return a table of the held leases, oldest first, and one of the waiters."""
-    # A lease on several devices is a tenant of each, with the same holder and time.
-    leases: dict[tuple[int, str], tuple[Tenant, list[str]]] = {}
-    for label, sharing in _sharing_by_device(snapshot):
-        for tenant in (tenant for tenant in sharing.tenants if tenant.lease_holder):
-            key = (tenant.start_time.ToNanoseconds() or 1 << 63, tenant.lease_holder)
-            leases.setdefault(key, (tenant, []))[1].append(label.plain)
+    leases: defaultdict[tuple[int, str], list[tuple[Text, Tenant]]] = defaultdict(list)
+    for gpu in snapshot.gpus:
+        for device, tenant in tenants.leases_of(gpu):
+            leases[tenants.lease_key(tenant)].append((device_label(device, gpu), tenant))
     holders = cells.table("GPUs", "Memory>", "Held>", "Holder")
-    for _key, (tenant, labels) in sorted(leases.items(), key=lambda entry: entry[0]):
+    for key in sorted(leases):
+        labels, parts = zip(*leases[key], strict=True)
+        tenant = max(parts, key=tenants.overrun_bytes)
         age = _age(snapshot, tenant.start_time) if tenant.HasField("start_time") else cells.UNKNOWN
-        holders.add_row(text(",".join(labels)), _leased(tenant), age, text(tenant.lease_holder))
+        holder = cells.comma_list([text(tenant.lease_holder), *tenant_marks(tenant, snapshot)])
+        holders.add_row(Text(",").join(labels), leased_size(tenant), age, holder)
     waiters = waiter_table(snapshot)
     return Group(
         holders if holders.row_count else text("No lease is held."),
@@ -65,12 +77,29 @@ def queue_view(snapshot: Snapshot) -> Group:
     )
 
 
-def _sharing_by_device(snapshot: Snapshot) -> Iterator[tuple[Text, Sharing]]:
-    """Yield the label and the sharing state of each GPU and MIG device."""
-    for gpu in snapshot.gpus:
-        yield text(gpu.index), gpu.sharing
-        for device in gpu.mig_devices:
-            yield text(f"{gpu.index} {device.profile or 'MIG'}"), device.sharing
+def device_label(device: Gpu | MigDevice, gpu: Gpu) -> Text:
+    """Return a GPU's index, with the profile for one of its MIG devices."""
+    return text(gpu.index if isinstance(device, Gpu) else f"{gpu.index} {device.profile or 'MIG'}")
+
+
+def tenant_name(tenant: Tenant) -> Text:
+    """Return a tenant's holder, its workload, or both."""
+    return text(", for ".join(filter(None, [tenant.lease_holder, workload_name(tenant.workload)])))
+
+
+def leased_size(tenant: Tenant) -> Text:
+    if tenant.whole_device:
+        return text("whole")
+    return cells.mebibytes(tenant, "leased_bytes") if tenant.leased_bytes else Text()
+
+
+def _details(tenant: Tenant, snapshot: Snapshot) -> Iterator[Text]:
+    """Yield a lease's user and its idle time, where those are known."""
+    # The default name of a holder begins with its user.
+    if tenant.user and not tenant.lease_holder.startswith(f"{tenant.user}:"):
+        yield text(f"user {tenant.user}")
+    if (idle := idle_seconds(tenant, snapshot)) is not None:
+        yield text(f"idle {cells.duration(idle).plain}", "yellow")
 
 
 def _age(snapshot: Snapshot, start_time: Timestamp) -> str:
@@ -85,9 +114,3 @@ def _replicas(sharing: Sharing) -> Text:
     held = sum(tenant.replica_count for tenant in sharing.tenants)
     count = held if sharing.HasField("placement_time") else cells.UNKNOWN
     return text(f"{count} of {sharing.replica_count}" if sharing.replica_count else "")
-
-
-def _leased(tenant: Tenant) -> Text:
-    if tenant.whole_device:
-        return text("whole")
-    return cells.mebibytes(tenant, "leased_bytes") if tenant.leased_bytes else Text()

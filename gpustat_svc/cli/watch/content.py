@@ -15,13 +15,14 @@ from gpustat_svc.cli.render import cells, fleet
 from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
 from gpustat_svc.cli.snapshots import narrowed
 from gpustat_svc.model import usage
+from gpustat_svc.model.tenants import tenants_of
 from gpustat_svc.model.usage_filter import UsageFilter
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot, Tenant
 
 # Each order puts the largest value first. An unknown value reads as 0, and so comes last.
 GPU_ORDERS: dict[str, Callable[[Gpu], int]] = {
     "index": lambda _gpu: 0,
-    "free memory": lambda gpu: gpu.memory.free_bytes,
+    "free memory": lambda gpu: usage.memory_of(gpu).free_bytes,
     "utilization": lambda gpu: gpu.utilization.gpu_percent,
     "temperature": lambda gpu: gpu.thermal.gpu_celsius,
 }
@@ -89,7 +90,9 @@ class Content:
             return _fitted_page([summary, header], lines or [Text("No process matches.")], console)
         chosen = [self._choose_gpus(node) for node in nodes]
         if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
-            view = SnapshotView(snapshot, self._histories[nodes[0].address])
+            view = SnapshotView(
+                snapshot, self._histories[nodes[0].address], whole=whole[0].snapshot
+            )
             heading, *body = console.render_lines(view, pad=False)
             return DisplayPage([heading], body)
         if self.filter_text.strip():
@@ -102,8 +105,8 @@ class Content:
             return _fitted_page([summary], lines or [Text("No node matches.")], console)
         ascii_only = console.options.ascii_only
         header, *lines = fleet.gpu_lines(whole, chosen, console.width, ascii_only, self._histories)
-        if any(fleet.processes_of(chosen)):
-            lines += [Text(), *fleet.user_lines(chosen)]
+        lines += fleet.user_lines(chosen)
+        lines += fleet.lease_lines(chosen) if wanted.is_active else []
         return _fitted_page([summary, header], lines or [Text(NO_MATCH)], console)
 
     def _process_lines(self, nodes: Sequence[NodeState]) -> list[Text]:
@@ -123,7 +126,8 @@ class Content:
             gpu
             for gpu in node.snapshot.gpus
             if self._matches(
-                [*_gpu_words(node, gpu), *usage.tenant_names(gpu)]
+                _gpu_words(node, gpu)
+                + [word for tenant in tenants_of(gpu) for word in _tenant_words(tenant)]
                 + [word for process in gpu.processes for word in _process_words(process)]
             )
         ]
@@ -167,6 +171,10 @@ def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:
         *(condition.code for condition in gpu.health.conditions),
         "free" if is_free else "",
     ]
+
+
+def _tenant_words(tenant: Tenant) -> list[str]:
+    return [tenant.lease_holder, tenant.user, usage.workload_name(tenant.workload)]
 
 
 def _process_words(process: Process) -> list[str]:

@@ -46,6 +46,7 @@ function processes(gpu) {
   const rows = gpu.processes.map((process) => [
     [
       name(process.name),
+      process.intruder && [" ", h("span.tag.unhealthy", "intruder")],
       h("div.muted", `PID ${process.pid}`),
       process.workload && h("div.muted", name(process.workload)),
     ],

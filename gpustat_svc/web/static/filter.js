@@ -1,4 +1,4 @@
-// Applies the filter box. Each of its words must begin a word of a GPU, its node or its processes.
+// Applies the filter box. Each of its words must begin a word of a GPU, its node or its users.
 
 /** Returns the nodes with only their matching GPUs, and the events that concern those or their nodes. */
 export function applyFilter({ nodes, events }, text) {
@@ -29,7 +29,7 @@ function gpuWords(gpu) {
     gpu.free ? "free" : "",
     gpu.conditions.map((condition) => condition.code),
     gpu.processes.map((process) => [process.pid, process.name, process.user, process.workload]),
-    gpu.tenants.map((tenant) => [tenant.holder, tenant.workload]),
+    gpu.tenants.map((tenant) => [tenant.holder, tenant.user, tenant.workload]),
   ];
 }
 

@@ -9,8 +9,9 @@ export const gib = (bytes) => (bytes === null ? DASH : `${(bytes / GIB).toFixed(
 export const unit = (value, suffix) => (value === null ? DASH : `${Math.round(value)}${suffix}`);
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 
-export function memory({ usedBytes, totalBytes }) {
-  return usedBytes === null ? DASH : `${(usedBytes / GIB).toFixed(1)} / ${gib(totalBytes)}`;
+export function memory({ usedBytes, totalBytes, hostMemory }) {
+  if (usedBytes === null) return DASH;
+  return `${hostMemory ? "host " : ""}${(usedBytes / GIB).toFixed(1)} / ${gib(totalBytes)}`;
 }
 
 export function duration(seconds) {
@@ -20,12 +21,14 @@ export function duration(seconds) {
   return seconds >= 60 ? `${Math.floor(seconds / 60)} min` : `${Math.max(0, Math.floor(seconds))} s`;
 }
 
+export const lingering = (seconds) => `lingering (${duration(seconds)} left)`;
+
 const CLOCK = new Intl.DateTimeFormat([], { weekday: "short", hour: "2-digit", minute: "2-digit" });
 export const clock = (seconds) => CLOCK.format(seconds * 1000);
 
-/** Returns the memory of those processes whose memory is known, or null if none's is. */
-export function sumBytes(processes) {
-  const sizes = processes.map((process) => process.usedBytes).filter((size) => size !== null);
+/** Returns the memory of those processes or holdings whose memory is known, or null if none's is. */
+export function sumBytes(items) {
+  const sizes = items.map((item) => item.usedBytes).filter((size) => size !== null);
   return sizes.length ? sizes.reduce((a, b) => a + b) : null;
 }
 

@@ -56,7 +56,7 @@ function draw() {
   update(byId("overview"), state.nodes.length > 1 && overview(state.nodes));
   update(byId("nodes"), nodeList(nodes, state, history));
   update(byId("problems"), panels.problems(state.nodes));
-  update(byId("usage"), panels.usage(nodes, grouping, state));
+  update(byId("usage"), panels.usage(nodes, grouping));
   update(byId("queue"), panels.queue(nodes));
   update(byId("events"), panels.events(listed, state.eventsMissing));
   if (selected) drawDetail();

@@ -2,7 +2,7 @@
 
 import { UTILIZATION, bar } from "./charts.js";
 import { h } from "./dom.js";
-import { count, duration, gib, groupBy, memory, name, sumBytes, unit } from "./format.js";
+import { count, duration, gib, groupBy, lingering, memory, name, sumBytes, unit } from "./format.js";
 
 // Beyond this many GPUs, only their detail views have charts, which keeps the page quick.
 const MAX_CHARTS = 256;
@@ -68,12 +68,17 @@ export function nodeList(nodes, state, history) {
 /** Returns the tags for a GPU's health and for who may use it. */
 export function tags(gpu) {
   const freeMig = gpu.mig.filter((device) => device.free).length;
+  const timesLeft = gpu.tenants.map((tenant) => tenant.linger).filter((seconds) => seconds !== null);
   return [
     gpu.free && h("span.tag.free", "free"),
     gpu.health !== "healthy" && h(`span.tag.${gpu.health}`, gpu.health),
     gpu.tenants.some((tenant) => tenant.holder) && h("span.tag", "leased"),
+    gpu.processes.some((process) => process.intruder) && h("span.tag.unhealthy", "intruder"),
+    gpu.tenants.some((tenant) => tenant.overrunBytes) && h("span.tag.unhealthy", "overrun"),
+    timesLeft.length > 0 && h("span.tag.degraded", lingering(Math.max(...timesLeft))),
     gpu.heldBack && h("span.tag", "held back"),
     gpu.mig.length > 0 && h("span.tag", `MIG: ${freeMig} of ${gpu.mig.length} free`),
+    gpu.hostMemory && gpu.availableBytes !== null && h("span.tag", `${gib(gpu.availableBytes)} to lease`),
   ];
 }
 
@@ -90,11 +95,15 @@ function gpuRow(node, gpu, state, history) {
 }
 
 function occupants(gpu, { idleAfterSeconds }) {
-  // A pod can hold a GPU without running anything on it.
-  if (!gpu.processes.length) return gpu.tenants.map((t) => h("span", name(t.holder || t.workload)));
-  return [...groupBy(gpu.processes, (process) => process.user)].map(([user, processes]) => {
-    const idle = Math.min(...processes.map((process) => process.idle ?? 0));
-    const note = idle >= idleAfterSeconds && h("span.warn", ` idle ${duration(idle)}`);
-    return h("span", name(user), h("span.muted", ` ${gib(sumBytes(processes))}`), note);
-  });
+  const idleNote = (items) => {
+    const idle = Math.min(...items.map((item) => item.idle ?? 0));
+    return idle >= idleAfterSeconds && h("span.warn", ` idle ${duration(idle)}`);
+  };
+  // A pod or a lease can hold a GPU without running anything on it.
+  if (!gpu.processes.length) {
+    return gpu.tenants.map((t) => h("span", name(t.holder || t.workload), idleNote([t])));
+  }
+  return [...groupBy(gpu.processes, (process) => process.user)].map(([user, processes]) =>
+    h("span", name(user), h("span.muted", ` ${gib(sumBytes(processes))}`), idleNote(processes)),
+  );
 }

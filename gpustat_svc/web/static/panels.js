@@ -2,7 +2,7 @@
 
 import { bar } from "./charts.js";
 import { h } from "./dom.js";
-import { clock, count, duration, gib, groupBy, name, sumBytes, table } from "./format.js";
+import { clock, count, duration, gib, groupBy, lingering, name, sumBytes, table } from "./format.js";
 import { problemsOf } from "./nodes.js";
 
 const MAX_EVENTS = 30;
@@ -32,32 +32,34 @@ export function problem(place, { code, message, remedy, time }, health) {
   );
 }
 
-/** Returns a table of memory by the processes' "user" or "workload". */
-export function usage(nodes, grouping, { idleAfterSeconds }) {
-  const processes = gpusOf(nodes).flatMap(({ gpu }) => gpu.processes.map((p) => ({ ...p, gpu })));
-  const owners = [...groupBy(processes, (process) => process[grouping] || "no pod or job")]
+/** Returns a table of the memory of processes and leases, by their "user" or "workload". */
+export function usage(nodes, grouping) {
+  const holdings = gpusOf(nodes).flatMap(({ gpu }) => gpu.holdings.map((each) => ({ ...each, gpu })));
+  const owners = [...groupBy(holdings, (holding) => holding[grouping] || "no pod or job")]
     .map(([owner, own]) => ({ owner, own, bytes: sumBytes(own) }))
     .sort((a, b) => b.bytes - a.bytes);
   const rows = owners.map(({ owner, own, bytes }) => {
-    const idle = sumBytes(own.filter((process) => process.idle >= idleAfterSeconds));
-    const gpuCount = new Set(own.map((process) => process.gpu)).size;
+    const idle = sumBytes(own.filter((holding) => holding.idle));
+    const gpuCount = new Set(own.map((holding) => holding.gpu)).size;
     const label = [name(owner), bar(bytes, owners[0].bytes)];
-    return [label, gpuCount, gib(bytes), idle !== null && h("span.warn", gib(idle))];
+    return [label, gpuCount, gib(bytes), idle > 0 && h("span.warn", gib(idle))];
   });
-  return rows.length ? table(["Owner", "GPUs>", "Memory>", "Idle>"], rows) : nothing("No process.");
+  const headers = ["Owner", "GPUs>", "Memory>", "Idle>"];
+  return rows.length ? table(headers, rows) : nothing("No process or lease.");
 }
 
 export function queue(nodes) {
-  const row = ({ holder, bytes, age }, place, times) => {
-    return [name(holder), place, times + (bytes === null ? "whole" : gib(bytes)), duration(age)];
+  const row = ({ holder, bytes, age }, notes, place, times) => {
+    const size = times + (bytes === null ? "whole" : gib(bytes));
+    return [[name(holder), notes], place, size, duration(age)];
   };
   const held = gpusOf(nodes).flatMap(({ node, gpu }) =>
     gpu.tenants
       .filter((tenant) => tenant.holder)
-      .map((lease) => row(lease, [name(node.name), ` GPU ${gpu.index}`], "")),
+      .map((lease) => row(lease, leaseNotes(lease), [name(node.name), ` GPU ${gpu.index}`], "")),
   );
   const waiting = nodes.flatMap((node) =>
-    node.waiters.map((w) => row(w, name(node.name), `${w.gpuCount} × `)),
+    node.waiters.map((w) => row(w, null, name(node.name), `${w.gpuCount} × `)),
   );
   const more = nodes.reduce((sum, node) => sum + (node.waiterCount ?? 0), 0) - waiting.length;
   return [
@@ -66,6 +68,15 @@ export function queue(nodes) {
       ? table(["Waiter", "On", "Needs>", "Waited>"], waiting)
       : nothing("Nobody is waiting."),
     more > 0 && nothing(`${count(more, "more waiter")}.`),
+  ];
+}
+
+/** Returns lines with a lease's user, unless its holder's name begins with that, and its marks. */
+function leaseNotes({ holder, user, overrunBytes, linger }) {
+  return [
+    user && !holder.startsWith(`${user}:`) && h("div.muted", "user ", name(user)),
+    overrunBytes > 0 && h("div.bad", `overrun by ${gib(overrunBytes)}`),
+    linger !== null && h("div.warn", lingering(linger)),
   ];
 }
 
