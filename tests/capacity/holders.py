@@ -36,6 +36,8 @@ class Holders(ExitStack):
         holder="",
         workload=None,
         process=None,
+        linger=None,
+        only_if_held=False,
         **demand,
     ):
         demand |= {"memory_bytes": size} if size else {"whole_device": True}
@@ -46,6 +48,8 @@ class Holders(ExitStack):
             reclaim=reclaim,
             workload=workload,
             process=process,
+            linger=linger,
+            only_if_held=only_if_held,
         )
         call = self._stub.HoldLease(request, timeout=2 * TIMEOUT_SECONDS)
         self.callback(call.cancel)  # This also keeps the call from being garbage-collected.
