@@ -124,6 +124,7 @@ class Gpu:
     pcie_generation: object = 5
     pcie_lanes: object = 16
     numa_nodes: object = (0,)
+    own_numa_node: object = Error.NOT_SUPPORTED  # Set where the GPU's memory is a NUMA node.
     gpm: object = None  # The value of each GPM metric by its ID, or None without GPM.
     compute_mode: object = 0
     persistence_mode: object = 1
@@ -179,6 +180,7 @@ class Gpu:
             "CurrPcieLinkGeneration": self.pcie_generation,
             "CurrPcieLinkWidth": self.pcie_lanes,
             "MemoryAffinity": self.numa_nodes,
+            "NumaNodeId": self.own_numa_node,
             "GpmSupport": int(self.gpm is not None),
             "GpmSample": _gpm(self.gpm),
             **{f"GpmSample/{mig.instance[0]}": _gpm(mig.gpm) for mig in self.mig_slots.values()},
@@ -314,6 +316,20 @@ class Machine:
     def raise_event(self, gpu, event_type, data=0):
         with (self.directory / "xids").open("a") as file:
             file.write(f"{gpu.uuid} {data} {event_type.value}\n")
+
+    def write_file(self, path, text):
+        """Put a file of the host in place, so that no reader sees it half written."""
+        file = self.directory / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := file.with_suffix(".new")).write_text(text)
+        draft.replace(file)
+
+    def write_meminfo(self, sizes, node=None):
+        """Write the meminfo of the host, or of one NUMA node, from sizes in bytes by name."""
+        prefix = "" if node is None else f"Node {node} "
+        text = "".join(f"{prefix}{name}: {size >> 10:>12} kB\n" for name, size in sizes.items())
+        directory = "proc" if node is None else f"sys/devices/system/node/node{node}"
+        self.write_file(f"{directory}/meminfo", f"{text}{prefix}HugePages_Total:     0\n")
 
     def reboot(self):
         """Give the host a new boot ID."""

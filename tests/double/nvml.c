@@ -96,6 +96,7 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t d, nvmlPciInfo_t *pci) {
 
 NUMBER(Index, unsigned)
 NUMBER(MinorNumber, unsigned)
+NUMBER(NumaNodeId, unsigned)
 PAIR(CudaComputeCapability, int)
 
 /* Figures */

@@ -77,6 +77,9 @@ class GpuSamples:
         else:
             self._serialized[name] = _serialize(values, sample.missing)
         self.drop(_FOLLOWERS[name])
+        # File cache is a part of the used memory, so an older sample of it could hide a new job.
+        if name == "memory" and self.has_values("unified_memory"):
+            self.drop(["unified_memory"])
         self._failing.discard(name)
         has_failed = any(why in FAILURES or why == "DENIED" for why in sample.missing.values())
         if has_failed or (name == "handle" and sample.missing):

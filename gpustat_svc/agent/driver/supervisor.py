@@ -11,6 +11,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -87,7 +88,8 @@ class NvmlSource:
         clock: Clock,
         pause_file: Path | None = None,
         disabled_samplers: Collection[str] = (),
-        start_worker: Callable[[SourceCallbacks, Clock], Worker] = WorkerProcess,
+        start_worker: Callable[[SourceCallbacks, Clock], Worker] | None = None,
+        host_root: Path | None = None,
     ) -> None:
         self.state = SupervisorState.STARTING
         self.sampler_totals = defaultdict[str, list[float]](lambda: [0, 0.0, 0])
@@ -95,7 +97,7 @@ class NvmlSource:
         self._callbacks = callbacks
         self._clock = clock
         self._pause_file = pause_file
-        self._start_worker = start_worker
+        self._start_worker = start_worker or partial(WorkerProcess, host_root=host_root)
         self._workers: list[Worker] = []  # All that are not known to have exited.
         self._active: Reader | None = None
         self._latest = _NO_READING  # The active worker's last reading, or the outage.

@@ -37,9 +37,16 @@ _TABLE = (
     Sampler("identity", "name pci_bus_id minor_number compute_capability", 10, is_sensor=False),
     Sampler("events", "health.recent_xids", 10, is_sensor=False),
     Sampler("memory", "memory"),
+    Sampler("unified_memory", "unified_memory", follows=("identity",), is_sensor=False),
     Sampler("mig_mode", "mig_enabled", 10, is_sensor=False),
     Sampler("mig_devices", "mig_devices", follows=("mig_mode",), is_sensor=False),
-    Sampler("processes", "processes", 5, follows=("memory", "mig_devices"), is_sensor=False),
+    Sampler(
+        "processes",
+        "processes",
+        5,
+        follows=("memory", "unified_memory", "mig_devices"),
+        is_sensor=False,
+    ),
     Sampler("utilization", "utilization.gpu_percent,memory_percent"),
     Sampler("video", "utilization.encoder_percent,decoder_percent"),
     Sampler("power", "power.draw_watts"),
@@ -79,14 +86,14 @@ SAMPLERS = {sampler.name: sampler for sampler in _TABLE}
 ALL: Samplers = frozenset(SAMPLERS) - {"topology"}
 CAN_BE_DISABLED = sorted(SAMPLERS.keys() - {"handle"})
 # These keep their period however slow they are.
-NEVER_SLOWED: Samplers = frozenset({"memory", "mig_devices", "utilization"})
+NEVER_SLOWED: Samplers = frozenset({"memory", "unified_memory", "mig_devices", "utilization"})
 # No verdict or event follows from the fields that begin like this, which change all the time.
 GAUGES = (
     *("utilization.gpu", "utilization.memory", "power.", "thermal.", "nvlink.", "activity"),
     *("clocks.sm_mhz", "clocks.memory_mhz", "mig_devices.activity"),
 )
 
-MEMORY: Samplers = frozenset({"memory", "mig_devices"})
+MEMORY: Samplers = frozenset({"memory", "unified_memory", "mig_devices"})
 HEALTH: Samplers = frozenset(
     {"clocks", "recovery_action", "errors", "remapped_rows", "repairs", "fabric"}
     | {"nvlink_state", "mig_mode"}
@@ -99,6 +106,7 @@ _DERIVED_FROM = {
     "sharing": FIT,
     "missing": ALL,
     "memory": MEMORY,
+    "unified_memory": MEMORY,
     "processes": MEMORY | {"processes", "utilization"},
     "mig_devices": FIT | {"activity"},
 }

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from gpustat_svc._base.files import decode
 from gpustat_svc.agent.clock import Clock
@@ -48,14 +49,17 @@ def worker_command(module: str) -> list[str]:
 class WorkerProcess:
     """A running NVML worker, which its owner must `stop`. Raises OSError if it cannot start."""
 
-    def __init__(self, callbacks: SourceCallbacks, clock: Clock) -> None:
+    def __init__(
+        self, callbacks: SourceCallbacks, clock: Clock, host_root: Path | None = None
+    ) -> None:
         self._clock = clock
         self._callbacks = callbacks
         self._loop = asyncio.get_running_loop()
         self._socket, workers_end = socket.socketpair()
         with workers_end:
+            arguments = map(str, (workers_end.fileno(), os.getpid(), host_root or "/"))
             self._process = subprocess.Popen(
-                [*worker_command("main"), str(workers_end.fileno()), str(os.getpid())],
+                [*worker_command("main"), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    fd, server_pid = map(int, sys.argv[1:])
+    fd, server_pid = map(int, sys.argv[1:3])
     _exit_with_parent(server_pid)
     faulthandler.enable(all_threads=False)  # The server reads in the trace which job crashed.
     # systemd sends SIGTERM to every process of a service, but the server must stop this one.
@@ -30,7 +30,7 @@ def main() -> None:
         with send_lock, suppress(ConnectionError):
             server.sendall(wire.frame(*message))
 
-    runner = Runner(send)
+    runner = Runner(send, host_root=sys.argv[3])
     runner.report(0)  # This ends the longer timeout that the server allows for start-up.
     threads, received = _Threads(runner), bytearray()
     with suppress(ConnectionError):

@@ -21,7 +21,8 @@ class Runner:
     request, and it leaves the GPU of that call alone.
     """
 
-    def __init__(self, send: Callable[..., None]) -> None:
+    def __init__(self, send: Callable[..., None], host_root: str = "/") -> None:
+        self.host_root = host_root
         self.events = EventListener(send)
         self.probes = {index: Probe(index, self) for index in (wire.DRIVER, wire.TOPOLOGY)}
         self._send = send

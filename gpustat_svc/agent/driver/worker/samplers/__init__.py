@@ -9,6 +9,17 @@ from gpustat_svc.agent.driver.worker.samplers import (
     processes,
     sensors,
     topology,
+    unified_memory,
 )
 
-__all__ = ["activity", "errors", "identity", "links", "memory", "processes", "sensors", "topology"]
+__all__ = [
+    "activity",
+    "errors",
+    "identity",
+    "links",
+    "memory",
+    "processes",
+    "sensors",
+    "topology",
+    "unified_memory",
+]

@@ -84,6 +84,8 @@ def handle(probe: Probe) -> None:
 def identity(probe: Probe) -> bool:
     gpu = probe.handle
     probe.read("name", lambda: pynvml.nvmlDeviceGetName(gpu))
+    if "name" in probe.values:
+        probe.kept["name"] = probe.values["name"]
     probe.read("pci_bus_id", lambda: pynvml.nvmlDeviceGetPciInfo(gpu).busId)
     probe.read("minor_number", lambda: within(pynvml.nvmlDeviceGetMinorNumber(gpu), 0, 1 << 20))
     probe.read(

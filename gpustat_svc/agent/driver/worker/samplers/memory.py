@@ -80,7 +80,7 @@ def raise_used_memory(probe: Probe) -> None:
     has_grown = False
     for handle, fields in probe.kept.get("MIG handles") or [(probe.handle, values)]:
         if earlier := fields.get("memory"):
-            later = probe.call("", functools.partial(_memory_of, handle))
+            later = probe.call("", functools.partial(memory_of, handle))
             if later and later["used_bytes"] > earlier["used_bytes"]:
                 fields["memory"], has_grown = later, True
     if has_grown:
@@ -88,13 +88,13 @@ def raise_used_memory(probe: Probe) -> None:
 
 
 def _read_memory(probe: Probe, field: str, handle: Handle) -> dict[str, int] | None:
-    found = probe.call(field, lambda: _memory_of(handle))
+    found = probe.call(field, lambda: memory_of(handle))
     if found and "reserved_bytes" not in found:
         probe.missing[f"{field}.reserved_bytes"] = "UNSUPPORTED"
     return found
 
 
-def _memory_of(handle: Handle) -> dict[str, int]:
+def memory_of(handle: Handle) -> dict[str, int]:
     """Return a device's memory figures.
 
     Version 1 of the call counts the driver's reserve as used, which makes an idle GPU look busy

@@ -17,7 +17,7 @@ from gpustat_svc.agent.driver.worker.probe import (
     unsupported,
     within,
 )
-from gpustat_svc.agent.driver.worker.samplers import memory
+from gpustat_svc.agent.driver.worker.samplers import memory, unified_memory
 
 MAX_PID = (1 << 31) - 1
 # The driver samples each process about once a second, and leaves idle ones out. The window reaches
@@ -76,6 +76,7 @@ def processes(probe: Probe) -> None:
     listed = [found[key] for key in sorted(found)]
     if listed and listed != probe.kept.get("processes"):
         memory.raise_used_memory(probe)
+        unified_memory.lower_figures(probe)
     probe.values["processes"] = probe.kept["processes"] = listed
     if not all("used_bytes" in process for process in listed):
         probe.missing["processes.used_bytes"] = "UNSUPPORTED"
