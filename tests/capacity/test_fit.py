@@ -93,6 +93,7 @@ def test_a_whole_device_must_be_idle(machine, serve, kubelet):
     machine.add_process(desktop, "Xorg", used=GIB, lists=("Graphics",))
     old.memory_v2 = Error.NOT_SUPPORTED  # Its reserve then counts as used.
     server = serve("--kubelet-socket", kubelet.path)
+    eventually(lambda: server.fresh().gpus[4].processes[0].name)
     assert verdicts(server.client.find_fit()) == ["BUSY", "BUSY", "BUSY", "USE_UNKNOWN", "", ""]
     sharing = [gpu.sharing for gpu in server.fresh().gpus]
     idle = [part.idle if part.HasField("idle") else None for part in sharing]

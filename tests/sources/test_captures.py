@@ -21,6 +21,8 @@ CAPTURES = {
         {"memory": (1998, None, 0, 1998), "clocks.throttle_reasons": {"gpu_idle"}},
     ),
 }
+# The others have a CUDA process, programs of Windows that cannot be told from one, or MIG enabled.
+IDLE = {"h100-x8", "a100-40gb", "quadro-p400-old"}
 
 
 @pytest.mark.parametrize("name", CAPTURES)
@@ -39,6 +41,8 @@ def test_a_snapshot_matches_the_capture(corpus, machine, serve, name):
     assert {path: figures[0][path] for path in known} == known
     for gpu, served in zip(snapshot.gpus, figures, strict=True):
         assert {path for path, value in served.items() if value is None} <= missing(gpu).keys()
+
+    assert {gpu.sharing.idle for gpu in snapshot.gpus} == {name in IDLE}
 
     table = run("show", "--server", server.address).stdout
     assert table.count(figures[0]["name"].removeprefix("NVIDIA ")) == count
