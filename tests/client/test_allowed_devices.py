@@ -17,8 +17,6 @@ def here(tmp_path, monkeypatch):
     view.save()
     for name, value in view.environment.items():
         monkeypatch.setenv(name, value)
-    for name in (CUDA, SLURM, NVIDIA):
-        monkeypatch.delenv(name, raising=False)
     return view
 
 

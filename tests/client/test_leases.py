@@ -20,15 +20,6 @@ from tests.double.machine import GIB, Error, memory
 from tests.harness import TIMEOUT_SECONDS, eventually
 
 
-@pytest.fixture
-def start(machine, serve, socket_path):
-    """A function that starts a server with one GPU, always at the same address."""
-    del machine.gpus[1:]
-    return lambda *options: serve(
-        "--listen", f"unix:{socket_path}", *options, GPUSTAT_HOST_ROOT="/"
-    )
-
-
 def tenants(server):
     return server.fresh().gpus[0].sharing.tenants
 

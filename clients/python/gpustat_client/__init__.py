@@ -19,7 +19,7 @@ from gpustat_client._errors import (
     UnavailableError,
 )
 from gpustat_client._fleet import Fleet
-from gpustat_client._lease import HeldLease
+from gpustat_client._held_lease import AsyncHeldLease, HeldLease
 from gpustat_client._node_stream import NodeState
 from gpustat_client._rows import to_rows
 from gpustat_client._tls import Tls
@@ -60,6 +60,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     Tenant,
     Thermal,
     Topology,
+    UnifiedMemory,
     Utilization,
     Waiter,
     Workload,
@@ -69,6 +70,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
 __all__ = [
     "Activity",
     "AsyncClient",
+    "AsyncHeldLease",
     "Client",
     "Clocks",
     "ComputeMode",
@@ -114,6 +116,7 @@ __all__ = [
     "Tls",
     "Topology",
     "UnavailableError",
+    "UnifiedMemory",
     "Utilization",
     "Verdict",
     "Waiter",

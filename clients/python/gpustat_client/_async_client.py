@@ -3,18 +3,20 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
 from gpustat_client import _errors, _requests
+from gpustat_client._allowed_devices import narrow_selectors_async
 from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._callbacks import AsyncCallbacks, in_own_task
 from gpustat_client._endpoint import Endpoint
 from gpustat_client._errors import GpuStatsError
-from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
-from gpustat_client._lease_calls import run_lease
+from gpustat_client._held_lease import AsyncHeldLease, Ending
+from gpustat_client._lease import GrantWaiter, LeaseEvent, LeaseSession, OnLost, OnWait
+from gpustat_client._lease_blocks import async_lease_block
+from gpustat_client._lease_calls import LeaseTask
 from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since, Size
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
@@ -156,7 +158,7 @@ class AsyncClient(BaseClient):
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         return await self._call(lambda stub: stub.FindFit, pb.FindFitRequest(demand=demand))
 
-    @asynccontextmanager
+    @async_lease_block
     async def lease(
         self,
         memory_bytes: Size | None = None,
@@ -174,33 +176,69 @@ class AsyncClient(BaseClient):
         wait: bool | Seconds = True,
         on_wait: OnWait | None = None,
         on_lost: OnLost | None = None,
-    ) -> AsyncIterator[HeldLease]:
+        linger: Seconds | None = None,
+    ) -> AsyncIterator[AsyncHeldLease]:
         """Reserve GPU memory or whole devices for the duration of an `async with` block.
 
         See `Client.lease` for the arguments. A background task keeps the lease, so it cannot be
-        reclaimed after a server restart while the event loop is blocked.
+        reclaimed after a server restart while the event loop is blocked. Cancellation lets a
+        lease with a linger stay for that long.
         """
         gpus = _requests.gpu_filter(
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
-        callbacks = AsyncCallbacks()
-        waiter = GrantWaiter(self._address, self._timeout, wait, callbacks.wrap(on_wait))
-        request = _requests.lease(demand, holder, owner, wait)
-        events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
-        session = LeaseSession(request, events.put_nowait, in_own_task(on_lost))
-        self._check_open()
-        task = asyncio.create_task(run_lease(self._endpoint, session))
-        task.add_done_callback(lambda _task: session.close())
-        self._streams.add(task)
+        request = _requests.lease(demand, holder, owner, wait, linger)
+        lease, task = await self._hold(request, owner is None, wait, on_wait, on_lost)
+        release = True
         try:
-            while not (lease := waiter.handle(await _next_event(events, waiter, session), session)):
-                await callbacks.finish()
             yield lease
+        except BaseException as error:
+            release = isinstance(error, Exception)  # Any other error is the task's end.
+            raise
         finally:
-            self._streams.discard(task)
-            task.cancel()
-            await asyncio.wait([task])
+            task.end(release=release)
+            await Ending(task.ended)
+
+    async def acquire(
+        self,
+        memory_bytes: Size | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: Size | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        model: str = "",
+        spread: bool = False,
+        allow_mig: bool = False,
+        holder: str | None = None,
+        owner: Owner | None = None,
+        wait: bool | Seconds = True,
+        on_wait: OnWait | None = None,
+        on_lost: OnLost | None = None,
+        linger: Seconds | None = None,
+    ) -> AsyncHeldLease:
+        """Return a lease that lasts until its `release`, or until the client or event loop ends.
+
+        See `Client.acquire` for the arguments, and for the devices that it may take.
+        """
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        request = _requests.lease(demand, holder, owner, wait, linger)
+        request.demand.filter.devices[:] = await narrow_selectors_async(list(gpus.devices), self)
+        return (await self._hold(request, owner is None, wait, on_wait, on_lost))[0]
+
+    async def reclaim(
+        self, token: str, *, owner: Owner | None = None, on_lost: OnLost | None = None
+    ) -> AsyncHeldLease:
+        """Take a lease over, with its devices and its linger, and return it as `acquire` does.
+
+        See `Client.reclaim` for the arguments.
+        """
+        return (await self._hold(*_requests.reclaim(token, owner), False, None, on_lost))[0]
 
     async def close(self) -> None:
         """End every watch and lease, wait for other calls to finish, and close the connection."""
@@ -239,6 +277,33 @@ class AsyncClient(BaseClient):
             else:
                 self._record_outcome(None)
                 return response
+
+    async def _hold(
+        self,
+        request: pb.HoldLeaseRequest,
+        has_default_owner: bool,
+        wait: bool | Seconds,
+        on_wait: OnWait | None,
+        on_lost: OnLost | None,
+    ) -> tuple[AsyncHeldLease, LeaseTask]:
+        """Wait for a lease, and return it with the task that keeps it."""
+        callbacks = AsyncCallbacks()
+        waiter = GrantWaiter(self._address, self._timeout, wait, callbacks.wrap(on_wait))
+        events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
+        is_new, on_lost = not request.HasField("reclaim"), in_own_task(on_lost)
+        session = LeaseSession(
+            request, events.put_nowait, on_lost, has_default_owner, AsyncHeldLease, self._timeout
+        )
+        self._start(task := LeaseTask(self._endpoint, self._timeout, session))
+        try:
+            while not (lease := waiter.handle(await _next_event(events, waiter, session), session)):
+                await callbacks.finish()
+            task.adopt(lease)
+        except BaseException:
+            task.end(release=is_new)  # Whoever has a token can still use it.
+            await Ending(task.ended)
+            raise
+        return cast("AsyncHeldLease", lease), task
 
     async def _next_snapshot(self, call: Any, policy: ReconnectPolicy) -> Snapshot | GpuStatsError:
         """Return a call's next snapshot within the policy's deadline, or the error that ends it."""

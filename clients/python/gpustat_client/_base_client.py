@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from gpustat_client._endpoint import IDLE_TIMEOUT_SECONDS, Endpoint
 from gpustat_client._errors import GpuStatsError, UnavailableError
+from gpustat_client._lease_calls import LeaseKeeper
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._tls import Tls
 from gpustat_svc._base.pem import Pems
@@ -79,6 +80,13 @@ class BaseClient:
         """Note whether a unary call has left a connection open."""
         is_broken = isinstance(error, UnavailableError) and not error.code
         self._connected_until = -math.inf if is_broken else time.monotonic() + IDLE_TIMEOUT_SECONDS
+
+    def _start(self, keeper: LeaseKeeper) -> None:
+        """Start the keeper of a lease, which closing the client then ends."""
+        self._check_open()
+        self._streams.add(keeper)
+        keeper.ended.add_done_callback(lambda _ended: self._streams.discard(keeper))
+        keeper.start()
 
     def _shut_down(self) -> list[Any]:
         """Refuse new calls, cancel every watch and lease, and return the channels to close."""

@@ -4,17 +4,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
 import grpc
 
 from gpustat_client import _errors, _requests
+from gpustat_client._allowed_devices import narrow_selectors
 from gpustat_client._base_client import BaseClient, Response
 from gpustat_client._callbacks import refuse_coroutines
 from gpustat_client._errors import GpuStatsError
-from gpustat_client._lease import GrantWaiter, HeldLease, LeaseEvent, LeaseSession, OnLost, OnWait
+from gpustat_client._held_lease import HeldLease
+from gpustat_client._lease import GrantWaiter, LeaseEvent, LeaseSession, OnLost, OnWait
+from gpustat_client._lease_blocks import lease_block
 from gpustat_client._lease_calls import LeaseThread
 from gpustat_client._requests import Devices, Fields, OciConfig, Owner, Seconds, Since, Size
 from gpustat_client._retry import OnDisconnect, ReconnectPolicy
@@ -192,7 +194,7 @@ class Client(BaseClient):
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         return self._call(lambda stub: stub.FindFit, pb.FindFitRequest(demand=demand))
 
-    @contextmanager
+    @lease_block
     def lease(
         self,
         memory_bytes: Size | None = None,
@@ -210,6 +212,7 @@ class Client(BaseClient):
         wait: bool | Seconds = True,
         on_wait: OnWait | None = None,
         on_lost: OnLost | None = None,
+        linger: Seconds | None = None,
     ) -> Iterator[HeldLease]:
         """Reserve GPU memory or whole devices for the duration of a `with` block.
 
@@ -230,6 +233,9 @@ class Client(BaseClient):
             on_wait: Called with each `Waiting` message, which has the position in the queue.
             on_lost: Called with the error, on the background thread, if the lease cannot be
                 reclaimed. The block keeps running. The default logs to `gpustat_client.lease`.
+            linger: How long the server keeps the lease for `reclaim`, up to an hour, once this
+                process has died or closed the client. SystemExit and KeyboardInterrupt also let it
+                linger. Any other end of the block releases it at once.
 
         Yields:
             The granted `HeldLease`.
@@ -243,25 +249,85 @@ class Client(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        request = _requests.lease(demand, holder, owner, wait, linger)
         refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
-        waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
-        events: SimpleQueue[LeaseEvent] = SimpleQueue()
-        session = LeaseSession(_requests.lease(demand, holder, owner, wait), events.put, on_lost)
-        thread = LeaseThread(self._endpoint, session)
-        with self._lock:
-            self._check_open()
-            self._streams.add(thread)
-            thread.start()
+        lease, thread = self._hold(request, owner is None, wait, on_wait, on_lost)
+        release = True
         try:
-            while not (lease := waiter.handle(_next_event(events, waiter, session), session)):
-                pass
             yield lease
+        except BaseException as error:
+            release = isinstance(error, Exception)  # Any other error is the program's end.
+            raise
         finally:
-            self._streams.discard(thread)
-            thread.stop()
+            thread.stop(release=release)
+
+    def acquire(
+        self,
+        memory_bytes: Size | None = None,
+        *,
+        gpu_count: int = 1,
+        devices: Devices = (),
+        min_free_bytes: Size | None = None,
+        max_utilization_percent: int | None = None,
+        healthy_only: bool = False,
+        model: str = "",
+        spread: bool = False,
+        allow_mig: bool = False,
+        holder: str | None = None,
+        owner: Owner | None = None,
+        wait: bool | Seconds = True,
+        on_wait: OnWait | None = None,
+        on_lost: OnLost | None = None,
+        linger: Seconds | None = None,
+    ) -> HeldLease:
+        """Return a lease that lasts until its `release`, or until the client or process ends.
+
+        Unlike `lease`, it takes only devices that this process may use: those that it can open, and
+        that its CUDA_VISIBLE_DEVICES allows.
+
+        Args:
+            memory_bytes, gpu_count, spread, allow_mig: See `find_fit`.
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model: See `snapshot`.
+            holder, owner, wait, on_wait, on_lost, linger: See `lease`.
+
+        Raises:
+            GpuStatsError: As for `lease`. It is a `NeverFitsError` if no device is allowed.
+        """
+        gpus = _requests.gpu_filter(
+            devices, min_free_bytes, max_utilization_percent, healthy_only, model
+        )
+        demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
+        request = _requests.lease(demand, holder, owner, wait, linger)
+        refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
+        request.demand.filter.devices[:] = narrow_selectors(list(gpus.devices), self)
+        return self._hold(request, owner is None, wait, on_wait, on_lost)[0]
+
+    def reclaim(
+        self, token: str, *, owner: Owner | None = None, on_lost: OnLost | None = None
+    ) -> HeldLease:
+        """Take a lease over, with its devices and its linger, and return it as `acquire` does.
+
+        It waits for an absent server for the client's timeout, and never joins the queue.
+
+        Args:
+            token: The lease's `HeldLease.token`, which may be from another process.
+            owner: See `lease`. The default is the owner that the lease was given, or this process
+                if it was given none.
+            on_lost: See `lease`.
+
+        Raises:
+            ValueError: The token is damaged.
+            LeaseLostError: The lease has ended, or its devices are no longer free.
+            UnavailableError: The server could not be reached, so a later try may succeed.
+        """
+        refuse_coroutines(on_lost=on_lost)
+        return self._hold(*_requests.reclaim(token, owner), False, None, on_lost)[0]
 
     def close(self) -> None:
-        """End every watch and lease, and close the connection. Any thread may call this."""
+        """End every watch and lease, and close the connection. Any thread may call this.
+
+        A lease with a linger stays for that long.
+        """
         with self._lock:
             for channel in self._shut_down():
                 channel.close()
@@ -296,6 +362,33 @@ class Client(BaseClient):
             else:
                 self._record_outcome(None)
                 return response
+
+    def _hold(
+        self,
+        request: pb.HoldLeaseRequest,
+        has_default_owner: bool,
+        wait: bool | Seconds,
+        on_wait: OnWait | None,
+        on_lost: OnLost | None,
+    ) -> tuple[HeldLease, LeaseThread]:
+        """Wait for a lease, and return it with the thread that keeps it."""
+        waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
+        events: SimpleQueue[LeaseEvent] = SimpleQueue()
+        is_new = not request.HasField("reclaim")
+        session = LeaseSession(
+            request, events.put, on_lost, has_default_owner, HeldLease, self._timeout
+        )
+        thread = LeaseThread(self._endpoint, self._timeout, session)
+        try:
+            with self._lock:
+                self._start(thread)
+            while not (lease := waiter.handle(_next_event(events, waiter, session), session)):
+                pass
+            thread.adopt(lease)
+        except BaseException:
+            thread.stop(release=is_new)  # Whoever has a token can still use it.
+            raise
+        return lease, thread
 
     def _watch_once(
         self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy

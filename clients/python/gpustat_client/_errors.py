@@ -48,7 +48,7 @@ class NeverFitsError(GpuStatsError):
 
 
 class LeaseLostError(GpuStatsError):
-    """A lease could not be reclaimed after a disconnection, so its memory may go to others."""
+    """A lease could not be reclaimed, or was taken over. Its memory may go to others."""
 
 
 _CLASSES_BY_CODE: dict[str, type[GpuStatsError]] = {

@@ -1,7 +1,7 @@
 """The state of a lease, shared by both clients. This module makes no gRPC calls.
 
 A background thread or task keeps the HoldLease call open, and passes each response and error to a
-`LeaseSession`. The session puts events on a queue. The caller of `lease()` passes those events to a
+`LeaseSession`. The session puts events on a queue. The caller passes those events to a
 `GrantWaiter` until it has accepted a grant.
 """
 
@@ -16,14 +16,15 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
+from gpustat_client import _lease_token
 from gpustat_client._errors import GpuStatsError, NoRoomError, timed_out
+from gpustat_client._held_lease import HeldLease
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._retry import ReconnectPolicy
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.v1.capacity_pb2 import Lease, Waiting
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
-from gpustat_svc.v1.snapshot_pb2 import Condition, Xid
 
 OnWait = Callable[[Waiting], object]
 OnLost = Callable[[GpuStatsError], object]
@@ -39,41 +40,24 @@ _SIZE = re.compile(r"[0-9][0-9.,]* ?(?:[KMGT]i?B|B\b|bytes?)")
 # Programs configure the logger by this name, so it does not follow the name of the module.
 log = logging.getLogger("gpustat_client.lease")
 
-
-@dataclass
-class HeldLease:
-    """A granted lease, as yielded by `Client.lease` and `AsyncClient.lease`.
-
-    The client updates the attributes in the background while the `with` block runs.
-    """
-
-    uuids: tuple[str, ...]
-    """The UUIDs of the leased devices. Join them with commas for CUDA_VISIBLE_DEVICES."""
-    attributed: bool = False
-    """Whether the owner's memory use counts within the lease, and not in addition to it."""
-    faults: tuple[Condition, ...] = ()
-    """The current faults of the leased devices. The server never revokes a lease for a fault."""
-    held: bool = True
-    """Whether the lease is in force: False while reconnecting, and once lost or released."""
-    lost: GpuStatsError | None = None
-    """The error that ended the lease, if it could not be reclaimed after a disconnection."""
-    warnings: tuple[Condition, ...] = ()
-    """The overruns and intruders on the leased devices now: LEASE_OVERRUN and LEASE_INTRUDED."""
-    xids: tuple[Xid, ...] = ()
-    """The recent XIDs of the leased GPUs since the grant, an application's own included."""
-
-
 # A new position in the queue, the grant, or the error that ends the wait.
 LeaseEvent = Waiting | HeldLease | GpuStatsError
 
 
 @dataclass
 class LeaseSession:
-    """The state of one lease across all the HoldLease calls that request or reclaim it."""
+    """The state of one lease across all the HoldLease calls that request or reclaim it.
+
+    A new lease is requested without its linger, which a reclaim adds just before the caller gets
+    it. So a grant to a caller that has died or given up does not linger.
+    """
 
     request: HoldLeaseRequest  # The request for the next call.
     publish: Callable[[LeaseEvent], object]
     on_lost: OnLost | None
+    has_default_owner: bool = True  # The process that reclaims the token becomes the owner.
+    lease_class: type[HeldLease] = HeldLease
+    reclaim_timeout: float = 0.0  # How long the reclaim of a token waits for an absent server.
     last_error: GpuStatsError | None = None  # It is set only until the server answers again.
     _policy: ReconnectPolicy | None = None  # There are no retries before the first response.
     _lease: HeldLease | None = None
@@ -85,11 +69,34 @@ class LeaseSession:
     _logged_warnings: set[tuple[str, str]] = field(default_factory=set)
     _log_thread: JobThread = field(default_factory=lambda: JobThread("gpustat-lease-log"))
 
+    def __post_init__(self) -> None:
+        self._is_from_token = self.request.HasField("reclaim")
+        self._linger_ns = self.request.linger.ToNanoseconds()
+        if self._is_from_token:
+            self._policy = ReconnectPolicy(self.reclaim_timeout, self._log_disconnect)
+        else:
+            self.request.ClearField("linger")
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._lease and self._lease.lost)
+
     def next_request(self) -> HoldLeaseRequest:
         """Return the request for a call that begins now."""
         self._call_time = time.time()
         # Only work that is already running may take memory back in a server's grace period.
-        self.request.only_if_held = self.request.HasField("reclaim") and not self._is_accepted
+        self.request.only_if_held = self.request.HasField("reclaim") and self._is_new
+        return self.request
+
+    def release_request(self, *, is_wanted: bool) -> HoldLeaseRequest | None:
+        """Return the request that keeps the lease from lingering, or None if none is needed.
+
+        Call this after the last call has ended. `is_wanted` says that the caller released it.
+        """
+        if not self.request.HasField("linger") or self.is_lost or not (is_wanted or self._is_new):
+            return None
+        self.request.ClearField("linger")
+        self.request.only_if_held = True
         return self.request
 
     def handle_response(self, response: HoldLeaseResponse) -> bool:
@@ -110,8 +117,11 @@ class LeaseSession:
             )
             # The limit grows, because a server that is always this slow could never confirm.
             limit = TRUST_GRANT_FOR_SECONDS * max(1, self._doubt_count)
-            if not self._lease and abs(time.time() - self._call_time) > limit:
+            if not self._lease and self._is_new and abs(time.time() - self._call_time) > limit:
                 self._doubt_count += 1
+                return False
+            if self._linger_ns and not self.request.HasField("linger"):
+                self.request.linger.FromNanoseconds(self._linger_ns)
                 return False
             self._handle_grant(response.granted)
         return True
@@ -123,15 +133,19 @@ class LeaseSession:
             return self._is_accepted
 
     def handle_error(self, error: GpuStatsError) -> float | None:
-        """Return the seconds to wait before calling again, or None if the error is final."""
+        """Return the seconds to wait before calling again, or None if the error is final.
+
+        After a final error, call `report_loss`.
+        """
         self.last_error = error
         with self._lock:
             if self._lease and self._is_accepted:
                 self._lease.held = False
             else:
                 self._lease = None
-        if not self._lease and error.code == Code.LEASE_LOST:  # Nothing has run yet, so ask anew.
+        if self._is_new and error.code == Code.LEASE_LOST:  # Nothing has run yet, so ask anew.
             self.request.ClearField("reclaim")
+            self.request.ClearField("linger")
             self.last_error = None
             return 0
         if self._policy:
@@ -139,14 +153,12 @@ class LeaseSession:
                 return self._policy.delay_after(error)
         if self._lease:
             self._lease.lost = error
-            (self.on_lost or self._log_loss)(error)
         else:
             self.publish(error)
         return None
 
-    def close(self) -> None:
-        """Mark the lease as released, or wake a caller who is still waiting for the grant."""
-        self._log_thread.close()
+    def handle_end(self) -> None:
+        """Mark the lease as no longer held, or wake a caller who is still waiting for the grant."""
         with self._lock:
             if self._lease and self._is_accepted:
                 self._lease.held = False
@@ -154,9 +166,30 @@ class LeaseSession:
                 self._lease = None
                 self.publish(GpuStatsError("The client was closed.", StatusCode.CANCELLED))
 
+    def report_loss(self) -> None:
+        """Call `on_lost`, if a lease that the caller had accepted is lost."""
+        if self._lease and self._lease.lost:
+            (self.on_lost or self._log_loss)(self._lease.lost)
+
+    def report_failed_release(self, error: GpuStatsError) -> None:
+        message = "The lease could not be released, so it may linger for %g s: %r"
+        self._log(logging.WARNING, message, self._linger_ns / 1e9, str(error))
+
+    def close(self) -> None:
+        """Let the log's thread exit. Nothing may be reported after this."""
+        self._log_thread.close()
+
+    @property
+    def _is_new(self) -> bool:
+        """Whether no caller has had this lease yet, so that no work can be running under it."""
+        return not self._is_accepted and not self._is_from_token
+
     def _handle_grant(self, grant: Lease) -> None:
         is_first_grant = self._lease is None
-        lease = self._lease = self._lease or HeldLease(tuple(grant.uuids))
+        lease = self._lease = self._lease or self.lease_class(
+            tuple(grant.uuids),
+            token=_lease_token.encode(self.request, with_owner=not self.has_default_owner),
+        )
         for fault in grant.faults:
             if all(fault.code != known.code for known in lease.faults):
                 self._log(

@@ -13,6 +13,7 @@ from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
 
+from gpustat_client import _lease_token
 from gpustat_svc._base import identity
 from gpustat_svc._base.quantities import parse_size
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
@@ -21,6 +22,7 @@ from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter, Workload
 
 MAX_TIMEOUT_SECONDS = 366 * 86400
+MAX_LINGER_SECONDS = 3600
 
 Devices = Iterable[int | str] | int | str
 Fields = Iterable[str] | str
@@ -102,16 +104,28 @@ def preview_injection(
 
 
 def lease(
-    demand: Demand, holder: str | None, owner: Owner | None, wait: bool | Seconds
+    demand: Demand,
+    holder: str | None,
+    owner: Owner | None,
+    wait: bool | Seconds,
+    linger: Seconds | None,
 ) -> pb.HoldLeaseRequest:
     """Return a lease request. The calling process is the default holder and owner."""
     holder = holder or identity.holder_name()
-    request = pb.HoldLeaseRequest(demand=demand, holder=holder, wait=bool(wait))
-    if isinstance(owner, Workload):
-        request.workload.CopyFrom(owner)
-    else:
-        request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
+    request = pb.HoldLeaseRequest(
+        demand=demand, holder=holder, wait=bool(wait), linger=_linger(linger)
+    )
+    _set_owner(request, owner)
     return request
+
+
+def reclaim(token: str, owner: Owner | None) -> tuple[pb.HoldLeaseRequest, bool]:
+    """Return the request that reclaims a token's lease, and whether it has the default owner."""
+    request = _lease_token.decode(token)
+    has_default_owner = owner is None and not request.HasField("owner")
+    if has_default_owner or owner is not None:
+        _set_owner(request, owner)
+    return request, has_default_owner
 
 
 def list_events(since: Since | None, devices: Devices) -> pb.ListEventsRequest:
@@ -133,6 +147,25 @@ def add_page(
     whole.findings.extend(finding for finding in page.findings if finding not in whole.findings)
     request.page_token = page.next_page_token
     return bool(page.next_page_token)
+
+
+def _set_owner(request: pb.HoldLeaseRequest, owner: Owner | None) -> None:
+    if isinstance(owner, Workload):
+        request.workload.CopyFrom(owner)
+    else:
+        request.process.CopyFrom(identity.process_ref(os.getpid() if owner is None else owner))
+
+
+def _linger(linger: Seconds | None) -> Duration | None:
+    """Return a linger, or None for none. The server would see a bad one only after the wait."""
+    seconds = linger.total_seconds() if isinstance(linger, timedelta) else linger
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise ValueError(f"linger is {linger!r}; it must be a number of seconds or a timedelta.")
+    if not 0 <= seconds <= MAX_LINGER_SECONDS:
+        raise ValueError(f"linger is {linger!r}; it must be from 0 seconds to an hour.")
+    return _duration(seconds or None)
 
 
 def _as_list(value: Devices) -> list[str]:
