@@ -21,6 +21,7 @@ MIB = 1 << 20
 TOTAL_MIB, RESERVED_MIB = 81_559, 564
 IDLE_WATTS, LIMIT_WATTS = 70.0, 700.0
 BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)  # Further GPUs are in further PCI domains.
+FIRST_LOAD_PID = 5_000_000  # This is above Linux's highest PID, so no lease's owner can have it.
 
 
 class _Job(NamedTuple):
@@ -39,6 +40,19 @@ class _Job(NamedTuple):
     def load(self, seconds: float) -> float:
         swing = (1 + math.sin(2 * math.pi * seconds / self.period + self.pid)) / 2
         return self.low + (self.high - self.low) * swing
+
+
+class Load(NamedTuple):
+    """A steady use of one GPU, by a process that has no lease. Its times are Unix seconds."""
+
+    used_bytes: int = 0
+    utilization_percent: int = 0
+    start_time: int = 0
+    idle_since_time: int = 0  # This counts only while the utilization is zero.
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.used_bytes or self.utilization_percent)
 
 
 class SimulatedLayout(NamedTuple):
@@ -81,6 +95,7 @@ class SimulatedSource:
         self._callbacks = callbacks
         self._layout = layout
         self._lost: set[int] = set()
+        self._loads: dict[int, Load] = {}
         self._start_time = clock.time_ns() // 10**9
         self.sampler_totals: dict[str, list[float]] = {}
         self._noise = random.Random(0)
@@ -126,6 +141,12 @@ class SimulatedSource:
     def lose_gpu(self, index: int) -> None:
         self._lost.add(index)
 
+    def restore_gpu(self, index: int) -> None:
+        self._lost.discard(index)
+
+    def set_load(self, index: int, load: Load) -> None:
+        self._loads[index] = load
+
     def _run_jobs(self, gpu: pb.Gpu, now: float) -> float:
         """Add a GPU's processes and utilization, and return its load between 0 and 1."""
         for job in self._layout.jobs.get(gpu.index, ()):
@@ -137,6 +158,8 @@ class SimulatedSource:
             else:  # This is a notebook that somebody left open.
                 process.sm_percent = 0
                 process.idle_since_time.seconds = process.start_time.seconds + 1800
+        if (load := self._loads.get(gpu.index)) and load.is_running:
+            _add_load(gpu, load)
         utilization = gpu.utilization
         utilization.gpu_percent = min(100, sum(process.sm_percent for process in gpu.processes))
         utilization.memory_percent = round(0.55 * utilization.gpu_percent)
@@ -189,6 +212,14 @@ class SimulatedSource:
             gpu.clocks.throttle_reasons.append("gpu_idle")
 
 
+def _add_load(gpu: pb.Gpu, load: Load) -> None:
+    process = gpu.processes.add(pid=FIRST_LOAD_PID + gpu.index, name="load", user="stranger")
+    process.used_bytes, process.sm_percent = load.used_bytes, load.utilization_percent
+    process.start_time.seconds = load.start_time
+    if not load.utilization_percent:
+        process.idle_since_time.seconds = load.idle_since_time
+
+
 def _fill_constants(gpu: pb.Gpu, layout: SimulatedLayout) -> None:
     gpu.uuid = layout.uuid(gpu.index)
     gpu.name = "Simulated H100 80GB"
@@ -212,7 +243,8 @@ def _fill_constants(gpu: pb.Gpu, layout: SimulatedLayout) -> None:
     rows.failed = rows.pending = gpu.vgpu_licensed = gpu.vgpu_license_required = False
     gpu.persistence_mode = True
     gpu.nvlink.sent_bytes = gpu.nvlink.received_bytes = 0
-    for field in ("thermal.fan_percent", "errors.page_retirement_pending", "fabric"):
+    absent = ("thermal.fan_percent", "errors.page_retirement_pending", "fabric", "unified_memory")
+    for field in absent:
         gpu.missing.add(field=field, reason=pb.MISSING_REASON_UNSUPPORTED)
 
 
