@@ -1,21 +1,33 @@
 """A small scheduler: it leases memory for each job on the node that has the most room.
 
-Run it to place some jobs on three simulated nodes, one of which has a faulty GPU. On real nodes,
-a scheduler needs their --listen addresses, because read-only ones grant no lease.
+Its leases linger, and their tokens are in a file, so it can be restarted without losing any.
+
+    python scheduler.py                      Places some jobs on three simulated nodes.
+    python scheduler.py FILE SERVERS JOB...  Holds 50 GiB for each job, until you press Enter.
+
+On real nodes, a scheduler needs their --listen addresses, because read-only ones grant no lease.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import json
+import os
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 from gpustat_client import (
     Client,
     Fleet,
+    HeldLease,
+    LeaseLostError,
     NeverFitsError,
     NodeState,
     NoRoomError,
     Tls,
     UnavailableError,
 )
+
+LINGER_SECONDS = 600  # The scheduler may be down for this long.
 
 
 def room(node: NodeState) -> int:
@@ -25,32 +37,101 @@ def room(node: NodeState) -> int:
     return max((gpu.sharing.available_bytes for gpu in node.snapshot.gpus), default=0)
 
 
-@contextmanager
-def place(fleet: Fleet, job: str, memory: str, tls: Tls | None = None) -> Iterator[str | None]:
-    """Hold a lease for a job, and yield its node's name, or None if no node grants one."""
-    with ExitStack() as stack:
-        # Snapshots only give the order. The lease decides, so two schedulers never collide.
-        for node in sorted(filter(room, fleet.nodes), key=room, reverse=True):
-            client = stack.enter_context(Client(node.address, tls=tls))
+class Scheduler:
+    """Holds a lease for each job. It starts by taking up the leases in its file."""
+
+    def __init__(self, fleet: Fleet, path: Path, tls: Tls | None = None) -> None:
+        self._fleet, self._path, self._tls = fleet, path, tls
+        self._clients: dict[str, Client] = {}
+        self._leases: dict[str, HeldLease] = {}
+        # The node's name, its address and the lease's token, for each job.
+        self.jobs: dict[str, dict[str, str]] = json.loads(path.read_text()) if path.exists() else {}
+        self.reclaim()
+
+    def reclaim(self) -> None:
+        """Take up the leases in the file, and forget those that are lost. Call it now and then."""
+        for job, placed in list(self.jobs.items()):
             try:
-                stack.enter_context(client.lease(memory, holder=job, wait=False))
+                if job not in self._leases:
+                    self._leases[job] = self._client(placed["address"]).reclaim(placed["token"])
+                if self._leases[job].lost:
+                    self.finish(job)
+            except LeaseLostError:
+                self.finish(job)
+            except UnavailableError:
+                continue  # The job may still be running, so its token stays for the next try.
+
+    def place(self, job: str, memory: str) -> str | None:
+        """Return the name of the node that has a lease for a job, or None if none grants one."""
+        if job in self.jobs:
+            return self.jobs[job]["node"]
+        # Snapshots only give the order. The lease decides, so two schedulers never collide.
+        for node in sorted(filter(room, self._fleet.nodes), key=room, reverse=True):
+            client = self._client(node.address)
+            try:
+                # A real scheduler would also give `owner`, so that the job is not charged twice.
+                lease = client.acquire(memory, holder=job, wait=False, linger=LINGER_SECONDS)
             except (NoRoomError, NeverFitsError, UnavailableError):
                 continue
-            yield node.hostname  # A real job would start here, on the lease's `uuids`.
-            return
-        yield None
+            self._leases[job] = lease
+            self.jobs[job] = {"node": node.hostname, "address": node.address, "token": lease.token}
+            self._save()
+            return node.hostname  # A real job would start here, on the lease's `uuids`.
+        return None
+
+    def finish(self, job: str) -> None:
+        """Release a job's lease, and forget the job."""
+        if lease := self._leases.pop(job, None):
+            lease.release()
+        del self.jobs[job]
+        self._save()
+
+    def close(self) -> None:
+        """Stop, and leave the leases to linger for the next start."""
+        for client in self._clients.values():
+            client.close()
+
+    def _client(self, address: str) -> Client:
+        if address not in self._clients:
+            self._clients[address] = Client(address, tls=self._tls)
+        return self._clients[address]
+
+    def _save(self) -> None:
+        # Tokens are secrets, and only its owner can read a temporary file. The rename means that a
+        # crash leaves either the old file or the new one.
+        with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as draft:
+            json.dump(self.jobs, draft)
+            draft.flush()
+            os.fsync(draft.fileno())
+        Path(draft.name).replace(self._path)
 
 
-def main() -> None:
+def hold(path: str, servers: str, *jobs: str) -> None:
+    with Fleet(servers) as fleet, closing(Scheduler(fleet, Path(path))) as scheduler:
+        for job in jobs:
+            print(job, "->", scheduler.place(job, "50GiB"), flush=True)
+        input()
+        for job in list(scheduler.jobs):
+            scheduler.finish(job)
+
+
+def simulate() -> None:
     from gpustat_svc.testing import SimulatedServer
 
     with ExitStack() as stack:
         servers = [stack.enter_context(SimulatedServer(1, hostname=f"node{n}")) for n in (1, 2, 3)]
         servers[1].raise_xid(0, 79)
         fleet = stack.enter_context(Fleet([server.address for server in servers]))
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "jobs.json")
+        scheduler = stack.enter_context(closing(Scheduler(fleet, path)))
         for job in ("train", "evaluate", "sweep"):
-            print(job, "->", stack.enter_context(place(fleet, job, "50GiB")))
+            print(job, "->", scheduler.place(job, "50GiB"))
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) == 1:
+        simulate()
+    elif len(sys.argv) == 2:
+        sys.exit(__doc__)
+    else:
+        hold(*sys.argv[1:])
