@@ -82,6 +82,8 @@ class UsageFilter(NamedTuple):
         if lease.user and self.user not in (None, lease.user):
             return ""
         if not UsageFilter(None, self.idle_seconds).matches(lease, snapshot):
-            computes = any(p.sm_percent and tenants.may_run_under(p, lease) for p in processes)
+            # Any work on a device that is leased whole keeps that lease from being idle.
+            own = (p for p in processes if lease.whole_device or tenants.may_run_under(p, lease))
+            computes = any(process.sm_percent for process in own)
             return "" if computes or lease.HasField("idle_since_time") else "utilization"
         return "user" if self.user is not None and not lease.user else ""

@@ -89,7 +89,7 @@ def test_a_filter_hides_a_neighbours_lease_but_not_the_marks_of_the_gpu(capsys):
     output = capsys.readouterr().out
     one, many = (line for line in squeezed(output) if "H100" in line)
     assert one.endswith(" leased, intruder")
-    assert many.endswith(" intruder, bo 5Gi, leased")
+    assert many.endswith(" intruder, leased, bo 5Gi")
     assert "owner" not in output
 
 
@@ -107,6 +107,7 @@ def test_what_is_left_out_for_an_unknown_value_is_counted(wanted, counts):
     devices = (
         gpu(lease("ada", 8, 5), process("ada", 5, sm_percent=None)),
         gpu(lease("bo", 8, 5, holder="busy"), process("bo", 5)),
+        gpu(lease("bo", None, holder="intruded"), process("cy", 5, intruder=True)),
         gpu(on_two_gpus),
         gpu(on_two_gpus, mig_devices=[mig(1, on_two_gpus)]),
         gpu(lease(None, 8, 0, idle=HOUR, holder="idle")),
@@ -157,8 +158,8 @@ def test_the_view_of_many_nodes_marks_a_gpu_for_its_mig_devices_too():
     nodes = [node(*MARKED, gpu(process("ada", 3, mig_uuid="MIG-1"), mig_devices=devices))]
     lines = rendered(FleetView(nodes, nodes))
     assert [line.rpartition(" - ")[2] for line in lines if "H100" in line] == [
-        "overrun, ada 52Gi, leased",
-        "intruder, bo 5Gi, leased",
+        "overrun, leased, ada 52Gi",
+        "intruder, leased, bo 5Gi",
         "lingering (4m left), leased, scheduler",
         "ada 5Gi, leased",
         "overrun, lingering (0s left), ada 3Gi, MIG: 0 of 2 free",

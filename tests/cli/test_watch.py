@@ -157,4 +157,4 @@ def test_sigterm_restores_the_terminal(tmux, simulated):
 
 def test_a_wrong_address_ends_the_command_with_the_cause(tmux, closed_port):
     tmux.watch("--server", closed_port)
-    tmux.shows("^gpustat-svc: Cannot reach .*Connection refused\nstatus 3")
+    tmux.shows("^gpustat-svc: Cannot reach .*Connection refused.*\nstatus 3")

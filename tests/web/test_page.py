@@ -9,6 +9,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.capacity.holders import Holders
+from tests.cli.leased_server import leased_server
 from tests.double.machine import Error
 from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch
 from tests.lab import UNSAFE_NAME
@@ -85,6 +86,31 @@ async def test_the_page_shows_a_lab_and_follows_its_changes(lab, start_web, page
         await page.get_by_label("with leases").uncheck()
         await expect(page.locator("#events")).not_to_contain_text("LEASE_GRANTED")
     assert await page.locator("img").count() == 0
+
+
+async def test_leases_are_marked_counted_and_found_by_their_user(machine, serve, start_web, page):
+    with leased_server(machine, serve) as server:
+        await page.goto(start_web(server.address).url)
+        lingering = r"lingering \([45]\d min left\)"
+        tags = ["overrun", "leased", "intruder", "leased", "leased", re.compile(lingering), "free"]
+        await expect(page.locator(".gpu .tag")).to_have_text([*tags, re.compile("GiB to lease")])
+        await expect(page.locator(".gpu .memory").last).to_have_text("host 20.0 / 120.0 GiB")
+        totals = ["ada180.0 GiB", "bo257.0 GiB", "cy18.0 GiB"]
+        await expect(page.locator("#usage tbody tr")).to_have_text(totals)
+        await expect(page.locator("#queue td:first-child")).to_have_text(
+            [
+                "greedyuser booverrun by 32,768 MiB",
+                "sweepuser ada",
+                re.compile(f"scheduleruser cy{lingering}"),
+            ]
+        )
+        await expect(page.locator("#events li")).to_have_count(2)
+        for code in ("GPU 0 LEASE_OVERRUN", "GPU 1 LEASE_INTRUDED"):
+            await expect(page.locator("#events")).to_contain_text(code)
+        await page.get_by_label("Filter").fill("ada")
+        await expect(page.locator(".gpu .model b")).to_have_text(["1"])
+        await page.locator(".gpu").click()
+        await expect(page.get_by_role("dialog").locator("tbody")).to_contain_text("train intruder")
 
 
 async def test_faults_of_the_node_are_shown_beside_healthy_gpus_and_in_an_outage(

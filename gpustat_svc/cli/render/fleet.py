@@ -230,8 +230,11 @@ def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) 
         parts = [health] if gpu.health.state != HEALTH_STATE_HEALTHY else []
     if usage.is_free(gpu, snapshot):
         parts.append(text("free", "bold green"))
-    # These come before the users, because a narrow terminal cuts the end of the line.
-    parts += device_marks(tenants.tenants_of(unfiltered), unfiltered.processes, snapshot)
+    leased = leased_mark(unfiltered.sharing)
+    if marks := device_marks(tenants.tenants_of(unfiltered), unfiltered.processes, snapshot):
+        # These come first, because a narrow terminal cuts the end of the line. "leased" follows
+        # them, so that they do not seem to accuse the first user.
+        parts += [*marks, leased]
     by_user = defaultdict(list)
     for process in gpu.processes:
         by_user[usage.owner_name(process)].append(process)
@@ -240,7 +243,7 @@ def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) 
         if is_wide and (size := usage.used_bytes(processes)):
             part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
         part.append(_idle_note(processes, snapshot))
-    parts.append(leased_mark(unfiltered.sharing))
+    parts += [] if marks else [leased]
     if not gpu.processes:  # A pod or a lease can hold a GPU without running anything on it.
         for tenant in tenants.tenants_of(gpu):
             if name := tenant.lease_holder:

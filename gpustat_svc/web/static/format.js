@@ -6,6 +6,7 @@ const DASH = "–";
 const GIB = 2 ** 30;
 
 export const gib = (bytes) => (bytes === null ? DASH : `${(bytes / GIB).toFixed(1)} GiB`);
+export const mib = (bytes) => `${Math.floor(bytes / 2 ** 20).toLocaleString("en")} MiB`;
 export const unit = (value, suffix) => (value === null ? DASH : `${Math.round(value)}${suffix}`);
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 

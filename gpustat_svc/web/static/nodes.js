@@ -72,9 +72,9 @@ export function tags(gpu) {
   return [
     gpu.free && h("span.tag.free", "free"),
     gpu.health !== "healthy" && h(`span.tag.${gpu.health}`, gpu.health),
-    gpu.tenants.some((tenant) => tenant.holder) && h("span.tag", "leased"),
     gpu.processes.some((process) => process.intruder) && h("span.tag.unhealthy", "intruder"),
     gpu.tenants.some((tenant) => tenant.overrunBytes) && h("span.tag.unhealthy", "overrun"),
+    gpu.tenants.some((tenant) => tenant.holder) && h("span.tag", "leased"),
     timesLeft.length > 0 && h("span.tag.degraded", lingering(Math.max(...timesLeft))),
     gpu.heldBack && h("span.tag", "held back"),
     gpu.mig.length > 0 && h("span.tag", `MIG: ${freeMig} of ${gpu.mig.length} free`),

@@ -2,7 +2,7 @@
 
 import { bar } from "./charts.js";
 import { h } from "./dom.js";
-import { clock, count, duration, gib, groupBy, lingering, name, sumBytes, table } from "./format.js";
+import { clock, count, duration, gib, groupBy, lingering, mib, name, sumBytes, table } from "./format.js";
 import { problemsOf } from "./nodes.js";
 
 const MAX_EVENTS = 30;
@@ -75,7 +75,7 @@ export function queue(nodes) {
 function leaseNotes({ holder, user, overrunBytes, linger }) {
   return [
     user && !holder.startsWith(`${user}:`) && h("div.muted", "user ", name(user)),
-    overrunBytes > 0 && h("div.bad", `overrun by ${gib(overrunBytes)}`),
+    overrunBytes > 0 && h("div.bad", `overrun by ${mib(overrunBytes)}`),
     linger !== null && h("div.warn", lingering(linger)),
   ];
 }
