@@ -4,8 +4,8 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
 
 import click
 from google.protobuf.json_format import MessageToDict
@@ -20,6 +20,8 @@ EXIT_NEGATIVE_ANSWER = 1  # The demand does not fit, or a check found errors.
 EXIT_BAD_INPUT = 2
 EXIT_UNAVAILABLE = 3
 EXIT_INTERRUPTED = 130
+# These commands print until they are stopped, so they must end when nobody reads any more.
+_ENDLESS_COMMANDS = ("watch",)
 
 
 class CommandError(Exception):
@@ -37,8 +39,10 @@ def notice(message: str) -> str:
 
 def print_notice(message: str) -> None:
     """Print a `notice`. A failed write is ignored."""
-    with suppress(OSError):
+    try:
         click.echo(notice(message), err=True)
+    except OSError:
+        _discard_output(sys.stderr)
 
 
 def with_options(message: str) -> str:
@@ -58,16 +62,28 @@ def exit_status(error: "GpuStatsError") -> int:
 
 @contextmanager
 def handle_write_errors() -> Iterator[None]:
-    """End the command if writing to stdout fails: silently for a closed pipe, else as an error."""
+    """End the command with an error if writing to stdout fails, unless that is a closed pipe.
+
+    If a reader such as `head` has exited, the command goes on without output, because its exit
+    status may be its answer. One that has no end of its own exits with 0.
+    """
     try:
         yield
     except OSError as error:
-        # Python flushes stdout again at exit, and would report the same error a second time:
-        # https://docs.python.org/3/library/signal.html#note-on-sigpipe
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # A reader such as `head` has exited.
+        _discard_output(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            raise click.ClickException(f"Cannot write the output: {error.strerror}.") from error
+        if click.get_current_context().command.name in _ENDLESS_COMMANDS:
             sys.exit(0)
-        raise click.ClickException(f"Cannot write the output: {error.strerror}.") from error
+
+
+def _discard_output(stream: TextIO) -> None:
+    """Send all that is still written to a stream to /dev/null.
+
+    Python flushes the stream again at exit, and would change the exit status if that failed:
+    https://docs.python.org/3/library/signal.html#note-on-sigpipe
+    """
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def print_line(text: str) -> None:
