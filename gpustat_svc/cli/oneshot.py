@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol, TypeVar
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver import outages
+from gpustat_svc.agent.driver import outages, table
 from gpustat_svc.agent.driver.source import Plan, Reading, SourceCallbacks
 from gpustat_svc.cli.output import print_notice
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -50,12 +50,13 @@ async def wait_for_driver(read_outage: Callable[[], Awaitable[Finding]]) -> None
         await asyncio.sleep(RETRY_INTERVAL_SECONDS)
 
 
-def read_nvml() -> Reading:
-    """Return one reading of every GPU that this process can open."""
+def read_nvml(samplers: Collection[str] = table.SAMPLERS) -> Reading:
+    """Return one reading of every GPU that this process can open, by these samplers."""
     from gpustat_svc.agent.driver.supervisor import NvmlSource
 
     clock, latest = Clock(), Reading(Snapshot())
-    source = NvmlSource(SourceCallbacks(), clock)
+    disabled = [name for name in table.CAN_BE_DISABLED if name not in samplers]
+    source = NvmlSource(SourceCallbacks(), clock, disabled_samplers=disabled)
 
     async def read_outage() -> Finding:
         nonlocal latest

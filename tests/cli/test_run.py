@@ -76,7 +76,8 @@ def test_run_prints_why_it_waits_then_runs_the_command_and_releases_the_lease(se
     with server.client.lease(gpu_count=4):
         command = ("sh", "-c", f"{PRINT_DEVICES}; read x; exit 42")
         process = launch("--memory", "8GiB", "--gpus", "2", *command, stdin=subprocess.PIPE)
-        assert "number 1 in the queue. GPU 0 is leased whole" in process.stderr.readline()
+        line = "gpustat-svc: sh is waiting, number 1 in the queue. GPUs 0-3 are in use.\n"
+        assert process.stderr.readline() == line
         assert ": sh (" in server.fresh().waiters[0].holder
         no_wait = ("run", "--server", server.address, "--no-wait", "true")
         assert "NO_ROOM" in refused(*no_wait, status=125)
@@ -179,7 +180,7 @@ def test_failures_of_run_exit_with_125_to_127(idle_machine, server, socket_path,
     assert "Missing argument" in fails(125)
     assert "not a size" in fails(125, "--memory", "8", "true")
     assert "NEVER_FITS" in fails(125, "--memory", "500GiB", "true")
-    assert "Cannot reach" in fails(125, "--server", f"unix:{socket_path}", "true")
+    assert "Cannot reach" in fails(125, "--no-wait", "--server", f"unix:{socket_path}", "true")
 
 
 def test_run_refuses_a_server_on_another_host(machine, serve):
@@ -235,8 +236,8 @@ def test_on_a_terminal_run_says_which_gpus_it_got(idle_machine, server):
 
 
 def test_the_manuals_sweep_runs_each_job_on_a_gpu_of_its_own(idle_machine, server, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/sharing.md").read_text()
-    script = manual.partition("### A sweep")[2].split("```")[1].removeprefix("sh")
+    manual = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
+    script = manual.partition("## A sweep")[2].split("```")[1].removeprefix("sh")
     (tmp_path / "train.py").write_text(
         "import os, time\n"
         "os.mkdir(name := os.environ['CUDA_VISIBLE_DEVICES']); time.sleep(0.3); os.rmdir(name)\n"

@@ -41,6 +41,7 @@ class ChildProcess:
         self._lock = threading.Lock()  # Guards the two fields above.
         self._interrupted = threading.Event()
         self._was_told_to_stop = False
+        self._received: set[int] = set()
         # A shell can start this process with children that are not the command's, as for >(tee).
         self._earlier_children: Collection[int] = ()
         self._original_mask: set[int | signal.Signals] = set()
@@ -103,6 +104,13 @@ class ChildProcess:
             time.sleep(0.05)
         return left
 
+    def was_ended_by_user(self, status: int) -> bool:
+        """Return whether a signal to the command or to this process explains an exit status."""
+        number = status - EXIT_SIGNAL_BASE
+        requests = {*_KEYBOARD_SIGNALS, signal.SIGHUP, signal.SIGTERM}
+        # A command that handles a request to stop can exit with any status.
+        return number in requests | self._received or bool(requests & self._received)
+
     def reraise_interrupt(self, status: int) -> None:
         """Kill this process with SIGINT if the exit status is the result of Ctrl-C.
 
@@ -118,6 +126,7 @@ class ChildProcess:
         """Send each signal on to the child, or exit if the child has not started yet."""
         while True:
             info = signal.sigwaitinfo(signals)
+            self._received = self._received | {info.si_signo}  # Another thread reads the old set.
             # The terminal sends Ctrl-C to the child as well. It is not forwarded, because many
             # programs treat a second SIGINT as a request to abort without cleaning up.
             from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in _KEYBOARD_SIGNALS

@@ -3,27 +3,36 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpustat_client import Client, GpuStatsError
-from gpustat_client._allowed_devices import narrow_selectors
-from gpustat_svc._base import identity, proc
+from gpustat_client import Client, GpuStatsError, Snapshot, Tls
+from gpustat_svc._base import identity
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import short_list
 from gpustat_svc.cli import values
 from gpustat_svc.cli.client_options import client_options
-from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.options import demand_options, filter_options
-from gpustat_svc.cli.output import CommandError, notice, print_notice, with_options
+from gpustat_svc.cli.output import CommandError, with_options
+from gpustat_svc.cli.run.failure import possible_causes
+from gpustat_svc.cli.run.grant import Grant, JobRequest
+from gpustat_svc.cli.run.job_view import FIELDS, Job
+from gpustat_svc.cli.run.notices import NoticeHandler, notify
+from gpustat_svc.cli.run.outages import StartDeadline
+from gpustat_svc.cli.run.report import JobReport
 from gpustat_svc.net import stderr
-from gpustat_svc.v1.capacity_pb2 import Waiting
+
+if TYPE_CHECKING:
+    from gpustat_svc.cli.run.child import ChildProcess
 
 EXIT_RUN_FAILED = 125
+# A server that does not answer holds up the exit for at most this long.
+LAST_SNAPSHOT_SECONDS = 2.0
 
 
 class _RunCommand(click.Command):
@@ -50,7 +59,7 @@ class _RunCommand(click.Command):
     "--wait-timeout",
     type=values.time_span,
     metavar="DURATION",
-    help="Fail if there is no room within this time, such as 30m.",
+    help="Fail if the command cannot start within this time, such as 30m.",
 )
 @click.option(
     "--name",
@@ -58,12 +67,20 @@ class _RunCommand(click.Command):
     metavar="TEXT",
     help="What `queue` and `show` call this job.  [default: the command's name]",
 )
+@click.option(
+    "--report", is_flag=True, help="At the end, print what the job used and who shared its GPUs."
+)
+@click.option(
+    "--indices", is_flag=True, help="Give the GPUs as indices, for a program that takes no UUIDs."
+)
 @click.argument("command", nargs=-1, required=True)
 def run(
     client: Client,
     no_wait: bool,
     wait_timeout: float | None,
     name: str | None,
+    report: bool,
+    indices: bool,
     command: tuple[str, ...],
     **demand: Any,
 ) -> None:
@@ -84,73 +101,78 @@ def run(
 
     child = ChildProcess(command)
     child.forward_signals()
-    config = client.config()
-    if not config.server.boot_id or config.server.boot_id != proc.boot_id():
-        raise click.UsageError(
-            "The server is on another host, or this is a sandbox with its own kernel, so the "
-            "command might not get the GPUs that were leased. Use a server that runs here."
-        )
-    if config.server.simulated:
-        print_notice("The server is simulated, so the GPUs that it grants do not exist.")
-    demand["devices"] = narrow_selectors(demand["devices"], client, config)
-    if no_wait:
-        # A server that has just started would refuse the lease even if its GPUs are free.
-        find_fit_after_grace(client, **demand)
-    logging.getLogger("gpustat_client").addHandler(_NoticeHandler())
-    labels = _device_labels(client) if os.isatty(2) else None
-    holder, wait = identity.holder_name(name or Path(command[0]).name), wait_timeout or not no_wait
+    logging.getLogger("gpustat_client").addHandler(NoticeHandler())
+    _warn_of_untraced_container(command)
+    name = name or Path(command[0]).name
+    request = JobRequest(_connector(), name, identity.holder_name(name), demand, indices)
+    deadline = StartDeadline(name, wait_timeout, no_wait=no_wait)
     try:
-        with client.lease(
-            **demand, holder=holder, wait=wait, on_wait=_QueueProgress().show
-        ) as lease:
-            if labels is not None:
-                _notify(f"running on {', '.join(labels.get(uuid, uuid) for uuid in lease.uuids)}.")
-            stderr.writer().flush()  # Our lines should come before the command's own.
-            status = child.run({"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)})
-            if survivors := child.survivors():
-                names = short_list(f"{program} (PID {pid})" for pid, program in survivors.items())
-                _notify(f"warning: the lease has ended, but these are still running: {names}.")
+        grant = request.wait_for_grant(deadline)
+        with grant.held:
+            job = Job(request.holder, grant.lease.uuids, grant.lease.attributed, time.time())
+            job_report = None
+            if report:
+                job_report = JobReport(job, grant.poll_interval, deadline.elapsed_seconds)
+                job_report.follow(client)
+            status, last_lines = _run_job(child, request, grant, job, job_report)
+        for line in last_lines:
+            notify(line)
     finally:
         stderr.writer().flush()
     child.reraise_interrupt(status)
     raise click.exceptions.Exit(status)
 
 
-def _device_labels(client: Client) -> dict[str, str]:
-    """Return words such as "GPU 3 (NVIDIA H100)" for each device, by UUID."""
-    labels = {}
-    for gpu in client.snapshot(fields=["name", "mig_devices"]).gpus:
-        labels[gpu.uuid] = f"GPU {gpu.index} ({gpu.name or gpu.uuid})"
-        labels |= {d.uuid: f"GPU {gpu.index} (MIG {d.profile or d.uuid})" for d in gpu.mig_devices}
-    return labels
+def _run_job(
+    child: "ChildProcess", request: JobRequest, grant: Grant, job: Job, report: JobReport | None
+) -> tuple[int, list[str]]:
+    """Run the command, and return its exit status and the lines to print at the end."""
+    stderr.writer().flush()  # Our lines should come before the command's own.
+    status = child.run(grant.variables)
+    warnings = grant.lease.warnings  # The next reading may end them.
+    lines, snapshot = [], Snapshot()
+    if report:
+        report.end()
+    if report or (status and not child.was_ended_by_user(status)):
+        # A job usually dies of a fault or of a neighbour before the server's next poll shows it.
+        snapshot = _last_snapshot(request.connect, job)
+    causes = possible_causes(job, grant.lease.xids, warnings, snapshot)
+    if survivors := child.survivors():
+        names = short_list(f"{program} (PID {pid})" for pid, program in survivors.items())
+        lines.append(f"warning: the lease has ended, but these are still running: {names}.")
+    if report:
+        report.add(snapshot)
+        lines += report.lines(request.name, grant.lease.xids)
+    if causes and status and not child.was_ended_by_user(status):
+        lines.append(f"{request.name} failed with status {status}, perhaps because {causes}.")
+    return status, lines
 
 
-def _notify(message: str) -> None:
-    """Print a notice without waiting for stderr, which must not hold up the lease."""
-    stderr.writer().write_line(notice(with_options(message)))
+def _last_snapshot(connect: Callable[[float], Client], job: Job) -> Snapshot:
+    """Return a new snapshot of the job's devices, or an empty one if none comes in time."""
+    with suppress(GpuStatsError, ValueError), connect(LAST_SNAPSHOT_SECONDS) as client:
+        return client.snapshot(devices=job.uuids, fields=FIELDS, max_age=0)
+    return Snapshot()
 
 
-class _QueueProgress:
-    """Prints why `run` is waiting, whenever its queue position or a verdict's code changes."""
-
-    _last_state: object = None
-
-    def show(self, waiting: Waiting) -> None:
-        state = (waiting.position, [verdict.code for verdict in waiting.verdicts])
-        if state != self._last_state:
-            self._last_state = state
-            reasons = short_list(v.message.rstrip(".") for v in waiting.verdicts if not v.fits)
-            _notify(f"waiting, number {waiting.position} in the queue. {reasons}.")
+def _connector() -> Callable[[float], Client]:
+    """Return a function that opens a client like the command's own, but with another timeout."""
+    options = click.get_current_context().params
+    files = {name: options[f"tls_{name}"] for name in ("ca", "cert", "key", "server_name")}
+    tls = Tls(**files) if any(files.values()) else None
+    return lambda timeout: Client(options["server"][0], tls=tls, timeout=timeout)
 
 
-class _NoticeHandler(logging.Handler):
-    """Prints what the client logs about the lease: disconnections, GPU faults and its loss.
-
-    None of these events stops the user's command.
-    """
-
-    def emit(self, record: logging.LogRecord) -> None:
-        _notify(record.getMessage())
+def _warn_of_untraced_container(command: Sequence[str]) -> None:
+    """Warn of a plain `docker run`, whose container is the engine's descendant and not ours."""
+    program, *arguments = command[1:] if command[0] == "sudo" and command[1:] else command
+    is_run = arguments[:1] == ["run"] or arguments[:2] == ["container", "run"]
+    has_parent = any(argument.startswith("--cgroup-parent") for argument in arguments)
+    if Path(program).name == "docker" and is_run and not has_parent:
+        notify(
+            "warning: without --cgroup-parent, the container's memory counts on top of the lease. "
+            "See the recipe in docs/jobs.md."
+        )
 
 
 @contextmanager
