@@ -13,8 +13,8 @@ def own_tenants(device: Gpu | MigDevice, gpu: Gpu) -> Sequence[Tenant]:
     """Return a device's tenants, without the leases that a MIG device only repeats from its GPU."""
     if isinstance(device, Gpu):
         return device.sharing.tenants
-    repeated = {tenant.lease_holder for tenant in gpu.sharing.tenants if tenant.lease_holder}
-    return [t for t in device.sharing.tenants if t.user or t.lease_holder not in repeated]
+    repeated = {lease_key(tenant) for tenant in gpu.sharing.tenants if tenant.lease_holder}
+    return [t for t in device.sharing.tenants if lease_key(t) not in repeated]
 
 
 def tenants_of(gpu: Gpu) -> list[Tenant]:

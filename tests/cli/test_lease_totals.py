@@ -94,6 +94,10 @@ CASES = {
         gpu(mig_devices=[mig(1, lease("ada", None), uuid=uuid) for uuid in ("MIG-a", "MIG-b")]),
         {"ada": (10, 0)},
     ),
+    "a second lease of the same holder on a MIG device": (
+        gpu(lease(None, 8, 0), mig_devices=[mig(1, lease(None, None, age=60))]),
+        {"sweep": (18, 0)},
+    ),
     "MIG mode under a lease": (
         gpu(lease("ada", None, 0), mig_devices=[mig(n, lease(None, None)) for n in (1, 2)]),
         {"ada": (80, 0)},

@@ -167,7 +167,9 @@ def test_the_view_of_many_nodes_marks_a_gpu_for_its_mig_devices_too():
 
 
 def test_queue_marks_a_lease_once_whichever_of_its_gpus_overruns():
-    in_mig_mode = gpu(lease("bo", None, linger=90, age=60), mig_devices=[mig(1, lease(None, None))])
+    in_mig_mode = gpu(
+        lease("bo", None, linger=90, age=60), mig_devices=[mig(1, lease(None, None, age=60))]
+    )
     devices = gpu(lease("ada", 8, 1)), gpu(lease("ada", 8, 9)), in_mig_mode
     rows = [
         "0,1 8,192 MiB 3:00:00 sweep, overrun by 1,024 MiB",
