@@ -40,7 +40,7 @@ def assert_types_are_checked(python, directory):
 
 
 @pytest.mark.parametrize("source", ["path beside the oldest dependencies", "git URL"])
-def test_the_client_installs_alone(simulated, tmp_path, source):
+def test_the_client_installs_alone(machine, simulated, tmp_path, source):
     python, project = tmp_path / "env/bin/python", ROOT / "clients/python"
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     requirements = [project, *oldest_dependencies(project)]
@@ -55,11 +55,17 @@ def test_the_client_installs_alone(simulated, tmp_path, source):
     }
     script = (
         "from gpustat_client import *\n"
+        "from gpustat_client import _local_gpus\n"
         "with Fleet(timeout=30) as fleet, Client().lease('1GiB') as lease:\n"
-        "    print(len(to_rows(fleet.nodes[0].snapshot)), len(lease.uuids))"
+        "    print(len(to_rows(fleet.nodes[0].snapshot)), len(lease.uuids))\n"
+        "client = Client()\n"
+        "client.reclaim(client.acquire('1GiB', linger=60).token).release()\n"
+        "print(len(_local_gpus.list_local_gpus().gpus))"
     )
-    outside = {"env": environment(GPUSTAT_SERVER=simulated.address), "cwd": tmp_path, "text": True}
-    assert subprocess.check_output([python, "-c", script], **outside) == "8 1\n"
+    machine.save()
+    variables = environment(GPUSTAT_SERVER=simulated.address, **machine.environment)
+    outside = {"env": variables, "cwd": tmp_path, "text": True}
+    assert subprocess.check_output([python, "-c", script], **outside) == "8 1\n4\n"
     assert_types_are_checked(python, tmp_path)
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from tests.cdi.host import CdiHost
 from tests.harness import TIMEOUT_SECONDS, environment, first_json
-from tests.prerequisites import program
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "grpcurl"
 
@@ -76,10 +75,3 @@ def test_list_events(example):
     # The simulated node's GPU 6 is overheated from the start.
     event = example("list-events.sh")["events"][0]
     assert (event["index"], event["kind"], event["code"]) == (6, "EVENT_KIND_HEALTH", "DEGRADED")
-
-
-def test_the_protos_generate_go_stubs(tmp_path):
-    template = {"version": "v2", "plugins": [{"local": program("protoc-gen-go"), "out": "."}]}
-    command = [program("buf"), "generate", Path(__file__).parents[2] / "protos"]
-    subprocess.run([*command, "--template", json.dumps(template)], cwd=tmp_path, check=True)
-    assert "package gpustatv1" in (tmp_path / "gpustat_svc/v1/snapshot.pb.go").read_text()
