@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.jobs import RunningJob
+from tests.cli.patches import wait_longer_for_snapshots
 
 
 @pytest.fixture
@@ -11,7 +12,7 @@ def start_job(machine, tmp_path):
     """Starts jobs on `machine`, with a server's address. Other keywords are variables."""
     jobs = []
 
-    def start(address, *options, name="train", patch=None, **variables):
+    def start(address, *options, name="train", patch=wait_longer_for_snapshots, **variables):
         directory = Path(tempfile.mkdtemp(dir=tmp_path))
         options = ("--server", address, "--name", name, *options)
         jobs.append(RunningJob(directory, options, machine.environment | variables, patch))

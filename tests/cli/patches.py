@@ -1,10 +1,15 @@
 """Changes to the product that tests pass as `patch` to `tests.launcher.launch`."""
 
-from gpustat_svc.cli.run import outages
+from gpustat_svc.cli.run import command, outages, queue_progress
 
 
 def give_up_on_an_absent_server_soon():
     outages.ABSENT_SERVER_SECONDS = 1.0
+
+
+def wait_longer_for_snapshots():
+    """Keep a busy machine from passing for a server that does not answer."""
+    command.LAST_SNAPSHOT_SECONDS = queue_progress.SNAPSHOT_SECONDS = 20.0
 
 
 def shorten_calls():

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 from tests.cli.jobs import REAL_PROCESSES, use
 from tests.double.machine import BUSY_GPM, FIRST_PID, GIB, Mig, uuid_of
@@ -106,6 +107,7 @@ def test_a_short_job_is_not_sampled_and_causes_no_polls(machine, serve, start_jo
     job = start_job(serve(*REAL_PROCESSES, *SLOW).address, "--report")
     assert job.pid
     machine.take_calls()
+    time.sleep(1.2)  # A poll at the default interval would come in this time.
     assert job.end(7) == 7
     assert "the job was too short to be sampled" in job.lines[-3]
     # These are the last snapshot of one GPU or of all, and the samples after the release.
@@ -114,7 +116,7 @@ def test_a_short_job_is_not_sampled_and_causes_no_polls(machine, serve, start_jo
 
 def test_a_frozen_server_changes_neither_the_exit_nor_its_status(serve, start_job):
     server = serve(*REAL_PROCESSES, *SLOW)
-    job = start_job(server.address, "--report")
+    job = start_job(server.address, "--report", patch=None)
     assert job.pid
     server.process.send_signal(signal.SIGSTOP)
     try:

@@ -99,6 +99,16 @@ def test_a_stall_and_a_slow_driver_are_waited_for(machine, serve, start_job):
     assert start_job(server.address, patch=patches.shorten_calls).end() == 0
 
 
+def test_the_limit_covers_a_driver_that_hangs_only_for_the_caller(serve, start_job, tmp_path):
+    (server := serve()).fresh()
+    confined = Machine(tmp_path / "job")
+    with confined.broken("hang", function="Init"):
+        options, short = ("--wait-timeout", "1s"), patches.shorten_calls
+        job = start_job(server.address, *options, patch=short, **confined.environment)
+        assert job.wait() == 125
+    assert job.lines[-1].startswith("NVML_UNRESPONSIVE: Gave up after ")
+
+
 def test_an_absent_server_is_waited_for_within_a_limit(serve, start_job, socket_path, silent_port):
     address, soon = f"unix:{socket_path}", patches.give_up_on_an_absent_server_soon
     patient = start_job(address, "--wait-timeout", "1m", patch=soon)

@@ -21,7 +21,7 @@ from gpustat_svc.cli.options import demand_options, filter_options
 from gpustat_svc.cli.output import CommandError, with_options
 from gpustat_svc.cli.run.failure import possible_causes
 from gpustat_svc.cli.run.grant import Grant, JobRequest
-from gpustat_svc.cli.run.job_view import FIELDS, Job
+from gpustat_svc.cli.run.job_view import FIELDS, LeasedJob
 from gpustat_svc.cli.run.notices import NoticeHandler, notify
 from gpustat_svc.cli.run.outages import StartDeadline
 from gpustat_svc.cli.run.report import JobReport
@@ -109,7 +109,7 @@ def run(
     try:
         grant = request.wait_for_grant(deadline)
         with grant.held:
-            job = Job(request.holder, grant.lease.uuids, grant.lease.attributed, time.time())
+            job = LeasedJob(request.holder, grant.lease.uuids, grant.lease.attributed, time.time())
             job_report = None
             if report:
                 job_report = JobReport(job, grant.poll_interval, deadline.elapsed_seconds)
@@ -124,7 +124,11 @@ def run(
 
 
 def _run_job(
-    child: "ChildProcess", request: JobRequest, grant: Grant, job: Job, report: JobReport | None
+    child: "ChildProcess",
+    request: JobRequest,
+    grant: Grant,
+    job: LeasedJob,
+    report: JobReport | None,
 ) -> tuple[int, list[str]]:
     """Run the command, and return its exit status and the lines to print at the end."""
     stderr.writer().flush()  # Our lines should come before the command's own.
@@ -148,7 +152,7 @@ def _run_job(
     return status, lines
 
 
-def _last_snapshot(connect: Callable[[float], Client], job: Job) -> Snapshot:
+def _last_snapshot(connect: Callable[[float], Client], job: LeasedJob) -> Snapshot:
     """Return a new snapshot of the job's devices, or an empty one if none comes in time."""
     with suppress(GpuStatsError, ValueError), connect(LAST_SNAPSHOT_SECONDS) as client:
         return client.snapshot(devices=job.uuids, fields=FIELDS, max_age=0)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from gpustat_svc._base.errors import EventCode
 from gpustat_svc._base.text import format_mib, short_list
 from gpustat_svc.cli.run.job_view import (
-    Job,
+    LeasedJob,
     describe_process,
     device_name,
     device_views,
@@ -17,7 +17,7 @@ from gpustat_svc.v1.snapshot_pb2 import Condition, Snapshot, Xid
 MAX_CAUSES = 3
 
 
-def xids_since_start(snapshot: Snapshot, job: Job) -> list[Xid]:
+def xids_since_start(snapshot: Snapshot, job: LeasedJob) -> list[Xid]:
     gpus = (gpu for gpu, _device in leased_devices(snapshot, job))
     xids = (xid for gpu in gpus for xid in gpu.health.recent_xids)
     return [xid for xid in xids if xid.event_time.ToNanoseconds() >= job.start_time * 1e9]
@@ -29,7 +29,7 @@ def describe_xids(xids: Iterable[Xid]) -> str:
 
 
 def possible_causes(
-    job: Job, xids: Iterable[Xid], warnings: Iterable[Condition], snapshot: Snapshot
+    job: LeasedJob, xids: Iterable[Xid], warnings: Iterable[Condition], snapshot: Snapshot
 ) -> str:
     """Return words to follow "because", or "" if there are none.
 
@@ -43,11 +43,11 @@ def possible_causes(
     return ", or because ".join(causes[:MAX_CAUSES])
 
 
-def _is_own_overrun(warning: Condition, job: Job) -> bool:
+def _is_own_overrun(warning: Condition, job: LeasedJob) -> bool:
     return warning.code == EventCode.LEASE_OVERRUN and job.holder in warning.message
 
 
-def _neighbours_at_fault(snapshot: Snapshot, job: Job) -> Iterator[str]:
+def _neighbours_at_fault(snapshot: Snapshot, job: LeasedJob) -> Iterator[str]:
     for view in device_views(snapshot, job):
         name = device_name(view.gpu, view.device)
         for other in view.other_leases:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
@@ -49,9 +50,12 @@ class JobRequest:
         deadline.has_answer = True
         self._check_server(config)
         with self.connect(deadline.call_seconds) as client:
-            demand = {**self.demand, "devices": self._allowed_devices(client, config)}
-            if self.with_indices:
-                indices.read_indices(client)  # A refusal should come before the wait.
+            # This raises for an outage that no poll has shown yet, before NVML can hang here too.
+            client.snapshot(fields="index", max_age=0)
+            devices = deadline.limit(partial(self._allowed_devices, client, config))
+            demand = {**self.demand, "devices": devices}
+            if self.with_indices:  # A refusal should come before the wait.
+                deadline.limit(partial(indices.read_indices, client))
             if not deadline.queue_wait:
                 # A server that has just started would refuse the lease even if its GPUs are free.
                 find_fit_after_grace(client, **demand)
@@ -66,7 +70,8 @@ class JobRequest:
             )
             variables = {"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)}
             if self.with_indices:  # A GPU may have been lost, or put in MIG mode, during the wait.
-                variables = indices.variables_for(lease.uuids, indices.read_indices(client))
+                numbers = deadline.limit(partial(indices.read_indices, client))
+                variables = indices.variables_for(lease.uuids, numbers)
             if labels is not None:
                 notify(f"running on {', '.join(labels.get(uuid, uuid) for uuid in lease.uuids)}.")
             poll_interval = config.server.poll_interval.ToNanoseconds() / 1e9

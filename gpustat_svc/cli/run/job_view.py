@@ -23,7 +23,7 @@ MAYBE_HIDDEN_BYTES, SURELY_HIDDEN_BYTES = 256 << 20, 1280 << 20
 
 
 @dataclass
-class Job:
+class LeasedJob:
     """The user's command, by which it is found in snapshots."""
 
     holder: str
@@ -37,7 +37,7 @@ class Job:
 class DeviceView:
     """One leased GPU or MIG device, on which the job has the `tenant`."""
 
-    def __init__(self, job: Job, gpu: Gpu, device: Gpu | MigDevice, tenant: Tenant) -> None:
+    def __init__(self, job: LeasedJob, gpu: Gpu, device: Gpu | MigDevice, tenant: Tenant) -> None:
         self.gpu, self.device, self.tenant = gpu, device, tenant
         processes = processes_on(device, gpu)
         self.other_leases = [
@@ -110,12 +110,12 @@ class DeviceView:
         return [process for process in self._foreign if process.intruder]
 
 
-def leased_devices(snapshot: Snapshot, job: Job) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:
+def leased_devices(snapshot: Snapshot, job: LeasedJob) -> Iterator[tuple[Gpu, Gpu | MigDevice]]:
     for gpu in snapshot.gpus:
         yield from ((gpu, device) for device in devices_of(gpu) if device.uuid in job.uuids)
 
 
-def device_views(snapshot: Snapshot, job: Job) -> list[DeviceView]:
+def device_views(snapshot: Snapshot, job: LeasedJob) -> list[DeviceView]:
     """Return a view of each of the job's devices that the snapshot has read and lists it on."""
     return [
         DeviceView(job, gpu, device, tenant)
@@ -137,7 +137,7 @@ def describe_process(process: Process) -> str:
     return f"{who} (PID {process.pid})"
 
 
-def _is_jobs(process: Process, job: Job) -> bool | None:
+def _is_jobs(process: Process, job: LeasedJob) -> bool | None:
     """Return whether a process is the job's, or None if that cannot be told from here."""
     if process.pid in job.seen_pids:
         return True

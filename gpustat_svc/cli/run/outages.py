@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import TypeVar
 
 from grpc import StatusCode
@@ -10,6 +11,8 @@ from grpc import StatusCode
 from gpustat_client import GpuStatsError, UnavailableError
 from gpustat_svc._base.backoff import Backoff
 from gpustat_svc._base.errors import Code
+from gpustat_svc._base.threads import JobThread
+from gpustat_svc.agent.driver.outages import unresponsive
 from gpustat_svc.cli.run.notices import format_seconds, notify
 from gpustat_svc.cli.values import MAX_SPAN_SECONDS
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -70,6 +73,13 @@ class StartDeadline:
     def queue_wait(self) -> bool | float:
         """The `wait` argument for a lease."""
         return max(self._remaining_seconds, 0.001) if self._wait_timeout else not self._no_wait
+
+    def limit(self, read_driver: Callable[[], T]) -> T:
+        """Return the result of a step that reads NVML here, or raise if it outlasts a call."""
+        with closing(JobThread("driver")) as thread:
+            if not (job := thread.submit(read_driver)).wait(self.call_seconds):
+                raise outage_error(unresponsive("reading the GPUs"))
+            return job.result()
 
     def retry(self, steps: Callable[[], T]) -> T:
         """Return the result of `steps`, which start again after each outage while time is left."""

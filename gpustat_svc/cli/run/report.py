@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc._base.text import format_mib, short_list
 from gpustat_svc.cli.run.failure import describe_xids, xids_since_start
-from gpustat_svc.cli.run.job_view import FIELDS, DeviceView, Job, device_name, device_views
+from gpustat_svc.cli.run.job_view import FIELDS, DeviceView, LeasedJob, device_name, device_views
 from gpustat_svc.cli.run.notices import format_seconds
 from gpustat_svc.v1.snapshot_pb2 import Snapshot, Xid
 
@@ -87,7 +87,7 @@ class _DeviceRecord:
 class JobReport:
     """What the server has shown of a job's devices. Times are in Unix time, as a snapshot's are."""
 
-    def __init__(self, job: Job, poll_interval: float, waited_seconds: float) -> None:
+    def __init__(self, job: LeasedJob, poll_interval: float, waited_seconds: float) -> None:
         self._job = job
         self._waited_seconds = waited_seconds
         self._started_at = time.monotonic()
