@@ -98,7 +98,7 @@ class LeaseRequest:
     def enter(self, state: LeaseState, now: float) -> None:
         if state is not self.state:
             self.state, self.state_since, self.to_confirm = state, now, frozenset()
-            self.lock_keys = self.lock_keys if self.uuids else frozenset()
+            self.lock_keys = self.lock_keys if self.uuids or self.reclaims else frozenset()
             self.reservation.linger_end_time = None
             if self.linger_timer:
                 self.linger_timer.cancel()

@@ -88,9 +88,8 @@ class Leases:
         self._freed_at = -math.inf  # When room was last freed in a way that no sample shows.
         # The IDs of the latest leases that have stopped lingering, and so cannot be reclaimed.
         self._ended: OrderedDict[str, None] = OrderedDict()
-        self._capacities: dict[
-            str, int
-        ] = {}  # By UUID. One is kept while its device cannot be read.
+        # These are by UUID. One is kept while its device cannot be read.
+        self._capacities: dict[str, int] = {}
         self._news = DeviceNews()
         self._positions_due_at = -math.inf
         # `apply` sets these three for the latest reading.
@@ -150,6 +149,10 @@ class Leases:
             request.arrived_at = request.state_since = self._clock.monotonic()
             request.start_time_ns = self._clock.time_ns()
             self._pending[request.id] = request
+            if request.reclaims:
+                # The reclaim may have to wait for the driver, and other servers must wait with it.
+                request.lock_keys = frozenset(map(other_servers.key_of_uuid, request.reclaims))
+                self.others.lock(request.lock_keys)
             self._request_samples()
         self.call_count += 1
         try:

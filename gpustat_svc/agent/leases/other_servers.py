@@ -65,7 +65,8 @@ class OtherServers:
             self._on_change()
 
     def has_leased(self, account: Account) -> bool:
-        return bool(self._taken) and self._is_taken(key_of(account))
+        keys = (key_of_uuid(device.uuid) for device in account.devices)
+        return bool(self._taken) and any(map(self._is_taken, (key_of(account), *keys)))
 
     def lock(self, keys: Set[int]) -> float:
         """Lock some devices, and return from when they may be granted, which may be never."""
@@ -103,4 +104,9 @@ def key_of(account: Account) -> int:
     """Return the key of the lock for a GPU or a MIG GPU instance."""
     device = account.devices[0]
     instance = mig_instance_ids(device)[0] if isinstance(device, MigDevice) else -1
-    return zlib.crc32(account.gpu.uuid.encode()) << _INSTANCE_BITS | (instance + 1) & _INSTANCE_MASK
+    return key_of_uuid(account.gpu.uuid) | (instance + 1) & _INSTANCE_MASK
+
+
+def key_of_uuid(uuid: str) -> int:
+    """Return the key for a device of which only the UUID is known, as before the first reading."""
+    return zlib.crc32(uuid.encode()) << _INSTANCE_BITS
