@@ -55,10 +55,7 @@ class Commands:
         self._source.restore_gpu(index)
         for fault in pipeline.state.records.faults(uuid).values():
             pipeline.state.delete(fault)
-        # No real repair ends a degradation early, so the server itself has no way to do this.
-        history = pipeline.health._history.gpus[uuid]
-        history.degradations.clear()
-        history.heard.clear()  # Otherwise the same XID would count as a repeat if it came again.
+        pipeline.health.forget_xids(uuid)
 
 
 async def main(setup: Setup) -> bool:

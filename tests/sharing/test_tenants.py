@@ -171,7 +171,7 @@ async def test_a_known_process_is_read_again_when_its_stat_changes_or_after_a_wh
     async def name_at(seconds):
         nonlocal now
         now, gpu = seconds, Gpu(processes=[{"pid": pid}])
-        await table.fill([gpu])
+        await table.fill([gpu], set())
         return gpu.processes[0].name
 
     assert await name_at(0) == "first"

@@ -37,7 +37,7 @@ def room(node: NodeState) -> int:
     return max((gpu.sharing.available_bytes for gpu in node.snapshot.gpus), default=0)
 
 
-class Scheduler:
+class JobScheduler:
     """Holds a lease for each job. It starts by taking up the leases in its file."""
 
     def __init__(self, fleet: Fleet, path: Path, tls: Tls | None = None) -> None:
@@ -107,7 +107,7 @@ class Scheduler:
 
 
 def hold(path: str, servers: str, *jobs: str) -> None:
-    with Fleet(servers) as fleet, closing(Scheduler(fleet, Path(path))) as scheduler:
+    with Fleet(servers) as fleet, closing(JobScheduler(fleet, Path(path))) as scheduler:
         for job in jobs:
             print(job, "->", scheduler.place(job, "50GiB"), flush=True)
         input()
@@ -123,7 +123,7 @@ def simulate() -> None:
         servers[1].raise_xid(0, 79)
         fleet = stack.enter_context(Fleet([server.address for server in servers]))
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "jobs.json")
-        scheduler = stack.enter_context(closing(Scheduler(fleet, path)))
+        scheduler = stack.enter_context(closing(JobScheduler(fleet, path)))
         for job in ("train", "evaluate", "sweep"):
             print(job, "->", scheduler.place(job, "50GiB"))
 

@@ -167,6 +167,12 @@ class NodeHealth:
         is_denied = not codes.isdisjoint((Code.DRIVER_DENIED, ConditionCode.ACCESS_DENIED))
         return is_denied or self._allocation.is_partial
 
+    def forget_xids(self, uuid: str) -> None:
+        """End a simulated GPU's degradations. No real repair ends them early."""
+        history = self._history.gpus[uuid]
+        history.degradations.clear()
+        history.heard.clear()  # Otherwise the same XID would count as a repeat if it came again.
+
     def report(self, publication: Publication) -> HealthMonitoring:
         header, gpus = publication.header, () if publication.error_code else publication.gpus
         monitoring = HealthMonitoring(findings=report.node_findings(header))
