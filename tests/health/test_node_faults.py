@@ -136,6 +136,18 @@ def test_a_card_that_was_replaced_or_moved_is_not_missing(machine, serve, absent
     assert not serve().fresh().conditions
 
 
+def test_a_new_card_is_not_blamed_for_the_last_ones_lines_in_a_log_file(machine, watch, log):
+    machine.reboot()
+    server = watch()
+    log.raise_xid(79, 1)
+    eventually(lambda: codes(server.client.snapshot().gpus[1]) == ["XID_79"])
+    server.stop()
+    old, machine.gpus[1] = machine.gpus[1], numbered_gpu(7)
+    machine.gpus[1].pci_bus_id = old.pci_bus_id
+    machine.reboot()
+    assert watch().fresh().summary.healthy_count == 4
+
+
 @pytest.mark.parametrize("before_the_server", [True, False])
 def test_a_gpu_that_failed_to_start_is_missing(machine, watch, log, before_the_server):
     listed = FAILED_START.replace("0a", "18")

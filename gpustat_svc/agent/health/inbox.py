@@ -90,6 +90,13 @@ class Inbox:
             _number, (sequence, text, _is_backlog) = self._last_lines.pop(uuid, (0, _NO_LINE))
             self._store.put(LogCursor(uuid, self._clock.time_ns(), self._boot_id, sequence, text))
 
+    def copy_cursor(self, source: str, target: str) -> None:
+        """Let the log's lines about `target` count from where those about `source` were read."""
+        if cursor := _as_newer_cursor(self._store.records.log_cursors, source, target):
+            self._store.put(cursor)
+        if cursor := _as_newer_cursor(resumed_from := self._resumed_from or {}, source, target):
+            self._resumed_from = {**resumed_from, target: cursor}
+
     def _take_unread(
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
     ) -> Iterator[tuple[DriverEvent, bool]]:
@@ -137,3 +144,13 @@ class Inbox:
         is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
         is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
         return is_before_cursor or (is_same_boot and 0 <= line.sequence <= cursor.sequence)
+
+
+def _as_newer_cursor(
+    cursors: Mapping[str, LogCursor], source: str, target: str
+) -> LogCursor | None:
+    """Return the cursor of `source` as one of `target`, unless that has a later one itself."""
+    cursor, own = cursors.get(source), cursors.get(target)
+    if not cursor or (own and own.time_ns >= cursor.time_ns):
+        return None
+    return cursor._replace(uuid=target)

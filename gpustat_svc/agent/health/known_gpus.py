@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.health.history import Policy
+from gpustat_svc.agent.health.inbox import Inbox
 from gpustat_svc.agent.store.records import KnownGpu, node_key
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.v1.snapshot_pb2 import Gpu
@@ -12,9 +13,10 @@ from gpustat_svc.v1.snapshot_pb2 import Gpu
 class KnownGpuWriter:
     """Stores where each visible GPU is, and forgets the cards that others have replaced."""
 
-    def __init__(self, policy: Policy, store: StateStore, clock: Clock) -> None:
+    def __init__(self, policy: Policy, store: StateStore, inbox: Inbox, clock: Clock) -> None:
         self._hostname, self._boot_id = policy.hostname, policy.boot_id
         self._store = store
+        self._inbox = inbox
         self._clock = clock
         self._stored: set[tuple[str, int, str]] = set()
 
@@ -39,7 +41,7 @@ class KnownGpuWriter:
         if any(gpu.hostname == self._hostname for gpu in known):
             return
         for name in sorted({gpu.hostname for gpu in known if gpu.uuid in uuids}):
-            self._copy_cursor(node_key(name), node_key(self._hostname))
+            self._inbox.copy_cursor(node_key(name), node_key(self._hostname))
             for gpu in (gpu for gpu in known if gpu.hostname == name):
                 self._store.put(gpu._replace(hostname=self._hostname))
 
@@ -52,13 +54,6 @@ class KnownGpuWriter:
         by_bus_id = {gpu.pci_bus_id: gpu for gpu in visible if gpu.uuid and gpu.pci_bus_id}
         for old in absent:
             if successor := by_bus_id.get(old.pci_bus_id):
-                self._copy_cursor(old.uuid, successor.uuid)
+                self._inbox.copy_cursor(old.uuid, successor.uuid)
             if successor or (has_moved and old.boot_id != self._boot_id):
                 self._store.delete(old)
-
-    def _copy_cursor(self, source: str, target: str) -> None:
-        """Let the log's lines about `target` count from where those about `source` were read."""
-        cursors = self._store.records.log_cursors
-        cursor, own = cursors.get(source), cursors.get(target)
-        if cursor and not (own and own.time_ns >= cursor.time_ns):
-            self._store.put(cursor._replace(uuid=target))

@@ -72,7 +72,7 @@ class NodeHealth:
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
         self._reading: NodeReading  # That of the latest reading.
-        self._known_gpus = KnownGpuWriter(self._policy, store, clock)
+        self._known_gpus = KnownGpuWriter(self._policy, store, self._inbox, clock)
         self._bus_thread = JobThread("PCI bus")
         self._bus_job: asyncio.Future[dict[str, PciState]] | None = None
         self._bus_due_at = -math.inf
