@@ -6,14 +6,15 @@
 3. A GPU that has had no fault is never unhealthy or degraded, however slow the driver is.
 4. What holders were promised never exceeds a device.
 5. Nothing about a hidden GPU reaches a caller.
-6. Once the disturbances stop, every repaired GPU is healthy, and every waiter that fits is served.
+6. Once the disturbances stop, every repaired GPU is healthy, every waiter that fits is served, and
+   no lease lingers.
 """
 
 import asyncio
 import textwrap
 
 from gpustat_svc.v1.snapshot_pb2 import HealthState
-from tests.simulation.model import CAPACITY_GIB, NEVER, SHOWN_BY_SAMPLES
+from tests.simulation.model import CAPACITY_GIB, MIG_GIB, NEVER, SHOWN_BY_SAMPLES
 
 # A log file is polled, and so is the database.
 LOG_DELAY_SECONDS, STORE_SECONDS = 0.25, 5
@@ -33,8 +34,10 @@ def fail(model, number, words):
         model.violation.set_exception(Violation(number, words))
 
 
-def check_offer(server, card, cause_at, what):
-    """Check 1, for a card that was granted or said to fit."""
+def check_offer(server, card, uuid, cause_at, what):
+    """Check 1, for a device that was granted or said to fit."""
+    if not card.offers(uuid) and card.mig_changed_at < cause_at:
+        fail(server.model, 1, f"server {server.number} {what} {uuid}, after a change of MIG")
     for fault in card.faults:
         times = [fault.heard_at.get(server, NEVER), fault.logged_at + LOG_DELAY_SECONDS]
         times += [fault.began_at if fault.code in SHOWN_BY_SAMPLES else fault.stored_at]
@@ -43,15 +46,18 @@ def check_offer(server, card, cause_at, what):
             fail(server.model, 1, words)
 
 
-def check_grant(server, card, gib, asked_at):
+def check_grant(server, card, uuid, gib, asked_at):
     """Checks 1 and 4, for a new lease."""
     history = card.promised_history
-    if history[-1][1] + gib > CAPACITY_GIB:
-        fail(server.model, 4, f"slot {card.slot} got {gib} GiB beside {card.promised}")
+    beside = sum(size for pid, size in card.promised.items() if card.devices[pid] == uuid)
+    # A GPU and its MIG devices have the same memory.
+    overlaps = any((other == card.uuid) != (uuid == card.uuid) for other in card.devices.values())
+    if overlaps or beside + gib > (CAPACITY_GIB if uuid == card.uuid else MIG_GIB):
+        fail(server.model, 4, f"{uuid} got {gib} GiB beside {card.promised} on {card.devices}")
     position = len(history) - 1
     while position and history[position - 1][1] + gib <= CAPACITY_GIB:
         position -= 1
-    check_offer(server, card, max(asked_at, history[position][0]), "granted")
+    check_offer(server, card, uuid, max(asked_at, history[position][0]), "granted")
 
 
 def check_snapshot(server, publication):
@@ -112,7 +118,7 @@ def check_answer(server, answer):
     """Check 5, for anything that a caller gets."""
     text = str(answer).lower()
     for card in server.hidden:
-        if card.uuid.lower() in text or card.address in text:
+        if card.uuid[4:-1] in text or card.address in text:
             fail(server.model, 5, f"server {server.number} names slot {card.slot}: {answer}")
 
 
@@ -134,5 +140,8 @@ def check_recovered(server, publication):
             fail(model, 6, f"server {server.number} still gives slot {card.slot}: {found}")
     if publication.header.conditions:
         fail(model, 6, f"server {server.number} still has {publication.header.conditions}")
+    devices = [device for gpu in publication.gpus for device in (gpu, *gpu.mig_devices)]
+    if any(t.HasField("linger_end_time") for device in devices for t in device.sharing.tenants):
+        fail(model, 6, f"server {server.number} still has a lingering lease")
     if not server.number and model.waiters and not any(c.promised for c in server.visible):
         fail(model, 6, "a waiter is not served, although every GPU is free")

@@ -44,10 +44,22 @@ async def job(model, _card):
     await users.Job(model, patience=model.rng.uniform(0.5, 6)).run()
 
 
+@disturbance(4)
+async def job_whose_scheduler_goes_away(model, _card):
+    await users.Job(model, patience=3, linger=model.rng.choice([3, 10])).run()
+
+
+@disturbance(2)
+async def change_of_mig(model, card):
+    """Turn MIG on or off, which the driver allows only while nothing runs on the card."""
+    if not (card.processes or card.faults):
+        card.is_mig, card.mig_changed_at = not card.is_mig, model.now
+
+
 @disturbance(3)
 async def job_without_a_lease(model, card):
     # One that started while a request is being decided could not be known to the server.
-    if not (model.waiters or card.promised):
+    if not (model.waiters or card.promised or card.is_mig):
         pid = model.new_pid()
         card.processes[pid] = 70
         model.promise(card, pid, 70)
@@ -120,7 +132,7 @@ async def harmless_xid(model, card):
 
 @disturbance(3)
 async def fault_without_xid(model, card):
-    codes = ["ROW_REMAP_FAILED", "RECOVERY_REQUIRED", "NVLINK_DOWN"]
+    codes = ["ROW_REMAP_FAILED", "RECOVERY_REQUIRED", *["NVLINK_DOWN"] * (not card.is_mig)]
     model.add_fault(card, model.rng.choice(codes + ["FABRIC_FAILED"] * model.has_switches))
 
 

@@ -79,13 +79,15 @@ async def _repair(model):
     while len(model.tasks) > len(model.running):  # noqa: ASYNC110
         await asyncio.sleep(1)
     model.note("the disturbances have stopped")
+    for card in (card for card in model.cards if card.is_mig):
+        card.is_mig, card.mig_changed_at = False, model.now
     if any(card.has("GPU_LOST") for card in model.cards):
         model.note("reboot, which may not bring a lost card back")
         await disturbances.reboot(model, None)
     await asyncio.sleep(RECOVERY_SECONDS)
     for server in model.running:
         checks.check_missing(server, await server.node.pipeline.get(0))
-    waiter = users.Job(model, patience=2 * RECOVERY_SECONDS)
+    waiter = users.Job(model, patience=2 * RECOVERY_SECONDS, number=0)
     users.change_database(model, Operation.DELETE, lambda records: records.cordons.values())
     for card in model.cards:
         card.faults = [fault for fault in card.faults if fault.code != "CORDONED"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from tests.clocks import GivenClock
 from tests.double.machine import FIRST_PID, GIB
 
-CAPACITY_GIB, WATTS, LINK_COUNT = 80, 100, 18
+CAPACITY_GIB, MIG_GIB, WATTS, LINK_COUNT = 80, 40, 100, 18
 NEVER = math.inf
 # The driver shows these faults in its answers, for as long as they last.
 SHOWN_BY_SAMPLES = ("ROW_REMAP_FAILED", "FABRIC_FAILED", "RECOVERY_REQUIRED", "GPU_LOST")
@@ -45,10 +45,23 @@ class Card:
     promised: dict = field(default_factory=dict)  # The GiB of each lease or stranger, by PID.
     # The time of each change of `promised`, and the sum after it.
     promised_history: list = field(default_factory=lambda: [(-NEVER, 0)])
+    devices: dict = field(default_factory=dict)  # The UUID of each PID's GPU or MIG device.
+    is_mig: bool = False
+    mig_changed_at: float = -NEVER
 
     @property
     def address(self):
         return f"0000:{0x18 + self.slot:02x}:00"
+
+    @property
+    def mig_uuids(self):
+        return [f"MIG-{self.uuid[4:-1]}{instance}" for instance in "ab"]
+
+    def offers(self, uuid):
+        return uuid in (self.mig_uuids if self.is_mig else [self.uuid])
+
+    def used_gib(self, uuid):
+        return sum(gib for pid, gib in self.processes.items() if self.devices[pid] == uuid)
 
     def has(self, code):
         return any(fault.code == code for fault in self.faults)
@@ -71,7 +84,7 @@ class ModelNode:
         self.has_log = rng.random() < 0.7
         self.has_switches = len(self.cards) > 1 and rng.random() < 0.5
         self.has_one_lock = rng.random() < 0.5
-        # Each server's interval, and the slots that it may not see. Only the first grants leases.
+        # Each server's interval, and the slots that it may not see.
         slots = range(len(self.cards))
         self.setups = [
             (rng.choice([1, 2, 5]), set(rng.sample(slots, rng.choice([0, 0, len(slots) // 2]))))
@@ -144,10 +157,13 @@ class ModelNode:
             self.log_grew.clear()
         return self.now if self.has_log else NEVER
 
-    def promise(self, card, pid, gib):
-        card.promised[pid] = gib
+    def card_of(self, uuid):
+        return next((card for card in self.cards if uuid in (card.uuid, *card.mig_uuids)), None)
+
+    def promise(self, card, pid, gib, uuid=None):
+        card.promised[pid], card.devices[pid] = gib, uuid or card.uuid
         if not gib:
-            del card.promised[pid]
+            del card.promised[pid], card.devices[pid]
         card.promised_history.append((self.now, sum(card.promised.values())))
 
     def unload_idle_cards(self):
@@ -165,12 +181,29 @@ class ModelNode:
             case "identity":
                 return {"name": "H100", "pci_bus_id": f"0000{card.address.upper()}.0"}
             case "memory":
-                used = sum(card.processes.values()) * GIB
-                total = CAPACITY_GIB * GIB
-                return {"memory": {"total_bytes": total, "reserved_bytes": 0, "used_bytes": used}}
+                return {"memory": _memory(CAPACITY_GIB, sum(card.processes.values()))}
+            case "mig_mode":
+                return {"mig_enabled": card.is_mig}
+            case "mig_devices" if card.is_mig:
+                devices = [
+                    {
+                        "uuid": uuid,
+                        "gpu_instance_id": n,
+                        "memory": _memory(MIG_GIB, card.used_gib(uuid)),
+                    }
+                    for n, uuid in enumerate(card.mig_uuids)
+                ]
+                return {"mig_devices": devices}
             case "processes":
-                used = card.processes.items()
-                return {"processes": [{"pid": pid, "used_bytes": gib * GIB} for pid, gib in used]}
+                processes = [
+                    {
+                        "pid": pid,
+                        "used_bytes": gib * GIB,
+                        "mig_uuid": card.devices[pid] * card.is_mig,
+                    }
+                    for pid, gib in card.processes.items()
+                ]
+                return {"processes": processes}
             case "utilization":
                 return {"utilization.gpu_percent": 0}
             case "energy":
@@ -183,11 +216,17 @@ class ModelNode:
                 return {"errors.recovery_action": int(card.has("RECOVERY_REQUIRED"))}
             case "remapped_rows":
                 return {"errors.remapped_rows": {"failed": card.has("ROW_REMAP_FAILED")}}
+            case "nvlink_state" if card.is_mig:
+                return {"nvlink_up_count": 0}
             case "nvlink_state":
                 return {"nvlink_up_count": 12 if card.has("NVLINK_DOWN") else LINK_COUNT}
             case "fabric" if self.has_switches:
                 return {"fabric": {"state": 3, "status": 999 * card.has("FABRIC_FAILED")}}
         return {}
+
+
+def _memory(total_gib, used_gib):
+    return {"total_bytes": total_gib * GIB, "reserved_bytes": 0, "used_bytes": used_gib * GIB}
 
 
 class WallClock(GivenClock):

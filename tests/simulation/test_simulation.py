@@ -9,15 +9,17 @@ from gpustat_svc.agent.health import verdicts
 from gpustat_svc.agent.health.monitor import NodeHealth
 from gpustat_svc.agent.leases.grace import GracePeriod
 from gpustat_svc.agent.leases.leases import Leases
+from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.store.locks import DirectoryLocks
 from tests.simulation import disturbances
 from tests.simulation.checks import Violation
 from tests.simulation.life import simulate, tally
 
-SEEDS, HOURS = (0, 3, 7, 12, 17, 21, 23), 0.3
-QUICKEST_SEEDS = {1: 12, 2: 17, 3: 0, 4: 7, 5: 3, 6: 0}  # By the number of the check.
+SEEDS, HOURS = (1, 4, 16, 18, 21, 25), 0.25
 VERDICTS = [
     *("HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN", "granted", "fits", "XID_48", "XID_149"),
     *("UNRESPONSIVE", "NVLINK_DOWN", "CORDONED", "FAULTS_UNKNOWN", "GPU_MISSING", "SXID_20034"),
+    *("lingers", "granted by the second server", "granted on MIG"),
 ]
 
 
@@ -25,15 +27,29 @@ def skip_the_grace_period(self):
     self.ends_at = -math.inf
 
 
-# Each has the check that must catch it, and what to replace. A change to the model or to the timing
-# gives each seed another life, so SEEDS may then have to be chosen anew.
+def charge_only_its_devices(self, reservation, uuids, _gpu_uuids):
+    for uuid in self.by_uuid.keys() & uuids:
+        self.by_uuid[uuid].add_lease(reservation, uuid)
+
+
+def linger_for_ever(self, request, linger=Leases._linger):
+    linger(self, request)
+    request.linger_timer.cancel()
+
+
+# Each has the check that must catch it, the seed that does so soonest, and what to replace. A change
+# to the model or to the timing gives each seed another life, so SEEDS may have to be chosen anew.
 FAULTS = {
-    "a grant on old samples": (1, Leases, "_is_confirmed", lambda *_: True),
-    "a reset by one low energy sample": (2, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
-    "a stall that makes every GPU unhealthy": (3, verdicts, "UNHEALTHY_AFTER_SECONDS", 0),
-    "no grace period after a restart": (4, GracePeriod, "start", skip_the_grace_period),
-    "the events of every remembered GPU": (5, NodeHealth, "hides_gpus", lambda *_: False),
-    "a reset that is never noticed": (6, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
+    "a grant on old samples": (1, 1, Leases, "_is_confirmed", lambda *_: True),
+    "a reset by one low energy sample": (2, 21, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
+    "a stall that makes every GPU unhealthy": (3, 21, verdicts, "UNHEALTHY_AFTER_SECONDS", 0),
+    "no grace period after a restart": (4, 25, GracePeriod, "start", skip_the_grace_period),
+    "servers that ignore each other": (4, 16, DirectoryLocks, "held_by_others", lambda _: {}),
+    "a lease that a change of MIG hides": (4, 16, Ledger, "add_lease", charge_only_its_devices),
+    "a lease that does not linger": (4, 21, Leases, "_linger", Leases._release),
+    "the events of every remembered GPU": (5, 4, NodeHealth, "hides_gpus", lambda *_: False),
+    "a reset that is never noticed": (6, 21, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
+    "a lease that lingers for ever": (6, 18, Leases, "_linger", linger_for_ever),
 }
 
 
@@ -52,10 +68,10 @@ def test_a_seed_gives_the_same_life_each_time():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_is_put_back_is_caught(monkeypatch, fault):
-    number, *replacement = FAULTS[fault]
+    number, quickest_seed, *replacement = FAULTS[fault]
     monkeypatch.setattr(*replacement)
     # The seeds are tried in turn, beginning with the one that showed it when they were chosen.
-    first = SEEDS.index(QUICKEST_SEEDS[number])
+    first = SEEDS.index(quickest_seed)
     with pytest.raises(Violation, match=rf"^Check {number}: .*\nSeed \d+: "):  # noqa: PT012
         for seed in SEEDS[first:] + SEEDS[:first]:
             simulate(seed, HOURS)
