@@ -45,6 +45,7 @@ BENCHMARKS = {
     "cdi": cdi.specs,
     "handover": leases.handover,
     "leases": leases.many_leases,
+    "linger": leases.lingering_leases,
     "waiters": leases.many_waiters,
     "replicas": leases.many_replicas,
     "show": lab.show,

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import callers
 from benchmarks.figures import ROUNDS, Figure, compare
 from benchmarks.peers import latency
-from benchmarks.rig import MIB, Rig, cpu_seconds
+from benchmarks.rig import MIB, Rig, cpu_seconds, memory_mib
 from gpustat_svc.v1.capacity_pb2 import Demand
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
 from tests.capacity.holders import Holders, grant_of
@@ -20,7 +20,7 @@ from tests.double.machine import memory
 from tests.harness import eventually
 from tests.sharing.kubelet import Kubelet
 
-HELD_COUNT = 1000
+HELD_COUNT, BATCH_COUNT, READING_COUNT = 1000, 50, 20
 WAITER_COUNTS = (1000, 10_000)
 CALLS_PER_CONNECTION = 500
 # Releasing a lease triggers a read. This pause keeps the next call from having to wait for it.
@@ -57,6 +57,23 @@ def many_leases(rig: Rig) -> Iterator[Figure]:
     }
     for name, pair in calls.items():
         yield compare(f"{name} with 1,000 leases held, over none", *map(_timer, pair), at_most=5)
+
+
+def lingering_leases(rig: Rig) -> Iterator[Figure]:
+    lingering, held = (_serve_leases(rig, is_lingering) for is_lingering in (True, False))
+
+    def cpu_per_reading(server: Any) -> float:
+        before = cpu_seconds(server.process.pid)
+        for _ in range(READING_COUNT):
+            server.fresh()
+        return (cpu_seconds(server.process.pid) - before) / READING_COUNT
+
+    name = "CPU for a reading with 1,000 lingering leases, over 1,000 held ones"
+    costs = (partial(cpu_per_reading, server) for server in (lingering, held))
+    yield compare(name, *costs, at_most=1, rounds=15)
+    top, bottom = (memory_mib(server.process.pid) for server in (lingering, held))
+    detail = f"{top:.1f} against {bottom:.1f} MiB"
+    yield Figure("The server's memory (PSS), likewise", top / bottom, "×", 1, detail=detail)
 
 
 def many_waiters(rig: Rig) -> Iterator[Figure]:
@@ -106,6 +123,27 @@ def many_replicas(rig: Rig) -> Iterator[Figure]:
     time.sleep(30)
     percent = 100 * (cpu_seconds(many.process.pid) - before) / (time.monotonic() - began)
     yield Figure("Idle CPU while the kubelet lists those 50,000", percent, "% of a core", 5)
+
+
+def _serve_leases(rig: Rig, is_lingering: bool) -> Any:
+    """Return a server with HELD_COUNT leases, which were granted in batches."""
+    server = rig.serve(rig.machine(), "--lease-grace", 0)
+    holders = rig.enter_context(Holders(server.address))
+    request = {"placement": "PLACEMENT_SPREAD", "linger": {"seconds": 3600}}
+    for _ in range(HELD_COUNT // BATCH_COUNT):
+        for call in [holders.call(64 * MIB, **request) for _ in range(BATCH_COUNT)]:
+            grant_of(call)
+            if is_lingering:
+                call.cancel()
+
+    def count() -> int:
+        tenants = (tenant for gpu in server.fresh().gpus for tenant in gpu.sharing.tenants)
+        return sum(
+            t.leased_bytes and t.HasField("linger_end_time") == is_lingering for t in tenants
+        )
+
+    eventually(lambda: count() == HELD_COUNT)
+    return server
 
 
 def _timer(call: Callable[[], object]) -> Callable[[], float]:
