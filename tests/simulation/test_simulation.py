@@ -37,8 +37,8 @@ def linger_for_ever(self, request, linger=Leases._linger):
     request.linger_timer.cancel()
 
 
-# Each has the check that must catch it, the seed that does so soonest, and what to replace. A change
-# to the model or to the timing gives each seed another life, so SEEDS may have to be chosen anew.
+# Each has the check that must catch it, the seed that does so soonest, and what to replace. Any
+# change to the model or the timing gives each seed another life, so SEEDS may then have to change.
 FAULTS = {
     "a grant on old samples": (1, 1, Leases, "_is_confirmed", lambda *_: True),
     "a reset by one low energy sample": (2, 21, verdicts, "LOW_SAMPLES_FOR_RESET", 1),
