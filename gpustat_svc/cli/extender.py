@@ -14,7 +14,7 @@ from gpustat_svc.cli.output import EXIT_UNAVAILABLE, CommandError
 
 def _default_memory(text: str) -> int:
     """Return a size in bytes, written like the gpu-memory annotation or like other size options."""
-    from gpustat_svc.cluster.extender.objects import parse_gpu_memory
+    from gpustat_svc.cluster.kube.gpu_objects import parse_gpu_memory
 
     return parse_gpu_memory(text) or values.memory(text)
 

@@ -20,8 +20,8 @@ from gpustat_svc.agent.tenants.attribution.owners import Attribution
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
 from gpustat_svc.cluster.extender.admission import check_admission
 from gpustat_svc.cluster.extender.node_capacity import agent_report, compute_capacity
-from gpustat_svc.cluster.extender.objects import parse_node, parse_pod
 from gpustat_svc.cluster.kube.agents import AgentSettings, snapshot_status
+from gpustat_svc.cluster.kube.gpu_objects import parse_node, parse_pod
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_HEALTHY, Snapshot
 from tests.clocks import GivenClock

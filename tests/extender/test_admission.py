@@ -8,8 +8,8 @@ import pytest
 from gpustat_svc.cluster.extender.admission import check_admission
 from gpustat_svc.cluster.extender.budgets import DeviceBudget, tightest
 from gpustat_svc.cluster.extender.node_capacity import AgentReport, NodeCapacity, compute_capacity
-from gpustat_svc.cluster.extender.objects import parse_gpu_memory, parse_node, parse_pod
 from gpustat_svc.cluster.extender.rejection import RetryOn
+from gpustat_svc.cluster.kube.gpu_objects import parse_gpu_memory, parse_node, parse_pod
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, HEALTH_STATE_HEALTHY, Snapshot
 from tests.double.machine import GIB, MIB
 from tests.extender import objects

@@ -5,8 +5,8 @@ For each such GPU, the rule is: charged + request ≤ usable. `budgets` computes
 
 from gpustat_svc.cluster.extender.budgets import DeviceBudget
 from gpustat_svc.cluster.extender.node_capacity import NodeCapacity
-from gpustat_svc.cluster.extender.objects import ANNOTATION, GpuPod
 from gpustat_svc.cluster.extender.rejection import Rejection, RetryOn
+from gpustat_svc.cluster.kube.gpu_objects import ANNOTATION, GpuPod
 
 _SIZE_HINT = "a size for each replica in MiB or like 8Gi"
 _NO_ANNOTATION = f"had shared GPUs so the pod needs a {ANNOTATION} annotation with {_SIZE_HINT}"

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpustat_svc.cluster.extender.objects import GpuPod
 from gpustat_svc.cluster.extender.rejection import Rejection
+from gpustat_svc.cluster.kube.gpu_objects import GpuPod
 from gpustat_svc.model.devices import is_usable
 from gpustat_svc.v1.snapshot_pb2 import COMPUTE_MODE_PROHIBITED, Gpu, MigDevice, Tenant
 

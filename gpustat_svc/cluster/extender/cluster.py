@@ -14,8 +14,8 @@ from gpustat_svc.cluster.extender.node_capacity import (
     agent_report,
     compute_capacity,
 )
-from gpustat_svc.cluster.extender.objects import GpuNode, GpuPod, parse_node, parse_pod
 from gpustat_svc.cluster.kube.agents import Agent, Agents
+from gpustat_svc.cluster.kube.gpu_objects import GpuNode, GpuPod, parse_node, parse_pod
 from gpustat_svc.cluster.kube.objects import Json
 
 # The API server abandons a request after a minute. After this long, a Binding that got no response

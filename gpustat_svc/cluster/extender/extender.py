@@ -11,9 +11,9 @@ import anyio
 from gpustat_svc.cluster.extender.admission import check_admission
 from gpustat_svc.cluster.extender.cluster import ClusterCache, NodeInfo
 from gpustat_svc.cluster.extender.node_capacity import NodeCapacity, agent_report
-from gpustat_svc.cluster.extender.objects import GpuPod
 from gpustat_svc.cluster.extender.rejection import Rejection, RetryOn
 from gpustat_svc.cluster.kube.api import ApiError, KubeApi
+from gpustat_svc.cluster.kube.gpu_objects import GpuPod
 from gpustat_svc.cluster.kube.informer import Informer
 
 # The field selector for pods that may still hold GPUs, including those that are terminating.

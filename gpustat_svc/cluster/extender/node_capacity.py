@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gpustat_svc.cluster.extender import budgets
 from gpustat_svc.cluster.extender.budgets import DeviceBudget, MemoryGroup
-from gpustat_svc.cluster.extender.objects import GpuNode, GpuPod
 from gpustat_svc.cluster.extender.rejection import Rejection
 from gpustat_svc.cluster.kube.agents import AgentStatus
+from gpustat_svc.cluster.kube.gpu_objects import GpuNode, GpuPod
 from gpustat_svc.model.devices import memory_groups
 from gpustat_svc.model.resources import GPU, SHARED, resource_names
 from gpustat_svc.v1.snapshot_pb2 import Snapshot

@@ -1,4 +1,4 @@
-"""The extender's view of Pods and Nodes: their GPU resources and the gpu-memory annotation."""
+"""What Pods and Nodes say of GPUs: their resources and the gpu-memory annotation."""
 
 from collections import Counter
 from collections.abc import Mapping
