@@ -29,7 +29,10 @@ NAMESPACE = "gpu"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 RULES = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
 WITH_SCHEDULER = ("--set", "scheduler.enabled=true,scheduler.image=kube-scheduler")
-WITH_CONTROLLER = ("--set", "controller.enabled=true,controller.taintDevices=true")
+WITH_CONTROLLER = (
+    *("--set", "controller.enabled=true,controller.taintDevices=true"),
+    *("--set", "controller.taintNodes=true,controller.advertiseMemory=true"),
+)
 DRA_GATES = "--feature-gates=DRAConsumableCapacity=true,DRADeviceTaints=true"
 DRA_VERSIONS = "--runtime-config=resource.k8s.io/v1alpha3=true"
 # Lines of the token file. All but the first get only the permissions in the chart.

@@ -108,6 +108,12 @@ controller:
   enabled: false
   # Also taint unhealthy and cordoned GPUs of NVIDIA's DRA driver. docs/kubernetes.md has the gates.
   taintDevices: false
+  # Keep new pods off a node that has an unhealthy, cordoned or missing GPU, under any scheduler.
+  taintNodes: false
+  maxTaintedNodes: 10% # A number, or a percentage of the GPU nodes.
+  # Keep the resource gpustat-svc/gpu-memory on each node whose GPUs are shared.
+  advertiseMemory: false
+  port: 9401 # For its liveness probe and its metrics, without TLS.
   nodeSelector: {}
   affinity: {}
   tolerations: []
@@ -116,3 +122,14 @@ controller:
   resources:
     requests: { cpu: 50m, memory: 160Mi }
   extraArgs: []
+
+# Admission policies that make pods request gpustat-svc/gpu-memory. They need advertiseMemory.
+admission:
+  enabled: false
+  # Add what a pod lacks, and do not only refuse it. `auto` does so if the cluster has
+  # MutatingAdmissionPolicy. With `helm template`, give true or false.
+  mutate: auto
+  # The resources that may be replicas. If your device plugin renames replicas, list only that name.
+  sharedResources: [nvidia.com/gpu, nvidia.com/gpu.shared]
+  # KAI's reservation pods and the GPU Operator's validators hold a replica, but use no memory.
+  exemptNamespaces: [kube-system, kai-resource-reservation, gpu-operator]

@@ -1,11 +1,14 @@
 {{- $controller := .Values.controller | default dict }}
-{{- if and $controller.taintDevices (not $controller.enabled) }}
-{{- fail "controller.taintDevices needs controller.enabled." }}
+{{- range list "taintDevices" "taintNodes" "advertiseMemory" }}
+{{- if and (get $controller .) (not $controller.enabled) }}
+{{- fail (printf "controller.%s needs controller.enabled." .) }}
+{{- end }}
 {{- end }}
 {{- if $controller.enabled }}
 {{- $name := printf "%s-controller" (include "gpustat.name" .) }}
 {{- $role := printf "%s-%s" .Release.Namespace $name }}
 {{- $taints := printf "%s-taints" $role }}
+{{- $port := $controller.port | default 9401 }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
 apiVersion: v1
 kind: ServiceAccount
@@ -20,6 +23,12 @@ metadata:
 rules:
   - { apiGroups: [""], resources: [nodes], verbs: [list, watch] }
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
+  {{- if $controller.taintNodes }}
+  - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
+  {{- end }}
+  {{- if $controller.advertiseMemory }}
+  - { apiGroups: [""], resources: [pods], verbs: [list, watch] }
+  {{- end }}
 {{- if $controller.taintDevices }}
 ---
 # This role also owns the DeviceTaintRules, so the garbage collector removes them when it is deleted.
@@ -82,13 +91,31 @@ spec:
           args:
             - controller
             {{- include "gpustat.clientArgs" . | nindent 12 }}
+            - --http=0.0.0.0:{{ $port }}
             {{- if $controller.taintDevices }}
             - --taint-devices
             - --taint-owner={{ $taints }}
+            - --wait-for-device-taints
+            {{- end }}
+            {{- if $controller.taintNodes }}
+            - --taint-nodes
+            {{- with $controller.maxTaintedNodes }}
+            - --max-tainted-nodes={{ . }}
+            {{- end }}
+            {{- end }}
+            {{- if $controller.advertiseMemory }}
+            - --advertise-memory
             {{- end }}
             {{- range $controller.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          ports:
+            - { name: metrics, containerPort: {{ $port }} }
+          livenessProbe:
+            httpGet: { path: /healthz, port: metrics }
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources: {{ toJson $controller.resources }}
           securityContext: {{- include "gpustat.confined" . | nindent 12 }}
           volumeMounts:
