@@ -1,3 +1,6 @@
+fullnameOverride: "" # What the objects' names start with. If empty, it is the release's name.
+commonLabels: {} # Labels for every object and pod.
+
 image:
   # No image is published. Build deploy/Dockerfile, and push it where your nodes can pull it.
   repository: gpustat-svc

@@ -1,5 +1,10 @@
 {{- define "gpustat.name" -}}
-{{ .Release.Name | trunc 50 | trimSuffix "-" }}
+{{ .Values.fullnameOverride | default .Release.Name | trunc 50 | trimSuffix "-" }}
+{{- end }}
+
+{{/* The user's labels for every object, as a JSON object. The argument is the root context. */}}
+{{- define "gpustat.commonLabels" -}}
+{{ .Values.commonLabels | default dict | toJson }}
 {{- end }}
 
 {{/* The labels of a component. The argument is a list of the root context and the component's name. */}}
