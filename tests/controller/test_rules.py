@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpustat_svc.cluster.controller.taints import (
+from gpustat_svc.cluster.controller.device_taints import (
     SliceDevice,
     TaintRule,
     parse_devices,

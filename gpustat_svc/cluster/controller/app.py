@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from gpustat_svc import __version__
 from gpustat_svc._base.backoff import Backoff
 from gpustat_svc._base.errors import StartError
-from gpustat_svc.cluster.controller import taints
+from gpustat_svc.cluster.controller import device_taints
 from gpustat_svc.cluster.controller.cache import ObjectCache
 from gpustat_svc.cluster.controller.reconciler import ControllerContext, NodeReconciler
 from gpustat_svc.cluster.kube.agents import Agents
@@ -54,8 +54,8 @@ class Controller:
         )
         self._informers = [Informer(api, "nodes", cache.update_node, cache.delete)]
         if taint_devices:
-            nvidias = {"fieldSelector": f"spec.driver={taints.DRIVER}"}
-            ours = {"labelSelector": f"{taints.MANAGED_BY}={taints.MANAGER}"}
+            nvidias = {"fieldSelector": f"spec.driver={device_taints.DRIVER}"}
+            ours = {"labelSelector": f"{device_taints.MANAGED_BY}={device_taints.MANAGER}"}
             self._informers += [
                 Informer(api, "resourceslices", cache.update_slice, cache.delete, nvidias),
                 Informer(api, "devicetaintrules", cache.update_rule, cache.delete, ours),

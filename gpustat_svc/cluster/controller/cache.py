@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpustat_svc.cluster.controller import taints
-from gpustat_svc.cluster.controller.taints import SliceDevice, TaintRule
+from gpustat_svc.cluster.controller import device_taints
+from gpustat_svc.cluster.controller.device_taints import SliceDevice, TaintRule
 from gpustat_svc.cluster.controller.verdicts import NodeCondition, current_condition
 from gpustat_svc.cluster.kube.objects import Json, internal_ip
 from gpustat_svc.model.resources import PREFIX
@@ -64,12 +64,12 @@ class ObjectCache:
     def update_slice(self, item: Json) -> None:
         if name := item["spec"].get("nodeName"):
             uid = item["metadata"]["uid"]
-            self._entry(name, uid).slices[uid] = list(taints.parse_devices(item))
+            self._entry(name, uid).slices[uid] = list(device_taints.parse_devices(item))
             self._on_change(name)
 
     def update_rule(self, item: Json) -> None:
         uid = item["metadata"]["uid"]
-        if rule := taints.parse_rule(item):
+        if rule := device_taints.parse_rule(item):
             self._entry(rule.node, uid).rules[uid] = rule
             self._on_change(rule.node)
         else:  # Somebody has edited the rule, so the controller no longer owns it.

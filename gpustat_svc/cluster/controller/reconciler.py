@@ -11,9 +11,9 @@ from datetime import datetime, timezone
 from http import HTTPStatus
 
 from gpustat_svc._base.backoff import Backoff
-from gpustat_svc.cluster.controller import taints, verdicts
+from gpustat_svc.cluster.controller import device_taints, verdicts
 from gpustat_svc.cluster.controller.cache import NodeObjects, ObjectCache
-from gpustat_svc.cluster.controller.taints import TaintRule
+from gpustat_svc.cluster.controller.device_taints import TaintRule
 from gpustat_svc.cluster.controller.verdicts import CONDITION_TYPE, NodeCondition, NodeEvent
 from gpustat_svc.cluster.kube.agents import Agent, Agents, AgentStatus
 from gpustat_svc.cluster.kube.api import ApiError, Kind, KubeApi
@@ -86,7 +86,7 @@ class NodeReconciler:
     async def _write_rules(self) -> None:
         node = self._node
         existing, gpus = dict(node.rules), verdicts.trusted_gpus(self._status)
-        wanted = taints.wanted_rules(self._name, gpus, node.devices, existing.values())
+        wanted = device_taints.wanted_rules(self._name, gpus, node.devices, existing.values())
         wanted = wanted if node.uid else set()
         writes = [
             *map(self._create_rule, wanted.difference(existing.values())),
@@ -163,7 +163,7 @@ class NodeReconciler:
         return {
             "metadata": {"name": f"{self._name[:200].rstrip('.-')}.{time.time_ns():x}"},
             "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": uid},
-            "source": {"component": taints.MANAGER},
+            "source": {"component": device_taints.MANAGER},
             **dict.fromkeys(("firstTimestamp", "lastTimestamp"), _timestamp()),
             "count": 1,
             **event._asdict(),

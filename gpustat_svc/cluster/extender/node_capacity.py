@@ -1,6 +1,5 @@
 """Computes a node's capacity for shared-GPU pods from its Node, its pods and its agent's report."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +9,12 @@ from gpustat_svc.cluster.extender.budgets import DeviceBudget, MemoryGroup
 from gpustat_svc.cluster.extender.rejection import Rejection
 from gpustat_svc.cluster.kube.agents import AgentStatus
 from gpustat_svc.cluster.kube.gpu_objects import GpuNode, GpuPod
+from gpustat_svc.cluster.kube.sharing import (
+    device_count,
+    has_all_labels,
+    is_shared_by_labels,
+    replica_counts,
+)
 from gpustat_svc.model.devices import memory_groups
 from gpustat_svc.model.resources import GPU, SHARED, resource_names
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
@@ -51,14 +56,14 @@ def compute_capacity(node: GpuNode, pods: Collection[GpuPod], report: AgentRepor
     """Return a node's capacity with the given pods charged to it."""
     snapshot = report.snapshot or Snapshot()
     rejection = report.rejection or _check_all_gpus_visible(node, snapshot)
-    by_labels = _is_shared_by_labels(node)
+    by_labels = is_shared_by_labels(node)
     if not by_labels and not _is_shared_by_agent(node, snapshot, reliable=not rejection):
         return NodeCapacity(shared=False)
     if rejection:
         return NodeCapacity(shared=True, rejection=rejection, may_be_unshared=not by_labels)
     tightest = budgets.tightest(_shared_budgets(node, pods, snapshot))
     # When time-slicing is turned off, the node's allocatable count falls before the agent's count.
-    agent_lags = not by_labels and sum(_replica_counts(snapshot)) > sum(node.allocatable.values())
+    agent_lags = not by_labels and sum(replica_counts(snapshot)) > sum(node.allocatable.values())
     return NodeCapacity(shared=True, budgets=tightest, may_be_unshared=agent_lags)
 
 
@@ -85,14 +90,6 @@ def _shared_budgets(
     return [budget for budget in groups if budget.resources]
 
 
-def _is_shared_by_labels(node: GpuNode) -> bool:
-    """Return whether the node advertises more of a resource than its labels count devices."""
-    totals: Counter[str] = Counter()
-    for resource, count in node.allocatable.items():
-        totals[resource.removesuffix(SHARED)] += max(count, node.capacity.get(resource, 0))
-    return any(count > node.label_counts.get(name, count) for name, count in totals.items())
-
-
 def _is_shared_by_agent(node: GpuNode, snapshot: Snapshot, *, reliable: bool) -> bool:
     """Return whether the agent shows that the node is shared, or nothing can rule that out.
 
@@ -100,21 +97,11 @@ def _is_shared_by_agent(node: GpuNode, snapshot: Snapshot, *, reliable: bool) ->
     """
     if not node.allocatable:
         return False
-    if any(count > 1 for count in _replica_counts(snapshot)):
+    if any(count > 1 for count in replica_counts(snapshot)):
         return True
-    if all(resource.removesuffix(SHARED) in node.label_counts for resource in node.allocatable):
+    if has_all_labels(node):
         return False
-    return not reliable or sum(node.allocatable.values()) > _device_count(snapshot)
-
-
-def _device_count(snapshot: Snapshot) -> int:
-    return sum(len(gpu.mig_devices) or 1 for gpu in snapshot.gpus)
-
-
-def _replica_counts(snapshot: Snapshot) -> list[int]:
-    """Return the replica count of every GPU and MIG device."""
-    counts = [gpu.sharing.replica_count for gpu in snapshot.gpus]
-    return counts + [mig.sharing.replica_count for gpu in snapshot.gpus for mig in gpu.mig_devices]
+    return not reliable or sum(node.allocatable.values()) > device_count(snapshot)
 
 
 def _check_all_gpus_visible(node: GpuNode, snapshot: Snapshot) -> Rejection | None:
@@ -122,9 +109,9 @@ def _check_all_gpus_visible(node: GpuNode, snapshot: Snapshot) -> Rejection | No
     summary = "had a GPU agent that does not show every GPU"
     if snapshot.filtering_active:
         return Rejection(summary, "unset its CUDA_VISIBLE_DEVICES")
-    if (visible := _device_count(snapshot)) < (labelled := node.label_counts.get(GPU, 1)):
+    if (visible := device_count(snapshot)) < (labelled := node.label_counts.get(GPU, 1)):
         return Rejection(summary, f"it shows {visible} of {labelled}")
-    counted, advertised = sum(_replica_counts(snapshot)), sum(node.allocatable.values())
+    counted, advertised = sum(replica_counts(snapshot)), sum(node.allocatable.values())
     # Only replica counts from the kubelet are sure to be current. A config file may be outdated.
     if snapshot.gpus[0].sharing.HasField("placement_time") and 0 < counted < advertised:
         return Rejection(summary, f"it accounts for {counted} of {advertised} replicas")
