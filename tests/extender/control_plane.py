@@ -35,6 +35,10 @@ WITH_CONTROLLER = (
 )
 DRA_GATES = "--feature-gates=DRAConsumableCapacity=true,DRADeviceTaints=true"
 DRA_VERSIONS = "--runtime-config=resource.k8s.io/v1alpha3=true"
+MUTATING_POLICIES = (
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+)
 # Lines of the token file. All but the first get only the permissions in the chart.
 USERS = {
     "admin": "admin,1,system:masters",
@@ -124,7 +128,7 @@ class ControlPlane(ExitStack):
 
     def start_api_server(self, *, with_dra=True):
         dra = (DRA_GATES, DRA_VERSIONS) if with_dra else ()
-        self.api_server = self.spawn(*self._api_server_command, *dra)
+        self.api_server = self.spawn(*self._api_server_command, *MUTATING_POLICIES, *dra)
 
         def is_ready():
             assert self.api_server.poll() is None, self.api_server.log.read_text()[-2000:]
@@ -172,14 +176,18 @@ class ControlPlane(ExitStack):
         return [json.loads(line)["object"] for line in lines]
 
     def _request(self, method, path, body=None):
+        status, text = self.send(method, path, body)
+        assert status < 300, text
+        return text
+
+    def send(self, method, path, body=None):
+        """Return the status and text of an API call as the administrator."""
         kind = "merge-patch+json" if method == "PATCH" else "json"
         headers = {
             "Authorization": f"Bearer {self._tokens['admin']}",
             "Content-Type": f"application/{kind}",
         }
-        status, text = fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
-        assert status < 300, text
-        return text
+        return fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
 
     def kubectl(self, *arguments):
         return self._run("kubectl", f"--cache-dir={self.directory}/cache", *arguments)
@@ -214,11 +222,14 @@ class ControlPlane(ExitStack):
 
     def stock_components(self, cleanup):
         """Start the default scheduler, and the controllers for claims and for garbage."""
-        common = (f"--kubeconfig={self.kubeconfig('admin')}", "--secure-port=0", DRA_GATES)
-        common += ("--leader-elect=false",)
-        self.spawn("kube-scheduler", *common, cleanup=cleanup)
+        self.start_stock("kube-scheduler", cleanup)
         controllers = "--controllers=resourceclaim-controller,garbage-collector-controller"
-        self.spawn("kube-controller-manager", *common, controllers, cleanup=cleanup)
+        self.start_stock("kube-controller-manager", cleanup, controllers)
+
+    def start_stock(self, program, cleanup, *arguments):
+        """Start kube-scheduler or kube-controller-manager with its default configuration."""
+        common = (f"--kubeconfig={self.kubeconfig('admin')}", "--secure-port=0", DRA_GATES)
+        self.spawn(program, *common, "--leader-elect=false", *arguments, cleanup=cleanup)
 
     def scheduler(self, cleanup, extender_port, *, slow_bindings=False):
         """Start kube-scheduler with the chart's config, but with no extender if the port is None.
