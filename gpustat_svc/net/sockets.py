@@ -1,4 +1,4 @@
-"""Resolves and binds TCP listen addresses, for the server and the extender."""
+"""Resolves and binds TCP listen addresses, for the server, the extender and the controller."""
 
 import errno
 import resource
@@ -46,6 +46,16 @@ def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.soc
         port = listener.getsockname()[1]
         sockets.append(listener)
     return sockets
+
+
+def listen(
+    address: TcpAddress, endpoints: Sequence[TcpAddress], cleanup: ExitStack
+) -> list[socket.socket]:
+    """Return the result of `bind` for an address's endpoints, or raise StartError."""
+    try:
+        return bind(endpoints, cleanup)
+    except OSError as error:
+        raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
 
 
 def allow_many_connections() -> None:

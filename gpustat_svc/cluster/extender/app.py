@@ -15,11 +15,11 @@ from gpustat_svc._base.errors import StartError
 from gpustat_svc.cluster.extender.cluster import ClusterCache
 from gpustat_svc.cluster.extender.extender import (
     FIRST_REPORT_TIMEOUT_SECONDS,
-    UNFINISHED_PODS,
     Extender,
 )
 from gpustat_svc.cluster.extender.protocol import make_app
 from gpustat_svc.cluster.kube.api import connect
+from gpustat_svc.cluster.kube.gpu_objects import BOUND_PODS
 from gpustat_svc.cluster.kube.informer import Informer
 from gpustat_svc.net import sockets
 
@@ -40,13 +40,9 @@ async def serve(
             "the extender in the scheduler's pod, or give --insecure."
         )
     with ExitStack() as cleanup:
-        try:
-            listeners = sockets.bind(endpoints, cleanup)
-        except OSError as error:
-            raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
+        listeners = sockets.listen(address, endpoints, cleanup)
         async with connect(kubeconfig) as api, cache.agents.fleet:
-            bound_pods = {"fieldSelector": f"spec.nodeName!=,{UNFINISHED_PODS}"}
-            pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, bound_pods)
+            pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, BOUND_PODS)
             nodes = Informer(api, "nodes", cache.update_node, cache.delete_node)
             await pods.relist()
             await nodes.relist()

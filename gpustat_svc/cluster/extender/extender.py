@@ -13,11 +13,10 @@ from gpustat_svc.cluster.extender.cluster import ClusterCache, NodeInfo
 from gpustat_svc.cluster.extender.node_capacity import NodeCapacity, agent_report
 from gpustat_svc.cluster.extender.rejection import Rejection, RetryOn
 from gpustat_svc.cluster.kube.api import ApiError, KubeApi
-from gpustat_svc.cluster.kube.gpu_objects import GpuPod
+from gpustat_svc.cluster.kube.gpu_objects import UNFINISHED_PODS, GpuPod
 from gpustat_svc.cluster.kube.informer import Informer
 
 # The field selector for pods that may still hold GPUs, including those that are terminating.
-UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 # With more rejected nodes than this, details are left out so that the pod's event stays readable.
 MAX_DETAILED_NODES = 5
 # How far the extender's pod watch may be behind the scheduler's. See `Extender.filter`.

@@ -15,6 +15,8 @@ from gpustat_svc.cluster.kube.objects import (
 from gpustat_svc.model.resources import GPU_RESOURCE
 
 ANNOTATION = "gpu-memory"
+UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
+BOUND_PODS = {"fieldSelector": f"spec.nodeName!=,{UNFINISHED_PODS}"}
 
 
 class GpuPod(NamedTuple):
@@ -56,7 +58,7 @@ def parse_pod(pod: Json, default_memory: int | None) -> GpuPod:
         namespace=metadata.get("namespace", ""),
         name=metadata.get("name", ""),
         node=spec.get("nodeName", ""),
-        replicas={} if status.get("phase") in ("Succeeded", "Failed") else _pod_requests(spec),
+        replicas={} if status.get("phase") in ("Succeeded", "Failed") else pod_requests(spec),
         memory=memory or default_memory,
         invalid_annotation="" if annotation is None or memory else quoted(annotation),
         start_time=parse_time(status.get("startTime")),
@@ -90,29 +92,32 @@ def parse_gpu_memory(text: str) -> int | None:
     return size if size and size >= 1 << 20 else None
 
 
-def _pod_requests(spec: Json) -> dict[str, int]:
-    """Return the most replicas of each GPU resource that a pod holds at one time.
+def pod_requests(spec: Json, also: str = "") -> dict[str, int]:
+    """Return the most that a pod holds at one time of each GPU resource, and of `also`.
 
     Later containers reuse the devices of an ordinary init container, but a sidecar keeps its own.
     """
     sidecars: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for container in spec.get("initContainers") or ():
-        peak |= sidecars + _container_requests(container)  # For Counters, | takes the maximum.
+        # For Counters, | takes the maximum.
+        peak |= sidecars + (requests := _container_requests(container, also))
         if container.get("restartPolicy") == "Always":
-            sidecars += _container_requests(container)
-    return dict(peak | sum(map(_container_requests, spec.get("containers") or ()), sidecars))
+            sidecars += requests
+    running = (_container_requests(container, also) for container in spec.get("containers") or ())
+    return dict(peak | sum(running, sidecars))
 
 
-def _container_requests(container: Json) -> Counter[str]:
+def _container_requests(container: Json, also: str) -> Counter[str]:
     resources = container.get("resources") or {}
     amounts = (resources.get("requests") or {}) | (resources.get("limits") or {})
     # An unreadable request counts as huge. As zero, it would let the pod bypass admission.
-    return Counter(_gpu_resources(amounts, if_invalid=MAX_QUANTITY))
+    return Counter(_gpu_resources(amounts, also, if_invalid=MAX_QUANTITY))
 
 
-def _gpu_resources(amounts: Json, if_invalid: int = 0) -> dict[str, int]:
-    """Return the nonzero counts of the GPU resources in a resource list."""
-    parsed = {k: parse_quantity(str(v)) for k, v in amounts.items() if GPU_RESOURCE.fullmatch(k)}
+def _gpu_resources(amounts: Json, also: str = "", if_invalid: int = 0) -> dict[str, int]:
+    """Return the nonzero counts of the GPU resources in a resource list, and that of `also`."""
+    names = (name for name in amounts if name == also or GPU_RESOURCE.fullmatch(name))
+    parsed = {name: parse_quantity(str(amounts[name])) for name in names}
     counts = {name: if_invalid if count is None else count for name, count in parsed.items()}
     return {name: count for name, count in counts.items() if count}
