@@ -1,5 +1,6 @@
-"""The controller, which tells Kubernetes what the agents know about their GPUs' health.
+"""The controller, which tells Kubernetes what the agents know of their GPUs' health and memory.
 
-`verdicts` judges a node's GPUs, and `device_taints` says which DeviceTaintRules follow from that. `cache`
-holds what the watches have seen, and `reconciler` writes the difference for one node.
+Four modules say what a node should have: `verdicts` its condition, `device_taints` its
+DeviceTaintRules, `node_taint` its own taint, and `memory` its resource. `cache` holds what the
+watches have seen, and `reconciler` writes the difference for one node.
 """

@@ -1,46 +1,40 @@
-"""Makes one node's rules, condition and Events agree with its agent. It writes only differences."""
+"""Makes one node's taints, memory, condition and Events agree with its agent.
+
+It writes only differences, and the condition's heartbeat.
+"""
 
 import asyncio
 import logging
 import math
+import random
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timezone
 from http import HTTPStatus
 
-from gpustat_svc._base.backoff import Backoff
-from gpustat_svc.cluster.controller import device_taints, verdicts
-from gpustat_svc.cluster.controller.cache import NodeObjects, ObjectCache
+from gpustat_svc.cluster.controller import device_taints, memory, node_taint, verdicts
+from gpustat_svc.cluster.controller.cache import NodeObjects
+from gpustat_svc.cluster.controller.context import ControllerContext
 from gpustat_svc.cluster.controller.device_taints import TaintRule
+from gpustat_svc.cluster.controller.memory import Advertisement
+from gpustat_svc.cluster.controller.node_taint import TaintQuota
+from gpustat_svc.cluster.controller.retry import RetriedWrite
 from gpustat_svc.cluster.controller.verdicts import CONDITION_TYPE, NodeCondition, NodeEvent
-from gpustat_svc.cluster.kube.agents import Agent, Agents, AgentStatus
-from gpustat_svc.cluster.kube.api import ApiError, Kind, KubeApi
+from gpustat_svc.cluster.kube import agents
+from gpustat_svc.cluster.kube.agents import Agent, AgentStatus
+from gpustat_svc.cluster.kube.api import ApiError, Kind
 from gpustat_svc.cluster.kube.objects import Json
 
-# A node becomes Unknown only after this long, so that an agent's restart causes no write.
-UNKNOWN_AFTER_SECONDS = 5.0
-FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 10.0
+# This is the kubelet's period too. Each node adds up to a tenth, so that not all write at once.
+HEARTBEAT_SECONDS = 300.0
+# A write of the taint that conflicts with another's is made again this often without a pause.
+MAX_TAINT_ATTEMPTS = 5
 MAX_UNSENT_EVENTS = 64
 # By convention, Events about nodes are in this namespace.
 EVENTS_PATH = "/api/v1/namespaces/default/events"
 _RULES: Kind = "devicetaintrules"
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class ControllerContext:
-    """What the reconcilers of all nodes share."""
-
-    api: KubeApi
-    agents: Agents
-    cache: ObjectCache
-    # This limits the concurrent writes of conditions and Events, so that a thousand such writes
-    # cannot delay the write of a taint.
-    write_slots: asyncio.Semaphore
-    rule_owners: Sequence[Json] = ()
 
 
 class NodeReconciler:
@@ -51,18 +45,35 @@ class NodeReconciler:
         self._name = name
         self._context = context
         self._agent: Agent | None = None
-        self._unknown_at = math.inf
+        self._path = f"/api/v1/nodes/{name}"
+        self._unknown_since = math.inf
+        self._heartbeat_seconds = HEARTBEAT_SECONDS * random.uniform(1, 1.1)
         self._unsent: deque[Json] = deque(maxlen=MAX_UNSENT_EVENTS)
+        writers = (self._write_rules, self._write_taint, self._write_memory, self._write_condition)
+        self._writes = [
+            RetriedWrite(write, name, self.changed.set) for write in (*writers, self._send_events)
+        ]
+        self._rule_write = self._writes[0]
+
+    @property
+    def has_agent(self) -> bool:
+        return self._agent is not None
+
+    @property
+    def is_agent_up(self) -> bool:
+        return self._status.problem in ("", agents.NO_DRIVER, agents.SIMULATED)
+
+    @property
+    def is_failing(self) -> bool:
+        return any(write.error for write in self._writes)
 
     async def run(self) -> None:
         """Reconcile after each change, and return once the node needs nothing more."""
-        writers = (self._write_rules, self._write_condition, self._send_events)
-        steps = [_Step(write, self._name, self.changed.set) for write in writers]
         while True:
             self.changed.clear()
             self._follow_agent()
             # If the API server refuses one kind of write, the other kinds are still attempted.
-            outcomes = [await step.attempt() for step in steps]
+            outcomes = [await write.attempt() for write in self._writes]
             if all(outcomes) and not (self._agent or self.changed.is_set()):
                 return
             await self.changed.wait()
@@ -76,18 +87,23 @@ class NodeReconciler:
         return self._agent.status if self._agent else AgentStatus()
 
     def _follow_agent(self) -> None:
-        node, agents = self._node, self._context.agents
+        node, all_agents = self._node, self._context.agents
         if self._agent and (not node.is_gpu_node or node.ip != self._agent.ip):
-            agents.unwatch(self._agent)
+            all_agents.unwatch(self._agent)
             self._agent = None
         if node.is_gpu_node and not self._agent:
-            self._agent = agents.watch(self._name, node.ip, self.changed.set)
+            self._agent = all_agents.watch(self._name, node.ip, self.changed.set)
+
+    def _wanted_rules(self) -> set[TaintRule]:
+        node, gpus = self._node, verdicts.trusted_gpus(self._status)
+        if not node.uid:
+            return set()
+        return device_taints.wanted_rules(self._name, gpus, node.devices, node.rules.values())
 
     async def _write_rules(self) -> None:
-        node = self._node
-        existing, gpus = dict(node.rules), verdicts.trusted_gpus(self._status)
-        wanted = device_taints.wanted_rules(self._name, gpus, node.devices, existing.values())
-        wanted = wanted if node.uid else set()
+        if not self._context.can_taint_devices:
+            return
+        existing, wanted = dict(self._node.rules), self._wanted_rules()
         writes = [
             *map(self._create_rule, wanted.difference(existing.values())),
             *(self._delete_rule(uid, rule) for uid, rule in existing.items() if rule not in wanted),
@@ -109,40 +125,110 @@ class NodeReconciler:
         self._context.cache.delete(uid)
         log.info("Removed the taint from %s of %s.", rule.device, self._name)
 
-    async def _write_condition(self) -> None:
-        if self._wanted_condition() == self._node.condition:
+    async def _write_taint(self) -> None:
+        if not (quota := self._context.quota):
+            return
+        api, cache = self._context.api, self._context.cache
+        for attempt in range(1, MAX_TAINT_ATTEMPTS + 1):
+            if (is_wanted := self._wants_taint(quota)) == self._node.own.is_tainted:
+                return
+            patch = node_taint.patch_for(await api.call("GET", self._path), is_wanted)
+            try:
+                cache.record_response(await api.call("PATCH", self._path, patch))
+            except ApiError as error:
+                if error.status != HTTPStatus.CONFLICT or attempt == MAX_TAINT_ATTEMPTS:
+                    raise
+            else:
+                log.info("%s %s.", "Tainted" if is_wanted else "Removed the taint from", self._name)
+                return
+
+    def _wants_taint(self, quota: TaintQuota) -> bool:
+        """Return whether the node needs the taint and may have it, and report it if it may not."""
+        node, condition = self._node, self._wanted_condition()
+        is_needed = node.is_gpu_node and node_taint.needs_taint(
+            condition, node.own.is_tainted, self._tainted_gpus()
+        )
+        if not is_needed:
+            quota.release(self._name)
+            return False
+        was_withheld = self._name in quota.withheld
+        if not (is_admitted := quota.admit(self._name)) and not was_withheld:
+            message = (
+                f"{self._name} has a sick GPU and still gets new pods. It is not tainted, because "
+                f"--max-tainted-nodes={quota.limit} allows only {quota.max_count}."
+            )
+            log.error("%s", message)
+            self._add_event(NodeEvent("Warning", "TaintWithheld", message), node.uid)
+        return is_admitted
+
+    def _tainted_gpus(self) -> set[str]:
+        """Return the UUIDs of the GPUs that device taints keep all new pods off."""
+        node = self._node
+        # Pods that get their GPUs from the device plugin know nothing of device taints.
+        if not self._context.can_taint_devices or (node.resources and node.resources.capacity):
+            return set()
+        wanted = self._wanted_rules()
+        failed = wanted.difference(node.rules.values()) if self._rule_write.error else set()
+        return {rule.gpu_uuid for rule in wanted} - {rule.gpu_uuid for rule in failed}
+
+    async def _write_memory(self) -> None:
+        if not (self._context.settings.advertise_memory and self._new_advertisement()):
             return
         async with self._context.write_slots:
-            node, status, wanted = self._node, self._status, self._wanted_condition()
-            if wanted == (current := node.condition):
+            if wanted := self._new_advertisement():
+                await self._patch_status(wanted.patch(self._node.uid))
+                log.info("%s advertises %d MiB of GPU memory.", self._name, wanted.capacity or 0)
+
+    def _new_advertisement(self) -> Advertisement | None:
+        """Return what the node should advertise, if that is known and is not what it does."""
+        node, current = self._node, self._node.own.advertisement
+        if not (node.uid and self._context.is_synced):  # Pods may have been bound unseen.
+            return None
+        resources = node.resources if node.is_gpu_node else None
+        wanted = memory.wanted_advertisement(resources, self._status, node.pods.values(), current)
+        return None if wanted == current else wanted
+
+    async def _write_condition(self) -> None:
+        if not self._is_condition_due():
+            return
+        async with self._context.write_slots:
+            if not self._is_condition_due():
                 return
+            uid, status = self._node.uid, self._status
+            current, wanted = self._node.own.condition, self._wanted_condition()
             # With the UID, the patch fails if the Node has been replaced.
-            patch = {
-                "metadata": {"uid": node.uid},
-                "status": {"conditions": [_entry(wanted, current)]},
-            }
-            path = f"/api/v1/nodes/{self._name}/status"
-            written = await self._context.api.call("PATCH", path, patch)
-            self._context.cache.record_write(written)
-        if wanted:
+            conditions = [_entry(wanted, current)]
+            await self._patch_status(
+                {"metadata": {"uid": uid}, "status": {"conditions": conditions}}
+            )
+        if wanted and wanted != current:
             log.info("%s of %s is %s (%s).", CONDITION_TYPE, self._name, *wanted[:2])
             before = current.unhealthy if current else {}
-            events = verdicts.events(before, wanted.unhealthy, status)
-            self._unsent.extend(self._event_manifest(event, node.uid) for event in events)
+            for event in verdicts.events(before, wanted.unhealthy, status):
+                self._add_event(event, uid)
+
+    def _is_condition_due(self) -> bool:
+        own, wanted = self._node.own, self._wanted_condition()
+        is_old = abs(time.time() - own.heartbeat_time) >= self._heartbeat_seconds
+        return wanted != own.condition or (bool(wanted) and is_old)
 
     def _wanted_condition(self) -> NodeCondition | None:
         node, now = self._node, time.monotonic()
         if not node.is_gpu_node:
             return None
-        wanted = verdicts.wanted_condition(self._status, node.condition)
+        wanted = verdicts.wanted_condition(self._status, node.own.condition)
         if wanted.status != "Unknown":
-            self._unknown_at = math.inf
-            return wanted
-        if self._unknown_at == math.inf:
-            self._unknown_at = now + UNKNOWN_AFTER_SECONDS
-            # The extra 10 ms make sure that `_unknown_at` has passed when the timer fires.
-            asyncio.get_running_loop().call_later(UNKNOWN_AFTER_SECONDS + 0.01, self.changed.set)
-        return wanted if now >= self._unknown_at else node.condition
+            self._unknown_since = math.inf
+        elif self._unknown_since == math.inf:
+            self._unknown_since = now
+            # The extra 10 ms make sure that the delay has passed when the timer fires.
+            delay = verdicts.UNKNOWN_AFTER_SECONDS + 0.01
+            asyncio.get_running_loop().call_later(delay, self.changed.set)
+        return verdicts.delayed(wanted, node.own.condition, now - self._unknown_since)
+
+    async def _patch_status(self, patch: Json) -> None:
+        written = await self._context.api.call("PATCH", f"{self._path}/status", patch)
+        self._context.cache.record_response(written)
 
     async def _send_events(self) -> None:
         while self._unsent:
@@ -159,8 +245,8 @@ class NodeReconciler:
             if not (is_gone or error.status == HTTPStatus.CONFLICT):
                 raise
 
-    def _event_manifest(self, event: NodeEvent, uid: str) -> Json:
-        return {
+    def _add_event(self, event: NodeEvent, uid: str) -> None:
+        manifest = {
             "metadata": {"name": f"{self._name[:200].rstrip('.-')}.{time.time_ns():x}"},
             "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": uid},
             "source": {"component": device_taints.MANAGER},
@@ -168,40 +254,7 @@ class NodeReconciler:
             "count": 1,
             **event._asdict(),
         }
-
-
-class _Step:
-    """One kind of write, which backs off after each failure and then calls `wake`."""
-
-    def __init__(
-        self, write: Callable[[], Awaitable[None]], node_name: str, wake: Callable[[], None]
-    ) -> None:
-        self._write = write
-        self._node_name = node_name
-        self._wake = wake
-        self._backoff = Backoff(FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS)
-        self._is_waiting = False
-        self._logged = ""
-
-    async def attempt(self) -> bool:
-        """Return whether there is nothing left to write."""
-        if self._is_waiting:
-            return False
-        try:
-            await self._write()
-        except ApiError as error:
-            if str(error) != self._logged:
-                log.warning("Cannot update %s, and will try again: %s", self._node_name, error)
-            self._is_waiting, self._logged = True, str(error)
-            asyncio.get_running_loop().call_later(self._backoff.next_with_jitter(), self._resume)
-            return False
-        self._backoff.reset()
-        self._logged = ""
-        return True
-
-    def _resume(self) -> None:
-        self._is_waiting = False
-        self._wake()
+        self._unsent.append(manifest)
 
 
 def _entry(wanted: NodeCondition | None, current: NodeCondition | None) -> Json:

@@ -12,12 +12,15 @@ from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import printable
 from gpustat_svc.cluster.kube import agents
 from gpustat_svc.cluster.kube.agents import AgentStatus
-from gpustat_svc.cluster.kube.objects import Json
+from gpustat_svc.cluster.kube.objects import Json, parse_time
 from gpustat_svc.model.devices import is_late, is_usable
 from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNHEALTHY, Condition, Gpu, Snapshot
 
 CONDITION_TYPE = "GpuUnhealthy"
 FIELDS = ("health.state", "health.conditions", "mig_devices.uuid")
+# A node becomes Unknown only after this long, so that an agent's restart causes no write. One with
+# a fault takes longer, because it would page somebody again when it became True once more.
+UNKNOWN_AFTER_SECONDS, FAULT_UNKNOWN_AFTER_SECONDS = 5.0, 300.0
 # An Event's message may have 1,024 bytes.
 MAX_CAUSES_BYTES = 900
 MAX_CODE_LENGTH = 64
@@ -58,11 +61,22 @@ class NodeEvent(NamedTuple):
     message: str
 
 
-def current_condition(node: Json) -> NodeCondition | None:
+def current_condition(node: Json) -> tuple[NodeCondition | None, float]:
+    """Return a Node's condition, and the Unix time of its last heartbeat."""
     for entry in (node.get("status") or {}).get("conditions") or ():
         if entry["type"] == CONDITION_TYPE:
-            return NodeCondition(*(entry.get(name, "") for name in NodeCondition._fields))
-    return None
+            condition = NodeCondition(*(entry.get(name, "") for name in NodeCondition._fields))
+            return condition, parse_time(entry.get("lastHeartbeatTime")) or 0
+    return None, 0
+
+
+def delayed(
+    wanted: NodeCondition, current: NodeCondition | None, unknown_seconds: float
+) -> NodeCondition | None:
+    """Return the condition to write, which stays as it is until health has long been unknown."""
+    may_still_be_true = current and current.status == "True" and wanted.unhealthy
+    delay = FAULT_UNKNOWN_AFTER_SECONDS if may_still_be_true else UNKNOWN_AFTER_SECONDS
+    return current if wanted.status == "Unknown" and unknown_seconds < delay else wanted
 
 
 def trusted_gpus(status: AgentStatus) -> list[Gpu]:
