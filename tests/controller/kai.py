@@ -8,6 +8,15 @@ from tests.extender.cluster import PODS
 from tests.harness import eventually
 
 RESOURCE = "gpustat-svc/gpu-memory"
+KEEP_OFF = {"key": RESOURCE, "operator": "DoesNotExist"}
+
+
+def required(*terms):
+    selector = {"nodeSelectorTerms": list(terms)}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": selector}}
+
+
+KEPT_OFF = required({"matchExpressions": [KEEP_OFF]})
 
 
 def container(limits=None, name="main", **fields):

@@ -8,7 +8,7 @@ import yaml
 
 from gpustat_svc.cluster.kube.gpu_objects import parse_gpu_memory
 from tests.controller import kai
-from tests.controller.kai import RESOURCE, container, outcome, pod
+from tests.controller.kai import KEEP_OFF, KEPT_OFF, RESOURCE, container, outcome, pod, required
 from tests.deploy.chart import render
 from tests.extender.cluster import PODS
 from tests.sharing.kubelet import GPU
@@ -16,7 +16,6 @@ from tests.sharing.kubelet import GPU
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
 
 SIZE, FRACTION = {"gpu-memory": "8000"}, {"gpu-fraction": "0.25"}
-KEEP_OFF = {"key": RESOURCE, "operator": "DoesNotExist"}
 IN_POOL = {"key": "pool", "operator": "In", "values": ["a"]}
 ON_NODE = {"key": "metadata.name", "operator": "In", "values": ["node1"]}
 ENABLED = (
@@ -41,11 +40,6 @@ def admit(control_plane, mutating):
 
 def sidecar(limits, name="sidecar"):
     return container(limits, name, restartPolicy="Always")
-
-
-def required(*terms):
-    selector = {"nodeSelectorTerms": list(terms)}
-    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": selector}}
 
 
 def lines_to_add(message):
@@ -166,7 +160,6 @@ def test_kais_reservation_pods_are_untouched(admit, control_plane):
     assert shape(admit(body, "POST", f"/api/v1/namespaces/{namespace}/pods")) == shape(body)
 
 
-KEPT_OFF = required({"matchExpressions": [KEEP_OFF]})
 APART = {
     "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "a"}]}
 }
