@@ -1,4 +1,4 @@
-"""The held leases, and the queue of requests that wait for one.
+"""The queue of requests for leases, and the decisions on them.
 
 Every decision is made on samples that are newer than its cause. A request is granted only by a
 reading that sampled all that its fit depends on, and that began after it arrived and after the room
@@ -8,16 +8,12 @@ A released lease stays charged until its devices have been sampled, because its 
 allocated the memory just before, and kept it.
 """
 
-import asyncio
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain, filterfalse
 from typing import NamedTuple
-
-from google.protobuf.timestamp_pb2 import Timestamp
 
 from gpustat_svc._base.errors import Code, EventCode, ServiceError, VerdictCode
 from gpustat_svc._base.text import quoted
@@ -27,10 +23,10 @@ from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.fit import Constraints, Fit, fits_beside_leases, reasons
 from gpustat_svc.agent.leases.grace import GracePeriod
-from gpustat_svc.agent.leases.holder_use import Breach, HolderUse
+from gpustat_svc.agent.leases.granted import GrantedLeases
+from gpustat_svc.agent.leases.holder_use import Breach
 from gpustat_svc.agent.leases.lease_request import LeaseRequest, LeaseState, ResponseSlot
 from gpustat_svc.agent.leases.ledger import Ledger
-from gpustat_svc.agent.leases.news import DeviceNews, review_holders
 from gpustat_svc.agent.leases.other_servers import OtherServers
 from gpustat_svc.agent.leases.scheduling_pass import SchedulingPass
 from gpustat_svc.agent.leases.unleased_use import LeaseHistory
@@ -47,7 +43,6 @@ MAX_LISTED_WAITERS = 20
 # the period of each later waiter grows with its position.
 POSITION_PERIOD_SECONDS = 1.0
 FRONT_OF_QUEUE = 50
-MAX_REMEMBERED_ENDS = 10_000
 _IN_FORCE = (LeaseState.HELD, LeaseState.LINGERING)
 _IN_QUEUE = (LeaseState.QUEUED, LeaseState.CONFIRMING)
 
@@ -74,7 +69,6 @@ class Leases:
         clock: Clock,
         locks: DirectoryLocks | None = None,
     ) -> None:
-        self.call_count = 0  # The number of open HoldLease calls, and of lingering leases.
         # Room has been freed that the latest reading began too early to show.
         self.is_behind = False
         self._request_samples = request_samples
@@ -82,20 +76,22 @@ class Leases:
         self.grace = GracePeriod(grace, clock.monotonic, request_samples)
         self.others = OtherServers(locks or DirectoryLocks(), grace, clock, self._on_others_changed)
         self._history = LeaseHistory()
-        # Both are by lease ID. The first is in the order of arrival, and the second of grants.
-        self._pending: dict[str, LeaseRequest] = {}
-        self._granted: dict[str, LeaseRequest] = {}
+        self._pending: dict[str, LeaseRequest] = {}  # By lease ID, in the order of arrival.
+        self._granted = GrantedLeases(clock, request_samples, self._on_release)
+        self._open_call_count = 0
         self._freed_at = -math.inf  # When room was last freed in a way that no sample shows.
-        # The IDs of the latest leases that have stopped lingering, and so cannot be reclaimed.
-        self._ended: OrderedDict[str, None] = OrderedDict()
         # These are by UUID. One is kept while its device cannot be read.
         self._capacities: dict[str, int] = {}
-        self._news = DeviceNews()
         self._positions_due_at = -math.inf
         # `apply` sets these three for the latest reading.
         self._changes: list[LeaseChange | Breach] = []
         self._pass: SchedulingPass
         self._freshness: Freshness
+
+    @property
+    def call_count(self) -> int:
+        """The number of open HoldLease calls, and of lingering leases."""
+        return self._open_call_count + self._granted.lingering_count
 
     @property
     def has_queue(self) -> bool:
@@ -112,16 +108,16 @@ class Leases:
 
     def has_call(self, lease_id: str) -> bool:
         """Return whether a lease counts in `call_count`."""
-        return lease_id in self._granted and self._granted[lease_id].state in _IN_FORCE
+        lease = self._granted.by_id.get(lease_id)
+        return lease is not None and lease.state in _IN_FORCE
 
     def note_owner(self, request: LeaseRequest) -> None:
         """Apply the result of a lookup that has ended only after its call began to hold or wait."""
-        if current := self._granted.get(request.id) or self._pending.get(request.id):
+        if current := self._find(request.id):
             current.take_owner(request.reservation)
             current.awaits_owner = False
             self._request_samples()
-            if current.uuids:
-                self._send_grant(current)
+            self._granted.send_grant(current)
 
     def note_room_freed(self) -> None:
         """Keep the reading in progress from granting what a pod, a cordon or a waiter has left."""
@@ -132,16 +128,16 @@ class Leases:
         """Keep a request waiting, and then its lease held, for as long as the block runs."""
         self.grace.check_for_stall()
         responses = request.responses
-        earlier = self._granted.get(request.id) or self._pending.get(request.id)
-        if request.id in self._ended:
+        earlier = self._find(request.id)
+        if self._granted.has_ended(request.id):
             responses.end(ServiceError(Code.LEASE_LOST, "The lease was released, or has run out."))
         elif earlier and request.only_if_held and self._is_of_no_use(earlier):
             error = ServiceError(Code.LEASE_LOST, "A device of the lease can no longer take work.")
             responses.end(error)
             earlier.responses.end(error)
-            self._release(earlier)
+            self._granted.release(earlier)
         elif earlier:
-            self._take_over(earlier, request)
+            self._granted.take_over(earlier, request)
             request = earlier
         elif request.only_if_held:
             responses.end(ServiceError(Code.LEASE_LOST, "The lease is no longer held."))
@@ -154,11 +150,11 @@ class Leases:
                 request.lock_keys = frozenset(map(other_servers.key_of_uuid, request.reclaims))
                 self.others.lock(request.lock_keys)
             self._request_samples()
-        self.call_count += 1
+        self._open_call_count += 1
         try:
             yield responses
         finally:
-            self.call_count -= 1
+            self._open_call_count -= 1
             if request.responses is responses:  # Otherwise another call has taken it over.
                 self._end_call(request)
 
@@ -182,9 +178,10 @@ class Leases:
         self.others.check()
         self._changes, self._freshness, now = [], freshness, self._clock.monotonic()
         self.is_behind = self._freed_at > freshness.started_at
-        for request in [r for r in self._granted.values() if r.state is LeaseState.RELEASED]:
+        granted = self._granted.by_id.values()
+        for request in [r for r in granted if r.state is LeaseState.RELEASED]:
             self._settle_release(request, ledger, now)
-        for request in self._granted.values():
+        for request in granted:
             ledger.add_lease(request.reservation, request.uuids, request.gpu_uuids)
         for account in filter(self.others.has_leased, ledger.accounts):
             account.add_lease(Reservation(None, other_servers.HOLDER), account.devices[0].uuid)
@@ -196,8 +193,8 @@ class Leases:
         unleased_use = cache(partial(self._history.unleased_use, now=now))
         constraints = Constraints(header.recovering, self._capacities, unleased_use)
         self._pass = SchedulingPass(ledger, constraints)
-        if self._granted or self._pending:
-            self._update_news(ledger, header.error)
+        if granted or self._pending:
+            self._changes += self._granted.update_news(ledger, header.error)
         if self._pending:
             self._serve(header.error)
         self.others.keep_only(frozenset().union(*(r.lock_keys for r in self._requests())))
@@ -205,7 +202,10 @@ class Leases:
         return self._changes
 
     def _requests(self) -> Iterator[LeaseRequest]:
-        return chain(self._pending.values(), self._granted.values())
+        return chain(self._pending.values(), self._granted.by_id.values())
+
+    def _find(self, lease_id: str) -> LeaseRequest | None:
+        return self._granted.by_id.get(lease_id) or self._pending.get(lease_id)
 
     def _on_others_changed(self) -> None:
         self.note_room_freed()
@@ -216,46 +216,13 @@ class Leases:
         accounts = (self._pass.ledger.by_uuid.get(uuid) for uuid in request.uuids)
         return not request.linger and any(not account or account.closed_by for account in accounts)
 
-    def _take_over(self, earlier: LeaseRequest, reclaim: LeaseRequest) -> None:
-        """Give a request to a new call, even if its last call is not known to be broken."""
-        message = "Another call has reclaimed this lease."
-        earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
-        earlier.is_last_call = bool(earlier.linger) and reclaim.only_if_held and not reclaim.linger
-        earlier.responses, earlier.linger = reclaim.responses, reclaim.linger
-        earlier.awaits_owner = reclaim.awaits_owner
-        earlier.take_owner(reclaim.reservation)
-        if earlier.state is LeaseState.LINGERING:
-            self.call_count -= 1
-            self._request_samples(earlier.gpu_uuids)
-        if earlier.uuids:
-            earlier.enter(LeaseState.HELD, self._clock.monotonic())
-            self._send_grant(earlier)
-
-    def _linger(self, request: LeaseRequest) -> None:
-        def run_out() -> None:
-            self.call_count -= 1
-            self._release(request, for_good=True)
-
-        self.call_count += 1
-        request.enter(LeaseState.LINGERING, self._clock.monotonic())
-        request.linger_timer = asyncio.get_running_loop().call_later(request.linger, run_out)
-        request.reservation.linger_end_time = self._timestamp(request.linger)
-        self._request_samples(request.gpu_uuids)
-
-    def _release(self, request: LeaseRequest, *, for_good: bool = False) -> None:
-        request.enter(LeaseState.RELEASED, self._clock.monotonic())
+    def _on_release(self, request: LeaseRequest) -> None:
         self.is_behind = True
         self._request_samples(_gpus_of(request.uuids, self._pass.ledger))
-        if for_good:
-            self._ended[request.id] = None
-            if len(self._ended) > MAX_REMEMBERED_ENDS:
-                self._ended.popitem(last=False)
 
     def _end_call(self, request: LeaseRequest) -> None:
-        if request.state is LeaseState.HELD and request.linger:
-            self._linger(request)
-        elif request.state is LeaseState.HELD:
-            self._release(request, for_good=request.is_last_call)
+        if request.state is LeaseState.HELD:
+            self._granted.end_call(request)
         elif self._pending.get(request.id) is request:
             del self._pending[request.id]
             if request.state in _IN_QUEUE:  # The next poll shows that it has left.
@@ -268,7 +235,7 @@ class Leases:
             self.is_behind = True
             self._request_samples(gpus)
             return
-        del self._granted[request.id]
+        del self._granted.by_id[request.id]
         self._changes.append(LeaseChange(EventCode.LEASE_RELEASED, request))
         for uuid in ledger.by_uuid.keys() & request.uuids:
             self._history.note_release(ledger.by_uuid[uuid], now)
@@ -411,22 +378,13 @@ class Leases:
 
     def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
         ledger = self._pass.ledger
-        accounts = [ledger.by_uuid[uuid] for uuid in uuids]
-        request.uuids, request.granted_at = tuple(uuids), self._clock.monotonic()
-        request.gpu_uuids = tuple(account.gpu.uuid for account in accounts)
-        request.lock_keys, request.uses = _keys_of(uuids, ledger), list(map(HolderUse, uuids))
-        request.earlier_xids = self._news.xids_on(uuids)
+        self._granted.add(self._pending.pop(request.id), uuids, ledger)
+        request.lock_keys = _keys_of(uuids, ledger)
         code = EventCode.LEASE_RECLAIMED if request.reclaims else EventCode.LEASE_GRANTED
         self._changes.append(LeaseChange(code, request))
-        self._granted[request.id] = self._pending.pop(request.id)
-        request.enter(LeaseState.HELD, request.granted_at)
-        request.reservation.start_time = start_time = self._timestamp()
-        for account in accounts:
+        for account in map(ledger.by_uuid.__getitem__, uuids):
             self._history.note_grant(account, request.granted_at, is_reclaim=bool(request.reclaims))
         self._pass.add_lease(request.reservation, uuids, request.gpu_uuids)
-        for use, account in zip(request.uses, accounts, strict=True):
-            use.begin(request.reservation, account, start_time.seconds)
-        self._send_grant(request)
 
     def _refuse(self, request: LeaseRequest, error: ServiceError) -> None:
         del self._pending[request.id]
@@ -436,24 +394,6 @@ class Leases:
         request.position_sent_at = now
         waiting = Waiting(position=position, verdicts=fit.verdicts)
         request.responses.put(HoldLeaseResponse(waiting=waiting))
-
-    def _send_grant(self, request: LeaseRequest) -> None:
-        if request.state is LeaseState.HELD:
-            request.responses.put(HoldLeaseResponse(granted=self._news.grant_of(request)))
-
-    def _update_news(self, ledger: Ledger, outage: Finding) -> None:
-        """Record what holders must know of their devices, and tell them if that has changed."""
-        breaches = review_holders(self._granted.values(), ledger, self._timestamp().seconds)
-        self._changes += [breach for breach in breaches if breach.is_new]
-        before, self._news = self._news, DeviceNews.of(ledger, outage, breaches)
-        if self._news != before:
-            for request in self._granted.values():
-                self._send_grant(request)
-
-    def _timestamp(self, from_now: float = 0) -> Timestamp:
-        timestamp = Timestamp()
-        timestamp.FromNanoseconds(self._clock.time_ns() + round(from_now * 1e9))
-        return timestamp
 
     def _list_waiters(self, header: Snapshot) -> None:
         del header.waiters[:]
