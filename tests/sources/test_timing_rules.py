@@ -290,3 +290,25 @@ async def test_however_slow_the_driver_is_no_gpu_is_unhealthy_and_all_recover(
     driver.seconds = {}
     await asyncio.sleep(45)
     assert {gpu.health.state for gpu in (await node.get()).gpus} == {HEALTHY}
+
+
+@pytest.mark.parametrize("to_mig", [True, False])
+@pytest.mark.parametrize("seconds", [0.005, 0.015, 0.025, 0.035, 0.045])
+async def test_a_change_of_mig_between_two_samples_is_no_link_fault(
+    driver, start_node, to_mig, seconds
+):
+    def set_mig(is_on):
+        driver.gpus[0]["mig_mode"] = {"mig_enabled": is_on}
+        for gpu in driver.gpus:
+            gpu["fabric"] = {"fabric": {"state": 3, "status": 0}}
+            gpu["nvlink_state"] = {"nvlink_up_count": 0 if is_on else 18}
+
+    set_mig(not to_mig)
+    driver.seconds = {"mig_mode": 0.002, "fabric": 0.002, "nvlink_state": 0.002}
+    node = await start_node()
+    await asyncio.sleep(5.5)
+    asyncio.get_running_loop().call_later(seconds, set_mig, to_mig)
+    await node.get(0)
+    await asyncio.sleep(30)
+    await node.get(0)
+    assert states(node) == {HEALTHY}

@@ -88,6 +88,11 @@ class GpuSamples:
     def has(self, sample: Sample) -> bool:
         return self._samples.get(sample.sampler) is sample
 
+    def has_other_values(self, sample: Sample) -> bool:
+        """Return whether a sampler's last result had values, and a new one has different ones."""
+        earlier = self._samples.get(sample.sampler)
+        return bool(earlier and earlier.values and sample.values not in ({}, earlier.values))
+
     def leave_out(self, name: str, reason: str) -> None:
         """List a sampler's fields as missing, in place of running it."""
         missing = dict.fromkeys(table.SAMPLERS[name].fields or ["uuid"], reason)

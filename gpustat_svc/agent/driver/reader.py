@@ -96,6 +96,9 @@ class Reader:
             if seconds > stalls.MIN_PATIENCE_SECONDS and not self._accept_slow(sample):
                 continue
             if index >= 0:
+                if name in table.MIG_AND_LINKS and self.gpus[index].has_other_values(sample):
+                    for gpu in self.gpus:
+                        gpu.drop(table.MIG_AND_LINKS)
                 self.gpus[index].add(sample)
             elif index == wire.TOPOLOGY:
                 self._topology.add(sample)

@@ -87,6 +87,9 @@ ALL: Samplers = frozenset(SAMPLERS) - {"topology"}
 CAN_BE_DISABLED = sorted(SAMPLERS.keys() - {"handle"})
 # These keep their period however slow they are.
 NEVER_SLOWED: Samplers = frozenset({"memory", "unified_memory", "mig_devices", "utilization"})
+# MIG on any GPU makes links read as down. So when one of these changes, both are sampled again on
+# every GPU, and a change of MIG between two samples cannot pass for a fault.
+MIG_AND_LINKS: Samplers = frozenset({"mig_mode", "nvlink_state"})
 # No verdict or event follows from the fields that begin like this, which change all the time.
 GAUGES = (
     *("utilization.gpu", "utilization.memory", "power.", "thermal.", "nvlink.", "activity"),
