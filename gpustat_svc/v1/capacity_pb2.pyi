@@ -161,7 +161,7 @@ class Waiting(google.protobuf.message.Message):
     POSITION_FIELD_NUMBER: builtins.int
     VERDICTS_FIELD_NUMBER: builtins.int
     position: builtins.int
-    """The place in the queue, where 1 is the front."""
+    """The place in the queue, where 1 is the front. It is 0 for a take-over, which does not queue."""
     @property
     def verdicts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Verdict]: ...
     def __init__(
@@ -186,10 +186,15 @@ class Lease(google.protobuf.message.Message):
     FAULTS_FIELD_NUMBER: builtins.int
     XIDS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
     id: builtins.str
     """A secret that only the holder knows. It is needed to reclaim the lease."""
     attributed: builtins.bool
     """True if the memory that the owner uses counts within the lease, and not on top of it."""
+    generation: builtins.int
+    """A fencing number, which rises with each take-over. A reclaim that sends a lower one than the
+    lease has now changes nothing, and fails with LEASE_TAKEN_OVER. One that sends none takes over.
+    """
     @property
     def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The leased devices. Joined with commas, they are a value for CUDA_VISIBLE_DEVICES."""
@@ -215,9 +220,10 @@ class Lease(google.protobuf.message.Message):
         faults: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Condition] | None = ...,
         xids: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Xid] | None = ...,
         warnings: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Condition] | None = ...,
+        generation: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "id", b"id", "uuids", b"uuids", "warnings", b"warnings", "xids", b"xids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attributed", b"_attributed", "attributed", b"attributed", "faults", b"faults", "generation", b"generation", "id", b"id", "uuids", b"uuids", "warnings", b"warnings", "xids", b"xids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_attributed", b"_attributed"]) -> typing.Literal["attributed"] | None: ...
 
 global___Lease = Lease

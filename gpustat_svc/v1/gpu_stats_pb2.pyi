@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import gpustat_svc.v1.capacity_pb2
@@ -15,9 +16,39 @@ import gpustat_svc.v1.config_pb2
 import gpustat_svc.v1.events_pb2
 import gpustat_svc.v1.finding_pb2
 import gpustat_svc.v1.snapshot_pb2
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _OwnerSource:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _OwnerSourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_OwnerSource.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    OWNER_SOURCE_UNSPECIFIED: _OwnerSource.ValueType  # 0
+    """It has just been named."""
+    OWNER_SOURCE_STORED: _OwnerSource.ValueType  # 1
+    """It was stored with the lease's ID, so another may have been named since."""
+    OWNER_SOURCE_DEFAULT: _OwnerSource.ValueType  # 2
+    """Nobody has named one, so it is the calling process."""
+
+class OwnerSource(_OwnerSource, metaclass=_OwnerSourceEnumTypeWrapper):
+    """How a caller has come by the owner in its request."""
+
+OWNER_SOURCE_UNSPECIFIED: OwnerSource.ValueType  # 0
+"""It has just been named."""
+OWNER_SOURCE_STORED: OwnerSource.ValueType  # 1
+"""It was stored with the lease's ID, so another may have been named since."""
+OWNER_SOURCE_DEFAULT: OwnerSource.ValueType  # 2
+"""Nobody has named one, so it is the calling process."""
+global___OwnerSource = OwnerSource
 
 @typing.final
 class GetSnapshotRequest(google.protobuf.message.Message):
@@ -294,6 +325,8 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     RECLAIM_FIELD_NUMBER: builtins.int
     ONLY_IF_HELD_FIELD_NUMBER: builtins.int
     LINGER_FIELD_NUMBER: builtins.int
+    TAKE_OVER_FIELD_NUMBER: builtins.int
+    OWNER_SOURCE_FIELD_NUMBER: builtins.int
     holder: builtins.str
     """A name to show to other users."""
     wait: builtins.bool
@@ -304,6 +337,12 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     """With reclaim, ABORTED unless the server still has that lease, and its devices can take work.
     A client that reads its grant late, as after being stopped, confirms it so before it starts.
     """
+    take_over: builtins.bool
+    """With reclaim, the caller is not the lease's holder, and does not know if the lease has ended.
+    If the server does not know either, the call waits until holders have had their grace period.
+    """
+    owner_source: global___OwnerSource.ValueType
+    """Where the owner comes from. A reclaim does not replace an owner from a source listed earlier."""
     @property
     def demand(self) -> gpustat_svc.v1.capacity_pb2.Demand: ...
     @property
@@ -335,9 +374,11 @@ class HoldLeaseRequest(google.protobuf.message.Message):
         reclaim: gpustat_svc.v1.capacity_pb2.Lease | None = ...,
         only_if_held: builtins.bool = ...,
         linger: google.protobuf.duration_pb2.Duration | None = ...,
+        take_over: builtins.bool = ...,
+        owner_source: global___OwnerSource.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["demand", b"demand", "linger", b"linger", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "linger", b"linger", "only_if_held", b"only_if_held", "owner", b"owner", "process", b"process", "reclaim", b"reclaim", "wait", b"wait", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["demand", b"demand", "holder", b"holder", "linger", b"linger", "only_if_held", b"only_if_held", "owner", b"owner", "owner_source", b"owner_source", "process", b"process", "reclaim", b"reclaim", "take_over", b"take_over", "wait", b"wait", "workload", b"workload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["owner", b"owner"]) -> typing.Literal["process", "workload"] | None: ...
 
 global___HoldLeaseRequest = HoldLeaseRequest

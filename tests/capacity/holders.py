@@ -38,6 +38,7 @@ class Holders(ExitStack):
         process=None,
         linger=None,
         only_if_held=False,
+        take_over=False,
         **demand,
     ):
         demand |= {"memory_bytes": size} if size else {"whole_device": True}
@@ -50,6 +51,7 @@ class Holders(ExitStack):
             process=process,
             linger=linger,
             only_if_held=only_if_held,
+            take_over=take_over,
         )
         call = self._stub.HoldLease(request, timeout=2 * TIMEOUT_SECONDS)
         self.callback(call.cancel)  # This also keeps the call from being garbage-collected.

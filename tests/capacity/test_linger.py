@@ -45,7 +45,10 @@ def test_a_lease_that_has_run_out_goes_to_the_waiter_and_stays_ended(machine, se
         grant_of(waiter), waiter.cancel()
         eventually(lambda: not leases(server))
         assert holders.refused(reclaim=first.lease) == LOST
-    assert [event.code for event in server.client.events().events].count("LEASE_RELEASED") == 2
+    assert [e.message for e in server.client.events().events if e.code == "LEASE_RELEASED"] == [
+        "The linger ran out on a lease of anonymous for the whole device.",
+        "anonymous released a lease for the whole device.",
+    ]
 
 
 def test_a_reclaim_stops_the_clock_and_a_fault_does_not_end_the_lease(machine, serve):

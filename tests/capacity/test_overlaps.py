@@ -1,5 +1,6 @@
 """Memory that could be leased twice: by two servers, or as a GPU and as its MIG devices."""
 
+import shutil
 import signal
 
 import pytest
@@ -60,6 +61,24 @@ def test_a_server_that_stays_away_gives_up_its_gpus(serve):
         waiter = others.waiting()
         first.stop(signal.SIGKILL)
         grant_of(waiter)
+
+
+def test_holders_are_warned_if_two_servers_have_missed_each_others_locks(machine, serve):
+    first, other = serve("--interval", "1h"), serve(patch=wait_briefly_for_other_servers)
+    with Holders(first.address) as holders, Holders(other.address) as others:
+        calls = holders.granted(70 * GIB), others.waiting(70 * GIB)
+        first.process.send_signal(signal.SIGSTOP)
+        try:
+            shutil.rmtree(machine.state_dir)
+            grant_of(calls[1])
+        finally:
+            first.process.send_signal(signal.SIGCONT)
+        for call in calls:
+            (warning,) = next(r.granted.warnings for r in call if r.granted.warnings)
+            assert warning.message == "Another server has leased out GPU 0 too."
+        assert "LEASE_INTRUDED" in [event.code for event in other.client.events().events]
+        calls[1].cancel()
+        assert not next(calls[0]).granted.warnings
 
 
 def test_two_servers_can_each_lease_out_a_mig_device_of_one_gpu(machine, serve):

@@ -120,6 +120,8 @@ class EventRecorder:
         holder, size = request.reservation.holder, request.reservation.size
         what = "the whole device" if size is None else format_mib(size)
         message = f"{holder} {_LEASE_VERBS[code]} a lease for {what}"
+        if code == EventCode.LEASE_RELEASED and request.has_run_out:
+            message = f"The linger ran out on a lease of {holder} for {what}"
         log.info("%s on %s.", message, ", ".join(request.uuids))
         for uuid in request.uuids:
             if gpu := parents.get(uuid):

@@ -3,7 +3,7 @@
 `account` does the sums for one device, and `ledger` holds the accounts of one reading. `fit` finds
 the devices on which a `demand` fits. `leases` keeps the queue, and serves it with one
 `scheduling_pass` for each reading. `granted` follows each lease from its grant to its end.
-`other_servers` keeps two servers off one device.
-`holder_use` finds overruns, intruders and idle leases, and `news` is what holders are told.
+`reclaims` judges the leases that a restart has lost. `other_servers` keeps two servers off one
+device. `holder_use` finds overruns, intruders and idle leases, and `news` is what holders are told.
 docs/sharing.md has the rules.
 """

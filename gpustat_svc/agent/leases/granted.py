@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -11,7 +11,7 @@ from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.leases.holder_use import Breach, HolderUse
 from gpustat_svc.agent.leases.lease_request import LeaseRequest, LeaseState
 from gpustat_svc.agent.leases.ledger import Ledger
-from gpustat_svc.agent.leases.news import DeviceNews, review_holders
+from gpustat_svc.agent.leases.news import DeviceNews, leased_twice, review_holders
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
 
@@ -35,8 +35,9 @@ class GrantedLeases:
         self._clock = clock
         self._request_samples = request_samples
         self._on_release = on_release
-        # The IDs of the latest leases that have stopped lingering, and so cannot be reclaimed.
-        self._ended: OrderedDict[str, None] = OrderedDict()
+        # The generations, by ID, of the latest leases that have stopped lingering for good.
+        self._ended: OrderedDict[str, int] = OrderedDict()
+        self._leased_twice: Set[str] = set()
         self._news = DeviceNews()
 
     def add(self, request: LeaseRequest, uuids: Sequence[str], ledger: Ledger) -> None:
@@ -44,6 +45,7 @@ class GrantedLeases:
         request.uuids, request.granted_at = tuple(uuids), self._clock.monotonic()
         request.gpu_uuids = tuple(ledger.by_uuid[uuid].gpu.uuid for uuid in uuids)
         request.uses, request.earlier_xids = list(map(HolderUse, uuids)), self._news.xids_on(uuids)
+        request.is_in_doubt = False
         request.enter(LeaseState.HELD, request.granted_at)
         request.reservation.start_time = start_time = self._timestamp()
         for use in request.uses:
@@ -51,17 +53,33 @@ class GrantedLeases:
         self.by_id[request.id] = request
         self.send_grant(request)
 
-    def has_ended(self, lease_id: str) -> bool:
-        return lease_id in self._ended
+    def admit(self, request: LeaseRequest, earlier: LeaseRequest | None) -> ServiceError | None:
+        """Return the error for a reclaim that comes too late, or else settle its generation."""
+        ended = self._ended.get(request.id)
+        latest = earlier.generation if earlier else ended or 0
+        if 0 < request.generation < latest:
+            if earlier and not request.only_if_held:  # So the lease did have a holder until now.
+                earlier.is_in_doubt = False
+            return _taken_over()
+        # Without linger, only a holder whose connection broke may undo the end of the call.
+        is_ending = earlier and (earlier.state is LeaseState.RELEASED or earlier.is_last_call)
+        if (ended and request.generation <= ended) or (request.take_over and is_ending):
+            return ServiceError(Code.LEASE_LOST, "The lease was released, or has run out.")
+        self._ended.pop(request.id, None)
+        # The wall clock makes it higher than those that a server gave out before its restart.
+        request.generation = request.generation or max(latest + 1, self._clock.time_ns())
+        return None
 
     def take_over(self, earlier: LeaseRequest, reclaim: LeaseRequest) -> None:
         """Give a request to a new call, even if its last call is not known to be broken."""
-        message = "Another call has reclaimed this lease."
-        earlier.responses.end(ServiceError(Code.LEASE_TAKEN_OVER, message))
+        earlier.responses.end(_taken_over())
+        earlier.generation, earlier.take_over = reclaim.generation, reclaim.take_over
+        earlier.is_in_doubt &= reclaim.is_in_doubt
         earlier.is_last_call = bool(earlier.linger) and reclaim.only_if_held and not reclaim.linger
         earlier.responses, earlier.linger = reclaim.responses, reclaim.linger
         earlier.awaits_owner = reclaim.awaits_owner
-        earlier.take_owner(reclaim.reservation)
+        earlier.take_owner(reclaim)
+        earlier.has_run_out = False
         if earlier.state is LeaseState.LINGERING:
             self.lingering_count -= 1
             self._request_samples(earlier.gpu_uuids)
@@ -80,7 +98,7 @@ class GrantedLeases:
         request.enter(LeaseState.RELEASED, self._clock.monotonic())
         self._on_release(request)
         if for_good:
-            self._ended[request.id] = None
+            self._ended[request.id] = request.generation
             if len(self._ended) > MAX_REMEMBERED_ENDS:
                 self._ended.popitem(last=False)
 
@@ -88,9 +106,14 @@ class GrantedLeases:
         if request.state is LeaseState.HELD:
             request.responses.put(HoldLeaseResponse(granted=self._news.grant_of(request)))
 
-    def update_news(self, ledger: Ledger, outage: Finding) -> list[Breach]:
-        """Tell the holders what has changed on their devices, and return the new breaches."""
+    def update_news(self, ledger: Ledger, outage: Finding, twice: Set[str]) -> list[Breach]:
+        """Tell the holders what has changed on their devices, and return the new breaches.
+
+        `twice` has the UUIDs of the devices that another server has leased out too.
+        """
         breaches = review_holders(self.by_id.values(), ledger, self._timestamp().seconds)
+        breaches += (leased_twice(u, ledger, is_new=u not in self._leased_twice) for u in twice)
+        self._leased_twice = twice
         before, self._news = self._news, DeviceNews.of(ledger, outage, breaches)
         if self._news != before:
             for request in self.by_id.values():
@@ -100,6 +123,7 @@ class GrantedLeases:
     def _linger(self, request: LeaseRequest) -> None:
         def run_out() -> None:
             self.lingering_count -= 1
+            request.has_run_out = True
             self.release(request, for_good=True)
 
         self.lingering_count += 1
@@ -112,3 +136,7 @@ class GrantedLeases:
         timestamp = Timestamp()
         timestamp.FromNanoseconds(self._clock.time_ns() + round(from_now * 1e9))
         return timestamp
+
+
+def _taken_over() -> ServiceError:
+    return ServiceError(Code.LEASE_TAKEN_OVER, "Another call has reclaimed this lease.")

@@ -12,13 +12,18 @@ from gpustat_svc.agent.leases.demand import ParsedDemand, parse_demand
 from gpustat_svc.agent.leases.holder_use import HolderUse
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.tenants.attribution.owners import owners_of
-from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest, HoldLeaseResponse
+from gpustat_svc.v1.gpu_stats_pb2 import (
+    OWNER_SOURCE_UNSPECIFIED,
+    HoldLeaseRequest,
+    HoldLeaseResponse,
+)
 from gpustat_svc.v1.snapshot_pb2 import Workload, Xid
 
 # Names go into every snapshot, so they are limited, to the length of Kubernetes' longest names.
 MAX_NAME_LENGTH = 253
 ANONYMOUS = "anonymous"
 MAX_LINGER_SECONDS = 3600
+MAX_GENERATION = 2**62  # This leaves room to count on in an int64.
 
 
 class ResponseSlot:
@@ -76,9 +81,15 @@ class LeaseRequest:
     id: str = field(default_factory=lambda: os.urandom(16).hex())
     reclaims: tuple[str, ...] = ()  # For a reclaim, the UUIDs of the devices that the lease had.
     only_if_held: bool = False
+    generation: int = 1  # It is 0 for a reclaim that is yet to get a new one.
+    take_over: bool = False
+    # It is a take-over of a lease that the server does not know, and that no holder has reclaimed.
+    is_in_doubt: bool = False
+    owner_source: int = OWNER_SOURCE_UNSPECIFIED
     linger: float = 0.0
     linger_timer: asyncio.TimerHandle | None = None
     is_last_call: bool = False  # Its holder has called only to end its lingering.
+    has_run_out: bool = False  # Nobody reclaimed it while it lingered.
     awaits_owner: bool = False  # The lookup of its owner has not ended.
     state: LeaseState = LeaseState.ARRIVED
     state_since: float = 0.0
@@ -103,10 +114,13 @@ class LeaseRequest:
             if self.linger_timer:
                 self.linger_timer.cancel()
 
-    def take_owner(self, other: Reservation) -> None:
-        """Give the lease the owner that a reclaim names, if that is known and another."""
-        own = self.reservation
-        if other.owner and other.owner != own.owner:
+    def take_owner(self, reclaim: "LeaseRequest") -> None:
+        """Give the lease the owner of a reclaim, if that is known and has as good a source."""
+        own, other = self.reservation, reclaim.reservation
+        if not other.owner or reclaim.owner_source > self.owner_source:
+            return
+        self.owner_source = reclaim.owner_source
+        if other.owner != own.owner:
             own.owner, own.workload, own.uid = other.owner, other.workload, other.uid
             for use in self.uses:
                 use.accepted_pids = None
@@ -124,9 +138,14 @@ def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
     if not 0 <= (linger := request.linger.ToNanoseconds() / 1e9) <= MAX_LINGER_SECONDS:
         raise bad_request(f"linger is {linger:.10g}s; it must be from 0s to {MAX_LINGER_SECONDS}s.")
     if not request.HasField("reclaim"):
-        if request.only_if_held:
-            raise bad_request("only_if_held needs reclaim.")
-        return LeaseRequest(demand, reservation, request.wait, linger=linger)
+        for name in ("only_if_held", "take_over"):
+            if getattr(request, name):
+                raise bad_request(f"{name} needs reclaim.")
+        return LeaseRequest(
+            demand, reservation, request.wait, linger=linger, owner_source=request.owner_source
+        )
+    if not 0 <= (generation := request.reclaim.generation) <= MAX_GENERATION:
+        raise bad_request(f"reclaim.generation is {generation}, which no lease has had.")
     lease_id, uuids = _checked_name(request.reclaim.id, "reclaim.id"), tuple(request.reclaim.uuids)
     if not lease_id or not len(uuids) == len(set(uuids)) == demand.device_count:
         raise bad_request("reclaim needs the lease's id, and as many UUIDs as demand.gpu_count.")
@@ -137,6 +156,10 @@ def parse_lease_request(request: HoldLeaseRequest) -> LeaseRequest:
         id=lease_id,
         reclaims=uuids,
         only_if_held=request.only_if_held,
+        generation=0 if request.take_over else generation,
+        take_over=request.take_over,
+        is_in_doubt=request.take_over,
+        owner_source=request.owner_source,
         linger=linger,
     )
 

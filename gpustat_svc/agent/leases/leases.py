@@ -9,19 +9,18 @@ allocated the memory just before, and kept it.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from gpustat_svc._base.errors import Code, EventCode, ServiceError, VerdictCode
-from gpustat_svc._base.text import quoted
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.leases import other_servers
+from gpustat_svc.agent.leases import other_servers, reclaims
 from gpustat_svc.agent.leases.account import Reservation
 from gpustat_svc.agent.leases.demand import ParsedDemand
-from gpustat_svc.agent.leases.fit import Constraints, Fit, fits_beside_leases, reasons
+from gpustat_svc.agent.leases.fit import Constraints, Fit, reasons
 from gpustat_svc.agent.leases.grace import GracePeriod
 from gpustat_svc.agent.leases.granted import GrantedLeases
 from gpustat_svc.agent.leases.holder_use import Breach
@@ -33,7 +32,7 @@ from gpustat_svc.agent.leases.unleased_use import LeaseHistory
 from gpustat_svc.agent.snapshots.freshness import Freshness
 from gpustat_svc.agent.store.locks import DirectoryLocks
 from gpustat_svc.model.findings import as_error
-from gpustat_svc.v1.capacity_pb2 import Waiting
+from gpustat_svc.v1.capacity_pb2 import Verdict, Waiting
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseResponse
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
@@ -113,8 +112,9 @@ class Leases:
 
     def note_owner(self, request: LeaseRequest) -> None:
         """Apply the result of a lookup that has ended only after its call began to hold or wait."""
-        if current := self._find(request.id):
-            current.take_owner(request.reservation)
+        # The call may have been refused, or another may have taken its place.
+        if (current := self._find(request.id)) and current.responses is request.responses:
+            current.take_owner(request)
             current.awaits_owner = False
             self._request_samples()
             self._granted.send_grant(current)
@@ -129,8 +129,8 @@ class Leases:
         self.grace.check_for_stall()
         responses = request.responses
         earlier = self._find(request.id)
-        if self._granted.has_ended(request.id):
-            responses.end(ServiceError(Code.LEASE_LOST, "The lease was released, or has run out."))
+        if error := self._granted.admit(request, earlier):
+            responses.end(error)
         elif earlier and request.only_if_held and self._is_of_no_use(earlier):
             error = ServiceError(Code.LEASE_LOST, "A device of the lease can no longer take work.")
             responses.end(error)
@@ -145,7 +145,7 @@ class Leases:
             request.arrived_at = request.state_since = self._clock.monotonic()
             request.start_time_ns = self._clock.time_ns()
             self._pending[request.id] = request
-            if request.reclaims:
+            if request.reclaims and not request.is_in_doubt:
                 # The reclaim may have to wait for the driver, and other servers must wait with it.
                 request.lock_keys = frozenset(map(other_servers.key_of_uuid, request.reclaims))
                 self.others.lock(request.lock_keys)
@@ -194,7 +194,8 @@ class Leases:
         constraints = Constraints(header.recovering, self._capacities, unleased_use)
         self._pass = SchedulingPass(ledger, constraints)
         if granted or self._pending:
-            self._changes += self._granted.update_news(ledger, header.error)
+            twice = {a.devices[0].uuid for a in ledger.accounts if self.others.has_leased_too(a)}
+            self._changes += self._granted.update_news(ledger, header.error, twice)
         if self._pending:
             self._serve(header.error)
         self.others.keep_only(frozenset().union(*(r.lock_keys for r in self._requests())))
@@ -245,13 +246,18 @@ class Leases:
         return cause_at <= freshness.started_at and all(map(freshness.can_decide_fit, gpu_uuids))
 
     def _serve(self, outage: Finding) -> None:
-        """Serve the reclaims of the grace period, then the queue, and then the other arrivals."""
+        """Serve the grace period's reclaims, the take-overs, the queue, and the other arrivals."""
         ledger, now = self._pass.ledger, self._freshness.started_at
         queue = [request for request in self._pending.values() if request.state in _IN_QUEUE]
         arrivals = [r for r in self._pending.values() if r.state not in _IN_QUEUE]
         arrivals = [r for r in arrivals if r.arrived_at <= now and self._can_be_judged(r, outage)]
+        in_doubt = [request for request in arrivals if request.is_in_doubt]
+        arrivals = [request for request in arrivals if not request.is_in_doubt]
         for request in filter(self._is_reclaim_in_grace, arrivals):
             self._restore(request)
+        awaited = {uuid for r in self._pending.values() if not r.is_in_doubt for uuid in r.reclaims}
+        for request in in_doubt:
+            self._decide_take_over(request, awaited)
         length = self._serve_queue(queue, outage, now)
         # An arrival may be refused, so it waits for new samples of every GPU. A reclaim that could
         # not be decided by those is tried at each poll, as a waiter is.
@@ -268,7 +274,7 @@ class Leases:
         ledger = self._pass.ledger
         is_unknown = not ledger.by_uuid.keys() >= set(request.reclaims) and ledger.may_lack_devices
         if request.reclaims and (outage.code or is_unknown):
-            request.enter(LeaseState.RETRYING, self._clock.monotonic())
+            self._put_off(request, as_error(outage) if outage.code else _not_read_yet())
             return False
         return True
 
@@ -348,33 +354,50 @@ class Leases:
             return ServiceError(
                 code, f"There is no room for {request.demand}. {reasons(fit.verdicts)}"
             )
-        if codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING} or self._may_be_own_use(
-            request
-        ):
+        is_early = codes & {VerdictCode.NO_READING, VerdictCode.RECOVERING}
+        if is_early or reclaims.awaits_lookup(request, self._pass.ledger):
             return None
-        why = reasons(fit.verdicts) or "One of its devices no longer exists."
-        return ServiceError(Code.LEASE_LOST, f"The lease cannot be reclaimed. {why}")
-
-    def _may_be_own_use(self, request: LeaseRequest) -> bool:
-        """Return whether a lookup may yet show that a reclaim's own job is what is in its way."""
-        accounts = filter(None, map(self._pass.ledger.by_uuid.get, request.reclaims))
-        attributions = (a.attribution_of(process) for a in accounts for process in a.processes)
-        return request.awaits_owner or any(found.is_pending for found in attributions)
+        missing = reclaims.missing_device(request, self._pass.ledger)
+        return reclaims.lease_lost(missing or reasons(fit.verdicts))
 
     def _restore(self, request: LeaseRequest) -> None:
         """Grant a reclaim of the grace period, even on an unhealthy device, unless it cannot be."""
-        for uuid in request.reclaims:
-            account = self._pass.ledger.by_uuid.get(uuid) if uuid else None
-            if not account or (account.is_mig and len(request.reclaims) > 1):
-                message = f"{quoted(uuid)} is not a visible device."
-            elif not fits_beside_leases(request.reservation, account):
-                message = f"Other leases leave no room on {uuid}."
-            else:
-                continue
-            return self._refuse(request, ServiceError(Code.LEASE_LOST, message))
+        if obstacle := reclaims.obstacle_to_holder(request, self._pass.ledger):
+            return self._refuse(request, reclaims.lease_lost(obstacle))
         if self.others.lock(_keys_of(request.reclaims, self._pass.ledger)) == math.inf:
             return request.enter(LeaseState.RETRYING, self._clock.monotonic())
         return self._grant(request, request.reclaims)
+
+    def _decide_take_over(self, request: LeaseRequest, awaited: Set[str]) -> None:
+        """Judge a take-over that is in doubt. Holders are reclaiming the `awaited` devices."""
+        ledger, started_at = self._pass.ledger, self._freshness.started_at
+        if missing := reclaims.missing_device(request, ledger):
+            return self._refuse(request, reclaims.lease_lost(missing))
+        if started_at < self.grace.ends_at:
+            message = "Earlier holders may reclaim their leases first."
+            return self._put_off(request, ServiceError(Code.RECOVERING, message))
+        if not awaited.isdisjoint(request.reclaims):
+            return self._put_off(request, _not_read_yet())
+        accounts = [ledger.by_uuid[uuid] for uuid in request.reclaims]
+        is_unread = any(account.closed_by == VerdictCode.NO_READING for account in accounts)
+        gpus = _gpus_of(request.reclaims, ledger)
+        if not self._was_sampled_since(max(request.arrived_at, self._freed_at), gpus):
+            self._request_samples(gpus)
+        elif not (is_unread or reclaims.awaits_lookup(request, ledger)):
+            if obstacle := reclaims.obstacle_to_take_over(request, ledger):
+                return self._refuse(request, reclaims.lease_lost(obstacle))
+            request.lock_keys = _keys_of(request.reclaims, ledger)
+            if self.others.lock(request.lock_keys) <= started_at:
+                return self._grant(request, request.reclaims)
+        self._pass.hold_back(accounts)
+        return self._put_off(request, _not_read_yet())
+
+    def _put_off(self, request: LeaseRequest, why: ServiceError) -> None:
+        """Leave a reclaim to a later reading. The caller of a take-over is told why."""
+        request.enter(LeaseState.RETRYING, self._clock.monotonic())
+        if request.take_over:
+            waiting = Waiting(verdicts=[Verdict(code=why.code, message=str(why))])
+            request.responses.put(HoldLeaseResponse(waiting=waiting))
 
     def _grant(self, request: LeaseRequest, uuids: Sequence[str]) -> None:
         ledger = self._pass.ledger
@@ -403,6 +426,10 @@ class Leases:
             holder, (size, count, *_rest) = request.reservation.holder, request.demand
             waiter = header.waiters.add(holder=holder, gpu_count=count, memory_bytes=size)
             waiter.start_time.FromNanoseconds(request.start_time_ns)
+
+
+def _not_read_yet() -> ServiceError:
+    return ServiceError(Code.NO_READING, "It is not yet known what is on the lease's devices.")
 
 
 def _keys_of(uuids: Iterable[str], ledger: Ledger) -> frozenset[int]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gpustat_svc._base.errors import EventCode
 from gpustat_svc.agent.conditions import DEVICE_GONE, MIG_ENABLED
 from gpustat_svc.agent.leases.account import Account
 from gpustat_svc.agent.leases.holder_use import Breach, Jobs
@@ -45,6 +46,7 @@ class DeviceNews(NamedTuple):
     def grant_of(self, request: LeaseRequest) -> Lease:
         attributed = request.reservation.owner is not None
         lease = Lease(id=request.id, uuids=request.uuids, attributed=attributed)
+        lease.generation = request.generation
         for uuid in request.uuids:
             faults = self.faults.get(uuid, [DEVICE_GONE])
             lease.faults.extend(fault for fault in faults if fault not in lease.faults)
@@ -63,6 +65,16 @@ def review_holders(leases: Collection[LeaseRequest], ledger: Ledger, now: int) -
                 on_device = jobs.get(account) or jobs.setdefault(account, Jobs(account))
                 breaches += use.review(request.reservation, on_device, now)
     return breaches
+
+
+def leased_twice(uuid: str, ledger: Ledger, *, is_new: bool) -> Breach:
+    """Return the breach for a leased device that another server has leased out too."""
+    warning = Condition(
+        code=EventCode.LEASE_INTRUDED,
+        message=f"Another server has leased out GPU {ledger.by_uuid[uuid].gpu.index} too.",
+        remedy="Move one of the jobs. Do not delete the state directory while a server uses it.",
+    )
+    return Breach(uuid, warning, (), is_new)
 
 
 def _faults(account: Account) -> list[Condition]:

@@ -22,6 +22,8 @@ CHECK_INTERVAL_SECONDS, ALONE_CHECK_INTERVAL_SECONDS = 0.25, 2.0
 NOTICE_SECONDS = 0.3
 # A server that has gone gets this long to come back, and then its holders get the grace period.
 RESTART_SECONDS = 10.0
+# Two servers may both lock a device for a moment. After this long, both have leased it out.
+CLASH_SECONDS = 1.0
 # The low bits of a key tell the MIG GPU instances of one GPU apart, and are 0 for the whole GPU.
 _INSTANCE_BITS = 8
 _INSTANCE_MASK = (1 << _INSTANCE_BITS) - 1
@@ -41,6 +43,8 @@ class OtherServers:
         self._by_server: dict[int, set[int]] = {}
         self._kept_until: dict[int, float] = {}  # For the keys of servers that have gone.
         self._taken: set[int] = set()
+        self._clash_since: dict[int, float] = {}  # For the own keys that another server has too.
+        self._clashes: set[int] = set()  # Those of them that have lasted.
 
     async def run(self) -> None:
         while True:
@@ -60,13 +64,20 @@ class OtherServers:
         self._kept_until = {
             key: until for key, until in self._kept_until.items() if now < until and key not in held
         }
-        if (taken := held | self._kept_until.keys()) != self._taken:
-            self._taken = taken
+        known, self._taken = (self._taken, self._clashes), held | self._kept_until.keys()
+        since = {key: self._clash_since.get(key, now) for key in filter(self._is_taken, self._own)}
+        self._clash_since = since
+        self._clashes = {key for key in since if now >= since[key] + CLASH_SECONDS}
+        if (self._taken, self._clashes) != known:
             self._on_change()
 
     def has_leased(self, account: Account) -> bool:
         keys = (key_of_uuid(device.uuid) for device in account.devices)
         return bool(self._taken) and any(map(self._is_taken, (key_of(account), *keys)))
+
+    def has_leased_too(self, account: Account) -> bool:
+        """Return whether two servers have leased out a device, having missed each other's locks."""
+        return bool(self._clashes) and key_of(account) in self._clashes
 
     def lock(self, keys: Set[int]) -> float:
         """Lock some devices, and return from when they may be granted, which may be never."""
