@@ -9,6 +9,8 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from gpustat_client import AsyncClient, Client, HeldLease, _lease
 from gpustat_svc.testing import SimulatedServer
 from tests.double.machine import GIB, Process, memory, uuid_of
@@ -85,6 +87,22 @@ def test_a_release_without_await_outlasts_the_event_loop(start):
 
     asyncio.run(main())
     eventually(lambda: not tenants(server))
+
+
+@pytest.mark.parametrize("linger", [None, 600])
+@pytest.mark.parametrize("is_in_loop", [False, True])
+def test_a_release_without_await_needs_no_running_loop(start, linger, is_in_loop):
+    server, loop = start(), asyncio.new_event_loop()
+    client = AsyncClient(server.address, timeout=TIMEOUT_SECONDS)
+    lease = loop.run_until_complete(client.acquire(linger=linger))
+    if is_in_loop:
+        loop.call_soon(lease.release), loop.call_soon(loop.stop), loop.run_forever()
+    else:
+        lease.release()
+    eventually(lambda: not tenants(server))
+    loop.run_until_complete(lease.release())
+    loop.run_until_complete(client.close())
+    loop.close()
 
 
 async def test_a_lease_stays_held_when_every_reference_to_it_is_dropped(start):

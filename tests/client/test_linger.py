@@ -72,8 +72,49 @@ def test_a_token_keeps_an_owner_that_was_given_until_another_is(start):
     server = start()
     lease = server.client.acquire(GIB, owner=Workload(slurm_job_id="7"), linger=600)
     for owner, job in [(None, "7"), (Workload(slurm_job_id="8"), "8"), (None, "8")]:
-        lease = server.client.reclaim(lease.token, owner=owner)
+        latest = server.client.reclaim(lease.token, owner=owner)
         assert [tenant.workload.slurm_job_id for tenant in tenants(server)] == [job]
+    latest.release()
+
+
+def test_an_owner_that_is_given_later_outlasts_the_first_token_and_a_restart(start):
+    server = start()
+    with Client(server.address) as client:
+        first = client.acquire(GIB, linger=600).token
+        second = client.reclaim(first, owner=Workload(slurm_job_id="8")).token
+        client.reclaim(first)
+        assert [tenant.workload.slurm_job_id for tenant in tenants(server)] == ["8"]
+    server.stop()
+    server = start()
+    for token in (second, first):
+        server.client.reclaim(token)
+        assert [tenant.workload.slurm_job_id for tenant in tenants(server)] == ["8"]
+
+
+async def test_a_holder_cannot_release_a_lease_that_was_taken_over(start):
+    server = start()
+    async with AsyncClient(server.address, timeout=TIMEOUT_SECONDS) as client:
+        old = await client.acquire(linger=600)
+        new = server.client.reclaim(old.token)  # This blocks the loop, so `old` is not told.
+        await old.release()
+    assert (server.client.find_fit().fits, new.held, new.lost) == (False, True, None)
+
+
+def test_a_lease_without_linger_cannot_be_reclaimed_once_it_is_released(start):
+    server = start()
+    (lease := server.client.acquire()).release()
+    eventually(lambda: not tenants(server))
+    with pytest.raises(LeaseLostError, match="it has ended"):
+        server.client.reclaim(lease.token)
+
+
+def test_a_reclaim_that_the_driver_holds_up_says_so(start, tmp_path):
+    (pause := tmp_path / "pause").touch()
+    server = start("--pause-file", pause)
+    eventually(lambda: server.client.config().server.findings)
+    with Client(server.address, timeout=2) as client, pytest.raises(UnavailableError) as raised:
+        client.reclaim(STORED_TOKEN)
+    assert raised.value.code == "PAUSED"
 
 
 async def test_only_the_end_of_a_program_or_task_lets_a_blocks_lease_linger(start):
@@ -145,15 +186,22 @@ def test_reclaim_waits_for_a_restarting_server_and_never_queues(start):
         client.reclaim(token)
     with ThreadPoolExecutor() as threads, Client(server.address, timeout=TIMEOUT_SECONDS) as client:
         reclaimed = threads.submit(client.reclaim, token)
-        server = start("--lease-grace", "10m")
+        server = start()
         assert reclaimed.result().held
-        assert server.fresh().recovering
     eventually(lambda: lingering(server) == [True])
     server.stop()
     server = start()
     with server.client.lease(GIB), pytest.raises(LeaseLostError):
         server.client.reclaim(token)
     assert server.client.reclaim(token).held
+
+
+def test_reclaim_waits_out_a_grace_period_that_is_longer_than_its_timeout(start):
+    server = start("--lease-grace", "4s")
+    server.fresh()
+    with Client(server.address, timeout=2) as client:
+        assert client.reclaim(STORED_TOKEN).held
+        assert not server.fresh().recovering
 
 
 def test_a_release_that_cannot_reach_the_server_gives_up_and_says_so(start, caplog):

@@ -1,5 +1,6 @@
 """The recipes of docs/clients.md, run from its text."""
 
+import mmap
 import os
 import re
 import shlex
@@ -40,6 +41,32 @@ def test_the_notebooks_cell_can_be_run_again(machine, start, monkeypatch, size):
     exec(cell, notebook)  # The kernel still has its memory, which must not be in its own way.
     assert (notebook["lease"].held, charges()) == (True, ([6 * GIB], 0))
     notebook["lease"].release()
+
+
+@pytest.mark.parametrize(
+    ("variable", "has_cuda", "last"),
+    [({}, False, 1), ({}, True, 0), ({"CUDA_VISIBLE_DEVICES": "0,3"}, False, 3)],
+)
+def test_a_notebook_may_change_its_gpu_until_it_loads_cuda(
+    machine, serve, monkeypatch, tmp_path, variable, has_cuda, last
+):
+    (cell,) = [block for block in BLOCKS if "globals()" in block]
+    server, notebook = serve(), {}
+    variables = os.environ | machine.environment | variable | {"GPUSTAT_SERVER": server.address}
+    monkeypatch.setattr(os, "environ", variables)
+    exec(cell, notebook)
+    notebook["lease"].release()
+    (library := tmp_path / ("libcuda.so.1" if has_cuda else "libother.so.1")).write_text("ELF")
+    # Packing prefers the fullest GPU that is allowed.
+    with (
+        library.open("r+b") as file,
+        mmap.mmap(file.fileno(), 0),
+        server.client.lease(GIB, devices=3 if variable else 1),
+        server.client.lease(2 * GIB, devices=2 if variable else 1),
+    ):
+        exec(cell, notebook)
+    notebook["lease"].release()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == machine.gpus[last].uuid
 
 
 def test_the_command_for_go_stubs_works_as_written(tmp_path):

@@ -189,7 +189,7 @@ class AsyncClient(BaseClient):
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         request = _requests.lease(demand, holder, owner, wait, linger)
-        lease, task = await self._hold(request, owner is None, wait, on_wait, on_lost)
+        lease, task = await self._hold(request, wait, on_wait, on_lost)
         release = True
         try:
             yield lease
@@ -229,7 +229,7 @@ class AsyncClient(BaseClient):
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         request = _requests.lease(demand, holder, owner, wait, linger)
         request.demand.filter.devices[:] = await narrow_selectors_async(list(gpus.devices), self)
-        return (await self._hold(request, owner is None, wait, on_wait, on_lost))[0]
+        return (await self._hold(request, wait, on_wait, on_lost))[0]
 
     async def reclaim(
         self, token: str, *, owner: Owner | None = None, on_lost: OnLost | None = None
@@ -238,7 +238,7 @@ class AsyncClient(BaseClient):
 
         See `Client.reclaim` for the arguments.
         """
-        return (await self._hold(*_requests.reclaim(token, owner), False, None, on_lost))[0]
+        return (await self._hold(_requests.reclaim(token, owner), False, None, on_lost))[0]
 
     async def close(self) -> None:
         """End every watch and lease, wait for other calls to finish, and close the connection."""
@@ -281,7 +281,6 @@ class AsyncClient(BaseClient):
     async def _hold(
         self,
         request: pb.HoldLeaseRequest,
-        has_default_owner: bool,
         wait: bool | Seconds,
         on_wait: OnWait | None,
         on_lost: OnLost | None,
@@ -291,9 +290,7 @@ class AsyncClient(BaseClient):
         waiter = GrantWaiter(self._address, self._timeout, wait, callbacks.wrap(on_wait))
         events: asyncio.Queue[LeaseEvent] = asyncio.Queue()
         is_new, on_lost = not request.HasField("reclaim"), in_own_task(on_lost)
-        session = LeaseSession(
-            request, events.put_nowait, on_lost, has_default_owner, AsyncHeldLease, self._timeout
-        )
+        session = LeaseSession(request, events.put_nowait, on_lost, AsyncHeldLease, self._timeout)
         self._start(task := LeaseTask(self._endpoint, self._timeout, session))
         try:
             while not (lease := waiter.handle(await _next_event(events, waiter, session), session)):

@@ -251,7 +251,7 @@ class Client(BaseClient):
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         request = _requests.lease(demand, holder, owner, wait, linger)
         refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
-        lease, thread = self._hold(request, owner is None, wait, on_wait, on_lost)
+        lease, thread = self._hold(request, wait, on_wait, on_lost)
         release = True
         try:
             yield lease
@@ -300,28 +300,29 @@ class Client(BaseClient):
         request = _requests.lease(demand, holder, owner, wait, linger)
         refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
         request.demand.filter.devices[:] = narrow_selectors(list(gpus.devices), self)
-        return self._hold(request, owner is None, wait, on_wait, on_lost)[0]
+        return self._hold(request, wait, on_wait, on_lost)[0]
 
     def reclaim(
         self, token: str, *, owner: Owner | None = None, on_lost: OnLost | None = None
     ) -> HeldLease:
         """Take a lease over, with its devices and its linger, and return it as `acquire` does.
 
-        It waits for an absent server for the client's timeout, and never joins the queue.
+        It waits for an absent server or driver for the client's timeout, and never joins the queue.
+        If a restart has made the server forget the lease, it also waits out the grace period.
 
         Args:
             token: The lease's `HeldLease.token`, which may be from another process.
-            owner: See `lease`. The default is the owner that the lease was given, or this process
-                if it was given none.
+            owner: See `lease`. The default is the owner that the lease was last given, or this
+                process if it was given none.
             on_lost: See `lease`.
 
         Raises:
             ValueError: The token is damaged.
             LeaseLostError: The lease has ended, or its devices are no longer free.
-            UnavailableError: The server could not be reached, so a later try may succeed.
+            UnavailableError: The server or its driver was away, so a later try may succeed.
         """
         refuse_coroutines(on_lost=on_lost)
-        return self._hold(*_requests.reclaim(token, owner), False, None, on_lost)[0]
+        return self._hold(_requests.reclaim(token, owner), False, None, on_lost)[0]
 
     def close(self) -> None:
         """End every watch and lease, and close the connection. Any thread may call this.
@@ -366,7 +367,6 @@ class Client(BaseClient):
     def _hold(
         self,
         request: pb.HoldLeaseRequest,
-        has_default_owner: bool,
         wait: bool | Seconds,
         on_wait: OnWait | None,
         on_lost: OnLost | None,
@@ -375,9 +375,7 @@ class Client(BaseClient):
         waiter = GrantWaiter(self._address, self._timeout, wait, on_wait)
         events: SimpleQueue[LeaseEvent] = SimpleQueue()
         is_new = not request.HasField("reclaim")
-        session = LeaseSession(
-            request, events.put, on_lost, has_default_owner, HeldLease, self._timeout
-        )
+        session = LeaseSession(request, events.put, on_lost, HeldLease, self._timeout)
         thread = LeaseThread(self._endpoint, self._timeout, session)
         try:
             with self._lock:

@@ -48,7 +48,8 @@ class HeldLease:
     def release(self) -> None:
         """End the lease now, even if it has a linger. Any thread may call this, at any time.
 
-        It does nothing once the lease has ended or its client is closed, or in another process.
+        It does nothing once the lease has ended or was taken over, once its client is closed, or
+        in another process.
         """
         if (ended := self._begin_release()) and not sys.is_finalizing():
             ended.result()
@@ -57,7 +58,7 @@ class HeldLease:
         self.held = False
         if not (keeper := keeper_of(self)):
             return None
-        keeper.end(release=True)
+        keeper.release()
         return keeper.ended
 
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from gpustat_client import _lease_token
-from gpustat_client._errors import GpuStatsError, NoRoomError, timed_out
+from gpustat_client._errors import GpuStatsError, NoRoomError, UnavailableError, timed_out
 from gpustat_client._held_lease import HeldLease
 from gpustat_client._requests import Seconds, timeout_seconds
 from gpustat_client._retry import ReconnectPolicy
@@ -55,7 +55,6 @@ class LeaseSession:
     request: HoldLeaseRequest  # The request for the next call.
     publish: Callable[[LeaseEvent], object]
     on_lost: OnLost | None
-    has_default_owner: bool = True  # The process that reclaims the token becomes the owner.
     lease_class: type[HeldLease] = HeldLease
     reclaim_timeout: float = 0.0  # How long the reclaim of a token waits for an absent server.
     last_error: GpuStatsError | None = None  # It is set only until the server answers again.
@@ -70,11 +69,9 @@ class LeaseSession:
     _log_thread: JobThread = field(default_factory=lambda: JobThread("gpustat-lease-log"))
 
     def __post_init__(self) -> None:
-        self._is_from_token = self.request.HasField("reclaim")
+        self._is_from_token = self.request.take_over
         self._linger_ns = self.request.linger.ToNanoseconds()
-        if self._is_from_token:
-            self._policy = ReconnectPolicy(self.reclaim_timeout, self._log_disconnect)
-        else:
+        if not self._is_from_token:
             self.request.ClearField("linger")
 
     @property
@@ -88,16 +85,20 @@ class LeaseSession:
         self.request.only_if_held = self.request.HasField("reclaim") and self._is_new
         return self.request
 
-    def release_request(self, *, is_wanted: bool) -> HoldLeaseRequest | None:
-        """Return the request that keeps the lease from lingering, or None if none is needed.
+    def release_request(self) -> HoldLeaseRequest:
+        """Return a request for this generation of the lease, whose cancellation releases it."""
+        request = HoldLeaseRequest()
+        request.CopyFrom(self.request)
+        request.ClearField("linger")
+        request.only_if_held = True
+        return request
+
+    def needs_release(self, *, is_wanted: bool) -> bool:
+        """Return whether the lease would linger, but must not.
 
         Call this after the last call has ended. `is_wanted` says that the caller released it.
         """
-        if not self.request.HasField("linger") or self.is_lost or not (is_wanted or self._is_new):
-            return None
-        self.request.ClearField("linger")
-        self.request.only_if_held = True
-        return self.request
+        return self.request.HasField("linger") and not self.is_lost and (is_wanted or self._is_new)
 
     def handle_response(self, response: HoldLeaseResponse) -> bool:
         """Apply a response from the server, and publish it if the caller is still waiting.
@@ -112,8 +113,10 @@ class LeaseSession:
             self.publish(response.waiting)
         elif response.HasField("granted"):
             # From now on, a new call reclaims the same devices instead of joining the queue.
+            # With the generation, it cannot take the lease back from whoever has taken it over.
+            grant, self.request.take_over = response.granted, False
             self.request.reclaim.CopyFrom(
-                Lease(id=response.granted.id, uuids=response.granted.uuids)
+                Lease(id=grant.id, uuids=grant.uuids, generation=grant.generation)
             )
             # The limit grows, because a server that is always this slow could never confirm.
             limit = TRUST_GRANT_FOR_SECONDS * max(1, self._doubt_count)
@@ -123,7 +126,7 @@ class LeaseSession:
             if self._linger_ns and not self.request.HasField("linger"):
                 self.request.linger.FromNanoseconds(self._linger_ns)
                 return False
-            self._handle_grant(response.granted)
+            self._handle_grant(grant)
         return True
 
     def accept(self, lease: HeldLease) -> bool:
@@ -137,6 +140,8 @@ class LeaseSession:
 
         After a final error, call `report_loss`.
         """
+        if self._is_from_token and not self._is_accepted and not self.last_error:
+            self._policy = ReconnectPolicy(self.reclaim_timeout, self._log_disconnect)
         self.last_error = error
         with self._lock:
             if self._lease and self._is_accepted:
@@ -187,8 +192,7 @@ class LeaseSession:
     def _handle_grant(self, grant: Lease) -> None:
         is_first_grant = self._lease is None
         lease = self._lease = self._lease or self.lease_class(
-            tuple(grant.uuids),
-            token=_lease_token.encode(self.request, with_owner=not self.has_default_owner),
+            tuple(grant.uuids), token=_lease_token.encode(self.request)
         )
         for fault in grant.faults:
             if all(fault.code != known.code for known in lease.faults):
@@ -231,6 +235,7 @@ class GrantWaiter:
         self, address: str, timeout: float, wait: bool | Seconds, on_wait: OnWait | None
     ) -> None:
         self._address = address
+        self._timeout = timeout
         self._on_wait = on_wait
         self._answer_deadline = time.monotonic() + timeout
         # `wait=False` needs no deadline, because the server then answers with a grant or an error.
@@ -254,6 +259,10 @@ class GrantWaiter:
         if isinstance(event, HeldLease):
             return event if session.accept(event) else None
         self._waiting = event
+        if not event.position:  # A take-over waits out the grace period, but little else.
+            is_in_grace = any(verdict.code == Code.RECOVERING for verdict in event.verdicts)
+            deadline = min(self._grant_deadline, time.monotonic() + self._timeout)
+            self._grant_deadline = math.inf if is_in_grace else deadline
         if self._on_wait:
             self._on_wait(event)
         return None
@@ -265,5 +274,8 @@ class GrantWaiter:
         if not self._waiting:
             return timed_out(self._address)
         reasons = " ".join(verdict.message for verdict in self._waiting.verdicts if verdict.message)
+        if not self._waiting.position:
+            code = next((verdict.code for verdict in self._waiting.verdicts), None)
+            return UnavailableError(reasons, StatusCode.UNAVAILABLE, code)
         message = f"The lease was not granted in time. {reasons}"
         return NoRoomError(message, StatusCode.RESOURCE_EXHAUSTED, Code.NO_ROOM.value)

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,9 @@ from gpustat_client._lease import LeaseSession
 from gpustat_client._retry import ReconnectPolicy
 from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+
+# An event loop that has not ended a released lease after this long is stopped or blocked.
+LOOP_TIMEOUT_SECONDS = 0.5
 
 
 class LeaseKeeper(ABC):
@@ -50,6 +53,10 @@ class LeaseKeeper(ABC):
             self._ends.append(release)
             self._cancel_calls()
 
+    def release(self) -> None:
+        """Begin to end the lease for a caller who may not wait for the end."""
+        self.end(release=True)
+
     def cancel(self) -> None:
         """End the lease because its client is closed."""
         self.end(release=False)
@@ -63,18 +70,23 @@ class LeaseKeeper(ABC):
     def _after_last_call(self) -> HoldLeaseRequest | None:
         """Tell the session, and return the request that must end the lease's linger, if any."""
         self._session.handle_end()
-        return self._session.release_request(is_wanted=any(self._ends[:1]))
+        is_needed = self._session.needs_release(is_wanted=any(self._ends[:1]))
+        return self._session.release_request() if is_needed else None
 
     def _finish(self, release_request: HoldLeaseRequest | None) -> None:
         """End the lease. This blocks only if there is a request."""
         try:
             if release_request:
-                _release(self._endpoint, release_request, self._timeout)
-        except GpuStatsError as error:
-            self._session.report_failed_release(error)
+                self._send_release(release_request)
         finally:
             KEEPERS.pop(self._key, None)
             self.ended.set_result(None)
+
+    def _send_release(self, request: HoldLeaseRequest) -> None:
+        try:
+            _release(self._endpoint, request, self._timeout)
+        except GpuStatsError as error:
+            self._session.report_failed_release(error)
 
 
 class LeaseThread(LeaseKeeper):
@@ -134,7 +146,21 @@ class LeaseThread(LeaseKeeper):
 class LeaseTask(LeaseKeeper):
     """A keeper in a task of the running event loop."""
 
+    def release(self) -> None:
+        is_first = not self._ends
+        super().release()
+        # The task can end the lease only while its loop runs, which it may never do again.
+        if is_first and self._task.get_loop().is_running():
+            threading.Thread(target=self._release_unless_task_does, daemon=False).start()
+        elif is_first and not sys.is_finalizing():
+            self._send_release(self._session.release_request())
+
+    def _release_unless_task_does(self) -> None:
+        if not wait([self.ended], LOOP_TIMEOUT_SECONDS).done and not self._has_task_ended:
+            self._send_release(self._session.release_request())
+
     def _start_calls(self) -> None:
+        self._has_task_ended = False
         self._task = asyncio.create_task(self._run())
         self._task.add_done_callback(self._on_done)
 
@@ -144,6 +170,7 @@ class LeaseTask(LeaseKeeper):
                 self._task.get_loop().call_soon_threadsafe(self._task.cancel)
 
     def _on_done(self, _task: object) -> None:
+        self._has_task_ended = True
         if request := self._after_last_call():
             # Unlike a task, this thread finishes even if the loop or the program ends first.
             threading.Thread(target=self._close, args=[request], daemon=False).start()
@@ -194,6 +221,6 @@ def _release(endpoint: Endpoint, request: HoldLeaseRequest, timeout: float) -> N
                 return
             except grpc.RpcError as cause:
                 error = from_rpc_error(cause, endpoint)
-        if isinstance(error, LeaseLostError):  # The server no longer has the lease.
+        if isinstance(error, LeaseLostError):  # The lease has ended, or is another holder's now.
             return
         time.sleep(policy.delay_after(error))

@@ -11,19 +11,21 @@ from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
-from gpustat_svc.v1.gpu_stats_pb2 import HoldLeaseRequest
+from gpustat_svc.v1.gpu_stats_pb2 import OWNER_SOURCE_DEFAULT, HoldLeaseRequest
 
 _VERSION = re.compile(r"gpustat([0-9]+)\.")
 
 
-def encode(request: HoldLeaseRequest, *, with_owner: bool) -> str:
+def encode(request: HoldLeaseRequest) -> str:
     """Return the token for a request that has `reclaim` set."""
     kept = HoldLeaseRequest()
     kept.CopyFrom(request)
-    kept.wait = kept.only_if_held = False
+    kept.wait = kept.only_if_held = kept.take_over = False
+    kept.reclaim.ClearField("generation")
     kept.demand.ClearField("filter")  # A reclaim names its devices.
-    if not with_owner:
+    if kept.owner_source == OWNER_SOURCE_DEFAULT:  # Whoever reclaims it is the next default.
         kept.ClearField("owner")
+    kept.ClearField("owner_source")
     return _sealed(base64.urlsafe_b64encode(kept.SerializeToString()).decode().rstrip("="))
 
 

@@ -119,13 +119,15 @@ def lease(
     return request
 
 
-def reclaim(token: str, owner: Owner | None) -> tuple[pb.HoldLeaseRequest, bool]:
-    """Return the request that reclaims a token's lease, and whether it has the default owner."""
+def reclaim(token: str, owner: Owner | None) -> pb.HoldLeaseRequest:
+    """Return the request that takes over a token's lease."""
     request = _lease_token.decode(token)
-    has_default_owner = owner is None and not request.HasField("owner")
-    if has_default_owner or owner is not None:
+    request.take_over = True
+    if owner is None and request.HasField("owner"):
+        request.owner_source = pb.OWNER_SOURCE_STORED
+    else:
         _set_owner(request, owner)
-    return request, has_default_owner
+    return request
 
 
 def list_events(since: Since | None, devices: Devices) -> pb.ListEventsRequest:
@@ -150,6 +152,8 @@ def add_page(
 
 
 def _set_owner(request: pb.HoldLeaseRequest, owner: Owner | None) -> None:
+    if owner is None:
+        request.owner_source = pb.OWNER_SOURCE_DEFAULT
     if isinstance(owner, Workload):
         request.workload.CopyFrom(owner)
     else:
