@@ -1,14 +1,16 @@
 """The example of a scheduler, run as a program."""
 
+import json
+import runpy
 import stat
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
-from gpustat_client import Client, NoRoomError
+from gpustat_client import Client, Fleet, NoRoomError
 from gpustat_svc.testing import SimulatedServer
 from tests.harness import TIMEOUT_SECONDS, environment, eventually
 
@@ -35,7 +37,8 @@ def test_the_example_places_jobs_on_healthy_nodes_until_they_are_full():
         text=True,
         timeout=2 * TIMEOUT_SECONDS,
     )
-    assert result.stderr == ""
+    assert result.stderr.startswith("sweep is not placed. node")
+    assert result.stderr.count("There is no room for 51,200 MiB") == 2
     assert result.stdout == "train -> node1\nevaluate -> node3\nsweep -> None\n"
 
 
@@ -65,3 +68,22 @@ def test_the_example_keeps_its_reservations_through_its_own_restart(tmp_path):
             assert process.returncode == 0
         eventually(lambda: not leases())
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("jobs.json", "{}")]
+
+
+def test_two_deployments_that_overlap_keep_each_others_tokens(tmp_path, monkeypatch, caplog):
+    path, deploy = tmp_path / "jobs.json", runpy.run_path(str(EXAMPLE))["JobScheduler"]
+    with SimulatedServer(1) as server, Fleet([server.address]) as fleet:
+        eventually(lambda: fleet.nodes[0].snapshot)
+        with closing(deploy(fleet, path)) as old:
+            old.place("train", "1GiB")
+            with closing(deploy(fleet, path)) as new:
+                new.place("evaluate", "1GiB")
+                eventually(lambda: old.reclaim() or not old.jobs)
+                old.finish("train"), old.place("train", "1GiB"), old.place("sweep", "1GiB")
+                new.reclaim()
+                assert (list(old.jobs), list(new.jobs)) == (["sweep"], ["train", "evaluate"])
+        assert list(json.loads(path.read_text())) == ["train", "evaluate", "sweep"]
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        with closing(deploy(fleet, path)) as third:
+            assert (len(third.jobs), third.place("late", "1GiB")) == (3, None)
+        assert "CUDA_VISIBLE_DEVICES" in caplog.records[-1].getMessage()
