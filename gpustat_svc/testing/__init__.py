@@ -178,7 +178,9 @@ class SimulatedServer:
 
 
 def _check_range(name: str, value: int, lowest: int, highest: int) -> None:
-    if not isinstance(value, int) or not lowest <= value <= highest:
+    if not isinstance(value, int):
+        raise ValueError(f"{name} is {value!r}; it must be an int.")
+    if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value!r}; it must be from {lowest} to {highest}.")
 
 

@@ -27,6 +27,8 @@ def test_a_test_can_raise_an_xid_and_lose_a_gpu(monkeypatch):
         assert len({gpu.pci_bus_id for gpu in snapshot.gpus}) == 11
         assert not client.find_fit(gpu_count=10).fits
         assert "XID_79" in [event.code for event in client.events().events]
+        with pytest.raises(ValueError, match=r"percent is 50\.0; it must be an int"):
+            server.set_load(0, utilization_percent=50.0)
         with pytest.raises(ValueError, match="index is 11; it must be from 0 to 10"):
             server.lose_gpu(11)
     with Client(server.address) as client, pytest.raises(UnavailableError):
