@@ -4,6 +4,8 @@ from gpustat_svc.cluster.controller import controller, reconciler, retry, verdic
 from gpustat_svc.cluster.kube import api
 from tests.extender.patches import poll_agents_quickly, retry_watches_quickly
 
+CONFLICT_COUNT = reconciler.MAX_TAINT_ATTEMPTS + 2
+
 
 def react_quickly():
     poll_agents_quickly()
@@ -20,3 +22,20 @@ def beat_quickly_and_keep_faults():
 def give_up_on_calls_quickly():
     react_quickly()
     api.REQUEST_TIMEOUT_SECONDS = 1
+
+
+def add_a_taint_after_each_early_read():
+    """Act as another controller, which taints a node just after this one has read it."""
+    react_quickly()
+    call = api.KubeApi.call
+
+    async def call_and_interfere(self, method, path, *body, **query):
+        item = await call(self, method, path, *body, **query)
+        if method == "GET" and path.startswith("/api/v1/nodes/"):
+            taints = item["spec"].get("taints", [])
+            if len(taints) < CONFLICT_COUNT:
+                other = {"key": f"other{len(taints)}", "effect": "NoSchedule"}
+                await call(self, "PATCH", path, {"spec": {"taints": [*taints, other]}})
+        return item
+
+    api.KubeApi.call = call_and_interfere

@@ -5,12 +5,16 @@ import time
 
 import pytest
 
-from tests.controller import dra
-from tests.controller.patches import give_up_on_calls_quickly, react_quickly
+from tests.controller import dra, nodes
+from tests.controller.patches import (
+    beat_quickly_and_keep_faults,
+    give_up_on_calls_quickly,
+    react_quickly,
+)
 from tests.double.machine import Error, Mig, uuid_of
 from tests.extender import objects
 from tests.extender.control_plane import NAMESPACE, RULES, SLICES
-from tests.harness import TIMEOUT_SECONDS, eventually, refused, run
+from tests.harness import TIMEOUT_SECONDS, eventually, fetch, refused, run
 from tests.node_faults import SXID, kernel_log, raise_sxid
 
 pytestmark = [pytest.mark.xdist_group("control plane"), pytest.mark.timeout(180)]
@@ -51,6 +55,21 @@ def test_the_condition_follows_the_agent_and_is_written_only_on_a_change(cluster
     eventually(lambda: not dra.condition(plane, node))
     (kept,) = plane.call("GET", f"/api/v1/nodes/{node.name}")["status"]["conditions"]
     assert (kept["type"], plane.call("GET", "/api/v1/nodes/cpu")) == ("Ready", plain)
+
+
+def test_a_faulty_node_stays_so_while_its_agent_is_away_and_its_heartbeat_goes_on(cluster):
+    plane, node, never = cluster.plane, cluster.add_node(), cluster.add_node(agent=False)
+    controller = cluster.start_controller(nodes.HTTP, patch=beat_quickly_and_keep_faults)
+    node.raise_xid()
+    before = wait_for_condition(plane, node, "True")
+    up = {f"agent_up {node.name}": 1, f"agent_up {never.name}": 0, "synced": 1, "failing_writes": 0}
+    assert nodes.gauges(controller).items() >= up.items()
+    node.agent.stop()
+    eventually(lambda: nodes.gauges(controller)[f"agent_up {node.name}"] == 0)
+    beats = set()
+    eventually(lambda: beats.add(dra.condition(plane, node)["lastHeartbeatTime"]) or len(beats) > 3)
+    assert dra.condition(plane, node) | {"lastHeartbeatTime": before["lastHeartbeatTime"]} == before
+    assert len(dra.events(plane)) == 1
 
 
 def test_taints_cover_mig_devices_and_outlast_the_agent_and_the_slices(cluster):
@@ -158,7 +177,9 @@ def test_neither_a_simulated_agent_nor_a_dead_driver_is_called_healthy(cluster):
 def test_it_rides_out_an_api_server_that_hangs_or_refuses(cluster):
     plane, node = cluster.plane, cluster.add_node(2)
     dra.publish_gpus(plane, node)
-    controller = cluster.start_controller("--taint-devices", patch=give_up_on_calls_quickly)
+    controller = cluster.start_controller(
+        "--taint-devices", nodes.HTTP, patch=give_up_on_calls_quickly
+    )
     wait_for_condition(plane, node, "False")
     plane.api_server.send_signal(signal.SIGSTOP)
     try:
@@ -176,6 +197,7 @@ def test_it_rides_out_an_api_server_that_hangs_or_refuses(cluster):
         )
         node.raise_xid(1)
         eventually(lambda: "forbidden" in controller.log.read_text() and len(dra.events(plane)) > 1)
+        assert nodes.gauges(controller)["failing_writes"] == 1
     finally:
         plane.install()
     eventually(lambda: dra.tainted(plane) == ["gpu-0", "gpu-1"])
@@ -188,18 +210,26 @@ def test_it_waits_for_an_api_server_and_says_if_that_has_no_device_taints(cluste
     plane.api_server.wait()
     try:
         port = f"--agent-port={cluster.agent_port}"
-        plain, tainting = (
-            plane.controller(cluster, port, *more) for more in ([], ["--taint-devices"])
-        )
-        eventually(lambda: "Cannot start yet" in plain.log.read_text())
+        tainting = plane.controller(cluster, port, "--taint-devices")
+        as_in_chart = ("--taint-devices", "--wait-for-device-taints", nodes.HTTP)
+        patient = plane.controller(cluster, port, *as_in_chart, patch=react_quickly)
+        eventually(lambda: "Cannot start yet" in patient.log.read_text())
+        assert fetch(f"{nodes.url_of(patient)}/healthz") == (200, "ok\n")
+        assert nodes.gauges(patient)["synced"] == 0
         plane.start_api_server(with_dra=False)
         wait_for_condition(plane, node, "False")
         assert tainting.wait(TIMEOUT_SECONDS) == 2
         assert "serves no version of devicetaintrules" in tainting.log.read_text().splitlines()[-1]
+        assert "No device is tainted for now, because" in patient.log.read_text()
+        assert nodes.gauges(patient).items() >= {"device_taints_served": 0, "synced": 1}.items()
     finally:
         plane.api_server.kill()
         plane.api_server.wait()
         plane.start_api_server()
+    dra.publish_gpus(plane, node)
+    node.raise_xid()
+    eventually(lambda: dra.tainted(plane) == ["gpu-0"])
+    assert nodes.gauges(patient)["device_taints_served"] == 1
 
 
 def test_an_owner_without_taints_is_refused():

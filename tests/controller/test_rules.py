@@ -8,7 +8,7 @@ from gpustat_svc.cluster.controller.device_taints import (
     parse_devices,
     wanted_rules,
 )
-from gpustat_svc.cluster.controller.verdicts import events, wanted_condition
+from gpustat_svc.cluster.controller.verdicts import delayed, events, wanted_condition
 from gpustat_svc.cluster.kube import agents
 from gpustat_svc.cluster.kube.agents import AgentStatus
 from gpustat_svc.v1 import snapshot_pb2 as pb
@@ -68,6 +68,25 @@ def test_conditions_and_events_follow_a_nodes_history(history, statuses, reasons
         seen.append(condition.status)
         recorded += [event.reason for event in events(before, condition.unhealthy, status)]
     assert (seen, recorded) == (statuses.split(), reasons.split())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "seconds", "status"),
+    [
+        ("well", "well away", 4, "False"),
+        ("well", "well away", 6, "Unknown"),
+        ("sick", "sick away", 15, "True"),
+        ("sick", "late outage", 299, "True"),
+        ("sick", "sick away", 301, "Unknown"),
+        ("sick well", "well blind", 6, "Unknown"),
+    ],
+)
+def test_a_node_is_unknown_after_a_wait_that_is_longer_if_a_fault_may_last(
+    before, after, seconds, status
+):
+    current = wanted_condition(AgentStatus(pb.Snapshot(gpus=gpus(before)), ""), None)
+    later = AgentStatus(pb.Snapshot(gpus=gpus(after)), PROBLEMS.get(after.split()[-1], ""))
+    assert delayed(wanted_condition(later, current), current, seconds).status == status
 
 
 def test_a_cordons_reason_stays_text_and_fits_in_an_event():

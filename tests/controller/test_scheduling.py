@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.controller import dra
+from tests.controller import dra, nodes
 from tests.controller.patches import react_quickly
 from tests.extender.cluster import PODS, FakeNode
 from tests.extender.control_plane import CHART, NAMESPACE, RULES
@@ -80,16 +80,35 @@ def test_the_manuals_pod_and_kubectl_commands_work(cluster, add_node):
     def shell(script):
         return subprocess.check_output(["sh", "-ec", script], env=variables, text=True)
 
-    controller = cluster.start_controller("--taint-devices")
+    shared, _healthy = cluster.add_node(), cluster.add_node(replica_count=1)
+    controller = cluster.start_controller("--taint-devices", "--taint-nodes", "--advertise-memory")
     plane.call("POST", PODS, yaml.safe_load(pod))
     assert wait_for_shares(cluster, 1) == {"gpu-0": 1}
     node.raise_xid()
     eventually(lambda: dra.events(plane))
     assert shell(look).count("XID_79") == 2  # It is in the condition and in the Event.
+    shared.raise_xid()
+    eventually(lambda: nodes.taints(plane, shared) and all(nodes.advertised(plane, shared)))
     controller.kill()
     controller.wait()
     shell(remove)
-    assert not dra.condition(plane, node)
+    left = plane.kubectl("get", "nodes", "-o", "yaml")
+    assert node.name in left
+    assert not re.search("gpustat-svc/|GpuUnhealthy", left)
+
+
+def test_the_stock_scheduler_avoids_a_tainted_node_and_evicts_nothing(cluster):
+    plane, node = cluster.plane, cluster.add_node(4, replica_count=1)
+    cluster.start_controller("--taint-nodes", patch=react_quickly)
+    cluster.add_pods("early", memory=None, schedulerName="default-scheduler")
+    cluster.wait_for(1)
+    node.raise_xid()
+    eventually(lambda: nodes.taints(plane, node))
+    cluster.add_pods("late", memory=None, count=3, schedulerName="default-scheduler")
+    cluster.wait_for(1, message="untolerated taint")
+    command("clear-faults")(node)
+    cluster.wait_for(2)
+    assert cluster.evicted() == []
 
 
 def reset(node):
