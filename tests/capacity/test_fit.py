@@ -42,7 +42,7 @@ def test_each_refusal_has_its_reason(machine, serve):
         *("MEMORY_UNKNOWN", "MIG_ENABLED", "", ""),
     ]
     assert chosen(response) == [9, 8]  # The degraded one is fuller, and still comes last.
-    assert response.verdicts[1].message == "GPU 1 has only 4,608 MiB available."
+    assert response.verdicts[1].message.startswith("GPU 1 has only 4,608 MiB available, and its")
     available = [
         v.available_bytes if v.HasField("available_bytes") else None for v in response.verdicts
     ]
@@ -157,6 +157,6 @@ def test_the_fit_command_waits_for_the_grace_period_to_end(machine, serve):
     result = run(*at, "--memory", "8GiB", "--gpus", 4)
     assert result.returncode == 1
     assert "it needs 4 distinct devices, and 3 would do" in result.stdout
-    assert "GPU 0 has only 512 MiB available." in result.stdout
+    assert "GPU 0 has only 512 MiB available, and its" in result.stdout
     assert "must be more than zero bytes" in refused(*at, "--memory", "0GiB")
     assert "names no visible GPU" in refused(*at, "--devices", 7)

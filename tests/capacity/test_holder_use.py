@@ -107,6 +107,22 @@ def test_only_a_known_stranger_is_an_intruder(machine, server, holders):
     assert [[p.pid for p in event.processes] for event in breaches(server)] == [[pid]]
 
 
+def test_a_busy_browser_is_no_intruder_but_a_simulator_or_a_renderer_is(machine, server, holders):
+    start(machine, 1, name="Xorg", lists=("Graphics",))
+    holders.granted(process=shell(machine))
+    start(machine, 1, name="firefox", lists=("Graphics",), sm_percent=25)
+    intruders = [
+        start(machine, 1, name="python3", lists=("Graphics",)),
+        start(machine, 1, name="blender", lists=("Graphics", "Compute"), sm_percent=90),
+        start(machine, 9, name="game", lists=("Graphics",)),
+    ]
+    firefox, *others = eventually(
+        lambda: (p := server.fresh().gpus[0].processes)[1].sm_percent and p[1:]
+    )
+    assert (firefox.name, firefox.intruder) == ("firefox", False)
+    assert [process.pid for process in others if process.intruder] == intruders
+
+
 def test_a_lease_without_a_known_owner_has_no_intruders(machine, server, holders):
     holders.granted()
     start(machine, 1, sm_percent=90)

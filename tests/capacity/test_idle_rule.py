@@ -141,7 +141,39 @@ def test_a_requester_is_not_in_its_own_way_but_its_unknown_size_hides_nobody():
     assert account(notebook, unlisted=259, percent=99).occupant(own) == ""
     assert "does not list" in account(notebook, unlisted=6144).occupant(own)
     on_wsl = account([process("python", None, "C")], unlisted=6144, platform=WSL)
-    assert on_wsl.occupant(own) == "a process whose memory the driver does not report"
+    assert on_wsl.occupant(own).startswith("a process whose memory the driver does not report")
+
+
+@pytest.mark.parametrize(
+    ("processes", "details", "is_named"),
+    [
+        ([XORG], {"unlisted": 1200}, True),
+        ([process("kwin_wayland", 12, "C+G")], {"unlisted": 259}, True),
+        ([XORG, process("firefox", 1200, "G")], {}, True),
+        ([XORG, *[CHROMIUM] * 6], {}, True),
+        ([], {"unlisted": 2500, "platform": WSL}, True),
+        ([], {"unlisted": 2500}, False),
+        ([XORG, process("firefox", 1200, "G"), process("a.out", 1, "C")], {}, False),
+    ],
+)
+def test_the_option_is_named_where_a_desktop_may_need_more(processes, details, is_named):
+    occupant = account(processes, **details).occupant()
+    assert occupant
+    assert ("--idle-memory" in occupant) == is_named
+
+
+@pytest.mark.parametrize(
+    ("details", "words"),
+    [
+        ({"unlisted": 300}, "Xorg (PID 0)"),
+        ({"unlisted": 70_000}, "a process that the driver does not list"),
+        (GB10, "the host"),
+        ({"unlisted": 20_480, "unified_memory": {"file_cache_bytes": 20 * GIB}}, "file cache"),
+    ],
+)
+def test_the_largest_user_need_not_be_listed(details, words):
+    platform = Platform(driver_version="550.54")  # This driver cannot free the file cache.
+    assert account([XORG], platform=platform, **details).largest_user().endswith(words)
 
 
 def test_file_cache_never_takes_the_place_of_a_listed_process():

@@ -122,6 +122,9 @@ class Account:
         """Return whether a process is work, and not a part of a desktop."""
         return self._rule.is_job(process)
 
+    def is_desktop_program(self, process: pb.Process) -> bool:
+        return self._rule.is_desktop_program(process)
+
     @property
     def is_unused(self) -> bool:
         """Whether it is known that no job, listed or not, is on the device.
@@ -208,7 +211,9 @@ class Account:
         """Return the job of anybody but `owner` that is on the device, in words, or ""."""
         others = [process for process in processes if owner not in self.owners_of(process)]
         if jobs := list(filter(self.is_job, others)):
-            return _describe_process(max(jobs, key=lambda process: process.used_bytes))
+            certain = list(filter(self._rule.is_job_at_any_size, jobs))
+            words = _describe_process(max(certain or jobs, key=lambda process: process.used_bytes))
+            return words if certain else f"{words}, which uses more than --idle-memory allows"
         return self._rule.other_use(others, unlisted_bytes, by_utilization=by_utilization)
 
     @cached_property
@@ -216,11 +221,18 @@ class Account:
         return max(self.processes, key=lambda process: process.used_bytes, default=None)
 
     def largest_user(self) -> str:
-        """Return the lease or process that takes the most memory, in words, or "" if none does."""
-        lease, process = self._largest_lease, self._largest_process
-        if lease and (not process or (lease.size or 0) >= process.used_bytes):
-            return _describe_lease(lease)
-        return _describe_process(process) if process else ""
+        """Return what takes the most memory, in words, or "" if nothing takes any."""
+        users = []
+        if lease := self._largest_lease:
+            users.append((lease.size or 0, _describe_lease(lease)))
+        if process := self._largest_process:
+            users.append((process.used_bytes, _describe_process(process)))
+        if self._rule.has_unlisted_use:
+            users.append((self.unlisted_bytes, self._rule.unlisted_user))
+        if self.host_bytes > 0:
+            is_cache = self.memory.shows_hidden_jobs
+            users.append((self.host_bytes, "the host's file cache" if is_cache else "the host"))
+        return max(users, key=lambda user: user[0], default=(0, ""))[1]
 
     @property
     def available_bytes(self) -> int | None:

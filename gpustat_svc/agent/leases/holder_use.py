@@ -108,7 +108,9 @@ class HolderUse:
         own = {p.pid for p in account.processes if lease.owner in account.owners_of(p)}
         self.accepted_pids = self.accepted_pids & present | own
         self._reported_pids &= present
-        if not (intruders := [p for p in others if p.pid not in self.accepted_pids]):
+        # A busy browser keeps a GPU from being idle, but a whole lease allows the desktop.
+        strangers = (p for p in others if not account.is_desktop_program(p))
+        if not (intruders := [p for p in strangers if p.pid not in self.accepted_pids]):
             return
         self._intruded_at = self._intruded_at if self._reported_pids else now
         is_new = not self._reported_pids.issuperset(p.pid for p in intruders)

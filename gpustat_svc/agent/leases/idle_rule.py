@@ -56,6 +56,7 @@ class IdleRule:
         self._processes = processes
         self._memory = memory
         self._is_exclusive = is_exclusive
+        self._is_wsl = platform.is_wsl
         self._is_desktop = any(
             process.used_bytes > MAX_HEADLESS_BYTES and _is_display_server(process)
             for process in processes
@@ -76,19 +77,30 @@ class IdleRule:
 
     def is_job(self, process: Process) -> bool:
         """Return whether a process is work, and not a part of a desktop."""
+        return self.is_job_at_any_size(process) or self._is_too_large(process)
+
+    def is_job_at_any_size(self, process: Process) -> bool:
+        """Return whether a process is a job whatever --idle-memory is."""
         if not _draws(process) or _JOB.fullmatch(process.name):
             return True
         # In exclusive mode, even a browser's compute context would keep a job from starting.
         if not process.graphics_only and (self._is_exclusive or process.HasField("workload")):
             return True
         if _DISPLAY_SERVER.fullmatch(process.name):
-            return not process.graphics_only and process.used_bytes > self._allowance
+            return False
         if process.sm_percent >= BUSY_PROCESS_PERCENT:
             return True
-        if process.graphics_only:
-            return not _is_display_server(process) and process.used_bytes > self._allowance
         is_nameless = not (process.name or self._are_names_late)
-        return is_nameless or not self._is_desktop or process.used_bytes > self._allowance
+        return not process.graphics_only and (is_nameless or not self._is_desktop)
+
+    def is_desktop_program(self, process: Process) -> bool:
+        """Return whether a process is small and only draws on a desktop, however busy it is."""
+        is_work = _JOB.fullmatch(process.name) or process.HasField("workload")
+        draws_here = (self._is_desktop or self._is_wsl) and process.graphics_only
+        return draws_here and not is_work and not self._is_too_large(process)
+
+    def _is_too_large(self, process: Process) -> bool:
+        return _charged_bytes([process]) > self._allowance
 
     def other_use(
         self, desktop: Sequence[Process], unlisted_bytes: int, *, by_utilization: bool
@@ -101,6 +113,13 @@ class IdleRule:
             return "a job that shows only in its utilization" if is_job else ""
         if unlisted_bytes <= self._allowance:
             return "more desktop programs than --idle-memory allows"
+        if self._is_wsl or any(_draws(process) for process in desktop):
+            return f"{self.unlisted_user}, or by a desktop that needs a larger --idle-memory"
+        return self.unlisted_user
+
+    @property
+    def unlisted_user(self) -> str:
+        """Words for the user of the memory that no listed process accounts for."""
         if all(process.HasField("used_bytes") for process in self._processes):
             return "a process that the driver does not list"
         return "a process whose memory the driver does not report"
