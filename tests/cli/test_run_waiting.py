@@ -86,6 +86,38 @@ def test_the_callers_gpus_are_read_after_the_outage(
     assert job.variables == [uuid_of(3)]
 
 
+@pytest.mark.parametrize("fault", [Error.GPU_IS_LOST, Error.UNKNOWN])
+@pytest.mark.parametrize("options", [("--gpus", "2"), ("--devices", "1")])
+def test_a_lost_gpu_is_named_and_waited_for(machine, serve, start_job, fault, options):
+    del machine.gpus[2:]
+    (server := serve()).fresh()
+    with machine.broken(fault, machine.gpus[1]):
+        eventually(lambda: codes(server.fresh().gpus[1]) == ["GPU_LOST"])
+        job = start_job(server.address, *options)
+        job.line_with("GPU 1 is unhealthy (GPU_LOST).")
+    assert uuid_of(1) in job.variables[0]
+
+
+def test_a_slurm_job_gets_its_own_repaired_gpu_and_never_another(
+    machine, serve, start_job, tmp_path
+):
+    (server := serve()).fresh()
+    confined = Machine(tmp_path / "job")
+    del confined.gpus[:2]
+    slurm = {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "0,1", **confined.environment}
+    confined.break_calls(Error.GPU_IS_LOST, confined.gpus[1])
+    for index in (0, 3):
+        machine.break_calls(Error.GPU_IS_LOST, machine.gpus[index])
+    with server.client.lease(devices=2):
+        job = start_job(server.address, **slurm)
+        job.line_with("GPUs 0,3 are unhealthy (GPU_LOST)")
+        machine.repair(), machine.break_calls(Error.GPU_IS_LOST, machine.gpus[3])
+        job.line_with("so it asks again"), job.line_with("GPU 3 is unhealthy (GPU_LOST)")
+        assert not job.output
+        confined.repair(), machine.repair()
+        assert job.variables == [uuid_of(3)]
+
+
 def test_a_stall_and_a_slow_driver_are_waited_for(machine, serve, start_job):
     del machine.gpus[1:]
     server = serve()
@@ -148,7 +180,7 @@ def test_a_waiters_line_has_its_name_a_cordons_reason_and_a_pause(
     server.sync_state()
     run("cordon", "3", "--reason", "new fan", SUDO_USER="ann", **machine.environment)
     eventually(lambda: codes(server.fresh().gpus[3]) == ["CORDONED"])
-    with server.client.lease(gpu_count=3):
+    with server.client.lease(gpu_count=3, holder="bob"):
         job = start_job(server.address, name="lr=0.1")
         start = "lr=0.1 is waiting, number 1 in the queue."
         causes = "GPUs 0-2 are in use. GPU 3 is cordoned by ann: new fan."

@@ -24,11 +24,11 @@ def here(tmp_path, monkeypatch):
 def allowed(monkeypatch):
     """A function that returns the selectors that are left, with some variables set."""
 
-    def narrow(server, variables=None, devices=()):
+    def narrow(server, variables=None, devices=(), count=1):
         with monkeypatch.context() as patch:
             for name, value in (variables or {}).items():
                 patch.setenv(name, value)
-            return list(narrow_selectors(devices, server.client))
+            return list(narrow_selectors(devices, server.client, count))
 
     return narrow
 
@@ -81,6 +81,29 @@ def test_a_driver_that_shows_no_gpu_allows_none(here, serve, allowed):
     for variables in ({}, {CUDA: "0"}):
         with pytest.raises(NeverFitsError, match="allows here is served by this server"):
             allowed(server, variables)
+
+
+def test_a_lost_gpu_stays_allowed_only_where_it_is_certain_to_be_the_callers(
+    here, machine, serve, allowed
+):
+    (server := serve()).fresh()
+    for view in (here, machine):
+        view.break_calls(Error.GPU_IS_LOST, view.gpus[1])
+    assert allowed(server, count=4) == []
+    assert allowed(server, devices=["1"]) == ["1"]
+    assert allowed(server, {CUDA: "1"}) == [uuid_of(1)]
+    assert allowed(server, {CUDA: f"{uuid_of(1)},{uuid_of(2)}"}) == [uuid_of(1), uuid_of(2)]
+    with pytest.raises(NeverFitsError):
+        allowed(server, {CUDA: "0"}, devices=["1"])
+    job = {CUDA: "0,1", SLURM: "7"}
+    assert allowed(server, job) == [uuid_of(0)]
+    with pytest.raises(UnavailableError, match=r"cannot be read here \(GPU_LOST\)"):
+        allowed(server, job, count=2)
+    del here.gpus[0]
+    here.save()
+    assert allowed(server) == [uuid_of(2), uuid_of(3)]
+    with pytest.raises(UnavailableError, match="GPU_LOST"):
+        allowed(server, {CUDA: "0"})
 
 
 def test_a_job_gets_only_its_own_mig_device(here, machine, serve, allowed):

@@ -1,7 +1,7 @@
 """Takes the steps from the first call to the server to a lease on which the command can start."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from gpustat_client import Client, HeldLease, NeverFitsError
-from gpustat_client._allowed_devices import narrow_selectors
+from gpustat_client import Client, HeldLease, NeverFitsError, UnavailableError
+from gpustat_client._allowed_devices import narrow, read_views
 from gpustat_svc._base import proc
+from gpustat_svc.agent.driver.outages import unresponsive
 from gpustat_svc.cli.fit import find_fit_after_grace
 from gpustat_svc.cli.run import indices
 from gpustat_svc.cli.run.notices import notify
@@ -42,9 +43,12 @@ class JobRequest:
 
     def wait_for_grant(self, deadline: StartDeadline) -> Grant:
         """Return the grant, or raise GpuStatsError or UsageError."""
-        return deadline.retry(lambda: self._try_once(deadline))
+        while not (grant := deadline.retry(lambda: self._try_once(deadline))):
+            notify(f"{self.name} cannot use the repaired GPU that it got, so it asks again.")
+        return grant
 
-    def _try_once(self, deadline: StartDeadline) -> Grant:
+    def _try_once(self, deadline: StartDeadline) -> Grant | None:
+        """Return the grant, or None if it had a repaired GPU that cannot be used from here."""
         with self.connect(deadline.call_seconds) as client:
             config = client.config()
         deadline.has_answer = True
@@ -52,7 +56,11 @@ class JobRequest:
         with self.connect(deadline.call_seconds) as client:
             # This raises for an outage that no poll has shown yet, before NVML can hang here too.
             client.snapshot(fields="index", max_age=0)
-            devices = deadline.limit(partial(self._allowed_devices, client, config))
+            views = deadline.limit(partial(read_views, self.demand["devices"], client, config))
+            try:
+                devices = narrow(views, self.demand["gpu_count"], will_check=True)
+            except NeverFitsError as error:
+                raise click.UsageError(str(error)) from error
             demand = {**self.demand, "devices": devices}
             if self.with_indices:  # A refusal should come before the wait.
                 deadline.limit(partial(indices.read_indices, client))
@@ -68,6 +76,9 @@ class JobRequest:
                     **demand, holder=self.holder, wait=deadline.queue_wait, on_wait=on_wait
                 )
             )
+            is_allowed = partial(_are_allowed, lease.uuids, client, config)
+            if views.has_unreadable and not deadline.limit(is_allowed):
+                return None
             variables = {"CUDA_VISIBLE_DEVICES": ",".join(lease.uuids)}
             if self.with_indices:  # A GPU may have been lost, or put in MIG mode, during the wait.
                 numbers = deadline.limit(partial(indices.read_indices, client))
@@ -92,11 +103,16 @@ class JobRequest:
         if config.server.findings:
             raise outage_error(config.server.findings[0])
 
-    def _allowed_devices(self, client: Client, config: GetConfigResponse) -> list[str]:
-        try:
-            return list(narrow_selectors(self.demand["devices"], client, config))
-        except NeverFitsError as error:
-            raise click.UsageError(str(error)) from error
+
+def _are_allowed(uuids: Sequence[str], client: Client, config: GetConfigResponse) -> bool:
+    """Return whether this process can now read each of these devices, and may use it."""
+    views = read_views(uuids, client, config)
+    if views.local is None:  # Without NVML, `narrow` would fall back on the server's indices.
+        raise outage_error(unresponsive("reading the GPUs"))
+    try:
+        return set(narrow(views, len(uuids))) == set(uuids)
+    except (NeverFitsError, UnavailableError):
+        return False
 
 
 def _device_labels(client: Client) -> dict[str, str]:
