@@ -6,7 +6,7 @@ import signal
 import time
 
 from tests.cli.jobs import REAL_PROCESSES, use
-from tests.double.machine import BUSY_GPM, FIRST_PID, GIB, Mig, uuid_of
+from tests.double.machine import BUSY_GPM, FIRST_PID, GIB, Error, Mig, uuid_of
 from tests.harness import eventually
 
 FAST = ("--interval", "100ms")
@@ -132,13 +132,13 @@ def test_a_failure_names_the_neighbour_who_overran(machine, serve, start_job):
         options = ("--devices", "0", "--memory", "10GiB")
         failing, succeeding, stopped = (start_job(server.address, *options) for _ in range(3))
         assert all(job.pid for job in (failing, succeeding, stopped))
-        use(machine, machine.gpus[0], (os.getpid(), {"used": 52 * GIB}))
+        use(machine, machine.gpus[0], (os.getpid(), {"used": 72 * GIB}))
         assert failing.end(1) == 1
         assert failing.lines[-1] == (
-            "train failed with status 1, perhaps because bob uses 53,248 MiB of GPU 0, but leased "
+            "train failed with status 1, perhaps because bob used 73,728 MiB of GPU 0, but leased "
             "20,480 MiB."
         )
-        assert "bob" in succeeding.line_with("53,248 MiB")
+        assert "bob" in succeeding.line_with("73,728 MiB")
         stopped.process.terminate()
         assert (succeeding.end(), stopped.wait()) == (0, 128 + signal.SIGTERM)
     assert not any("failed" in line for line in [*succeeding.lines, *stopped.lines])
@@ -157,9 +157,65 @@ def test_a_failure_names_an_xid_or_an_intruder_but_not_the_past_or_the_job_itsel
     use(machine, machine.gpus[2], (greedy.pid, {"used": 2 * GIB}))
     use(machine, machine.gpus[1], (os.getpid(), {}))
     assert intruded.end(1) == 1
-    assert intruded.lines[-1].endswith(f"(PID {os.getpid()}) is on GPU 1, which was leased whole.")
+    assert intruded.lines[-1].endswith(f"(PID {os.getpid()}) was on GPU 1, which was leased whole.")
     machine.raise_xid(machine.gpus[0], 31)
     faulty.line_with("XID 31"), greedy.line_with("2,048 MiB")
     assert (faulty.end(2), greedy.end(1)) == (2, 1)
     assert "status 2, perhaps because a leased GPU had XID 31 (" in faulty.lines[-1]
     assert not any("failed" in line for line in greedy.lines)
+
+
+def test_a_failure_names_those_who_left_just_before_it(machine, serve, start_job):
+    server = serve(*REAL_PROCESSES, *FAST)
+    intruded = start_job(server.address, "--devices", "0")
+    robbed = start_job(server.address, "--devices", "1", "--memory", "40GiB")
+    crowded = start_job(server.address, "--devices", "2", "--memory", "40GiB")
+    jobs, stranger = (intruded, robbed, crowded), (os.getppid(), {"used": 60 * GIB})
+    own = [(job.pid, {"used": 4 * GIB}) for job in jobs]
+    with server.client.lease("20GiB", devices=2, holder="bob"):
+        for index, other in enumerate([stranger, stranger, (os.getpid(), {"used": 60 * GIB})]):
+            use(machine, machine.gpus[index], own[index], other)
+        intruded.line_with("leased whole"), crowded.line_with("bob"), wait_for_polls(server)
+        for index in range(3):
+            use(machine, machine.gpus[index], own[index])
+    wait_for_polls(server)
+    assert [job.end(1) for job in jobs] == [1, 1, 1]
+    assert intruded.lines[-1].endswith(f"(PID {stranger[0]}) was on GPU 0, which was leased whole.")
+    assert robbed.lines[-1].endswith(f"{stranger[0]}) used 61,440 MiB of GPU 1 without a lease.")
+    assert crowded.lines[-1].endswith(
+        "1, perhaps because bob used 61,440 MiB of GPU 2, but leased 20,480 MiB."
+    )
+
+
+def test_a_fault_without_an_xid_is_in_the_report_and_the_failure(machine, serve, start_job):
+    server = serve(*REAL_PROCESSES, *FAST)
+    job = start_job(server.address, "--report", "--devices", "1")
+    assert job.pid
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    job.line_with("GPU_LOST")
+    assert job.end(1) == 1
+    assert "Faults: GPU_LOST." in job.lines
+    assert job.lines[-1].endswith("perhaps because a leased GPU had a fault (GPU_LOST).")
+
+
+def test_the_report_goes_on_after_the_lease_is_lost(machine, serve, start_job, socket_path):
+    options = (*REAL_PROCESSES, *FAST, "--listen", f"unix:{socket_path}")
+    server = serve(*options)
+    job = start_job(server.address, "--report", "--devices", "0", "--memory", "60GiB")
+    use(machine, machine.gpus[0], (job.pid, {"used": 10 * GIB}))
+    job.process.send_signal(signal.SIGSTOP)
+    try:
+        server.stop()
+        server = serve(*options)
+        server.client.lease("60GiB", devices=0, holder="bob").__enter__()
+    finally:
+        job.process.send_signal(signal.SIGCONT)
+    job.line_with("The lease is lost")
+    use(machine, machine.gpus[0], (job.pid, {"used": 60 * GIB}), (os.getpid(), {"used": 19 * GIB}))
+    wait_for_polls(server, 15)  # The report's watch reconnects separately.
+    assert job.end(1) == 1
+    times, memory, _xids, others, failure = job.lines[-5:]
+    assert times.endswith("It lost its lease on the way.")
+    assert memory.startswith("GPU 0: peak memory 61,440 MiB")
+    assert others == "Others on its GPU: bob."
+    assert "because it had lost its lease, and GPU 0 had only " in failure

@@ -5,13 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpustat_client import Client, GpuStatsError, Snapshot, Tls
+from gpustat_client import Client, GpuStatsError, Snapshot, Tls, UnavailableError
 from gpustat_svc._base import identity
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import short_list
@@ -19,13 +19,13 @@ from gpustat_svc.cli import values
 from gpustat_svc.cli.client_options import client_options
 from gpustat_svc.cli.options import demand_options, filter_options
 from gpustat_svc.cli.output import CommandError, with_options
-from gpustat_svc.cli.run.failure import possible_causes
-from gpustat_svc.cli.run.grant import Grant, JobRequest
+from gpustat_svc.cli.run.grant import JobRequest
 from gpustat_svc.cli.run.job_view import FIELDS, LeasedJob
 from gpustat_svc.cli.run.notices import NoticeHandler, notify
 from gpustat_svc.cli.run.outages import StartDeadline
 from gpustat_svc.cli.run.report import JobReport
 from gpustat_svc.net import stderr
+from gpustat_svc.v1.finding_pb2 import Finding
 
 if TYPE_CHECKING:
     from gpustat_svc.cli.run.child import ChildProcess
@@ -109,12 +109,21 @@ def run(
     try:
         grant = request.wait_for_grant(deadline)
         with grant.held:
-            job = LeasedJob(request.holder, grant.lease.uuids, grant.lease.attributed, time.time())
-            job_report = None
-            if report:
-                job_report = JobReport(job, grant.poll_interval, deadline.elapsed_seconds)
-                job_report.follow(client)
-            status, last_lines = _run_job(child, request, grant, job, job_report)
+            job = LeasedJob(request.holder, grant.lease, demand["memory_bytes"] or 0, time.time())
+            job_report = JobReport(job, grant.poll_interval, deadline.elapsed_seconds)
+            job_report.follow(client)
+            stderr.writer().flush()  # Our lines should come before the command's own.
+            status = child.run(grant.variables)
+            job_report.end()
+            has_failed = status and not child.was_ended_by_user(status)
+            if report or has_failed:
+                # A job usually dies of a fault or of a neighbour before the next poll shows it.
+                job_report.add(_last_snapshot(request.connect, job))
+            causes = job_report.possible_causes()
+            last_lines = [*_survivor_lines(child), *(job_report.lines(name) if report else ())]
+            # The user's signal may be seen only after the command has died of it.
+            if causes and has_failed and not child.was_ended_by_user(status):
+                last_lines.append(f"{name} failed with status {status}, perhaps because {causes}.")
         for line in last_lines:
             notify(line)
     finally:
@@ -123,40 +132,21 @@ def run(
     raise click.exceptions.Exit(status)
 
 
-def _run_job(
-    child: "ChildProcess",
-    request: JobRequest,
-    grant: Grant,
-    job: LeasedJob,
-    report: JobReport | None,
-) -> tuple[int, list[str]]:
-    """Run the command, and return its exit status and the lines to print at the end."""
-    stderr.writer().flush()  # Our lines should come before the command's own.
-    status = child.run(grant.variables)
-    warnings = grant.lease.warnings  # The next reading may end them.
-    lines, snapshot = [], Snapshot()
-    if report:
-        report.end()
-    if report or (status and not child.was_ended_by_user(status)):
-        # A job usually dies of a fault or of a neighbour before the server's next poll shows it.
-        snapshot = _last_snapshot(request.connect, job)
-    causes = possible_causes(job, grant.lease.xids, warnings, snapshot)
+def _survivor_lines(child: "ChildProcess") -> Iterator[str]:
     if survivors := child.survivors():
         names = short_list(f"{program} (PID {pid})" for pid, program in survivors.items())
-        lines.append(f"warning: the lease has ended, but these are still running: {names}.")
-    if report:
-        report.add(snapshot)
-        lines += report.lines(request.name, grant.lease.xids)
-    if causes and status and not child.was_ended_by_user(status):
-        lines.append(f"{request.name} failed with status {status}, perhaps because {causes}.")
-    return status, lines
+        yield f"warning: the lease has ended, but these are still running: {names}."
 
 
 def _last_snapshot(connect: Callable[[float], Client], job: LeasedJob) -> Snapshot:
-    """Return a new snapshot of the job's devices, or an empty one if none comes in time."""
-    with suppress(GpuStatsError, ValueError), connect(LAST_SNAPSHOT_SECONDS) as client:
-        return client.snapshot(devices=job.uuids, fields=FIELDS, max_age=0)
-    return Snapshot()
+    """Return a new snapshot of the job's devices, or else one that has only any outage."""
+    try:
+        with connect(LAST_SNAPSHOT_SECONDS) as client:
+            return client.snapshot(devices=job.lease.uuids, fields=FIELDS, max_age=0)
+    except UnavailableError as error:
+        return Snapshot(error=Finding(code=error.code or ""))
+    except (GpuStatsError, ValueError):
+        return Snapshot()
 
 
 def _connector() -> Callable[[float], Client]:

@@ -1,17 +1,17 @@
-"""Collects samples of a running job, and writes the lines of `run --report`."""
+"""Collects samples of a running job, for `run --report` and for the line about its failure."""
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc._base.text import format_mib, short_list
-from gpustat_svc.cli.run.failure import describe_xids, xids_since_start
+from gpustat_svc.cli.run.failure import Incidents
 from gpustat_svc.cli.run.job_view import FIELDS, DeviceView, LeasedJob, device_name, device_views
 from gpustat_svc.cli.run.notices import format_seconds
-from gpustat_svc.v1.snapshot_pb2 import Snapshot, Xid
+from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 RETRY_SECONDS = 1.0
 # A sample may be late by this much, or by one interval if that is longer, without leaving a gap.
@@ -40,9 +40,9 @@ class _Samples:
 class _DeviceRecord:
     """The samples of one leased device: the job's own figures, and those of the whole device."""
 
-    def __init__(self, view: DeviceView) -> None:
+    def __init__(self, view: DeviceView, leased_bytes: int) -> None:
         self._name = device_name(view.gpu, view.device)
-        self._leased_bytes = view.tenant.leased_bytes  # This is 0 for a whole device.
+        self._leased_bytes = leased_bytes  # This is 0 for a whole device.
         self._count = 0
         self._job_bytes, self._device_bytes = _Samples(), _Samples()
         self._job_percent, self._device_percent = _Samples(), _Samples()
@@ -98,7 +98,7 @@ class JobReport:
         self._sampled_at = job.start_time
         self._is_interrupted = False  # The server or its driver has failed since that sample.
         self._unseen_seconds = 0.0
-        self._xids: list[Xid] = []
+        self._incidents = Incidents(job)
         self._others: dict[str, None] = {}
         self._has_looked = False  # Some snapshot has shown the job's devices.
         self._has_unknown_users = False
@@ -108,12 +108,11 @@ class JobReport:
         threading.Thread(target=self._watch, args=[client], name="report", daemon=True).start()
 
     def add(self, snapshot: Snapshot) -> None:
-        """Record a snapshot. One from before or after the job gives only XIDs and neighbours."""
+        """Record a snapshot. One from before or after the job gives no figures."""
         views = device_views(snapshot, self._job)
         sampled_at = snapshot.sample_time.ToNanoseconds() / 1e9
         with self._lock:
-            new_xids = xids_since_start(snapshot, self._job)
-            self._xids += [xid for xid in new_xids if xid not in self._xids]
+            self._incidents.add(snapshot, views, time.time())
             self._has_looked |= bool(views)
             for view in views:
                 self._others.update(dict.fromkeys(view.others))
@@ -125,7 +124,8 @@ class JobReport:
                 return
             self._count_gap(sampled_at)
             for view in views:
-                self._records.setdefault(view.device.uuid, _DeviceRecord(view)).add(view)
+                first = _DeviceRecord(view, self._job.leased_bytes)
+                self._records.setdefault(view.device.uuid, first).add(view)
 
     def end(self) -> None:
         """Note that the command has exited."""
@@ -133,14 +133,19 @@ class JobReport:
             self._ran_seconds = time.monotonic() - self._started_at
             self._count_gap(time.time())
 
-    def lines(self, job_name: str, xids: Iterable[Xid]) -> list[str]:
-        """Return the report. `xids` are those that the lease was told of."""
+    def possible_causes(self) -> str:
+        with self._lock:
+            return self._incidents.possible_causes(time.time())
+
+    def lines(self, job_name: str) -> list[str]:
         with self._lock:
             waited, ran = map(format_seconds, (self._waited_seconds, self._ran_seconds or 0))
             times = f"{job_name} waited {waited} and ran {ran}."
             if self._unseen_seconds:
                 times += f" About {format_seconds(self._unseen_seconds)} of the run went unseen."
-            return [times, *self._device_lines(), self._xid_line(xids), self._others_line()]
+            if self._job.lease.lost:
+                times += " It lost its lease on the way."
+            return [times, *self._device_lines(), *self._incident_lines(), self._others_line()]
 
     def _watch(self, client: Client) -> None:
         with suppress(ValueError):  # The client has been closed.
@@ -148,7 +153,7 @@ class JobReport:
                 # A watch reconnects by itself, but a restarted server may refuse it for a while.
                 with suppress(GpuStatsError):
                     for snapshot in client.watch(
-                        devices=self._job.uuids,
+                        devices=self._job.lease.uuids,
                         fields=[*FIELDS, "missing"],
                         on_disconnect=self._interrupt,
                     ):
@@ -168,7 +173,7 @@ class JobReport:
 
     def _device_lines(self) -> Iterator[str]:
         if self._records:
-            for uuid in self._job.uuids:
+            for uuid in self._job.lease.uuids:
                 record = self._records.get(uuid)
                 yield record.line() if record else f"{uuid} could not be sampled."
         elif self._unseen_seconds:
@@ -179,16 +184,18 @@ class JobReport:
                 f"The server polls every {self._interval:g} s."
             )
 
-    def _xid_line(self, of_lease: Iterable[Xid]) -> str:
-        words = describe_xids([*self._xids, *of_lease])
-        return f"XIDs: {words or ('none seen' if self._has_looked else 'unknown')}."
+    def _incident_lines(self) -> Iterator[str]:
+        if self._incidents.faults:
+            yield f"Faults: {short_list(self._incidents.faults)}."
+        words = short_list(self._incidents.xids.values())
+        yield f"XIDs: {words or ('none seen' if self._has_looked else 'unknown')}."
 
     def _others_line(self) -> str:
         parts = [short_list(self._others)] if self._others else []
         if self._has_unknown_users:
             parts.append("some use could not be traced, and may be the job's own")
         words = "; ".join(parts) or ("none seen" if self._has_looked else "unknown")
-        return f"Others on its {'GPUs' if self._job.uuids[1:] else 'GPU'}: {words}."
+        return f"Others on its {'GPUs' if self._job.lease.uuids[1:] else 'GPU'}: {words}."
 
 
 def _samples(count: int) -> str:
