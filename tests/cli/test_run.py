@@ -73,7 +73,7 @@ def granted(server, *options, **variables):
 
 
 def test_run_prints_why_it_waits_then_runs_the_command_and_releases_the_lease(server, launch):
-    with server.client.lease(gpu_count=4):
+    with server.client.lease(gpu_count=4, holder="bob"):
         command = ("sh", "-c", f"{PRINT_DEVICES}; read x; exit 42")
         process = launch("--memory", "8GiB", "--gpus", "2", *command, stdin=subprocess.PIPE)
         line = "gpustat-svc: sh is waiting, number 1 in the queue. GPUs 0-3 are in use.\n"
@@ -172,15 +172,29 @@ def test_failures_of_run_exit_with_125_to_127(idle_machine, server, socket_path,
         variables = {"GPUSTAT_SERVER": server.address, **idle_machine.environment}
         return refused("run", *arguments, status=status, **variables)
 
-    (script := tmp_path / "script").write_text("no shebang")
+    (script := tmp_path / "script").write_text('exit "$1"')
     assert "not found" in fails(127, "no-such-program")
     assert "not executable" in fails(126, script)
     script.chmod(0o755)
-    assert "Exec format error" in fails(126, script)
+    arguments = ("run", "--server", server.address, script, "7")
+    assert run(*arguments, **idle_machine.environment).returncode == 7
+    for content, status, words in [
+        (b"\x7fELF\0", 126, "Exec format error"),
+        (b"#! /gone/python -u\n", 127, "its interpreter '/gone/python' was not found."),
+        (b"#!/bin/sh\r\n", 127, "Windows line endings"),
+    ]:
+        script.write_bytes(content)
+        assert words in fails(status, script)
     assert "Missing argument" in fails(125)
     assert "not a size" in fails(125, "--memory", "8", "true")
     assert "NEVER_FITS" in fails(125, "--memory", "500GiB", "true")
-    assert "Cannot reach" in fails(125, "--no-wait", "--server", f"unix:{socket_path}", "true")
+    absent = fails(125, "--no-wait", "--server", f"unix:{socket_path}", "true")
+    assert absent.startswith(f"Cannot reach unix:{socket_path}: No such file or directory. Start")
+
+
+def test_a_nested_run_says_that_it_waits_for_its_parent(launch):
+    process = launch("--gpus", "4", COMMAND, "run", "true")
+    assert process.stderr.readline().endswith("started this `run` holds a lease in its way.\n")
 
 
 def test_run_refuses_a_server_on_another_host(machine, serve):

@@ -113,8 +113,8 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
         cause += f". The server may need {endpoint.lacks}."
     elif "WRONG_VERSION_NUMBER" in cause:
         cause = "The server does not use TLS, but this client is set up for it."
-    elif any(words in cause for words in _NO_LISTENER):
-        cause += ". Start `gpustat-svc serve` there, or check the address."
+    elif reason := next((words for words in _NO_LISTENER if words in cause), None):
+        cause = f"{reason}. Start `gpustat-svc serve` there, or check the address."
     elif any(words in cause.lower() for words in _NO_HOST):
         cause = f"{cause.rstrip('.')}. Check the address."
     return f"Cannot reach {endpoint.address}: {cause}"

@@ -3,7 +3,9 @@
 This module can be imported only on Linux, because other systems lack some of these signals.
 """
 
+import errno
 import os
+import re
 import shutil
 import signal
 import threading
@@ -28,6 +30,8 @@ _STOP_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGALRM, signal.SIGXCPU, 
 _USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 # The si_code of a signal that the kernel sent, as it does for a terminal's Ctrl-C.
 _SI_KERNEL = 0x80
+# Linux reads this much of a script, and takes the first word for its interpreter.
+_HEAD_BYTES, _SHEBANG = 256, re.compile(rb"#![ \t]*([^ \t\n\0]+)")
 
 
 class ChildProcess:
@@ -46,10 +50,16 @@ class ChildProcess:
         self._earlier_children: Collection[int] = ()
         self._original_mask: set[int | signal.Signals] = set()
         name = command[0]
-        if not shutil.which(name):
+        if not (path := shutil.which(name)):
             if Path(name).exists() if "/" in name else shutil.which(name, os.F_OK):
                 raise self._error("it is not executable", EXIT_CANNOT_RUN)
             raise self._error("it was not found", EXIT_NOT_FOUND)
+        self._path, self._head = path, _read_head(path)
+        if (shebang := _SHEBANG.match(self._head)) and not Path(os.fsdecode(shebang[1])).exists():
+            reason = f"its interpreter {quoted(os.fsdecode(shebang[1]))} was not found"
+            if shebang[1].endswith(b"\r"):
+                reason += ", because the script has Windows line endings (CRLF)"
+            raise self._error(reason, EXIT_NOT_FOUND)
 
     def forward_signals(self) -> None:
         """Block the forwarded signals, and start the thread that receives them.
@@ -73,19 +83,17 @@ class ChildProcess:
         self._earlier_children = descendants.living()
         descendants.adopt_orphans()
         try:
-            # This uses posix_spawn because forking while gRPC's threads run can deadlock:
-            # https://github.com/grpc/grpc/blob/master/doc/fork_support.md
-            with self._lock:
-                self._pid = os.posix_spawnp(
-                    self._command[0],
-                    [*self._command],
-                    environment,
-                    setsigmask=self._original_mask,
-                    setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two.
-                )
+            try:
+                self._spawn(self._command, environment)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or b"\0" in self._head:
+                    raise
+                # Like `env` and the shells, this takes text without a shebang for a shell script.
+                self._spawn(["/bin/sh", self._path, *self._command[1:]], environment)
+        except FileNotFoundError:
+            raise self._error("it or its loader was not found", EXIT_NOT_FOUND) from None
         except OSError as error:
-            status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_CANNOT_RUN
-            raise self._error(error.strerror, status) from None
+            raise self._error(error.strerror, EXIT_CANNOT_RUN) from None
         # Forwarding must stop before the child is reaped, because its PID can then be reused.
         while (
             ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
@@ -122,6 +130,18 @@ class ChildProcess:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             signal.raise_signal(signal.SIGINT)
 
+    def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        # This uses posix_spawn because forking while gRPC's threads run can deadlock:
+        # https://github.com/grpc/grpc/blob/master/doc/fork_support.md
+        with self._lock:
+            self._pid = os.posix_spawnp(
+                command[0],
+                [*command],
+                environment,
+                setsigmask=self._original_mask,
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two.
+            )
+
     def _forward(self, signals: set[int]) -> None:
         """Send each signal on to the child, or exit if the child has not started yet."""
         while True:
@@ -152,6 +172,15 @@ class ChildProcess:
 
     def _error(self, reason: str | None, status: int) -> CommandError:
         return CommandError(f"Cannot run {quoted(self._command[0])}: {reason}.", status)
+
+
+def _read_head(path: str) -> bytes:
+    """Return the start of a program, or nothing if it may only be executed."""
+    with suppress(OSError):
+        if Path(path).is_file():  # Opening a FIFO would block.
+            with Path(path).open("rb") as file:
+                return file.read(_HEAD_BYTES)
+    return b""
 
 
 def _original_environment() -> dict[str, str]:

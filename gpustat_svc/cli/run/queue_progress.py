@@ -1,11 +1,13 @@
 """Says in one short line why a job is waiting in the queue."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from gpustat_client import Client, GpuStatsError
 from gpustat_svc._base.errors import ConditionCode, VerdictCode
 from gpustat_svc._base.text import format_mib, short_list
+from gpustat_svc.cli.run.job_view import lineage
 from gpustat_svc.cli.run.notices import format_indices, notify
 from gpustat_svc.cli.run.outages import driver_state
 from gpustat_svc.v1.capacity_pb2 import Verdict, Waiting
@@ -59,6 +61,10 @@ class QueueProgress:
             causes = f"The driver {driver_state(self._outage_code)}."
         else:
             causes = describe_causes(waiting.verdicts, self._conditions)
+        # The default name of a holder ends with its PID in parentheses.
+        reasons = " ".join(verdict.message for verdict in waiting.verdicts)
+        if any(f" ({pid})" in reasons for pid in lineage(os.getppid())):
+            causes += " A process that started this `run` holds a lease in its way."
         notify(f"{self._job_name} is waiting, number {waiting.position} in the queue. {causes}")
 
     def _read_health(self) -> None:
