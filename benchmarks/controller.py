@@ -1,9 +1,10 @@
-"""How quickly the controller taints a GPU and its node, and what it writes while nothing changes."""
+"""How quickly the controller taints a sick node, and what it writes while nothing changes."""
 
 import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -54,7 +55,7 @@ def _quiet_time(plane: Any, pid: int) -> Iterator[Figure]:
 
 def _taint_delays(plane: Any, node: Any) -> Iterator[Figure]:
     delays: dict[str, list[float]] = {"its node's taint": [], "its device's taint": []}
-    checks = (lambda: nodes.taints(plane, node), lambda: dra.tainted(plane))
+    checks = (partial(nodes.taints, plane, node), partial(dra.tainted, plane))
     for index, gpu in enumerate(node.machine.gpus):
         time.sleep(1.3)
         began = time.monotonic()
