@@ -77,6 +77,7 @@ class Code(_NamedEnum):
     DEVICE_NODE_MISSING = auto()
     DEVICE_NUMBER_STALE = auto()
     UVM_NOT_IN_SPEC = auto()
+    NODE_NOT_IN_SPEC = auto()
     DEVICE_SET_STALE = auto()
     CDI_NOT_INJECTED = auto()
     NO_GPU_REQUESTED = auto()

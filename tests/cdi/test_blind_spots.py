@@ -10,7 +10,7 @@ import pytest
 from gpustat_svc.agent.cdi.runtime import parse_runtime
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING
-from tests.cdi.host import LIB, SPEC_PATH, by_code, mount, problem_codes, runsc
+from tests.cdi.host import LIB, SPEC_PATH, by_code, mount, nodes, problem_codes, runsc
 from tests.cdi.setups import wsl
 
 DXCORE = "/usr/lib/wsl/lib/libdxcore.so"
@@ -26,6 +26,26 @@ def test_wsl_needs_dxcore(host, machine, repair):
     assert (finding.code, finding.severity) == ("LIBRARY_NOT_MOUNTED", SEVERITY_ERROR)
     assert problem_codes(host.preview("nvidia.com/gpu=all")[1].findings) == [finding.code]
     host.spec["containerEdits"]["mounts"].append(mount(repair))
+    host.save()
+    assert not host.findings()
+
+
+@pytest.mark.parametrize("root", ["", "/run/nvidia/driver"])
+@pytest.mark.parametrize("path", ["/dev/nvidia-modeset", "/dev/nvidia-uvm-tools"])
+def test_a_node_that_only_the_host_has_is_a_note(host, root, path):
+    host.path("/dev/nvidia-uvm-tools").unlink()
+    host.add_node(f"{root}/dev/nvidiactl", 195, 255)
+    host.shared |= nodes("/dev/nvidiactl", "/dev/nvidia-uvm")
+    host.shared["deviceNodes"][0]["hostPath"] = f"{root}/dev/nvidiactl"
+    host.save()
+    assert not host.findings()
+    host.add_node(root + path, 195, 254)
+    (finding,) = host.findings()
+    assert (finding.code, finding.severity) == ("NODE_NOT_IN_SPEC", SEVERITY_INFO)
+    assert finding.subject == root + path
+    assert finding.code in by_code(host.preview("nvidia.com/gpu=0")[1].findings)
+    assert finding.code not in by_code(host.findings(runsc()))
+    host.shared["deviceNodes"].append({"path": path, "hostPath": root + path})
     host.save()
     assert not host.findings()
 

@@ -1,4 +1,4 @@
-"""Knows which further libraries NVIDIA's libraries load, and where a host keeps them."""
+"""Knows which further libraries and device nodes NVIDIA's libraries use, and where they are."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -17,6 +17,12 @@ _NEEDS = {
     "libcuda": ("CUDA", ("libnvidia-ptxjitcompiler",)),
     "libEGL_nvidia": ("EGL", ("libnvidia-eglcore", "libnvidia-glsi")),
     "libGLX_nvidia": ("OpenGL", ("libnvidia-glcore", "libnvidia-glsi", "libnvidia-tls")),
+}
+# These nodes are made on demand, so a spec that was generated early in the boot can lack them:
+# https://github.com/NVIDIA/nvidia-container-toolkit/issues/1982
+_NODE_USES = {
+    "/dev/nvidia-modeset": "Vulkan programs that display",
+    "/dev/nvidia-uvm-tools": "Profilers of unified memory",
 }
 # Debian keeps some libraries in nvidia/current, and the others two directories up.
 _DIRECTORY_LEVELS = 3
@@ -38,6 +44,16 @@ def omitted_companions(container: Edits) -> Iterator[Companion]:
         in_directory = any(sources.intersection(PurePosixPath(p).parents) for p in companion.paths)
         if _stem(companion.paths[0]) not in mounted and not in_directory:
             yield companion
+
+
+def omitted_nodes(container: Edits) -> dict[str, str]:
+    """Return the host paths of the optional nodes that a container lacks, and who needs each."""
+    if not nvidia.has_node(container, nvidia.CONTROL_NODE):
+        return {}
+    # A driver that runs in a container keeps its nodes under a root of its own.
+    sources = (node.source for node in container.device_nodes if node.path == nvidia.CONTROL_NODE)
+    root = next(sources, "").rpartition(nvidia.CONTROL_NODE)[0]
+    return {root + p: use for p, use in _NODE_USES.items() if not nvidia.has_node(container, p)}
 
 
 def _companions(container: Edits, sources: list[PurePosixPath]) -> Iterator[Companion]:

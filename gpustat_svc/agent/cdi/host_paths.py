@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpustat_svc._base.files import decode
 from gpustat_svc.agent.cdi import nvidia
-from gpustat_svc.agent.cdi.companions import omitted_companions
+from gpustat_svc.agent.cdi.companions import omitted_companions, omitted_nodes
 from gpustat_svc.agent.cdi.spec import Edits, Mount
 from gpustat_svc.agent.hostfiles.host import FileStat, HostFiles, PathStatus
 
@@ -29,8 +29,8 @@ class HostPaths:
 
     def look_up(self, edits: Edits, host: HostFiles) -> None:
         """Add the paths that these edits refer to."""
-        for node in edits.device_nodes:
-            self.nodes.setdefault(node.source, host.look(node.source, follow=False))
+        for path in _node_paths(edits):
+            self.nodes.setdefault(path, host.look(path, follow=False))
         for source in (*edits.bind_sources, *_companion_paths(edits)):
             if source.startswith("/"):
                 self.sources.setdefault(source, host.look(source))
@@ -46,7 +46,7 @@ class HostPaths:
 
     def subset(self, edits: Edits) -> "HostPaths":
         """Return a copy with only the paths that these edits refer to."""
-        nodes = {node.source for node in edits.device_nodes}
+        nodes = set(_node_paths(edits))
         sources = {*(mount.host_path for mount in edits.mounts), *_companion_paths(edits)}
         return HostPaths(
             {path: found for path, found in self.nodes.items() if path in nodes},
@@ -66,6 +66,10 @@ class HostPaths:
     def program(self, path: str) -> FileStat | PathStatus:
         """Return what is at a hook's path, or UNSEEN if it was not looked up."""
         return self.programs.get(path, PathStatus.UNSEEN)
+
+
+def _node_paths(edits: Edits) -> list[str]:
+    return [*(node.source for node in edits.device_nodes), *omitted_nodes(edits)]
 
 
 def _companion_paths(edits: Edits) -> list[str]:

@@ -12,6 +12,7 @@ def check_container(context: CheckContext) -> Iterator[Finding]:
     yield from library.check_loadable(context)
     yield from library.check_companions(context)
     yield from paths.check_uvm(context)
+    yield from paths.check_optional_nodes(context)
 
 
 def check_entries(context: CheckContext) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from gpustat_svc._base.errors import Code
 from gpustat_svc._base.text import short_list
 from gpustat_svc.agent.cdi import nvidia
 from gpustat_svc.agent.cdi.checks.context import CheckContext
+from gpustat_svc.agent.cdi.companions import omitted_nodes
 from gpustat_svc.agent.hostfiles.host import FileStat, PathStatus
 from gpustat_svc.model.findings import error, note
 from gpustat_svc.v1.finding_pb2 import Finding
@@ -92,12 +93,30 @@ def check_uvm(context: CheckContext) -> Iterator[Finding]:
     container, uvm = context.container, nvidia.UVM_NODE
     if not nvidia.has_node(container, nvidia.CONTROL_NODE) or nvidia.has_node(container, uvm):
         return
-    mounts_dev = any(mount.container_path == "/dev" and mount.is_bind for mount in container.mounts)
     needs_no_uvm = nvidia.is_tegra(container) or nvidia.has_node(container, nvidia.WSL_NODE)
-    if not (mounts_dev or needs_no_uvm or context.runtime.legacy_visible_devices(container)):
+    if not (needs_no_uvm or _gets_nodes_otherwise(context)):
         message = f"There is no {uvm} in {context.subject}, so NVML can work, but CUDA cannot."
         fix = f"Load its module with `nvidia-modprobe -u -c 0`. {context.regenerate}"
         yield error(Code.UVM_NOT_IN_SPEC, context.subject, message, fix)
+
+
+def check_optional_nodes(context: CheckContext) -> Iterator[Finding]:
+    """Yield a note for each node that some programs need, if only the host has it."""
+    # gVisor does not proxy these nodes, so adding them would not help.
+    if context.runtime.gvisor or _gets_nodes_otherwise(context):
+        return
+    for path, use in omitted_nodes(context.container).items():
+        if isinstance(found := context.host_paths.node(path), FileStat) and found.node_type:
+            message = f"{use} need the host's {path}, which {context.subject} leaves out."
+            fix = f"{context.regenerate} If that is done at boot, make the node first."
+            yield note(Code.NODE_NOT_IN_SPEC, path, message, fix)
+
+
+def _gets_nodes_otherwise(context: CheckContext) -> bool:
+    """Return whether a mount of /dev, or NVIDIA's legacy hook, adds nodes that are not listed."""
+    container = context.container
+    mounts_dev = any(mount.container_path == "/dev" and mount.is_bind for mount in container.mounts)
+    return mounts_dev or bool(context.runtime.legacy_visible_devices(container))
 
 
 def _otherwise(context: CheckContext) -> str:
