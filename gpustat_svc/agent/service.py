@@ -33,6 +33,7 @@ from gpustat_svc.model.findings import as_error
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
+from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter
 
 # A read-only FindFit waits for the next poll, unless that is further away than this.
@@ -66,6 +67,11 @@ class Node:
         # CDI checks need the GIL, so running several at once would only slow down the event loop.
         self._cdi_lock = anyio.Lock()
         self._closing = False
+
+    @property
+    def cdi_findings(self) -> Sequence[Finding]:
+        """The latest findings about the CDI specs."""
+        return self._cdi.latest_findings
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:

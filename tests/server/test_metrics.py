@@ -1,21 +1,20 @@
 """/metrics, as promtool and a real Prometheus read it."""
 
-import json
 import re
 import subprocess
 from contextlib import suppress
-from urllib.parse import urlencode
 
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpustat_client import GpuStatsError
 from gpustat_svc.v1.snapshot_pb2 import Workload
+from tests.cdi.host import LIB, CdiHost, mount
 from tests.double.machine import BUSY_GPM, COUNTER_FIELDS, GIB, MIB, Error, Mig, memory, uuid_of
 from tests.extender.control_plane import CHART
-from tests.harness import HTTP, eventually, fetch, free_port, refused
+from tests.harness import HTTP, eventually, fetch, refused
 from tests.pki import Pki
+from tests.prometheus import running
 from tests.sharing.kubelet import replicas
 from tests.sharing.pods import UID, run_pod
 
@@ -166,102 +165,49 @@ def test_gpustat_metrics_for_replicas_tenants_and_leases(serve_shared, promtool)
 def test_a_real_prometheus_scrapes_it_over_mutual_tls_and_alerts(
     serve_shared, prometheus, tmp_path
 ):
-    pki, port = Pki(tmp_path / "pki"), free_port()
+    pki = Pki(tmp_path / "pki")
     server = serve_shared(*pki.mutual)
     tls = {"ca_file": pki.ca, "cert_file": pki.client.cert, "key_file": pki.client.key}
     job = {"job_name": "gpu", "scheme": "https", "tls_config": {k: str(v) for k, v in tls.items()}}
-    config = {
-        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": [job | {"static_configs": [{"targets": [server.http_address]}]}],
-    }
-    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-
-    def query(expression):
-        with suppress(OSError, ValueError):
-            url = f"http://127.0.0.1:{port}/api/v1/query?{urlencode({'query': expression})}"
-            return json.loads(fetch(url)[1])["data"]["result"]
+    job["static_configs"] = [{"targets": [server.http_address]}]
 
     def alerts():
-        return {result["metric"]["alertname"] for result in query("ALERTS") or ()}
+        return {labels["alertname"] for labels, _value in query("ALERTS") or ()}
 
-    with subprocess.Popen(
-        [prometheus, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path
-    ) as process:
-        try:
-            eventually(lambda: alerts() == {"GpuUnhealthy", "GpuDegraded", "SharedGpuNearlyFull"})
-            panels = {"GPU_TEMP": 50, "POWER_USAGE": 250, "SM_CLOCK": 1980, "GPU_UTIL": 40}
-            for name, value in (panels | {"FB_USED": 79 * 1024}).items():
-                (result,) = query(f'{DEV}{name}{{instance=~"{server.http_address}", gpu=~"0"}}')
-                assert float(result["value"][1]) == value
-            assert query(f"sum({DEV}POWER_USAGE)")[0]["value"][1] == "1000"
-            server.stop()
-            eventually(lambda: alerts() == {"GpuAgentDown"})
-        finally:
-            process.kill()
+    with running(prometheus, tmp_path, [job], ALERTS) as query:
+        eventually(lambda: alerts() == {"GpuUnhealthy", "GpuDegraded", "SharedGpuNearlyFull"})
+        panels = {"GPU_TEMP": 50, "POWER_USAGE": 250, "SM_CLOCK": 1980, "GPU_UTIL": 40}
+        for name, value in (panels | {"FB_USED": 79 * 1024}).items():
+            (result,) = query(f'{DEV}{name}{{instance=~"{server.http_address}", gpu=~"0"}}')
+            assert result[1] == value
+        assert query(f"sum({DEV}POWER_USAGE)") == [({}, 1000)]
+        server.stop()
+        eventually(lambda: alerts() == {"GpuAgentDown"})
 
 
-def test_alerts_fire_for_problems_but_not_for_a_pause_or_a_cordon(promtool, tmp_path):
-    series = {
-        "GpuDriverUnreadable": ('gpustat_driver_error{code="NVML_NOT_FOUND"}', 1),
-        "GpuReadingsStale": ("gpustat_sample_age_seconds", 500),
-        "GpuLeaseOverrun": ("gpustat_lease_overrun_bytes", GIB),
-        "GpuHealthUnknown": ('gpustat_gpu_condition{UUID="a", code="HEALTH_CHECK_FAILED"}', 1),
-        "GpuUnhealthy": ('gpustat_gpu_health{UUID="b", state="unhealthy"}', 1),
-    }
-    silent = [
-        ('gpustat_info{node="n"}', 1),
-        ('gpustat_driver_error{code="PAUSED"}', 1),
-        ('gpustat_gpu_health{UUID="c", state="unhealthy"}', 1),
-        ('gpustat_gpu_condition{UUID="c", code="CORDONED"}', 1),
-    ]
-    firing = [{"labels": f'{{alertname="{name}",node="n"}}', "value": 1} for name in series]
-    check = {"expr": 'count by (alertname, node) (ALERTS{alertstate="firing"})', "eval_time": "15m"}
-    checks = [check | {"exp_samples": firing}]
-    check_rules(promtool, tmp_path, [*series.values(), *silent], promql_expr_test=checks)
-
-
-@pytest.mark.parametrize(
-    ("code", "summary"),
-    [
-        ("HEALTH_CHECK_FAILED", "The health queries of GPU 2 of n fail, so it gets no work."),
-        ("FAULTS_UNKNOWN", "The stored faults of GPU 2 of n cannot be read, so it gets no work."),
-    ],
-)
-def test_the_alert_for_unknown_health_names_its_cause(promtool, tmp_path, code, summary):
-    series = [
-        (f'gpustat_gpu_condition{{gpu="2", code="{code}"}}', 1),
-        ('gpustat_info{node="n"}', 1),
-    ]
-    description = "`gpustat-svc show` on that node gives a remedy."
-    alert = {
-        "exp_labels": {"gpu": "2", "code": code, "node": "n", "severity": "warning"},
-        "exp_annotations": {"summary": summary, "description": description},
-    }
-    check = {"alertname": "GpuHealthUnknown", "eval_time": "6m", "exp_alerts": [alert]}
-    check_rules(promtool, tmp_path, series, alert_rule_test=[check])
-
-
-def test_a_fault_of_the_node_is_a_metric_and_a_critical_alert(machine, serve, promtool, tmp_path):
+def test_a_fault_of_the_node_is_a_metric(serve):
     assert samples(scrape(serve(*HTTP, "--expect-gpus", 4)), "gpustat_node_condition") == []
-    text = scrape(serve(*HTTP, "--expect-gpus", 5, NODE_NAME="n"))
+    text = scrape(serve(*HTTP, "--expect-gpus", 5))
     assert values(text, "gpustat_gpu_health", state="healthy") == [1, 1, 1, 1]
     assert samples(text, "gpustat_node_condition") == [(1, {"code": "GPU_MISSING"})]
-    series = re.findall(r"^(gpustat_(?:info|node_condition)\S+) (\S+)$", text, re.MULTILINE)
-    labels = '{alertname="GpuNodeFault",node="n",code="GPU_MISSING",severity="critical"}'
-    firing = 'count by (alertname, node, code, severity) (ALERTS{alertstate="firing"})'
-    check = {"expr": firing, "eval_time": "2m", "exp_samples": [{"labels": labels, "value": 1}]}
-    check_rules(promtool, tmp_path, series, promql_expr_test=[check])
 
 
-def check_rules(promtool, directory, series, **checks):
-    """Run promtool's checks of the alerts, on series that each keep their value for 20 minutes."""
-    inputs = [{"series": name, "values": f"{value}+0x20"} for name, value in series]
-    test = {"interval": "1m", "input_series": inputs, **checks}
-    file = directory / "test.yaml"
-    file.write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": [test]}))
-    result = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_cdi_findings_are_counted_by_code_while_they_last(machine, serve):
+    host = CdiHost(machine)
+    host.write("/etc/cdi/ignored.yml", "")
+    server = serve(*HTTP)
+
+    def count(code, level):
+        return values(scrape(server), "gpustat_cdi_findings", code=code, level=level)
+
+    eventually(lambda: count("SPEC_IGNORED", "warning") == [1])
+    assert count("DRIVER_VERSION_STALE", "error") == []
+    host.shared["mounts"].append(mount(f"{LIB}/libcuda.so.535.54.03"))
+    host.save()
+    eventually(lambda: count("DRIVER_VERSION_STALE", "error") == [1])
+    host.shared["mounts"].pop()
+    host.save()
+    eventually(lambda: count("DRIVER_VERSION_STALE", "error") == [])
 
 
 def test_the_extra_counters_and_activity_have_dcgms_units(machine, serve):

@@ -18,6 +18,7 @@ from gpustat_svc.agent.hostfiles.host import HostFiles
 from gpustat_svc.agent.hostfiles.watcher import FileWatcher
 from gpustat_svc.model.findings import FindingLogger, error
 from gpustat_svc.v1.config_pb2 import Cdi
+from gpustat_svc.v1.finding_pb2 import Finding
 
 POLL_INTERVAL_SECONDS = 1.0
 # A call waits this long for a state that was made for the current GPUs.
@@ -46,6 +47,13 @@ class CdiMonitor:
         self._failed = False
         self._thread = JobThread("cdi")
         self._job: asyncio.Future[None] | None = None
+
+    @property
+    def latest_findings(self) -> Sequence[Finding]:
+        """The findings of the last update, for a caller that cannot wait for a file system."""
+        if state := self._state:
+            return state.default_report.findings
+        return self.unavailable_report().findings if self._failed else ()
 
     def new_host_files(self) -> HostFiles:
         """Return a view of the host's files with nothing cached."""

@@ -44,7 +44,8 @@ class _Routes:
             text = metrics.render(publication, self._derived, host_label)
             self._rendered = publication, text
         age = pipeline.clock.monotonic() - publication.started_at
-        body = self._rendered[1] + metrics.render_changing(age, pipeline.source.sampler_totals)
+        totals, findings = pipeline.source.sampler_totals, self._node.cdi_findings
+        body = self._rendered[1] + metrics.render_changing(age, totals, findings)
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def readings(

@@ -1,6 +1,6 @@
 """Renders /metrics: dcgm-exporter's metrics, and the gpustat_ metrics for health and sharing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import gpustat_svc
@@ -11,6 +11,7 @@ from gpustat_svc.agent.api.http.fields import field_value
 from gpustat_svc.agent.snapshots.publication import Publication
 from gpustat_svc.model.devices import memory_groups, mig_instance_ids
 from gpustat_svc.net import stderr
+from gpustat_svc.v1.finding_pb2 import Finding, Severity
 from gpustat_svc.v1.snapshot_pb2 import (
     Gpu,
     HealthState,
@@ -36,6 +37,8 @@ _WAITERS = MetricDesc("gpustat_lease_waiters", "Callers that are waiting for a l
 _HEALTH = MetricDesc("gpustat_gpu_health", "1 for the GPU's health state, and 0 for the others.")
 _CONDITION = MetricDesc("gpustat_gpu_condition", "1 for each active health condition of the GPU.")
 _NODE_CONDITION = MetricDesc("gpustat_node_condition", "1 for each active fault of the node.")
+_REMEDY = MetricDesc("gpustat_remedy_info", "What to do about each active condition or outage.")
+_CDI_FINDINGS = MetricDesc("gpustat_cdi_findings", "The number of findings about the CDI specs.")
 _REPLICAS = MetricDesc("gpustat_replicas", "Replicas of the device that are advertised.")
 _REPLICAS_HELD = MetricDesc("gpustat_replicas_held", "Replicas that are allocated to pods.")
 _AVAILABLE = MetricDesc("gpustat_available_bytes", "The most memory that a new lease could get.")
@@ -73,7 +76,9 @@ def render(publication: Publication, derived: dcgm.Derived, host_label: str) -> 
     return out.render()
 
 
-def render_changing(age: float, samplers: Mapping[str, Sequence[float]]) -> bytes:
+def render_changing(
+    age: float, samplers: Mapping[str, Sequence[float]], cdi_findings: Iterable[Finding]
+) -> bytes:
     """Return the metrics that differ between scrapes of one snapshot, which is this old."""
     out = Exposition()
     out.add(_AGE, {}, round(age, 3))
@@ -81,6 +86,10 @@ def render_changing(age: float, samplers: Mapping[str, Sequence[float]]) -> byte
         for metric, value in zip(_SAMPLER_TOTALS, totals, strict=True):
             out.add(metric, {"sampler": name}, value)
     out.add(_LOG_DROPPED, {}, stderr.writer().dropped_count)
+    for (code, severity), count in Counter((f.code, f.severity) for f in cdi_findings).items():
+        # The label is not called `severity`, because alert rules overwrite that one.
+        level = Severity.Name(severity).removeprefix("SEVERITY_").lower()
+        out.add(_CDI_FINDINGS, {"code": code, "level": level}, count)
     return out.render()
 
 
@@ -91,8 +100,10 @@ def _add_node(out: Exposition, header: Snapshot) -> None:
     out.add(_DRIVER_UP, {}, not header.error.code)
     if header.error.code:
         out.add(_DRIVER_ERROR, {"code": header.error.code}, 1)
+        _add_remedy(out, {"code": header.error.code}, header.error.fix)
     for condition in header.conditions:
         out.add(_NODE_CONDITION, {"code": condition.code}, 1)
+        _add_remedy(out, {"code": condition.code}, condition.remedy)
     out.add(_WAITERS, {}, header.waiter_count)
 
 
@@ -102,6 +113,11 @@ def _add_health(out: Exposition, gpu: Gpu, labels: Labels) -> None:
         out.add(_HEALTH, {**labels, "state": label}, gpu.health.state == state)
     for condition in gpu.health.conditions:
         out.add(_CONDITION, {**labels, "code": condition.code}, 1)
+        _add_remedy(out, {**labels, "code": condition.code}, condition.remedy)
+
+
+def _add_remedy(out: Exposition, labels: Labels, remedy: str) -> None:
+    out.add(_REMEDY, {**labels, "remedy": printable(remedy)}, 1)
 
 
 def _add_process_totals(out: Exposition, gpu: Gpu, labels: Labels) -> None:
