@@ -13,6 +13,8 @@ EVERYTHING = (
     "--set=metrics.enabled=true,scheduler.defaultGpuMemory=20Gi",
     "--set=agent.devicePluginConfig.name=slicing,agent.devicePluginConfig.key=any",
 )
+# Most of a rendering's time goes to generating RSA keys, which these values skip.
+OWN_SECRETS = "--set=tls.agentSecret=agent,tls.clientSecret=client"
 NO_HOST_ACCESS = ("--set=agent.placements=false,agent.tenants=false",)
 # Sets of values that between them turn each feature on and off.
 EXTRAS = (

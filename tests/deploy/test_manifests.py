@@ -38,6 +38,12 @@ def test_an_upgrade_keeps_the_certificates(control_plane):
     assert "--tls-server-name=gpustat-agent" in control_plane.helm("get", "manifest", "gpustat")
 
 
+def write_secret(secret, directory):
+    directory.mkdir(exist_ok=True)
+    for file, data in secret["data"].items():
+        (directory / file).write_bytes(base64.b64decode(data))
+
+
 class Container:
     """A container's arguments and variables, with each mount path replaced by a local directory."""
 
@@ -51,14 +57,14 @@ class Container:
             secret = volumes[mount["name"]].get("secret", {}).get("secretName")
             (directory := root / (secret or mount["name"])).mkdir(exist_ok=True)
             self.paths.setdefault(mount["mountPath"], str(directory))
-            for file, data in objects["Secret", secret]["data"].items() if secret else ():
-                (directory / file).write_bytes(base64.b64decode(data))
+            if secret:
+                write_secret(objects["Secret", secret], directory)
         self.arguments = [self._localize(argument) for argument in self.spec["args"]]
         given = self.spec.get("env", ())
         self.variables = {v["name"]: self._localize(v.get("value", "node1")) for v in given}
 
     def probe(self, kind):
-        """Return whether the liveness, readiness or startup probe succeeds."""
+        """Return whether the liveness or startup probe succeeds."""
         program, *arguments = self.spec[f"{kind}Probe"]["exec"]["command"]
         path = f"{Path(COMMAND).parent}:{os.environ['PATH']}"
         command = None if program == "gpustat-svc" else [program]
@@ -82,7 +88,7 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         variables = node.machine.environment | agent.variables
         server = Server(root / "log", *agent.arguments[1:], **variables)
         cluster.callback(server.stop)
-        assert all(map(agent.probe, ("startup", "liveness", "readiness")))
+        assert all(map(agent.probe, ("startup", "liveness")))
         state = json.loads(run("config", "--json", **agent.variables).stdout)["time_slicing"]
         assert state["strategy"] == "SHARING_STRATEGY_TIME_SLICING"
 
@@ -92,6 +98,8 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
         cluster.start_scheduler()
         cluster.wait_for(1, message="the pod needs 20480Mi")
 
+        write_secret(objects["Secret", "gpustat-prometheus-tls"], root / "gpustat-prometheus-tls")
+
         def scrape(secret):
             tls = ssl.create_default_context(cafile=root / "gpustat-client-tls/ca.crt")
             tls.check_hostname = False
@@ -99,14 +107,17 @@ def test_the_charts_containers_work_together_over_its_certificates(control_plane
             return fetch(f"https://{server.http_address}/metrics", tls=tls)[1]
 
         assert 'Hostname="node1"' in scrape("gpustat-client-tls")
+        assert 'Hostname="node1"' in scrape("gpustat-prometheus-tls")
         with pytest.raises(OSError, match=r"."):  # An agent's key is not valid for a client.
             scrape("gpustat-agent-tls")
         assert run("cordon", "0", **agent.variables).returncode == 0
         eventually(lambda: "CORDONED" in run("show", **agent.variables).stdout)
         assert (root / "state/state.db").exists()
         node.machine.break_calls("crash")
-        eventually(lambda: not agent.probe("readiness"))
-        assert agent.probe("liveness")
+        eventually(lambda: run("show", **agent.variables).returncode)
+        # Only the probes decide whether a pod is ready, and a rollout waits for that.
+        kinds = [key.removesuffix("Probe") for key in agent.spec if key.endswith("Probe")]
+        assert {kind: agent.probe(kind) for kind in kinds} == {"startup": True, "liveness": True}
         node.machine.break_calls(Error.LIB_RM_VERSION_MISMATCH)
         eventually(lambda: not agent.probe("liveness"))
 

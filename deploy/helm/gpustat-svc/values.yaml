@@ -1,6 +1,7 @@
 fullnameOverride: "" # What the objects' names start with. If empty, it is the release's name.
 commonLabels: {} # Labels for every object and pod.
 
+# global.imageRegistry replaces the registry of every image, and global.imagePullSecrets are added.
 image:
   # No image is published. Build deploy/Dockerfile, and push it where your nodes can pull it.
   repository: gpustat-svc
@@ -18,8 +19,9 @@ agent:
   # removes the agent from a node while it upgrades the driver. With an older one, no agent would run.
   gpuOperatorClient: false
   affinity: {}
+  # This tolerates every taint. Whatever you give, all the chart's pods tolerate gpustat-svc/unhealthy.
   tolerations:
-    - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+    - { key: "", operator: Exists, effect: "" }
   priorityClassName: ""
   resources:
     requests: { cpu: 20m, memory: 96Mi }
@@ -29,9 +31,11 @@ agent:
   expectGpus: null
   extraArgs: []
   env: [] # More variables, as in a container's spec.
+  extraVolumes: []
+  extraVolumeMounts: []
   podLabels: {}
   podAnnotations: {}
-  updateStrategy: {} # If empty, one node is updated at a time.
+  updateStrategy: {} # If empty, a quarter of the nodes are updated at a time.
 
   # The next four features need host access. With all of them off, the agent runs as `nobody`.
   # Report which pod holds which replica. This mounts the kubelet's PodResources socket, which
@@ -58,11 +62,13 @@ agent:
     name: ""
     key: ""
 
-# Every connection to an agent uses mutual TLS. By default, the chart generates both Secrets once,
+# Every connection to an agent uses mutual TLS. By default, the chart generates its Secrets once,
 # valid for ten years. A Secret of your own needs tls.crt, tls.key and the other side's ca.crt.
 tls:
   agentSecret: ""
   clientSecret: ""
+  # Prometheus's certificate, beside Secrets of your own. If empty, it uses your clientSecret.
+  prometheusSecret: ""
   # The name in the certificate of your own agentSecret. The generated one is for gpustat-agent.
   serverName: gpustat-agent
 
@@ -70,23 +76,31 @@ metrics:
   enabled: false
   port: 9400
   plain: false # Serve them without TLS, to anyone who can reach the pod. gRPC keeps mutual TLS.
-  # Create a PodMonitor, and a PrometheusRule from alerts.yaml, for the Prometheus Operator.
-  operator: false
-  labels: {} # The labels by which your Prometheus selects those two objects.
-  interval: "" # The PodMonitor's scrape interval, such as 15s. If empty, it is Prometheus's own.
+  operator: false # Create PodMonitors of the agents and the controller, for the Prometheus Operator.
+  labels: {} # The labels by which your Prometheus selects PodMonitors and PrometheusRules.
+  interval: "" # The scrape interval, such as 15s. If empty, it is Prometheus's own.
   relabelings: []
-  metricRelabelings: []
+  metricRelabelings: [] # These apply only to the agents' metrics.
+  # The alerts of alerts.yaml, and GpuControllerDown if the chart runs a controller.
+  prometheusRule:
+    enabled: null # If null, it follows `operator`.
+    disabled: [] # The names of alerts to leave out.
+    thresholds:
+      readingAgeSeconds: 120 # GpuReadingsStale fires above this.
+      freeMemoryPercent: 2 # SharedGpuNearlyFull fires below this.
+      leaseOverrunMiB: 256 # GpuLeaseOverrun fires above this.
   # Put the Grafana dashboard in a ConfigMap, with the labels that Grafana's sidecar looks for.
   dashboard:
     enabled: false
     labels: { grafana_dashboard: "1" }
+    annotations: {} # Such as the one by which the sidecar picks a folder.
 
 # Admit only this release's pods to the agents' gRPC port. Some network plugins replace the source
 # address of a connection to a host port, so you may have to add your nodes' addresses to grpcFrom.
 networkPolicy:
   enabled: false
   grpcFrom: [] # More peers, as in an ingress rule's `from`.
-  metricsFrom: [] # If empty, any peer may reach the metrics port.
+  metricsFrom: [] # If empty, any peer may reach the agents' and the controller's metrics.
 
 # A second kube-scheduler, with the extender beside it. Pods choose it by schedulerName.
 scheduler:
@@ -117,6 +131,7 @@ controller:
   # Keep the resource gpustat-svc/gpu-memory on each node whose GPUs are shared.
   advertiseMemory: false
   port: 9401 # For its liveness probe and its metrics, without TLS.
+  priorityClassName: ""
   nodeSelector: {}
   affinity: {}
   tolerations: []

@@ -7,27 +7,65 @@
 {{ .Values.commonLabels | default dict | toJson }}
 {{- end }}
 
-{{/* The labels of a component. The argument is a list of the root context and the component's name. */}}
-{{- define "gpustat.labels" -}}
+{{/* The labels that select a component's pods. The list has the root context and its name. */}}
+{{- define "gpustat.selectorLabels" -}}
 app.kubernetes.io/name: gpustat-svc
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* The labels of a component's objects, as a JSON object. The list is that of selectorLabels. */}}
+{{- define "gpustat.labels" -}}
+{{- $common := include "gpustat.commonLabels" (first .) | fromJson -}}
+{{ mergeOverwrite $common (include "gpustat.selectorLabels" . | fromYaml) | toJson }}
+{{- end }}
+
+{{/* The common labels and some more, which win. The list has the root context and those. */}}
+{{- define "gpustat.commonLabelsWith" -}}
+{{- $common := include "gpustat.commonLabels" (first .) | fromJson -}}
+{{ mergeOverwrite $common (last . | default dict) | toJson }}
+{{- end }}
+
+{{/* A pod's labels: the user's, and those that select it. The list also has the component's values. */}}
+{{- define "gpustat.podLabels" -}}
+{{- $given := include "gpustat.commonLabelsWith" (list (first .) (last .).podLabels) | fromJson -}}
+{{ mergeOverwrite $given (include "gpustat.selectorLabels" (initial .) | fromYaml) | toJson }}
+{{- end }}
+
+{{/* An image's name, moved to global.imageRegistry. The list has the root context and the name. */}}
+{{- define "gpustat.inRegistry" -}}
+{{- with ((first .).Values.global).imageRegistry }}
+{{- /* The first part of a name is a registry if it has a dot or a port, or is localhost. */}}
+{{- trimSuffix "/" . }}/{{ regexReplaceAll "^(localhost|[^/]*[.:][^/]*)/" (last $) "" }}
+{{- else }}
+{{- last . }}
+{{- end }}
+{{- end }}
+
 {{/* The `image` and `imagePullPolicy` of a container. */}}
 {{- define "gpustat.image" -}}
 {{- $image := .Values.image }}
-{{- $name := printf "%s:%v" $image.repository ($image.tag | default .Chart.AppVersion) -}}
+{{- $repository := include "gpustat.inRegistry" (list . $image.repository) }}
+{{- $name := printf "%s:%v" $repository ($image.tag | default .Chart.AppVersion) -}}
 image: {{ list $name $image.digest | compact | join "@" | quote }}
 {{- with $image.pullPolicy }}
 imagePullPolicy: {{ . }}
 {{- end }}
 {{- end }}
 
-{{/* A pod's labels: the user's, and those that select it. The list also has the component's values. */}}
-{{- define "gpustat.podLabels" -}}
-{{- $own := include "gpustat.labels" (initial .) | fromYaml -}}
-{{ merge $own ((last .).podLabels | default dict) | toJson }}
+{{/* A pod's `imagePullSecrets`. Parent charts give theirs as names or as objects. */}}
+{{- define "gpustat.pullSecrets" -}}
+{{- $secrets := .Values.image.pullSecrets | default list }}
+{{- range (.Values.global).imagePullSecrets }}
+{{- $secrets = append $secrets (ternary (dict "name" .) . (kindIs "string" .)) }}
+{{- end }}
+{{- uniq $secrets | toJson }}
+{{- end }}
+
+{{/* These tolerations and one for the controller's taint, which only a running agent can end. */}}
+{{- define "gpustat.tolerations" -}}
+{{- $own := dict "key" "gpustat-svc/unhealthy" "operator" "Exists" "effect" "NoSchedule" }}
+{{- append (. | default list) $own | uniq | toJson }}
 {{- end }}
 
 {{- define "gpustat.agentSecret" -}}
@@ -36,6 +74,12 @@ imagePullPolicy: {{ . }}
 
 {{- define "gpustat.clientSecret" -}}
 {{ .Values.tls.clientSecret | default (printf "%s-client-tls" (include "gpustat.name" .)) }}
+{{- end }}
+
+{{/* The Secret with the certificate that Prometheus shows to the agents. */}}
+{{- define "gpustat.prometheusSecret" -}}
+{{- $tls := .Values.tls }}
+{{- $tls.prometheusSecret | default $tls.clientSecret | default (printf "%s-prometheus-tls" (include "gpustat.name" .)) }}
 {{- end }}
 
 {{/* The name in the agents' certificate. For the chart's own it is fixed, because upgrades keep it. */}}
@@ -62,12 +106,15 @@ capabilities: { drop: [ALL] }
 {{/* Where and as whom a Deployment's pod runs. The list has the root context and its values. */}}
 {{- define "gpustat.deploymentPod" -}}
 enableServiceLinks: false
-imagePullSecrets: {{ toJson (first .).Values.image.pullSecrets }}
+imagePullSecrets: {{ include "gpustat.pullSecrets" (first .) }}
 nodeSelector: {{ toJson (last .).nodeSelector }}
 {{- with (last .).affinity }}
 affinity: {{ toJson . }}
 {{- end }}
-tolerations: {{ toJson (last .).tolerations }}
+tolerations: {{ include "gpustat.tolerations" (last .).tolerations }}
+{{- with (last .).priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 65534

@@ -10,13 +10,14 @@ kind: DaemonSet
 metadata:
   name: {{ include "gpustat.name" . }}-agent
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpustat.labels" (list . "agent") | nindent 4 }}
+  labels: {{ include "gpustat.labels" (list . "agent") }}
 spec:
   selector:
-    matchLabels: {{- include "gpustat.labels" (list . "agent") | nindent 6 }}
-  {{- with $agent.updateStrategy }}
-  updateStrategy: {{ toJson . }}
-  {{- end }}
+    matchLabels: {{- include "gpustat.selectorLabels" (list . "agent") | nindent 6 }}
+  # NVIDIA's runtime may refuse to start the agent on a node whose driver is dead. With Kubernetes'
+  # default of one node at a time, that node would stop the rollout.
+  {{- $rolling := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxUnavailable" "25%") }}
+  updateStrategy: {{ $agent.updateStrategy | default $rolling | toJson }}
   template:
     metadata:
       labels: {{ include "gpustat.podLabels" (list . "agent" $agent) }}
@@ -34,12 +35,12 @@ spec:
       {{- with $agent.priorityClassName }}
       priorityClassName: {{ . }}
       {{- end }}
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      imagePullSecrets: {{ include "gpustat.pullSecrets" . }}
       nodeSelector: {{ toJson $nodes }}
       {{- with $agent.affinity }}
       affinity: {{ toJson . }}
       {{- end }}
-      tolerations: {{ toJson $agent.tolerations }}
+      tolerations: {{ include "gpustat.tolerations" $agent.tolerations }}
       securityContext:
         runAsNonRoot: {{ not $root }}
         runAsUser: {{ ternary 0 65534 $root }}
@@ -102,7 +103,8 @@ spec:
             - { name: metrics, containerPort: {{ .Values.metrics.port }} }
             {{- end }}
           # The kubelet's gRPC probes cannot present a client certificate, so these use the socket.
-          # `config` needs no driver, and `show` fails without one.
+          # `config` needs no driver. An agent that reports a dead driver is doing its job, so the pod
+          # is ready once it answers, and a rollout goes on past it.
           startupProbe:
             exec: { command: [gpustat-svc, config, --json] }
             periodSeconds: 3
@@ -117,10 +119,6 @@ spec:
                 - -c
                 - state=`gpustat-svc config --json` && ! echo "$state" | grep -o '"code":"DRIVER_MISMATCH"'
             periodSeconds: 60
-            timeoutSeconds: 15
-          readinessProbe:
-            exec: { command: [gpustat-svc, show, --json] }
-            periodSeconds: 30
             timeoutSeconds: 15
           resources: {{ toJson $agent.resources }}
           {{- if $agent.kernelLog }}
@@ -143,6 +141,9 @@ spec:
             {{- if $agent.devicePluginConfig.name }}
             - { name: device-plugin, mountPath: /etc/gpustat/device-plugin, readOnly: true }
             {{- end }}
+            {{- range $agent.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - { name: socket, emptyDir: {} }
         {{- if $stateDir }}
@@ -164,4 +165,7 @@ spec:
         {{- end }}
         {{- with $agent.devicePluginConfig.name }}
         - { name: device-plugin, configMap: { name: {{ quote . }}, optional: true } }
+        {{- end }}
+        {{- range $agent.extraVolumes }}
+        - {{ toJson . }}
         {{- end }}

@@ -9,17 +9,20 @@
 {{- $role := printf "%s-%s" .Release.Namespace $name }}
 {{- $taints := printf "%s-taints" $role }}
 {{- $port := $controller.port | default 9401 }}
+{{- $labels := include "gpustat.labels" (list . "controller") }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $name "namespace" .Release.Namespace) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
+  labels: {{ $labels }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $role }}
+  labels: {{ $labels }}
 rules:
   - { apiGroups: [""], resources: [nodes], verbs: [list, watch] }
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
@@ -36,6 +39,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $taints }}
+  labels: {{ $labels }}
 rules:
   - { apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch] }
   - { apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete] }
@@ -47,6 +51,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: {{ . }}
+  labels: {{ $labels }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ . }} }
 subjects: {{ toJson $subjects }}
 {{- end }}
@@ -54,13 +59,19 @@ subjects: {{ toJson $subjects }}
 # Events about nodes belong in the namespace `default`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: { name: {{ $role }}, namespace: default }
+metadata:
+  name: {{ $role }}
+  namespace: default
+  labels: {{ $labels }}
 rules:
   - { apiGroups: [""], resources: [events], verbs: [create] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: { name: {{ $role }}, namespace: default }
+metadata:
+  name: {{ $role }}
+  namespace: default
+  labels: {{ $labels }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }} }
 subjects: {{ toJson $subjects }}
 ---
@@ -69,13 +80,13 @@ kind: Deployment
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpustat.labels" (list . "controller") | nindent 4 }}
+  labels: {{ $labels }}
 spec:
   # Two controllers would each record every Event.
   replicas: 1
   strategy: { type: Recreate }
   selector:
-    matchLabels: {{- include "gpustat.labels" (list . "controller") | nindent 6 }}
+    matchLabels: {{- include "gpustat.selectorLabels" (list . "controller") | nindent 6 }}
   template:
     metadata:
       labels: {{ include "gpustat.podLabels" (list . "controller" $controller) }}

@@ -28,14 +28,14 @@ kind: Lease
 metadata:
   name: {{ include "gpustat.name" . }}-leader
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+  labels: {{ include "gpustat.labels" (list . "scheduler") }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+  labels: {{ include "gpustat.labels" (list . "scheduler") }}
 data:
   config.yaml: | {{- include "gpustat.schedulerConfig" . | nindent 4 }}
 ---
@@ -44,13 +44,13 @@ kind: Deployment
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "gpustat.labels" (list . "scheduler") | nindent 4 }}
+  labels: {{ include "gpustat.labels" (list . "scheduler") }}
 spec:
   # The lock for each node is in the extender's memory, so two extenders must never run at once.
   replicas: 1
   strategy: { type: Recreate }
   selector:
-    matchLabels: {{- include "gpustat.labels" (list . "scheduler") | nindent 6 }}
+    matchLabels: {{- include "gpustat.selectorLabels" (list . "scheduler") | nindent 6 }}
   template:
     metadata:
       labels: {{ include "gpustat.podLabels" (list . "scheduler" $scheduler) }}
@@ -61,7 +61,8 @@ spec:
       {{- include "gpustat.deploymentPod" (list . $scheduler) | nindent 6 }}
       containers:
         - name: scheduler
-          image: {{ required "Set scheduler.image to kube-scheduler's image, at your cluster's version." $scheduler.image | quote }}
+          {{- $image := required "Set scheduler.image to kube-scheduler's image, at your cluster's version." $scheduler.image }}
+          image: {{ include "gpustat.inRegistry" (list . $image) | quote }}
           command: [kube-scheduler, --config=/etc/scheduler/config.yaml]
           livenessProbe:
             httpGet: { path: /healthz, port: 10259, scheme: HTTPS }
