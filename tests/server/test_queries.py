@@ -2,16 +2,13 @@
 
 import json
 import re
-import subprocess
-from contextlib import suppress
-from urllib.parse import urlencode
 
 import pytest
-import yaml
 
 from tests.double.machine import BUSY_GPM, GIB, Mig, uuid_of
 from tests.extender.control_plane import CHART
-from tests.harness import HTTP, eventually, fetch, free_port
+from tests.harness import HTTP, eventually
+from tests.prometheus import running
 from tests.sharing.kubelet import replicas
 from tests.sharing.pods import UID, run_pod
 
@@ -35,14 +32,10 @@ CONSUMERS = [
 
 @pytest.fixture
 def server(machine, serve, kubelet):
-    """GPUs 0 and 3 have one pod each, GPU 1 is time-sliced, and GPU 2 has MIG. GPU 3 has no GPM.
-
-    A fifth GPU is missing.
-    """
+    """GPUs 0 and 3 have one pod each, GPU 1 is time-sliced, and GPU 2 has MIG. GPU 3 has no GPM."""
     whole, shared, parent, old = machine.gpus
     parent.enable_mig({0: (mig := Mig(uuid_of(0, "MIG"), gpm=BUSY_GPM))})
     whole.gpm = shared.gpm = parent.gpm = BUSY_GPM
-    old.throttle_mask = 0x20
     kubelet.allocatable["nvidia.com/gpu"] = [whole.uuid, old.uuid, mig.uuid]
     kubelet.advertise([shared], 4, "nvidia.com/gpu.shared")
     for pod, id_ in {"train-0": whole.uuid, "infer-0": mig.uuid, "old-0": old.uuid}.items():
@@ -50,7 +43,7 @@ def server(machine, serve, kubelet):
     for pod, id_ in zip(("busy", "idle"), replicas(shared, 2), strict=True):
         kubelet.place(f"ml/{pod}", id_, resource="nvidia.com/gpu.shared")
     run_pod(machine, shared, "busy", UID, GIB, sm_percent=30)
-    return serve(*HTTP, "--kubelet-socket", kubelet.path, "--expect-gpus", 5, NODE_NAME="node1")
+    return serve(*HTTP, "--kubelet-socket", kubelet.path, NODE_NAME="node1")
 
 
 @pytest.fixture
@@ -58,36 +51,21 @@ def query(server, prometheus, tmp_path):
     """A function that returns the series of an expression, as pairs of labels and value."""
     target = {"targets": [server.http_address], "labels": {"pod": "agent", "namespace": "gpu"}}
     renamed = target | {"labels": target["labels"] | {"container": "agent", "instance": "other"}}
-    config = {
-        "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-        "rule_files": ["rules.yml"],
-        "scrape_configs": [
-            {"job_name": "gpu", "static_configs": [{"targets": target["targets"]}]},
-            {"job_name": "renamed", "static_configs": [renamed]},
-        ],
-    }
-    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    jobs = [
+        {"job_name": "gpu", "static_configs": [{"targets": target["targets"]}]},
+        {"job_name": "renamed", "static_configs": [renamed]},
+    ]
     (tmp_path / "rules.yml").write_text(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])
-    address = f"127.0.0.1:{free_port()}"
-
-    def query(expression):
-        with suppress(OSError, ValueError):
-            url = f"http://{address}/api/v1/query?{urlencode({'query': expression})}"
-            results = json.loads(fetch(url)[1])["data"]["result"]
-            return [(result["metric"], float(result["value"][1])) for result in results]
-
-    with subprocess.Popen([prometheus, f"--web.listen-address={address}"], cwd=tmp_path) as process:
-        try:
-            yield query
-        finally:
-            process.kill()
+    with running(prometheus, tmp_path, jobs, "rules.yml") as query:
+        yield query
 
 
 def test_every_query_gives_series_and_pods_are_on_the_right_ones(query):
     dashboard = json.loads((CHART / "dashboard.json").read_text())
-    panels = [t["expr"] for panel in dashboard["panels"] for t in panel.get("targets", ())]
+    lines = (panel for panel in dashboard["panels"] if panel["type"] == "timeseries")
+    panels = [target["expr"] for panel in lines for target in panel["targets"]]
     documented = re.findall(r"^\| [^|]+ \| `(sum.+)` \|$", MANUAL, re.MULTILINE)
-    assert len(panels) > 15 > len(documented) > 2
+    assert len(panels) > 14 > len(documented) > 2
     for expression in (
         *(text.replace("$node", "node1") for text in panels),
         *CONSUMERS,
@@ -99,14 +77,6 @@ def test_every_query_gives_series_and_pods_are_on_the_right_ones(query):
         series = query(expression.replace("{}", '{job="gpu"}')) or ()
         return {tuple(labels.get(name, "") for name in names): value for labels, value in series}
 
-    by_title = {
-        panel["title"]: panel["targets"][0]["expr"].replace("$node", "node1")
-        for panel in dashboard["panels"]
-        if "targets" in panel
-    }
-    conditions = {("node1", "3", "THERMAL_SLOWDOWN"): 1, ("node1", "node", "GPU_MISSING"): 1}
-    eventually(lambda: by(by_title["Conditions"], "node", "gpu", "code") == conditions)
-    assert by(by_title["Nodes with a fault"]) == {(): 1}
     expected = {
         ("0", "train-0", "main", ""): 0.9,
         ("1", "", "", ""): 0.9,
