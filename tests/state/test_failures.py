@@ -274,10 +274,11 @@ async def test_events_in_memory_are_limited_by_the_same_rule(monkeypatch):
     assert len(page.events) < 500
 
 
-def test_events_expire_after_thirty_days(machine):
+def test_events_expire_after_thirty_days(machine, serve):
     for days in (31, 29):
-        add_events(machine.state_dir, ["GPU-a"], ["x"], days * 24 * HOUR_NS, code=str(days))
-    assert query(machine.state_dir, "SELECT code FROM events") == [("29",)]
+        uuids = [machine.gpus[0].uuid]
+        add_events(machine.state_dir, uuids, ["x"], days * 24 * HOUR_NS, code=str(days))
+    assert [event.code for event in serve().client.events().events] == ["29"]
 
 
 def test_a_database_of_format_version_1_opens_whole(machine, serve):

@@ -66,7 +66,7 @@ def test_the_release_uses_todays_database_and_hands_it_back_whole(
     eventually(lambda: node_codes(server) == ["GPU_MISSING", "SXID_20034"])
     assert run("cordon", machine.gpus[1].uuid, **machine.environment).returncode == 0
     eventually(lambda: "CORDONED" in codes(server.fresh().gpus[1]))
-    written = events(server)
+    written, token = events(server), next(server.client.watch_events()).resume_token
     assert {"XID_79", "CORDONED"} <= {code for _time, _uuid, code in written}
     assert any(not uuid for _time, uuid, _code in written)
     server.stop()
@@ -89,13 +89,16 @@ def test_the_release_uses_todays_database_and_hands_it_back_whole(
     for gpu, stored in enumerate([{"XID_79"}, {"CORDONED"}, {"XID_48", "CORDONED"}]):
         assert stored <= set(codes(server.fresh().gpus[gpu]))
     assert written <= events(server)
+    missed = next(server.client.watch_events(resume_token=token))
+    assert not missed.dropped
+    assert {"XID_48", "CORDONED"} <= {event.code for event in missed.events}
     assert state_findings(server) == []
     assert query(machine.state_dir, layout) == before
     assert query(machine.state_dir, "PRAGMA integrity_check") == [("ok",)]
     assert not list(machine.state_dir.glob("*damaged*"))
 
 
-def test_the_releases_file_has_the_same_tables_and_is_closed_to_readers(
+def test_the_releases_file_keeps_its_tables_and_is_closed_to_readers(
     machine, serve, release, tmp_path
 ):
     def used_by(directory, **version):
@@ -104,10 +107,11 @@ def test_the_releases_file_has_the_same_tables_and_is_closed_to_readers(
         server = serve("--state-dir", directory, **version)
         server.sync_state()
         server.stop()
-        tables = query(directory, "SELECT sql FROM sqlite_master")
+        tables = set(query(directory, "SELECT sql FROM sqlite_master"))
         mode = stat.S_IMODE((directory / "state.db").stat().st_mode)
         return mode, tables, query(directory, "PRAGMA user_version")
 
-    mode, *layout = used_by(tmp_path / "old", **release)
-    assert mode == 0o644
-    assert used_by(tmp_path / "old") == used_by(tmp_path / "new") == (0o600, *layout)
+    mode, tables, version = used_by(tmp_path / "old", **release)
+    upgraded = used_by(tmp_path / "old")
+    assert upgraded == used_by(tmp_path / "new")
+    assert (mode, upgraded[0], upgraded[1] > tables, upgraded[2]) == (0o644, 0o600, True, version)

@@ -8,16 +8,16 @@ import os
 import sqlite3
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpustat_svc._base.errors import Code
 from gpustat_svc._base.files import decode
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.store import event_table
-from gpustat_svc.agent.store.event_table import EventQuery, EventRow, Page
+from gpustat_svc.agent.store import event_order, event_table
+from gpustat_svc.agent.store.event_table import EventRow, Retention
 from gpustat_svc.agent.store.location import FILE_NAME
 from gpustat_svc.agent.store.records import (
     Change,
@@ -61,6 +61,9 @@ _SCHEMA = (
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 
+T = TypeVar("T")
+Statements = Callable[[sqlite3.Connection], None]
+
 
 class StateError(Exception):
     """The reason why the database cannot be used, as a sentence that names the file."""
@@ -83,6 +86,7 @@ class StateDatabase:
 
     def __init__(self, directory: Path, clock: Clock) -> None:
         self._clock = clock
+        self.retention = Retention(clock)
         self.path = directory.absolute() / FILE_NAME
         self._loaded_stamp: object = None
         # Closing any descriptor of a file drops all of the process's locks on it, so no thread may
@@ -93,9 +97,8 @@ class StateDatabase:
         with self._transaction("read") as connection:
             if not connection:
                 return Contents()
-            (database_id,) = connection.execute("SELECT max(id) FROM database").fetchone()
             records = (record for kind in _TABLES for record in _read_table(connection, kind))
-            return Contents(str(database_id), Records(records))
+            return Contents(id_of(connection), Records(records))
 
     def has_changed(self) -> bool:
         """Return whether `load_if_changed` has anything to do, which includes failing."""
@@ -110,21 +113,29 @@ class StateDatabase:
         contents, self._loaded_stamp = self.load(), stamp
         return contents
 
-    def write(self, changes: Iterable[Change], events: Iterable[EventRow] = ()) -> None:
+    def write(
+        self,
+        changes: Iterable[Change],
+        events: Iterable[EventRow] = (),
+        others: Iterable[Statements] = (),
+    ) -> None:
         """Write all of these, or none."""
         with self._transaction("write") as connection:
             assert connection
+            event_order.create(connection)
+            for statements in others:
+                statements(connection)
             for change in changes:
                 _apply(connection, change)
             for row in events:
                 if not event_table.is_duplicate(connection, row):
                     event_table.insert(connection, row)
-            event_table.trim(connection, TRIM_ABOVE_BYTES, self._clock.time_ns())
+            event_table.trim(connection, TRIM_ABOVE_BYTES, self.retention)
 
-    def read_events(self, query: EventQuery) -> Page:
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
+        """Return the result of a function that reads the database, or None if there is none yet."""
         with self._transaction("read") as connection:
-            now_ns = self._clock.time_ns()
-            return event_table.read_page(connection, query, now_ns) if connection else Page({})
+            return query(connection) if connection else None
 
     def check(self) -> None:
         """Read the whole file, to find damage in the parts that other methods seldom touch."""
@@ -245,6 +256,10 @@ class StateDatabase:
             message = f"Cannot {action} {self.path}: {cause}."
             is_denied = action == "read" and isinstance(error, PermissionError)
             raise StateError(Code.STATE_UNAVAILABLE, message, is_denied=is_denied) from error
+
+
+def id_of(connection: sqlite3.Connection) -> str:
+    return str(connection.execute("SELECT max(id) FROM database").fetchone()[0])
 
 
 def _for_writers(mode: int) -> int:

@@ -3,15 +3,17 @@
 import heapq
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from gpustat_svc.agent.clock import Clock
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_LEASE, Event
 
 SECOND_NS = 1_000_000_000
 RETENTION_NS = 30 * 86400 * SECOND_NS
+# A process deletes no event for its age until it has run this long. Its clock may have been wrong.
+EXPIRE_AFTER_UPTIME_SECONDS = 86400
 # Two servers that watch one GPU report the same event within this time of each other.
 DUPLICATE_WINDOW_NS = 5 * SECOND_NS
 MAX_PAGE_BYTES = 1 << 20
@@ -32,6 +34,7 @@ class EventRow(NamedTuple):
     code: str
     writer: int  # The time at which the process that wrote it started.
     event: bytes  # A serialized `Event`.
+    buffer_number: int = 0  # Its number in its writer's memory, if it has been there.
 
 
 class EventQuery(NamedTuple):
@@ -51,6 +54,27 @@ class Page(NamedTuple):
     is_full: bool = False
 
 
+class Retention:
+    """Says which events have expired, by a time that no jump of the clock can put forward."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._started_at, self._started_ns = clock.monotonic(), clock.time_ns()
+
+    @property
+    def listed_after_ns(self) -> int:
+        steady_ns = self._started_ns + round(self._uptime * SECOND_NS)
+        return min(self._clock.time_ns(), steady_ns) - RETENTION_NS
+
+    @property
+    def kept_after_ns(self) -> int:
+        return self.listed_after_ns if self._uptime >= EXPIRE_AFTER_UPTIME_SECONDS else 0
+
+    @property
+    def _uptime(self) -> float:
+        return self._clock.monotonic() - self._started_at
+
+
 def row_of(event: Event, writer: int, hostname: str = "") -> EventRow:
     time_ns, device = event.event_time.ToNanoseconds(), event.uuid or hostname
     return EventRow(time_ns, device, event.code, writer, event.SerializeToString())
@@ -58,11 +82,14 @@ def row_of(event: Event, writer: int, hostname: str = "") -> EventRow:
 
 def insert(connection: sqlite3.Connection, row: EventRow) -> None:
     """Add an event, unless that very one is there. Another at the same time is put after it."""
-    while not connection.execute("INSERT OR IGNORE INTO events VALUES (?,?,?,?,?)", row).rowcount:
+    statement = "INSERT OR IGNORE INTO events VALUES (?,?,?,?,?)"
+    while not connection.execute(statement, row[:5]).rowcount:
         query = "SELECT event FROM events WHERE time_ns = ?"
         if connection.execute(query, [row.time_ns]).fetchone() == (row.event,):
             return
         row = row._replace(time_ns=row.time_ns + 1)
+    statement = "UPDATE event_order SET buffer_number = ? WHERE time_ns = ?"
+    connection.execute(statement, (row.buffer_number, row.time_ns))
 
 
 def is_duplicate(connection: sqlite3.Connection, row: EventRow) -> bool:
@@ -80,13 +107,13 @@ def is_duplicate(connection: sqlite3.Connection, row: EventRow) -> bool:
     )
 
 
-def trim(connection: sqlite3.Connection, max_bytes: int, now_ns: int) -> None:
+def trim(connection: sqlite3.Connection, max_bytes: int, retention: Retention) -> None:
     """Delete the events that have expired, and more if the database is larger than this.
 
     The commonest code of each device loses its oldest events first, so a storm displaces only its
     own kind.
     """
-    connection.execute("DELETE FROM events WHERE time_ns < ?", [now_ns - RETENTION_NS])
+    connection.execute("DELETE FROM events WHERE time_ns < ?", [retention.kept_after_ns])
     while _used_bytes(connection) > max_bytes:
         groups = connection.execute(
             "SELECT sum(length(event)), count(*), device, code FROM events GROUP BY device, code"
@@ -101,10 +128,10 @@ def trim(connection: sqlite3.Connection, max_bytes: int, now_ns: int) -> None:
         )
 
 
-def read_page(connection: sqlite3.Connection, query: EventQuery, now_ns: int) -> Page:
+def read_page(connection: sqlite3.Connection, query: EventQuery, retention: Retention) -> Page:
     # Merging one index scan for each device makes a page's cost independent of the table's size.
     select = "SELECT time_ns, event FROM events WHERE device = ? AND time_ns > ? ORDER BY time_ns"
-    after_ns = max(query.after_ns, now_ns - RETENTION_NS)
+    after_ns = max(query.after_ns, retention.listed_after_ns)
     scans = [connection.execute(select, (device, after_ns)) for device in set(query.devices)]
     try:
         parts = ((at, query.visible_part(event)) for at, event in _decode(heapq.merge(*scans)))
@@ -125,10 +152,16 @@ def first_page(events: Iterable[tuple[int, Event]], page_size: int) -> Page:
     return Page(page)
 
 
+def decode(serialized: bytes) -> Event | None:
+    """Return a stored event, or None if it is damaged. That must not hide all later ones."""
+    try:
+        return Event.FromString(serialized)
+    except (DecodeError, TypeError):
+        return None
+
+
 def _decode(rows: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, Event]]:
-    for time_ns, serialized in rows:
-        with suppress(DecodeError, TypeError):  # One damaged event must not hide all later ones.
-            yield time_ns, Event.FromString(serialized)
+    return ((time_ns, event) for time_ns, serialized in rows if (event := decode(serialized)))
 
 
 def _used_bytes(connection: sqlite3.Connection) -> int:

@@ -7,9 +7,12 @@ So it goes on working when the disk fails, and catches up when the disk is back.
 import asyncio
 import logging
 import math
+import sqlite3
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import anyio
 
@@ -17,9 +20,10 @@ from gpustat_svc._base.errors import Code
 from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.hostfiles.watcher import FileWatcher
-from gpustat_svc.agent.store import event_table
-from gpustat_svc.agent.store.database import Contents, StateDatabase, StateError
+from gpustat_svc.agent.store import event_order, event_table
+from gpustat_svc.agent.store.database import Contents, StateDatabase, StateError, Statements, id_of
 from gpustat_svc.agent.store.event_buffer import EventBuffer
+from gpustat_svc.agent.store.event_order import NumberedPage
 from gpustat_svc.agent.store.event_table import EventQuery, Page
 from gpustat_svc.agent.store.locks import DirectoryLocks
 from gpustat_svc.agent.store.records import Change, Fault, Key, Operation, Record, Records, key_of
@@ -48,6 +52,16 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+class Checkpointed(Protocol):
+    """Something that keeps tables of its own in the database, and changes too often to write."""
+
+    def prepare_write(self) -> Statements:
+        """Return what stores its present state. That runs on another thread, and may fail."""
+
+    def note_written(self) -> None:
+        """Note that the result of the last `prepare_write` is on disk."""
+
+
 class StateStore:
     """Faults, cordons and events. Without a directory, they are kept only in memory."""
 
@@ -60,15 +74,19 @@ class StateStore:
         self.locks = DirectoryLocks()
         self._database = StateDatabase(directory, clock) if directory else None
         self._hostname = hostname
-        self._clock = clock
+        self.clock = clock
         self._listeners: list[Callable[[], None]] = []
+        self._event_listeners: list[Callable[[], None]] = []
         self._read_only = read_only
         self._thread = JobThread("state")
-        self._started_ns = self._clock.time_ns()
+        self.writer = clock.time_ns()  # This marks the events of this process.
         self._database_id = ""
         self._saved = Records()
         self._changes: dict[Key, Change] = {}
-        self._events = EventBuffer(clock)
+        self.buffer = EventBuffer(clock)
+        self._unsaved: set[Checkpointed] = set()
+        # The followers at one place share a read that is in progress, unless it may be outdated.
+        self._pages: dict[int, asyncio.Task[NumberedPage | StateError]] = {}
         self._write_due_at = 0.0  # The first sync writes, to find out whether it can.
         self._retry_at = self._may_move_aside_at = 0.0
         self._needs_check = True
@@ -85,6 +103,10 @@ class StateStore:
         if self._database and self._is_hung and not self._error:
             return StateError(Code.STATE_UNAVAILABLE, f"Access to {self._database.path} hangs.")
         return self._error
+
+    @property
+    def can_write(self) -> bool:
+        return bool(self._database) and not (self._read_only or self.problem)
 
     @property
     def has_unsaved_faults(self) -> bool:
@@ -105,6 +127,16 @@ class StateStore:
     def subscribe(self, listener: Callable[[], None]) -> None:
         """Have a function called whenever `records` may have got another process's changes."""
         self._listeners.append(listener)
+
+    def subscribe_to_events(self, listener: Callable[[], None]) -> None:
+        """Have a function called whenever there may be new events to follow, or new findings."""
+        self._event_listeners.append(listener)
+
+    def write_later(self, owner: Checkpointed) -> None:
+        """Have something stored with the next other change, within a minute, or at the end."""
+        self._unsaved.add(owner)
+        due_at = self.clock.monotonic() + CHECKPOINT_INTERVAL_SECONDS
+        self._write_due_at = min(self._write_due_at, due_at)
 
     def put(self, record: Record) -> None:
         self._add_change(Change(Operation.PUT, record))
@@ -136,9 +168,11 @@ class StateStore:
     def add_event(self, event: Event) -> None:
         """Store an event. If it has no time, it happened now."""
         if not event.HasField("event_time"):
-            event.event_time.FromNanoseconds(self._clock.time_ns())
-        self._events.add(event_table.row_of(event, self._started_ns, self._hostname))
+            event.event_time.FromNanoseconds(self.clock.time_ns())
+        self.buffer.add(event_table.row_of(event, self.writer, self._hostname))
         self._write_due_at = 0
+        if not self.can_write:
+            self._announce_events()
 
     async def sync(self, timeout: float) -> None:
         """Write and load at once, and wait at most this long for that, unless the disk hangs."""
@@ -149,24 +183,70 @@ class StateStore:
 
     async def save_new_records(self) -> None:
         """Wait briefly until the database has every record, so that a crash cannot lose one."""
-        can_write = not (self._error or self._read_only)
-        if self._changes and can_write and self.records.by_key.keys() - self._saved.by_key.keys():
+        has_new = self._changes and self.records.by_key.keys() - self._saved.by_key.keys()
+        if has_new and self.can_write:
             await self.sync(SAVE_TIMEOUT_SECONDS)
 
     async def read_events(self, query: EventQuery) -> tuple[Page, list[Finding]]:
         """Return a page of the events on disk and in memory, and why some may be missing."""
         await self.sync(UNRESPONSIVE_AFTER_SECONDS)
-        events = self._events.read_page(query).events
-        if (database := self._database) and not self._is_hung:
-            try:
-                with anyio.fail_after(UNRESPONSIVE_AFTER_SECONDS):
-                    job = self._thread.submit(lambda: database.read_events(query))
-                    events |= (await asyncio.wrap_future(job)).events
-            except TimeoutError:
-                self._is_hung = True
-            except StateError as error:
-                self._error, self._needs_check = error, True
+        events = self.buffer.read_page(query).events
+        if database := self._database:
+            read_page = partial(event_table.read_page, query=query, retention=database.retention)
+            with suppress(StateError):
+                events |= (await self.read(read_page) or Page({})).events
         return event_table.first_page(sorted(events.items()), query.page_size), self.findings
+
+    async def find_event(self, time_ns: int | None) -> tuple[str, int, int] | None:
+        """Return the database's ID, the number before the events from a time on, and its last."""
+
+        def find(connection: sqlite3.Connection) -> tuple[str, int, int]:
+            before = partial(event_order.number_before, connection)
+            return id_of(connection), before(time_ns), before(None)
+
+        return await self.read(find)
+
+    async def events_after(self, number: int) -> NumberedPage:
+        """Return the next page of stored events. Raises StateError."""
+
+        def read_after(connection: sqlite3.Connection) -> NumberedPage:
+            page = event_order.read_after(connection, number)
+            return page._replace(database_id=id_of(connection))
+
+        async def read() -> NumberedPage | StateError:
+            try:
+                return await self.read(read_after) or NumberedPage()
+            except StateError as error:
+                return error
+            finally:
+                if self._pages.get(number) is asyncio.current_task():
+                    del self._pages[number]
+
+        if number not in self._pages:
+            self._pages[number] = asyncio.create_task(read())
+        if isinstance(result := await asyncio.shield(self._pages[number]), StateError):
+            raise result
+        return result
+
+    async def read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
+        """Return the result of a function that reads the database on its thread.
+
+        It is None without a database. Raises StateError, whose cause is then among the findings.
+        """
+        if not (database := self._database):
+            return None
+        try:
+            with anyio.fail_after(UNRESPONSIVE_AFTER_SECONDS):
+                if not self._is_hung:
+                    job = self._thread.submit(partial(database.read, query))
+                    return await asyncio.wrap_future(job)
+        except TimeoutError:
+            self._is_hung = True
+            self._wake.set()  # The next sync shows when the disk answers again.
+        except StateError as error:
+            self._error, self._needs_check = error, True
+        assert self.problem
+        raise self.problem
 
     async def run(self) -> None:
         """Keep the database and memory in step until cancelled, and then write what is left."""
@@ -189,7 +269,7 @@ class StateStore:
 
     async def _wake_when_needed(self, database: StateDatabase) -> None:
         def needs_sync() -> bool:
-            is_write_due = self._clock.monotonic() >= self._write_due_at
+            is_write_due = self.clock.monotonic() >= self._write_due_at
             return is_write_due or self._error is not None or database.has_changed()
 
         watcher = FileWatcher("state watcher", needs_sync)
@@ -200,26 +280,27 @@ class StateStore:
     def _add_change(self, change: Change, delay: float = 0) -> None:
         self._changes[key_of(change.record)] = change
         self.records = self._saved.after(self._changes.values())
-        self._write_due_at = min(self._write_due_at, self._clock.monotonic() + delay)
+        self._write_due_at = min(self._write_due_at, self.clock.monotonic() + delay)
 
     async def _sync(self, database: StateDatabase) -> None:
         try:
             await self._load(database)
-            if self._clock.monotonic() < self._retry_at:
+            if self.clock.monotonic() < self._retry_at:
                 return
             if self._needs_check:
                 await self._call(database.check)
                 self._needs_check = False
-            if self._clock.monotonic() >= self._write_due_at and not self._read_only:
+            if self.clock.monotonic() >= self._write_due_at and not self._read_only:
                 await self._write(database)
             self._error = None
         except StateError as error:
-            self._error, self._retry_at = error, self._clock.monotonic() + RETRY_INTERVAL_SECONDS
-            may_move = not self._read_only and self._clock.monotonic() >= self._may_move_aside_at
+            self._error, self._retry_at = error, self.clock.monotonic() + RETRY_INTERVAL_SECONDS
+            may_move = not self._read_only and self.clock.monotonic() >= self._may_move_aside_at
             if error.code == Code.STATE_DAMAGED and may_move:
                 await self._replace_damaged(database, error)
         finally:
             self._logger.record(self.findings)
+            self._announce_events()
 
     async def _load(self, database: StateDatabase) -> None:
         def load() -> Contents | None:
@@ -234,14 +315,18 @@ class StateStore:
             self._set_saved(contents.records)
 
     async def _write(self, database: StateDatabase) -> None:
-        changes, rows = dict(self._changes), self._events.oldest(MAX_EVENTS_PER_WRITE)
-        self._write_due_at = math.inf
+        changes, rows = dict(self._changes), self.buffer.oldest(MAX_EVENTS_PER_WRITE)
+        owners, self._unsaved, self._write_due_at = self._unsaved, set(), math.inf
+        statements = [owner.prepare_write() for owner in owners]
         try:
-            await self._call(lambda: database.write(changes.values(), rows))
+            await self._call(lambda: database.write(changes.values(), rows, statements))
         except BaseException:
-            self._write_due_at = 0
+            self._unsaved, self._write_due_at = self._unsaved | owners, 0
             raise
-        self._events.remove(rows)
+        for owner in owners:
+            owner.note_written()
+        self.buffer.remove(rows)
+        self._pages.clear()
         self._saved = self._saved.after(changes.values())
         for key, written in changes.items():
             if (change := self._changes[key]) is written:
@@ -262,7 +347,7 @@ class StateStore:
         self._set_saved(Records([*salvaged.by_key.values(), *self._saved.by_key.values()]))
         self._write_again()
         self._error, self._retry_at = None, 0
-        self._may_move_aside_at = self._clock.monotonic() + MOVE_ASIDE_INTERVAL_SECONDS
+        self._may_move_aside_at = self.clock.monotonic() + MOVE_ASIDE_INTERVAL_SECONDS
         message = f"{damage} It was moved to {path.name}, and a new one was started."
         fix = (
             "Its events are gone, and perhaps faults and cordons. Check those, and then delete it."
@@ -270,7 +355,7 @@ class StateStore:
         self._moved_aside = warning(Code.STATE_DAMAGED, str(path), message, fix)
 
     def _set_saved(self, saved: Records) -> None:
-        self.is_loaded, self.loaded_at = True, self._clock.monotonic()
+        self.is_loaded, self.loaded_at = True, self.clock.monotonic()
         self._saved, self.records = saved, saved.after(self._changes.values())
         for listener in self._listeners:
             listener()
@@ -292,3 +377,9 @@ class StateStore:
     def _note_hang(self) -> None:
         self._is_hung = True
         self._logger.record(self.findings)
+        self._announce_events()
+
+    def _announce_events(self) -> None:
+        self._pages.clear()
+        for listener in self._event_listeners:
+            listener()
