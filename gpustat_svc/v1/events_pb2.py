@@ -24,10 +24,11 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from gpustat_svc.v1 import finding_pb2 as gpustat__svc_dot_v1_dot_finding__pb2
 from gpustat_svc.v1 import snapshot_pb2 as gpustat__svc_dot_v1_dot_snapshot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpustat_svc/v1/events.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\"\xa6\x02\n\x05\x45vent\x12.\n\nevent_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x04kind\x18\x02 \x01(\x0e\x32\x19.gpustat_svc.v1.EventKind\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x0c\n\x04uuid\x18\x05 \x01(\t\x12\x12\n\x05index\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08mig_uuid\x18\x07 \x01(\t\x12*\n\tprocesses\x18\x08 \x03(\x0b\x32\x17.gpustat_svc.v1.Process\x12+\n\x08\x64uration\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06remedy\x18\n \x01(\tB\x08\n\x06_index*\xae\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x45VENT_KIND_XID\x10\x01\x12\x15\n\x11\x45VENT_KIND_HEALTH\x10\x02\x12\x15\n\x11\x45VENT_KIND_OUTAGE\x10\x03\x12\x15\n\x11\x45VENT_KIND_CORDON\x10\x04\x12\x14\n\x10\x45VENT_KIND_LEASE\x10\x05\x12\x16\n\x12\x45VENT_KIND_PROCESS\x10\x06\x42\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgpustat_svc/v1/events.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cgpustat_svc/v1/finding.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\"\xd2\x02\n\x05\x45vent\x12.\n\nevent_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\x04kind\x18\x02 \x01(\x0e\x32\x19.gpustat_svc.v1.EventKind\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x0c\n\x04uuid\x18\x05 \x01(\t\x12\x12\n\x05index\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08mig_uuid\x18\x07 \x01(\t\x12*\n\tprocesses\x18\x08 \x03(\x0b\x32\x17.gpustat_svc.v1.Process\x12+\n\x08\x64uration\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06remedy\x18\n \x01(\t\x12*\n\x08severity\x18\x0b \x01(\x0e\x32\x18.gpustat_svc.v1.SeverityB\x08\n\x06_index*\xc3\x01\n\tEventKind\x12\x1a\n\x16\x45VENT_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x45VENT_KIND_XID\x10\x01\x12\x15\n\x11\x45VENT_KIND_HEALTH\x10\x02\x12\x15\n\x11\x45VENT_KIND_OUTAGE\x10\x03\x12\x15\n\x11\x45VENT_KIND_CORDON\x10\x04\x12\x14\n\x10\x45VENT_KIND_LEASE\x10\x05\x12\x16\n\x12\x45VENT_KIND_PROCESS\x10\x06\x12\x13\n\x0f\x45VENT_KIND_IDLE\x10\x07\x42\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +36,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.events_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030gpustat_svc/v1;gpustatv1'
-  _globals['_EVENTKIND']._serialized_start=441
-  _globals['_EVENTKIND']._serialized_end=615
-  _globals['_EVENT']._serialized_start=144
-  _globals['_EVENT']._serialized_end=438
+  _globals['_EVENTKIND']._serialized_start=515
+  _globals['_EVENTKIND']._serialized_end=710
+  _globals['_EVENT']._serialized_start=174
+  _globals['_EVENT']._serialized_end=512
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import gpustat_svc.v1.finding_pb2
 import gpustat_svc.v1.snapshot_pb2
 import sys
 import typing
@@ -47,6 +48,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """
     EVENT_KIND_PROCESS: _EventKind.ValueType  # 6
     """PROCESS_ENDED: a process left the GPU."""
+    EVENT_KIND_IDLE: _EventKind.ValueType  # 7
+    """IDLE_TOO_LONG: a process or a lease has held a GPU without computing."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper): ...
 
@@ -69,6 +72,8 @@ There is one event for each device.
 """
 EVENT_KIND_PROCESS: EventKind.ValueType  # 6
 """PROCESS_ENDED: a process left the GPU."""
+EVENT_KIND_IDLE: EventKind.ValueType  # 7
+"""IDLE_TOO_LONG: a process or a lease has held a GPU without computing."""
 global___EventKind = EventKind
 
 @typing.final
@@ -87,6 +92,7 @@ class Event(google.protobuf.message.Message):
     PROCESSES_FIELD_NUMBER: builtins.int
     DURATION_FIELD_NUMBER: builtins.int
     REMEDY_FIELD_NUMBER: builtins.int
+    SEVERITY_FIELD_NUMBER: builtins.int
     kind: global___EventKind.ValueType
     code: builtins.str
     """A stable code. Each kind lists its own."""
@@ -98,6 +104,8 @@ class Event(google.protobuf.message.Message):
     """Set for a lease or a process on a MIG device."""
     remedy: builtins.str
     """What to do about an XID, a fault or an outage. Empty if there is nothing to say."""
+    severity: gpustat_svc.v1.finding_pb2.Severity.ValueType
+    """An error stops work on a GPU, a warning needs somebody's attention, and info needs none."""
     @property
     def event_time(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
     @property
@@ -121,9 +129,10 @@ class Event(google.protobuf.message.Message):
         processes: collections.abc.Iterable[gpustat_svc.v1.snapshot_pb2.Process] | None = ...,
         duration: google.protobuf.duration_pb2.Duration | None = ...,
         remedy: builtins.str = ...,
+        severity: gpustat_svc.v1.finding_pb2.Severity.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_index", b"_index", "duration", b"duration", "event_time", b"event_time", "index", b"index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_index", b"_index", "code", b"code", "duration", b"duration", "event_time", b"event_time", "index", b"index", "kind", b"kind", "message", b"message", "mig_uuid", b"mig_uuid", "processes", b"processes", "remedy", b"remedy", "uuid", b"uuid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_index", b"_index", "code", b"code", "duration", b"duration", "event_time", b"event_time", "index", b"index", "kind", b"kind", "message", b"message", "mig_uuid", b"mig_uuid", "processes", b"processes", "remedy", b"remedy", "severity", b"severity", "uuid", b"uuid"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_index", b"_index"]) -> typing.Literal["index"] | None: ...
 
 global___Event = Event

@@ -29,9 +29,10 @@ from gpustat_svc.v1 import config_pb2 as gpustat__svc_dot_v1_dot_config__pb2
 from gpustat_svc.v1 import events_pb2 as gpustat__svc_dot_v1_dot_events__pb2
 from gpustat_svc.v1 import finding_pb2 as gpustat__svc_dot_v1_dot_finding__pb2
 from gpustat_svc.v1 import snapshot_pb2 as gpustat__svc_dot_v1_dot_snapshot__pb2
+from gpustat_svc.v1 import usage_pb2 as gpustat__svc_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpustat_svc/v1/gpu_stats.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dgpustat_svc/v1/capacity.proto\x1a\x1bgpustat_svc/v1/config.proto\x1a\x1bgpustat_svc/v1/events.proto\x1a\x1cgpustat_svc/v1/finding.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\"{\n\x12GetSnapshotRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12*\n\x07max_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"A\n\x13GetSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"\x95\x01\n\x15WatchSnapshotsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x63hanges_only\x18\x04 \x01(\x08\"D\n\x16WatchSnapshotsResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"<\n\x10GetConfigRequest\x12(\n\x07runtime\x18\x01 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\"\xf7\x01\n\x11GetConfigResponse\x12&\n\x06server\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Server\x12\x33\n\rgpu_filtering\x18\x02 \x01(\x0b\x32\x1c.gpustat_svc.v1.GpuFiltering\x12 \n\x03\x63\x64i\x18\x03 \x01(\x0b\x32\x13.gpustat_svc.v1.Cdi\x12\x31\n\x0ctime_slicing\x18\x04 \x01(\x0b\x32\x1b.gpustat_svc.v1.TimeSlicing\x12\x30\n\x06health\x18\x05 \x01(\x0b\x32 .gpustat_svc.v1.HealthMonitoring\"\x81\x01\n\x17PreviewInjectionRequest\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x17\n\x0foci_config_json\x18\x02 \x01(\t\x12(\n\x07runtime\x18\x03 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\x12\x12\n\ncheck_only\x18\x04 \x01(\x08\"\xa3\x01\n\x18PreviewInjectionResponse\x12\x17\n\x0foci_config_json\x18\x01 \x01(\t\x12,\n\tinjection\x18\x02 \x01(\x0b\x32\x19.gpustat_svc.v1.Injection\x12\x15\n\rruntime_flags\x18\x03 \x03(\t\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"8\n\x0e\x46indFitRequest\x12&\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Demand\"g\n\x0f\x46indFitResponse\x12\x11\n\x04\x66its\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\r\n\x05uuids\x18\x02 \x03(\t\x12)\n\x08verdicts\x18\x03 \x03(\x0b\x32\x17.gpustat_svc.v1.VerdictB\x07\n\x05_fits\"\xed\x02\n\x10HoldLeaseRequest\x12&\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Demand\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12-\n\x07process\x18\x03 \x01(\x0b\x32\x1a.gpustat_svc.v1.ProcessRefH\x00\x12,\n\x08workload\x18\x04 \x01(\x0b\x32\x18.gpustat_svc.v1.WorkloadH\x00\x12\x0c\n\x04wait\x18\x05 \x01(\x08\x12&\n\x07reclaim\x18\x06 \x01(\x0b\x32\x15.gpustat_svc.v1.Lease\x12\x14\n\x0conly_if_held\x18\x07 \x01(\x08\x12)\n\x06linger\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\ttake_over\x18\t \x01(\x08\x12\x31\n\x0cowner_source\x18\n \x01(\x0e\x32\x1b.gpustat_svc.v1.OwnerSourceB\x07\n\x05owner\"r\n\x11HoldLeaseResponse\x12*\n\x07waiting\x18\x01 \x01(\x0b\x32\x17.gpustat_svc.v1.WaitingH\x00\x12(\n\x07granted\x18\x02 \x01(\x0b\x32\x15.gpustat_svc.v1.LeaseH\x00\x42\x07\n\x05state\"{\n\x11ListEventsRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"\x7f\n\x12ListEventsResponse\x12%\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x15.gpustat_svc.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12)\n\x08\x66indings\x18\x03 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding*^\n\x0bOwnerSource\x12\x1c\n\x18OWNER_SOURCE_UNSPECIFIED\x10\x00\x12\x17\n\x13OWNER_SOURCE_STORED\x10\x01\x12\x18\n\x14OWNER_SOURCE_DEFAULT\x10\x02\x32\xf3\x04\n\x08GpuStats\x12V\n\x0bGetSnapshot\x12\".gpustat_svc.v1.GetSnapshotRequest\x1a#.gpustat_svc.v1.GetSnapshotResponse\x12\x61\n\x0eWatchSnapshots\x12%.gpustat_svc.v1.WatchSnapshotsRequest\x1a&.gpustat_svc.v1.WatchSnapshotsResponse0\x01\x12P\n\tGetConfig\x12 .gpustat_svc.v1.GetConfigRequest\x1a!.gpustat_svc.v1.GetConfigResponse\x12\x65\n\x10PreviewInjection\x12\'.gpustat_svc.v1.PreviewInjectionRequest\x1a(.gpustat_svc.v1.PreviewInjectionResponse\x12J\n\x07\x46indFit\x12\x1e.gpustat_svc.v1.FindFitRequest\x1a\x1f.gpustat_svc.v1.FindFitResponse\x12R\n\tHoldLease\x12 .gpustat_svc.v1.HoldLeaseRequest\x1a!.gpustat_svc.v1.HoldLeaseResponse0\x01\x12S\n\nListEvents\x12!.gpustat_svc.v1.ListEventsRequest\x1a\".gpustat_svc.v1.ListEventsResponseB\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpustat_svc/v1/gpu_stats.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1dgpustat_svc/v1/capacity.proto\x1a\x1bgpustat_svc/v1/config.proto\x1a\x1bgpustat_svc/v1/events.proto\x1a\x1cgpustat_svc/v1/finding.proto\x1a\x1dgpustat_svc/v1/snapshot.proto\x1a\x1agpustat_svc/v1/usage.proto\"{\n\x12GetSnapshotRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12*\n\x07max_age\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\"A\n\x13GetSnapshotResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"\x95\x01\n\x15WatchSnapshotsRequest\x12)\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x19.gpustat_svc.v1.GpuFilter\x12\x0e\n\x06\x66ields\x18\x02 \x03(\t\x12+\n\x08interval\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x14\n\x0c\x63hanges_only\x18\x04 \x01(\x08\"D\n\x16WatchSnapshotsResponse\x12*\n\x08snapshot\x18\x01 \x01(\x0b\x32\x18.gpustat_svc.v1.Snapshot\"<\n\x10GetConfigRequest\x12(\n\x07runtime\x18\x01 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\"\xf7\x01\n\x11GetConfigResponse\x12&\n\x06server\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Server\x12\x33\n\rgpu_filtering\x18\x02 \x01(\x0b\x32\x1c.gpustat_svc.v1.GpuFiltering\x12 \n\x03\x63\x64i\x18\x03 \x01(\x0b\x32\x13.gpustat_svc.v1.Cdi\x12\x31\n\x0ctime_slicing\x18\x04 \x01(\x0b\x32\x1b.gpustat_svc.v1.TimeSlicing\x12\x30\n\x06health\x18\x05 \x01(\x0b\x32 .gpustat_svc.v1.HealthMonitoring\"\x81\x01\n\x17PreviewInjectionRequest\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x17\n\x0foci_config_json\x18\x02 \x01(\t\x12(\n\x07runtime\x18\x03 \x01(\x0b\x32\x17.gpustat_svc.v1.Runtime\x12\x12\n\ncheck_only\x18\x04 \x01(\x08\"\xa3\x01\n\x18PreviewInjectionResponse\x12\x17\n\x0foci_config_json\x18\x01 \x01(\t\x12,\n\tinjection\x18\x02 \x01(\x0b\x32\x19.gpustat_svc.v1.Injection\x12\x15\n\rruntime_flags\x18\x03 \x03(\t\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"8\n\x0e\x46indFitRequest\x12&\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Demand\"g\n\x0f\x46indFitResponse\x12\x11\n\x04\x66its\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\r\n\x05uuids\x18\x02 \x03(\t\x12)\n\x08verdicts\x18\x03 \x03(\x0b\x32\x17.gpustat_svc.v1.VerdictB\x07\n\x05_fits\"\xed\x02\n\x10HoldLeaseRequest\x12&\n\x06\x64\x65mand\x18\x01 \x01(\x0b\x32\x16.gpustat_svc.v1.Demand\x12\x0e\n\x06holder\x18\x02 \x01(\t\x12-\n\x07process\x18\x03 \x01(\x0b\x32\x1a.gpustat_svc.v1.ProcessRefH\x00\x12,\n\x08workload\x18\x04 \x01(\x0b\x32\x18.gpustat_svc.v1.WorkloadH\x00\x12\x0c\n\x04wait\x18\x05 \x01(\x08\x12&\n\x07reclaim\x18\x06 \x01(\x0b\x32\x15.gpustat_svc.v1.Lease\x12\x14\n\x0conly_if_held\x18\x07 \x01(\x08\x12)\n\x06linger\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\ttake_over\x18\t \x01(\x08\x12\x31\n\x0cowner_source\x18\n \x01(\x0e\x32\x1b.gpustat_svc.v1.OwnerSourceB\x07\n\x05owner\"r\n\x11HoldLeaseResponse\x12*\n\x07waiting\x18\x01 \x01(\x0b\x32\x17.gpustat_svc.v1.WaitingH\x00\x12(\n\x07granted\x18\x02 \x01(\x0b\x32\x15.gpustat_svc.v1.LeaseH\x00\x42\x07\n\x05state\"{\n\x11ListEventsRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"\x7f\n\x12ListEventsResponse\x12%\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x15.gpustat_svc.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12)\n\x08\x66indings\x18\x03 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"k\n\x12WatchEventsRequest\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\t\"\xa0\x01\n\x13WatchEventsResponse\x12%\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x15.gpustat_svc.v1.Event\x12\x14\n\x0cresume_token\x18\x02 \x01(\t\x12\x0f\n\x07\x64ropped\x18\x03 \x01(\x08\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\x12\x10\n\x08hostname\x18\x05 \x01(\t*^\n\x0bOwnerSource\x12\x1c\n\x18OWNER_SOURCE_UNSPECIFIED\x10\x00\x12\x17\n\x13OWNER_SOURCE_STORED\x10\x01\x12\x18\n\x14OWNER_SOURCE_DEFAULT\x10\x02\x32\x9c\x06\n\x08GpuStats\x12V\n\x0bGetSnapshot\x12\".gpustat_svc.v1.GetSnapshotRequest\x1a#.gpustat_svc.v1.GetSnapshotResponse\x12\x61\n\x0eWatchSnapshots\x12%.gpustat_svc.v1.WatchSnapshotsRequest\x1a&.gpustat_svc.v1.WatchSnapshotsResponse0\x01\x12P\n\tGetConfig\x12 .gpustat_svc.v1.GetConfigRequest\x1a!.gpustat_svc.v1.GetConfigResponse\x12\x65\n\x10PreviewInjection\x12\'.gpustat_svc.v1.PreviewInjectionRequest\x1a(.gpustat_svc.v1.PreviewInjectionResponse\x12J\n\x07\x46indFit\x12\x1e.gpustat_svc.v1.FindFitRequest\x1a\x1f.gpustat_svc.v1.FindFitResponse\x12R\n\tHoldLease\x12 .gpustat_svc.v1.HoldLeaseRequest\x1a!.gpustat_svc.v1.HoldLeaseResponse0\x01\x12S\n\nListEvents\x12!.gpustat_svc.v1.ListEventsRequest\x1a\".gpustat_svc.v1.ListEventsResponse\x12X\n\x0bWatchEvents\x12\".gpustat_svc.v1.WatchEventsRequest\x1a#.gpustat_svc.v1.WatchEventsResponse0\x01\x12M\n\x08GetUsage\x12\x1f.gpustat_svc.v1.GetUsageRequest\x1a .gpustat_svc.v1.GetUsageResponseB\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,36 +40,40 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.gpu_stats_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030gpustat_svc/v1;gpustatv1'
-  _globals['_OWNERSOURCE']._serialized_start=2190
-  _globals['_OWNERSOURCE']._serialized_end=2284
-  _globals['_GETSNAPSHOTREQUEST']._serialized_start=265
-  _globals['_GETSNAPSHOTREQUEST']._serialized_end=388
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=390
-  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=455
-  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_start=458
-  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_end=607
-  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_start=609
-  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_end=677
-  _globals['_GETCONFIGREQUEST']._serialized_start=679
-  _globals['_GETCONFIGREQUEST']._serialized_end=739
-  _globals['_GETCONFIGRESPONSE']._serialized_start=742
-  _globals['_GETCONFIGRESPONSE']._serialized_end=989
-  _globals['_PREVIEWINJECTIONREQUEST']._serialized_start=992
-  _globals['_PREVIEWINJECTIONREQUEST']._serialized_end=1121
-  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_start=1124
-  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_end=1287
-  _globals['_FINDFITREQUEST']._serialized_start=1289
-  _globals['_FINDFITREQUEST']._serialized_end=1345
-  _globals['_FINDFITRESPONSE']._serialized_start=1347
-  _globals['_FINDFITRESPONSE']._serialized_end=1450
-  _globals['_HOLDLEASEREQUEST']._serialized_start=1453
-  _globals['_HOLDLEASEREQUEST']._serialized_end=1818
-  _globals['_HOLDLEASERESPONSE']._serialized_start=1820
-  _globals['_HOLDLEASERESPONSE']._serialized_end=1934
-  _globals['_LISTEVENTSREQUEST']._serialized_start=1936
-  _globals['_LISTEVENTSREQUEST']._serialized_end=2059
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=2061
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=2188
-  _globals['_GPUSTATS']._serialized_start=2287
-  _globals['_GPUSTATS']._serialized_end=2914
+  _globals['_OWNERSOURCE']._serialized_start=2490
+  _globals['_OWNERSOURCE']._serialized_end=2584
+  _globals['_GETSNAPSHOTREQUEST']._serialized_start=293
+  _globals['_GETSNAPSHOTREQUEST']._serialized_end=416
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_start=418
+  _globals['_GETSNAPSHOTRESPONSE']._serialized_end=483
+  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_start=486
+  _globals['_WATCHSNAPSHOTSREQUEST']._serialized_end=635
+  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_start=637
+  _globals['_WATCHSNAPSHOTSRESPONSE']._serialized_end=705
+  _globals['_GETCONFIGREQUEST']._serialized_start=707
+  _globals['_GETCONFIGREQUEST']._serialized_end=767
+  _globals['_GETCONFIGRESPONSE']._serialized_start=770
+  _globals['_GETCONFIGRESPONSE']._serialized_end=1017
+  _globals['_PREVIEWINJECTIONREQUEST']._serialized_start=1020
+  _globals['_PREVIEWINJECTIONREQUEST']._serialized_end=1149
+  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_start=1152
+  _globals['_PREVIEWINJECTIONRESPONSE']._serialized_end=1315
+  _globals['_FINDFITREQUEST']._serialized_start=1317
+  _globals['_FINDFITREQUEST']._serialized_end=1373
+  _globals['_FINDFITRESPONSE']._serialized_start=1375
+  _globals['_FINDFITRESPONSE']._serialized_end=1478
+  _globals['_HOLDLEASEREQUEST']._serialized_start=1481
+  _globals['_HOLDLEASEREQUEST']._serialized_end=1846
+  _globals['_HOLDLEASERESPONSE']._serialized_start=1848
+  _globals['_HOLDLEASERESPONSE']._serialized_end=1962
+  _globals['_LISTEVENTSREQUEST']._serialized_start=1964
+  _globals['_LISTEVENTSREQUEST']._serialized_end=2087
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=2089
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=2216
+  _globals['_WATCHEVENTSREQUEST']._serialized_start=2218
+  _globals['_WATCHEVENTSREQUEST']._serialized_end=2325
+  _globals['_WATCHEVENTSRESPONSE']._serialized_start=2328
+  _globals['_WATCHEVENTSRESPONSE']._serialized_end=2488
+  _globals['_GPUSTATS']._serialized_start=2587
+  _globals['_GPUSTATS']._serialized_end=3383
 # @@protoc_insertion_point(module_scope)

@@ -467,3 +467,69 @@ class ListEventsResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["events", b"events", "findings", b"findings", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListEventsResponse = ListEventsResponse
+
+@typing.final
+class WatchEventsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    resume_token: builtins.str
+    """The last one that this node sent. The stream goes on after that response."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """Without a token, begin with the stored events from this time on. Unset means only new ones."""
+
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in ListEventsRequest."""
+
+    def __init__(
+        self,
+        *,
+        resume_token: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "resume_token", b"resume_token", "start_time", b"start_time"]) -> None: ...
+
+global___WatchEventsRequest = WatchEventsRequest
+
+@typing.final
+class WatchEventsResponse(google.protobuf.message.Message):
+    """The first is sent at once, even without events. So is one in which only the findings differ."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
+    HOSTNAME_FIELD_NUMBER: builtins.int
+    resume_token: builtins.str
+    """It stays valid through restarts of the server, and changes of its clock."""
+    dropped: builtins.bool
+    """Some events since the last token are lost, or may be."""
+    hostname: builtins.str
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.events_pb2.Event]:
+        """In the order in which they were recorded, which their times need not have."""
+
+    @property
+    def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]:
+        """As in ListEventsResponse."""
+
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[gpustat_svc.v1.events_pb2.Event] | None = ...,
+        resume_token: builtins.str = ...,
+        dropped: builtins.bool = ...,
+        findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+        hostname: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "events", b"events", "findings", b"findings", "hostname", b"hostname", "resume_token", b"resume_token"]) -> None: ...
+
+global___WatchEventsResponse = WatchEventsResponse

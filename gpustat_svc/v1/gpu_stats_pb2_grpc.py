@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from gpustat_svc.v1 import gpu_stats_pb2 as gpustat__svc_dot_v1_dot_gpu__stats__pb2
+from gpustat_svc.v1 import usage_pb2 as gpustat__svc_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -72,6 +73,16 @@ class GpuStatsStub(object):
                 request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.SerializeToString,
                 response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.FromString,
                 _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/gpustat_svc.v1.GpuStats/WatchEvents',
+                request_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/gpustat_svc.v1.GpuStats/GetUsage',
+                request_serializer=gpustat__svc_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=gpustat__svc_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
 
 
 class GpuStatsServicer(object):
@@ -129,6 +140,20 @@ class GpuStatsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchEvents(self, request, context):
+        """Sends events as they happen. Stays open through driver outages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Returns the GPU-hours of each user or namespace. Answers without a driver too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GpuStatsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +191,16 @@ def add_GpuStatsServicer_to_server(servicer, server):
                     servicer.ListEvents,
                     request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.FromString,
                     response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=gpustat__svc_dot_v1_dot_usage__pb2.GetUsageRequest.FromString,
+                    response_serializer=gpustat__svc_dot_v1_dot_usage__pb2.GetUsageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -360,6 +395,60 @@ class GpuStats(object):
             '/gpustat_svc.v1.GpuStats/ListEvents',
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsRequest.SerializeToString,
             gpustat__svc_dot_v1_dot_gpu__stats__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/WatchEvents',
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_gpu__stats__pb2.WatchEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpustat_svc.v1.GpuStats/GetUsage',
+            gpustat__svc_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+            gpustat__svc_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 import abc
 import collections.abc
 import gpustat_svc.v1.gpu_stats_pb2
+import gpustat_svc.v1.usage_pb2
 import grpc
 import grpc.aio
 import typing
@@ -66,6 +67,18 @@ class GpuStatsStub:
     ]
     """Returns one page of the stored events, oldest first. Answers without a driver too."""
 
+    WatchEvents: grpc.UnaryStreamMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.WatchEventsRequest,
+        gpustat_svc.v1.gpu_stats_pb2.WatchEventsResponse,
+    ]
+    """Sends events as they happen. Stays open through driver outages."""
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.usage_pb2.GetUsageRequest,
+        gpustat_svc.v1.usage_pb2.GetUsageResponse,
+    ]
+    """Returns the GPU-hours of each user or namespace. Answers without a driver too."""
+
 class GpuStatsAsyncStub:
     """One node's GPUs. Every method sees only the GPUs that the server's
     CUDA_VISIBLE_DEVICES allows; a request can narrow that set, never widen it.
@@ -113,6 +126,18 @@ class GpuStatsAsyncStub:
         gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse,
     ]
     """Returns one page of the stored events, oldest first. Answers without a driver too."""
+
+    WatchEvents: grpc.aio.UnaryStreamMultiCallable[
+        gpustat_svc.v1.gpu_stats_pb2.WatchEventsRequest,
+        gpustat_svc.v1.gpu_stats_pb2.WatchEventsResponse,
+    ]
+    """Sends events as they happen. Stays open through driver outages."""
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        gpustat_svc.v1.usage_pb2.GetUsageRequest,
+        gpustat_svc.v1.usage_pb2.GetUsageResponse,
+    ]
+    """Returns the GPU-hours of each user or namespace. Answers without a driver too."""
 
 class GpuStatsServicer(metaclass=abc.ABCMeta):
     """One node's GPUs. Every method sees only the GPUs that the server's
@@ -175,5 +200,21 @@ class GpuStatsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse, collections.abc.Awaitable[gpustat_svc.v1.gpu_stats_pb2.ListEventsResponse]]:
         """Returns one page of the stored events, oldest first. Answers without a driver too."""
+
+    @abc.abstractmethod
+    def WatchEvents(
+        self,
+        request: gpustat_svc.v1.gpu_stats_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[gpustat_svc.v1.gpu_stats_pb2.WatchEventsResponse], collections.abc.AsyncIterator[gpustat_svc.v1.gpu_stats_pb2.WatchEventsResponse]]:
+        """Sends events as they happen. Stays open through driver outages."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: gpustat_svc.v1.usage_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gpustat_svc.v1.usage_pb2.GetUsageResponse, collections.abc.Awaitable[gpustat_svc.v1.usage_pb2.GetUsageResponse]]:
+        """Returns the GPU-hours of each user or namespace. Answers without a driver too."""
 
 def add_GpuStatsServicer_to_server(servicer: GpuStatsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
