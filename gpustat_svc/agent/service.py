@@ -17,7 +17,9 @@ from gpustat_svc.agent.cdi.state import CdiState
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.driver.source import Source, SourceCallbacks
-from gpustat_svc.agent.events.query import event_query
+from gpustat_svc.agent.events.follower import EventFollower
+from gpustat_svc.agent.events.position import parse_token
+from gpustat_svc.agent.events.query import EventScope, event_query, event_scope, to_ns
 from gpustat_svc.agent.hostfiles.host import in_container
 from gpustat_svc.agent.leases.demand import ParsedDemand
 from gpustat_svc.agent.leases.lease_request import LeaseRequest, ResponseSlot
@@ -34,13 +36,15 @@ from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import Finding
-from gpustat_svc.v1.snapshot_pb2 import GpuFilter
+from gpustat_svc.v1.snapshot_pb2 import Gpu, GpuFilter
 
 # A read-only FindFit waits for the next poll, unless that is further away than this.
 READ_ONLY_FIT_WAIT_SECONDS = 1.0
 # A request goes on after this long without its owner, and a reclaim, which must not miss the grace
 # period, sooner. The owner is added once it is known.
 OWNER_LOOKUP_SECONDS, RECLAIM_LOOKUP_SECONDS = 2.0, 0.2
+# A new stream of events waits at most this long for the earlier ones to be written.
+EVENT_SYNC_SECONDS = 2.0
 
 T = TypeVar("T")
 
@@ -63,6 +67,8 @@ class Node:
         self.pipeline.subscribe(self._offer_to_streams)
         self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
         self._streams: set[Stream] = set()
+        self._followers: set[EventFollower] = set()
+        self.pipeline.state.subscribe_to_events(self._wake_followers)
         self._cdi = CdiMonitor(settings.host_root, settings.cdi_spec_dir, in_container(environment))
         # CDI checks need the GIL, so running several at once would only slow down the event loop.
         self._cdi_lock = anyio.Lock()
@@ -151,23 +157,44 @@ class Node:
                 lookup.cancel()
 
     async def list_events(self, request: pb.ListEventsRequest) -> pb.ListEventsResponse:
-        query = await self._resolve_cdi_names(parse_query(GpuFilter(devices=request.devices), ()))
-        pipeline, header = self.pipeline, (publication := await self.pipeline.get()).header
-        # An unreadable GPU's events are the ones most wanted, so it is listed as it last was.
-        gpus = [gpu for gpu in publication.gpus if gpu.uuid]
-        gpus += pipeline.health.unreadable_gpus(publication.gpus, header)
-        outages = [header.error] if header.error.code and not gpus else []
-        if error := selector_error(gpus, query, "devices"):
-            raise as_error(header.error) if outages else error
-        hides_gpus = pipeline.health.hides_gpus(publication.gpus, header)
-        own = pipeline.recorder.node_messages if hides_gpus else None
-        wanted = event_query(request, header.hostname, gpus, query, pipeline.visibility, own)
-        page, findings = await pipeline.state.read_events(wanted)
+        query = await self._event_selectors(request.devices)
+        publication = await self.pipeline.get()
+        gpus, error = self._gpus_with_events(publication), publication.header.error
+        outages = [error] if error.code and not gpus else []
+        if unknown := selector_error(gpus, query, "devices"):
+            raise as_error(error) if outages else unknown
+        wanted = event_query(request, self._event_scope(publication, query))
+        page, findings = await self.pipeline.state.read_events(wanted)
         return pb.ListEventsResponse(
             events=page.events.values(),
             next_page_token=str(max(page.events)) if page.is_full else "",
             findings=[*outages, *findings],
         )
+
+    @asynccontextmanager
+    async def watch_events(
+        self, request: pb.WatchEventsRequest, *, read_only: bool = False
+    ) -> AsyncIterator[EventFollower]:
+        """Keep a stream of events open for as long as the block runs."""
+        position = parse_token(request.resume_token) if request.resume_token else None
+        start_ns = to_ns(request.start_time) if request.HasField("start_time") else None
+        query, first = await self._event_selectors(request.devices), await self.pipeline.get()
+        unknown = selector_error(self._gpus_with_events(first), query, "devices")
+        # A stream that resumes must not fail because its GPU has gone since.
+        if unknown and not position and _can_check_selectors(query, first):
+            raise unknown
+
+        async def scope() -> EventScope:
+            return self._event_scope(await self.pipeline.get(), query)
+
+        await self.pipeline.state.sync(EVENT_SYNC_SECONDS)  # All earlier events are then stored.
+        self._check_stream_limit(read_only=read_only)
+        follower = EventFollower(self.pipeline.state, scope, position, start_ns)
+        self._followers.add(follower)
+        try:
+            yield follower
+        finally:
+            self._followers.remove(follower)
 
     async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
         checked_runtime = parse_runtime(runtime)
@@ -215,7 +242,7 @@ class Node:
         """End every stream and lease, and refuse new ones."""
         self._closing = True
         self.pipeline.leases.close(_shutting_down())
-        for stream in self._streams:
+        for stream in self._streams | self._followers:
             stream.end(_shutting_down())
 
     async def _identify_owner(self, request: LeaseRequest, owner: ProcessRef | None) -> None:
@@ -235,10 +262,32 @@ class Node:
             except Exception as error:  # A bug in one stream's view must end only that stream.
                 stream.end(error)
 
+    def _wake_followers(self) -> None:
+        for follower in self._followers:
+            follower.wake()
+
+    async def _event_selectors(self, devices: Sequence[str]) -> Query:
+        return await self._resolve_cdi_names(parse_query(GpuFilter(devices=devices), ()))
+
+    def _gpus_with_events(self, publication: Publication) -> list[Gpu]:
+        """Return the visible GPUs. One that is unreadable is listed as it last was."""
+        gpus = [gpu for gpu in publication.gpus if gpu.uuid]
+        return gpus + self.pipeline.health.unreadable_gpus(publication.gpus, publication.header)
+
+    def _event_scope(self, publication: Publication, query: Query) -> EventScope:
+        pipeline, header = self.pipeline, publication.header
+        gpus = self._gpus_with_events(publication)
+        hides_gpus = pipeline.health.hides_gpus(publication.gpus, header)
+        own = pipeline.recorder.node_messages if hides_gpus else None
+        scope = event_scope(header.hostname, gpus, query, pipeline.visibility, own)
+        outage = "" if gpus else header.error.code
+        is_starting = outage == Code.NVML_STARTING
+        return scope._replace(has_unidentified_gpus=bool(outage), is_starting=is_starting)
+
     def _check_stream_limit(self, *, replaces_one: bool = False, read_only: bool = False) -> None:
         if self._closing:
             raise _shutting_down()
-        count = len(self._streams) + self.pipeline.leases.call_count
+        count = len(self._streams) + len(self._followers) + self.pipeline.leases.call_count
         maximum = self.settings.max_streams // 2 if read_only else self.settings.max_streams
         if count >= maximum and not replaces_one:
             limit = f"{maximum} streams, leases included"

@@ -8,6 +8,7 @@ import pytest
 from gpustat_svc.agent.health import verdicts
 from gpustat_svc.agent.health.monitor import NodeHealth
 from gpustat_svc.agent.leases.grace import GracePeriod
+from gpustat_svc.agent.leases.granted import GrantedLeases
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
 from gpustat_svc.agent.store.locks import DirectoryLocks
@@ -32,7 +33,7 @@ def charge_only_its_devices(self, reservation, uuids, _gpu_uuids):
         self.by_uuid[uuid].add_lease(reservation, uuid)
 
 
-def linger_for_ever(self, request, linger=Leases._linger):
+def linger_for_ever(self, request, linger=GrantedLeases._linger):
     linger(self, request)
     request.linger_timer.cancel()
 
@@ -46,10 +47,10 @@ FAULTS = {
     "no grace period after a restart": (4, 25, GracePeriod, "start", skip_the_grace_period),
     "servers that ignore each other": (4, 16, DirectoryLocks, "held_by_others", lambda _: {}),
     "a lease that a change of MIG hides": (4, 16, Ledger, "add_lease", charge_only_its_devices),
-    "a lease that does not linger": (4, 21, Leases, "_linger", Leases._release),
+    "a lease that does not linger": (4, 21, GrantedLeases, "_linger", GrantedLeases.release),
     "the events of every remembered GPU": (5, 4, NodeHealth, "hides_gpus", lambda *_: False),
     "a reset that is never noticed": (6, 21, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
-    "a lease that lingers for ever": (6, 18, Leases, "_linger", linger_for_ever),
+    "a lease that lingers for ever": (6, 18, GrantedLeases, "_linger", linger_for_ever),
 }
 
 

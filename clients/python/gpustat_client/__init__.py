@@ -32,6 +32,7 @@ from gpustat_svc.v1.gpu_stats_pb2 import (
     GetConfigResponse,
     ListEventsResponse,
     PreviewInjectionResponse,
+    WatchEventsResponse,
 )
 from gpustat_svc.v1.snapshot_pb2 import (
     Activity,
@@ -121,6 +122,7 @@ __all__ = [
     "Verdict",
     "Waiter",
     "Waiting",
+    "WatchEventsResponse",
     "Workload",
     "Xid",
     "to_rows",

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, cast
 
 import grpc
+from google.protobuf.message import Message
 
 from gpustat_client import _errors, _requests
 from gpustat_client._allowed_devices import narrow_selectors_async
@@ -77,28 +79,10 @@ class AsyncClient(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         request = _requests.watch(gpus, fields, interval, changes_only)
-        self._check_open()
-        callbacks = AsyncCallbacks()
-        policy = ReconnectPolicy(self._timeout, callbacks.wrap(on_disconnect))
-        while not self._closed.is_set():
-            async with await self._endpoint.connect_async() as channel:
-                if self._closed.is_set():
-                    return
-                call = GpuStatsStub(channel).WatchSnapshots(request)
-                self._streams.add(call)
-                try:
-                    while isinstance(result := await self._next_snapshot(call, policy), Snapshot):
-                        policy.record_success()
-                        yield result
-                finally:
-                    # gRPC may never cancel a call that is merely dropped:
-                    # https://github.com/grpc/grpc/issues/43462
-                    call.cancel()
-                    self._streams.discard(call)
-            if not self._closed.is_set():
-                delay = policy.delay_after(result)
-                await callbacks.finish()
-                await asyncio.sleep(delay)
+        responses = self._watch(lambda stub: stub.WatchSnapshots(request), on_disconnect)
+        async with aclosing(responses):
+            async for response in responses:
+                yield response.snapshot
 
     async def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
         """Return the server's settings, and its visibility, CDI, time-slicing and health state.
@@ -119,6 +103,22 @@ class AsyncClient(BaseClient):
             page = await self._call(lambda stub: stub.ListEvents, request)
             if not _requests.add_page(whole, page, request):
                 return whole
+
+    async def watch_events(
+        self,
+        *,
+        since: Since | None = None,
+        devices: Devices = (),
+        resume_token: str = "",
+        on_disconnect: OnDisconnect | None = None,
+    ) -> AsyncGenerator[pb.WatchEventsResponse, None]:
+        """Yield responses with new `events` as they happen. See `Client.watch_events`."""
+        request = _requests.watch_events(since, devices, resume_token)
+        responses = self._watch(lambda stub: stub.WatchEvents(request), on_disconnect)
+        async with aclosing(responses):
+            async for response in responses:
+                request.resume_token = response.resume_token
+                yield response
 
     async def preview_injection(
         self,
@@ -228,7 +228,8 @@ class AsyncClient(BaseClient):
         )
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         request = _requests.lease(demand, holder, owner, wait, linger)
-        request.demand.filter.devices[:] = await narrow_selectors_async(list(gpus.devices), self)
+        allowed = await narrow_selectors_async(list(gpus.devices), self, gpu_count)
+        request.demand.filter.devices[:] = allowed
         return (await self._hold(request, wait, on_wait, on_lost))[0]
 
     async def reclaim(
@@ -302,11 +303,38 @@ class AsyncClient(BaseClient):
             raise
         return cast("AsyncHeldLease", lease), task
 
-    async def _next_snapshot(self, call: Any, policy: ReconnectPolicy) -> Snapshot | GpuStatsError:
-        """Return a call's next snapshot within the policy's deadline, or the error that ends it."""
+    async def _watch(
+        self, start: Callable[[GpuStatsStub], Any], on_disconnect: OnDisconnect | None
+    ) -> AsyncGenerator[Any, None]:
+        """Yield the responses of a streaming call, as `Client._watch` does."""
+        self._check_open()
+        callbacks = AsyncCallbacks()
+        policy = ReconnectPolicy(self._timeout, callbacks.wrap(on_disconnect))
+        while not self._closed.is_set():
+            async with await self._endpoint.connect_async() as channel:
+                if self._closed.is_set():
+                    return
+                call = start(GpuStatsStub(channel))
+                self._streams.add(call)
+                try:
+                    while isinstance(result := await self._next_response(call, policy), Message):
+                        policy.record_success()
+                        yield result
+                finally:
+                    # gRPC may never cancel a call that is merely dropped:
+                    # https://github.com/grpc/grpc/issues/43462
+                    call.cancel()
+                    self._streams.discard(call)
+            if not self._closed.is_set():
+                delay = policy.delay_after(result)
+                await callbacks.finish()
+                await asyncio.sleep(delay)
+
+    async def _next_response(self, call: Any, policy: ReconnectPolicy) -> Message | GpuStatsError:
+        """Return a call's next response within the policy's deadline, or the error that ends it."""
         # Reading from a call that `close` has cancelled raises CancelledError. Reading in a
         # separate task keeps that from looking like a cancellation of the caller.
-        task = asyncio.ensure_future(_read_snapshot(call, self._endpoint))
+        task = asyncio.ensure_future(_read_response(call, self._endpoint))
         try:
             await asyncio.wait([task], timeout=policy.remaining_seconds)
         finally:
@@ -316,13 +344,13 @@ class AsyncClient(BaseClient):
         return task.result()
 
 
-async def _read_snapshot(call: Any, endpoint: Endpoint) -> Snapshot | GpuStatsError:
+async def _read_response(call: Any, endpoint: Endpoint) -> Message | GpuStatsError:
     try:
         response = await call.read()
     except grpc.RpcError as error:
         return _errors.from_rpc_error(error, endpoint)
-    is_message = isinstance(response, pb.WatchSnapshotsResponse)  # Otherwise it is grpc.aio.EOF.
-    return response.snapshot if is_message else _errors.stream_ended(endpoint.address)
+    # At the end of the stream, it is grpc.aio.EOF.
+    return response if isinstance(response, Message) else _errors.stream_ended(endpoint.address)
 
 
 async def _next_event(

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -111,13 +112,10 @@ class Client(BaseClient):
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
         )
         request = _requests.watch(gpus, fields, interval, changes_only)
-        refuse_coroutines(on_disconnect=on_disconnect)
-        self._check_open()
-        policy = ReconnectPolicy(self._timeout, on_disconnect)
-        while True:
-            error = yield from self._watch_once(request, policy)
-            if self._closed.is_set() or self._closed.wait(policy.delay_after(error)):
-                return
+        with closing(
+            self._watch(lambda stub: stub.WatchSnapshots(request), on_disconnect)
+        ) as watch:
+            yield from (response.snapshot for response in watch)
 
     def config(self, *, runtime: Runtime | str | None = None) -> pb.GetConfigResponse:
         """Return the server's settings, and its visibility, CDI, time-slicing and health state.
@@ -141,6 +139,32 @@ class Client(BaseClient):
         while _requests.add_page(whole, self._call(lambda stub: stub.ListEvents, request), request):
             pass
         return whole
+
+    def watch_events(
+        self,
+        *,
+        since: Since | None = None,
+        devices: Devices = (),
+        resume_token: str = "",
+        on_disconnect: OnDisconnect | None = None,
+    ) -> Generator[pb.WatchEventsResponse, None, None]:
+        """Yield responses with new `events` as they happen, until the client is closed.
+
+        The first comes at once, and may have none. It reconnects as `watch` does, and goes on where
+        it was, so no event is repeated. If some may be lost, the response has `dropped` set.
+
+        Args:
+            since: Begin with the stored events from then on, as for `events`.
+            devices: See `events`.
+            resume_token: That of the last response that an earlier watch of this node has yielded.
+                It takes the place of `since`.
+            on_disconnect: See `watch`.
+        """
+        request = _requests.watch_events(since, devices, resume_token)
+        with closing(self._watch(lambda stub: stub.WatchEvents(request), on_disconnect)) as watch:
+            for response in watch:
+                request.resume_token = response.resume_token
+                yield response
 
     def preview_injection(
         self,
@@ -299,7 +323,7 @@ class Client(BaseClient):
         demand = _requests.demand(memory_bytes, gpu_count, gpus, spread, allow_mig)
         request = _requests.lease(demand, holder, owner, wait, linger)
         refuse_coroutines(on_wait=on_wait, on_lost=on_lost)
-        request.demand.filter.devices[:] = narrow_selectors(list(gpus.devices), self)
+        request.demand.filter.devices[:] = narrow_selectors(list(gpus.devices), self, gpu_count)
         return self._hold(request, wait, on_wait, on_lost)[0]
 
     def reclaim(
@@ -388,15 +412,27 @@ class Client(BaseClient):
             raise
         return lease, thread
 
+    def _watch(
+        self, start: Callable[[GpuStatsStub], Any], on_disconnect: OnDisconnect | None
+    ) -> Generator[Any, None, None]:
+        """Yield the responses of a streaming call, which `start` makes again whenever it breaks."""
+        refuse_coroutines(on_disconnect=on_disconnect)
+        self._check_open()
+        policy = ReconnectPolicy(self._timeout, on_disconnect)
+        while True:
+            error = yield from self._watch_once(start, policy)
+            if self._closed.is_set() or self._closed.wait(policy.delay_after(error)):
+                return
+
     def _watch_once(
-        self, request: pb.WatchSnapshotsRequest, policy: ReconnectPolicy
-    ) -> Generator[Snapshot, None, GpuStatsError]:
-        """Yield the snapshots of one call, and return the error that ended it."""
+        self, start: Callable[[GpuStatsStub], Any], policy: ReconnectPolicy
+    ) -> Generator[Any, None, GpuStatsError]:
+        """Yield the responses of one call, and return the error that ended it."""
         # A new channel connects without back-off, and uses the current TLS files.
         channel = self._endpoint.connect()
-        call: Any = GpuStatsStub(channel).WatchSnapshots(request)
+        call = start(GpuStatsStub(channel))
         self._streams.add(call)
-        # A timer limits the wait for the first snapshot. A gRPC deadline would limit the stream.
+        # A timer limits the wait for the first response. A gRPC deadline would limit the stream.
         timer = threading.Timer(policy.remaining_seconds or 0, call.cancel)
         try:
             if policy.remaining_seconds is not None:
@@ -404,7 +440,7 @@ class Client(BaseClient):
             while not self._closed.is_set() and (response := next(call, None)):
                 timer.cancel()
                 policy.record_success()
-                yield response.snapshot
+                yield response
         except grpc.RpcError as error:
             if call.cancelled():
                 return _errors.timed_out(self._address)

@@ -12,6 +12,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from gpustat_client import _lease_token
 from gpustat_svc._base import identity
@@ -132,12 +133,13 @@ def reclaim(token: str, owner: Owner | None) -> pb.HoldLeaseRequest:
 
 def list_events(since: Since | None, devices: Devices) -> pb.ListEventsRequest:
     request = pb.ListEventsRequest(devices=_as_list(devices))
-    if isinstance(since, datetime):
-        request.start_time.FromDatetime(since.astimezone())  # A naive time is a local one.
-    elif since is not None:
-        request.start_time.FromNanoseconds(
-            time.time_ns() - int(timeout_seconds(since, "since") * 1e9)
-        )
+    _set_time(request.start_time, since, "since")
+    return request
+
+
+def watch_events(since: Since | None, devices: Devices, resume_token: str) -> pb.WatchEventsRequest:
+    request = pb.WatchEventsRequest(devices=_as_list(devices), resume_token=resume_token)
+    _set_time(request.start_time, since, "since")
     return request
 
 
@@ -149,6 +151,14 @@ def add_page(
     whole.findings.extend(finding for finding in page.findings if finding not in whole.findings)
     request.page_token = page.next_page_token
     return bool(page.next_page_token)
+
+
+def _set_time(field: Timestamp, value: Since | None, name: str) -> None:
+    """Set a time that is given as a datetime, or as how long ago it was."""
+    if isinstance(value, datetime):
+        field.FromDatetime(value.astimezone())  # A naive time is a local one.
+    elif value is not None:
+        field.FromNanoseconds(time.time_ns() - int(timeout_seconds(value, name) * 1e9))
 
 
 def _set_owner(request: pb.HoldLeaseRequest, owner: Owner | None) -> None:

@@ -50,6 +50,7 @@ class GpuStatsService:
             "FindFit": _unary(self._find_fit),
             "HoldLease": _streaming(self._hold_lease),
             "ListEvents": _unary(self._list_events),
+            "WatchEvents": _streaming(self._watch_events),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
@@ -82,6 +83,10 @@ class GpuStatsService:
     async def _list_events(self, raw: bytes) -> bytes:
         request = requests.decode(pb.ListEventsRequest, raw)
         return (await self.node.list_events(request)).SerializeToString()
+
+    def _watch_events(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
+        request = requests.decode(pb.WatchEventsRequest, raw)
+        return self.node.watch_events(request, read_only=self.read_only)
 
 
 def _unary(respond: Callable[[bytes], Awaitable[bytes]]) -> MethodHandler:
