@@ -1,6 +1,7 @@
 """Parsers for option values. Each raises ValueError with a message for the user."""
 
 import re
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,16 @@ from gpustat_svc.v1.gpu_stats_pb2 import PreviewInjectionRequest
 
 MAX_GRACE_SECONDS = 600.0
 MAX_SPAN_SECONDS = 366 * 86400
+MAX_AGO_SECONDS = 3660 * 86400
+
+# A date may lack its hyphens, so that 20261101 is not taken for a number of seconds.
+_ISO_TIME = re.compile(
+    r"(?P<year>[0-9]{4}(?=-)|20[0-9]{2})(?P<dash>-?)(?P<month>[0-9]{2})(?P=dash)(?P<day>[0-9]{2})"
+    r"(?:[T ](?P<hour>[0-9]{2})(?::(?P<minute>[0-9]{2})(?::(?P<second>[0-9]{2}))?)?"
+    r"(?:(?<=:[0-9]{2}:[0-9]{2})[.,](?P<fraction>[0-9]{1,9}))?"
+    r" ?(?P<offset>Z|[+-](?:[01][0-9]|2[0-3])(?::?[0-5][0-9])?)?)?",
+    re.IGNORECASE,
+)
 
 
 def interval(text: str) -> float:
@@ -32,6 +43,42 @@ def grace(text: str) -> float:
 def time_span(text: str) -> float:
     """Return the seconds in a duration of up to a year, such as 12h."""
     return parse_duration(text, 0.001, MAX_SPAN_SECONDS)
+
+
+def moment(text: str) -> datetime:
+    """Return the time that is a duration ago, or that an ISO date with an optional time names.
+
+    Without an offset, that is in local time. The result always has a time zone.
+    """
+    if not (match := _ISO_TIME.fullmatch(text.strip())):
+        try:
+            seconds = parse_duration(text, 0, MAX_AGO_SECONDS)
+        except ValueError:
+            raise ValueError(
+                f"{quoted(text)} is neither a duration of up to ten years, such as 12h or 30d, "
+                "nor a date such as 2026-11-01 or 2026-11-01T09:30."
+            ) from None
+        return (datetime.now(timezone.utc) - timedelta(seconds=seconds)).astimezone()
+    # Before Python 3.11, datetime.fromisoformat accepts only a few of these forms.
+    year, month, day, hour, minute, second = (
+        int(match[part] or 0) for part in ("year", "month", "day", "hour", "minute", "second")
+    )
+    microsecond = int((match["fraction"] or "").ljust(6, "0")[:6])
+    try:
+        if not 1970 <= year <= 2200:
+            raise ValueError("year must be in 1970..2200")
+        zone = _time_zone(match["offset"]) if match["offset"] else None
+        named = datetime(year, month, day, hour, minute, second, microsecond, zone)
+    except ValueError as error:
+        raise ValueError(f"{quoted(text)} is not a valid date: {error}.") from None
+    return named if zone else named.astimezone()
+
+
+def _time_zone(offset: str) -> timezone:
+    """Return the time zone of an ISO offset, such as Z, +02 or -03:30."""
+    digits = offset[1:].replace(":", "").ljust(4, "0")
+    size = timedelta(hours=int(digits[:2]), minutes=int(digits[2:]))
+    return timezone(-size if offset.startswith("-") else size)
 
 
 def memory(text: str) -> int:
