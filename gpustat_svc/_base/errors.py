@@ -166,6 +166,7 @@ class EventCode(_NamedEnum):
     LEASE_OVERRUN = auto()
     LEASE_INTRUDED = auto()
     PROCESS_ENDED = auto()
+    IDLE_TOO_LONG = auto()
 
 
 class VerdictCode(_NamedEnum):

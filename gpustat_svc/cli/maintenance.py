@@ -24,6 +24,7 @@ from gpustat_svc.cli.known_gpus import KnownDevices, NamedDevice
 from gpustat_svc.cli.options import setting, state_dir_option
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_CORDON, EVENT_KIND_HEALTH, Event
+from gpustat_svc.v1.finding_pb2 import SEVERITY_INFO
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 MAX_REASON_LENGTH = 500
@@ -165,6 +166,7 @@ def _apply(
         for gpu, own_changes, event, hostname in decide(known, records):
             if gpu and not hostname:
                 event.uuid, event.index = gpu.uuid, gpu.index
+            event.severity = SEVERITY_INFO
             event.event_time.FromNanoseconds(now := time.time_ns())
             changes += own_changes
             rows += [row_of(event, now, hostname)] if own_changes else []

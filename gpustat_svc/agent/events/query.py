@@ -12,6 +12,7 @@ from gpustat_svc._base.text import quoted
 from gpustat_svc.agent.snapshots.query import Query
 from gpustat_svc.agent.snapshots.selection import named_devices, select
 from gpustat_svc.agent.store.event_table import EventQuery
+from gpustat_svc.model.events import severity_of
 from gpustat_svc.model.selectors import DeviceRef
 from gpustat_svc.model.visibility import Visibility
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_IDLE, EVENT_KIND_LEASE, EVENT_KIND_PROCESS, Event
@@ -76,6 +77,7 @@ def event_scope(
 def _visible_part(
     mig_only: Mapping[str, Collection[str]], own_messages: Collection[str] | None, event: Event
 ) -> Event | None:
+    event.severity = severity_of(event)  # Version 0.2.0 stores none.
     if not event.uuid and ConditionCode.GPU_MISSING in f"{event.code} {event.message}":
         return event if own_messages is None or event.message in own_messages else None
     if (mig_uuids := mig_only.get(event.uuid)) is None:
