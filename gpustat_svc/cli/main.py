@@ -22,7 +22,8 @@ COMMANDS = {
     "watch": "watch.command",
     "fit": "fit",
     "run": "run.command",
-    **dict.fromkeys(("show", "queue", "events", "config"), "query"),
+    "events": "events.command",
+    **dict.fromkeys(("show", "queue", "config"), "query"),
     **dict.fromkeys(("doctor", "inject"), "diagnose"),
     **dict.fromkeys(("cordon", "uncordon", "clear-faults"), "maintenance"),
 }
