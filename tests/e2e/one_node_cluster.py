@@ -4,11 +4,13 @@ import json
 import secrets
 
 from tests.e2e.engines import PAUSE_IMAGE, install_spec, stock_spec
+from tests.extender.control_plane import MUTATING_POLICIES
 from tests.harness import eventually
 
 # Both addresses are on the box's loopback, so pods reach the API server without kube-proxy.
 NODE_IP, SERVICE_IP = "10.99.0.1", "10.96.0.1"
 KUBECONFIG, PROGRAMS = "/root/.kube/config", "/opt/source/tests/e2e/programs"
+PLUGINS = "/var/lib/kubelet/device-plugins"
 # The CA has no key identifiers, like that of an old cluster. Python 3.13 refuses it by default.
 CERTIFICATES = f"""
 mkdir /pki; cd /pki
@@ -82,9 +84,18 @@ class OneNodeCluster:
         runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
         self.create(runtime | {"metadata": {"name": "nvidia"}})
         self.wait("node/node1", "condition=Ready")
-        box.spawn("python3", f"{PROGRAMS}/device_plugin.py", box.machine.gpus[0].uuid)
-        self.wait("node/node1", r"jsonpath={.status.allocatable.nvidia\.com/gpu}=10")
+        self._start_device_plugin()
         self.wait("serviceaccount/default", "create")
+
+    def restart_kubelet(self, *, forget_devices=False):
+        """Restart the kubelet and the device plugin. `forget_devices` removes their checkpoint."""
+        for name in ("kubelet", "device-plugin"):
+            self.box.run(
+                "sh", "-c", f"p=$(cat /run/{name}.pid); kill $p; tail --pid=$p -f /dev/null"
+            )
+        self.box.run("rm", "-rf", PLUGINS if forget_devices else f"{PLUGINS}/kubelet.sock")
+        self._start_kubelet()
+        self._start_device_plugin()
 
     def kubectl(self, *arguments, **how):
         return self.box.run("kubectl", *arguments, **how).stdout
@@ -126,6 +137,7 @@ class OneNodeCluster:
             "--service-account-signing-key-file=/pki/api.key",
             "--service-cluster-ip-range=10.96.0.0/24",
             "--kubelet-preferred-address-types=InternalIP",
+            *MUTATING_POLICIES,
         )
         eventually(lambda: self.kubectl("get", "--raw=/readyz", check=False) == "ok", 180)
         common = (f"--kubeconfig={KUBECONFIG}", "--secure-port=0", "--leader-elect=false")
@@ -145,8 +157,24 @@ class OneNodeCluster:
             box.write(f"/run/settings/{name}", f"{value}\n")
             box.run("mount", "--bind", "-o", "ro", f"/run/settings/{name}", f"/proc/sys/{name}")
         box.write("/etc/kubelet.json", json.dumps(KUBELET))
-        box.spawn(
+        self._start_kubelet()
+
+    def _start_kubelet(self):
+        self._spawn_with_pid_file(
+            "kubelet",
             "kubelet",
             *(f"--kubeconfig={KUBECONFIG}", "--config=/etc/kubelet.json", f"--node-ip={NODE_IP}"),
             "--node-labels=nvidia.com/gpu.present=true,nvidia.com/gpu.count=1",
         )
+
+    def _start_device_plugin(self):
+        # A kubelet that starts removes the plugins' sockets before it makes its own.
+        has_socket = ("test", "-S", f"{PLUGINS}/kubelet.sock")
+        eventually(lambda: self.box.run(*has_socket, check=False).returncode == 0, 120)
+        command = ("python3", f"{PROGRAMS}/device_plugin.py", self.box.machine.gpus[0].uuid)
+        log = self._spawn_with_pid_file("device-plugin", *command)
+        eventually(lambda: "Listed" in log.read_text())
+        self.wait("node/node1", r"jsonpath={.status.allocatable.nvidia\.com/gpu}=10")
+
+    def _spawn_with_pid_file(self, name, *command):
+        return self.box.spawn("sh", "-c", f'echo $$ >/run/{name}.pid; exec "$@"', name, *command)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.controller.kai import RESOURCE
 from tests.double import machine as double
 from tests.double.machine import Error, memory
 from tests.e2e.box import Box
@@ -55,15 +56,19 @@ def wait_for_agent(cluster):
     cluster.wait(AGENT, "jsonpath={.status.numberReady}=1", IN_GPU)
 
 
-def gpu_pod(name):
+def gpu_pod(name, replicas=1, memory="8000", **spec):
     container = {"name": "main", "image": IMAGE, "command": ["sleep", "3600"]}
-    container["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+    container["resources"] = {"limits": {"nvidia.com/gpu": replicas} if replicas else {}}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "annotations": {"gpu-memory": "8000"}},
-        "spec": {"schedulerName": "gpustat", "containers": [container]},
+        "metadata": {"name": name, "annotations": {"gpu-memory": memory} if memory else {}},
+        "spec": {"containers": [container], **spec},
     }
+
+
+def phases(cluster):
+    return sorted(pod["status"]["phase"] for pod in cluster.items("pods"))
 
 
 def test_four_of_five_pods_run_and_an_uninstall_leaves_nothing(cluster):
@@ -73,17 +78,55 @@ def test_four_of_five_pods_run_and_an_uninstall_leaves_nothing(cluster):
     wait_for_agent(cluster)
     cluster.wait(SCHEDULER, "condition=Available", IN_GPU)
     for number in range(5):
-        cluster.create(gpu_pod(f"pod{number}"))
-
-    def phases():
-        return sorted(pod["status"]["phase"] for pod in cluster.items("pods"))
-
-    eventually(lambda: phases() == ["Pending", *["Running"] * 4], 180)
+        cluster.create(gpu_pod(f"pod{number}", schedulerName="gpustat"))
+    eventually(lambda: phases(cluster) == ["Pending", *["Running"] * 4], 180)
     eventually(lambda: "the pod needs 8000Mi" in cluster.kubectl("describe", "pods"))
     eventually(lambda: in_agent(cluster, "show").count("pod default/pod") == 4)
     assert "lease.coordination.k8s.io/gpustat" in cluster.kubectl(*listing)
     uninstall(cluster)
     eventually(lambda: "gpustat" not in cluster.kubectl(*listing))
+
+
+@pytest.fixture
+def memory_resource(cluster):
+    """Installs the chart with the resource gpustat-svc/gpu-memory and its policies."""
+    install(
+        cluster, "controller.enabled=true,controller.advertiseMemory=true,admission.enabled=true"
+    )
+    cluster.wait("node/node1", f"jsonpath={{.status.allocatable.{RESOURCE}}}=32087")
+
+
+def rejection(cluster, name, **details):
+    """Create a pod on the node, and return the reason for which the kubelet fails it."""
+    cluster.create(gpu_pod(name, nodeName="node1", **details))
+    cluster.wait(f"pod/{name}", "jsonpath={.status.phase}=Failed")
+    reason = cluster.kubectl("get", f"pod/{name}", "--output=jsonpath={.status.reason}")
+    cluster.kubectl("delete", f"pod/{name}")
+    return reason
+
+
+@pytest.mark.usefixtures("memory_resource")
+@pytest.mark.parametrize("forget_devices", [False, True])
+def test_pods_that_request_gpu_memory_outlast_a_restart_of_the_kubelet(cluster, forget_devices):
+    def containers():
+        statuses = (pod["status"].get("containerStatuses", ()) for pod in cluster.items("pods"))
+        return [(c["containerID"], c["state"]) for each in statuses for c in each]
+
+    # KAI's pods hold no replica. The others do, and so need the kubelet's checkpoint of devices.
+    for number in range(5):
+        cluster.create(gpu_pod(f"pod{number}", replicas=0 if forget_devices else number % 2))
+    eventually(lambda: phases(cluster) == ["Pending", *["Running"] * 4], 180)
+    before = containers()
+    cluster.restart_kubelet(forget_devices=forget_devices)
+    # The new kubelet judges these after the running pods, and they show that it counts those.
+    assert rejection(cluster, "too-many") == f"OutOf{RESOURCE}"
+    assert rejection(cluster, "undeclared", memory=None) == "NodeAffinity"
+    assert (phases(cluster), containers()) == (["Pending", *["Running"] * 4], before)
+    running = cluster.items("pods", "--field-selector=status.phase=Running")
+    for pod in running:
+        cluster.kubectl("exec", pod["metadata"]["name"], "--", "true")
+    cluster.kubectl("delete", "pod", running[0]["metadata"]["name"], "--grace-period=1")
+    eventually(lambda: phases(cluster) == ["Running"] * 4, 180)
 
 
 def test_a_fatal_xid_outlasts_the_agents_pod(cluster):

@@ -22,6 +22,7 @@ def field(number, value):
 def list_and_watch(_request, _context):
     replicas = (field(1, f"{sys.argv[1]}::{n}") + field(2, "Healthy") for n in range(10))
     yield b"".join(field(1, replica) for replica in replicas)
+    print("Listed the replicas.", flush=True)
     threading.Event().wait()
 
 
