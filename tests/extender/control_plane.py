@@ -6,7 +6,8 @@ import secrets
 import ssl
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPSConnection
 from itertools import count
 from pathlib import Path
 
@@ -182,12 +183,25 @@ class ControlPlane(ExitStack):
 
     def send(self, method, path, body=None):
         """Return the status and text of an API call as the administrator."""
+        headers = self._headers(method)
+        return fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
+
+    def write_all(self, calls):
+        """Make calls that must succeed on one connection, which is quicker than `call` for many."""
+        host = self.url.removeprefix("https://")
+        with closing(HTTPSConnection(host, context=self._tls)) as connection:
+            for method, path, body in calls:
+                connection.request(method, path, json.dumps(body).encode(), self._headers(method))
+                response = connection.getresponse()
+                text = response.read()
+                assert response.status < 300, text
+
+    def _headers(self, method):
         kind = "merge-patch+json" if method == "PATCH" else "json"
-        headers = {
+        return {
             "Authorization": f"Bearer {self._tokens['admin']}",
             "Content-Type": f"application/{kind}",
         }
-        return fetch(self.url + path, body, method=method, headers=headers, tls=self._tls)
 
     def kubectl(self, *arguments):
         return self._run("kubectl", f"--cache-dir={self.directory}/cache", *arguments)
