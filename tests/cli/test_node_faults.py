@@ -3,7 +3,7 @@
 import json
 import re
 
-from gpustat_svc.cli.render.events import EventsView
+from gpustat_svc.cli.render.events import EventLines
 from gpustat_svc.cli.render.screen import print_view
 from gpustat_svc.cli.render.snapshot import SnapshotView
 from gpustat_svc.v1.events_pb2 import Event
@@ -72,5 +72,5 @@ def test_events_has_remedies_on_the_same_line_only_in_a_pipe(machine, serve):
 def test_a_servers_words_stay_text(capsys):
     words = dict.fromkeys(("code", "message", "remedy"), UNSAFE_NAME)
     print_view(SnapshotView(Snapshot(conditions=[words])))
-    print_view(EventsView({"": [Event(**words)]}))
+    print(EventLines().render([("", Event(**words))]))
     assert capsys.readouterr().out.count(r"<img src=x>[red]\x1b]0;x\x07") == 7

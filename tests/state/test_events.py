@@ -138,5 +138,5 @@ def test_the_commands_options(machine, serve):
     assert run(*options).stdout == "There are no events in that time.\n"
     response = json.loads(run(*options, "--since", "2d", "--devices", "1,3", "--json").stdout)
     assert [event["message"] for event in response["events"]] == ["b", "d"]
-    assert "not a duration" in refused(*options, "--since", "yesterday")
+    assert "neither a duration" in refused(*options, "--since", "yesterday")
     assert "devices: '9' names no visible GPU" in refused(*options, "--devices", 9)

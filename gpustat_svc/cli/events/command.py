@@ -1,70 +1,78 @@
 """The options of `events`."""
 
-from collections.abc import Sequence
-from typing import Any
+from datetime import datetime, timedelta
 
 import click
+from click.core import ParameterSource
 
 from gpustat_svc.cli import options, values
 from gpustat_svc.cli.client_options import servers_options
-from gpustat_svc.cli.options import json_option
-from gpustat_svc.cli.output import (
-    format_error,
-    print_json,
-    print_node_json,
-    print_notice,
-)
-from gpustat_svc.cli.servers import Answer, Servers, exit_if_all_failed
-from gpustat_svc.model.node_names import short_names
-from gpustat_svc.v1.gpu_stats_pb2 import ListEventsResponse
+from gpustat_svc.cli.events.listing import list_events
+from gpustat_svc.cli.events.selection import EventSelection
+from gpustat_svc.cli.servers import Servers
+from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING
+
+DEFAULT_SPAN_HOURS = 24
+
+_SEVERITIES = {"warning": SEVERITY_WARNING, "error": SEVERITY_ERROR}
 
 
-@click.command()
+# The command refuses extra arguments itself, because click would repeat a misplaced URL.
+@click.command(context_settings={"allow_extra_args": True})
 @servers_options
 @click.option(
     "--since",
-    type=values.time_span,
-    default="24h",
-    show_default=True,
-    metavar="DURATION",
-    help="How far back to go, such as 30m, 12h or 7d.",
+    type=values.moment,
+    default=f"{DEFAULT_SPAN_HOURS}h",
+    metavar="TIME",
+    help="Start this long ago, such as 12h, or at a date such as 2026-11-01T09:30.  "
+    f"[default: {DEFAULT_SPAN_HOURS}h before the end; with --follow, now]",
+)
+@click.option("--until", type=values.moment, metavar="TIME", help="End before this time.")
+@click.option(
+    "--severity",
+    type=click.Choice(list(_SEVERITIES)),
+    help="Only events that matter at least this much.  [default: all; with --webhook, warning]",
+)
+@click.option("--follow", is_flag=True, help="Print events as they happen, until stopped.")
+@options.setting(
+    "--webhook", metavar="URL", help="With --follow, post them to Slack or Mattermost too."
 )
 @options.devices_option
-@json_option
-def events(servers: Servers, as_json: bool, **selection: Any) -> None:
+@options.json_option
+def events(
+    servers: Servers,
+    since: datetime,
+    until: datetime | None,
+    severity: str | None,
+    follow: bool,
+    webhook: str | None,
+    devices: list[str],
+    as_json: bool,
+) -> None:
     """Print what has happened: XIDs, health changes, outages, cordons, leases, ended processes."""
-    if not servers.is_one:
-        answers = servers.ask_each(lambda client: client.events(**selection))
-        _print_many_nodes_events(answers, as_json)
-        exit_if_all_failed([answer.error for answer in answers])
+    if click.get_current_context().args:
+        raise click.UsageError("Got an unexpected argument. `events` takes only options.")
+    least = _SEVERITIES[severity] if severity else SEVERITY_INFO
+    if follow:
+        from gpustat_svc.cli.events.following import follow_events
+
+        if until:
+            raise click.UsageError("--follow has no end, so it cannot go with --until.")
+        if webhook is not None and not severity:
+            least = SEVERITY_WARNING
+        start = since if _is_given("since") else None
+        follow_events(servers, EventSelection(start, None, least, devices), as_json, webhook)
         return
-    with servers.client() as client:
-        response = client.events(**selection)
-    for finding in response.findings:
-        print_notice(f"Events may be missing. {finding.message}")
-    if as_json:
-        print_json(response)
-    else:
-        from gpustat_svc.cli.render.events import EventsView
-        from gpustat_svc.cli.render.screen import print_view
-
-        print_view(EventsView({"": response.events}))
+    if _is_given("webhook"):
+        raise click.UsageError("--webhook needs --follow.")
+    if until and not _is_given("since"):
+        since = until - timedelta(hours=DEFAULT_SPAN_HOURS)
+    if until and until <= since:
+        raise click.UsageError("--until must be later than --since.")
+    list_events(servers, EventSelection(since, until, least, devices), as_json)
 
 
-def _print_many_nodes_events(answers: Sequence[Answer[ListEventsResponse]], as_json: bool) -> None:
-    if as_json:
-        for answer in answers:
-            print_node_json(answer.address, answer.response, answer.error)
-        return
-    from gpustat_svc.cli.render.events import EventsView
-    from gpustat_svc.cli.render.screen import print_view
-
-    names = short_names({answer.address: answer.hostname for answer in answers})
-    if found := {names[a.address]: a.response.events for a in answers if a.response}:
-        print_view(EventsView(found))
-    for answer in answers:
-        name = names[answer.address]
-        if answer.error:
-            print_notice(f"The events of {name} are missing. {format_error(answer.error)}")
-        for finding in answer.response.findings if answer.response else ():
-            print_notice(f"Events of {name} may be missing. {finding.message}")
+def _is_given(option: str) -> bool:
+    """Return whether an option is on the command line."""
+    return click.get_current_context().get_parameter_source(option) == ParameterSource.COMMANDLINE
