@@ -1,11 +1,9 @@
 """Measures `show` and `web` over many nodes."""
 
-import itertools
 import json
 import signal
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +12,6 @@ from pathlib import Path
 from benchmarks.agents import address_of
 from benchmarks.figures import Figure, compare
 from benchmarks.rig import Rig, cpu_seconds, memory_mib
-from gpustat_svc.web.lab import EVENTS_INTERVAL_SECONDS
 from tests.harness import environment, eventually, fetch, free_port
 from tests.launcher import COMMAND
 
@@ -44,19 +41,12 @@ def web(rig: Rig) -> Iterator[Figure]:
 def pages(rig: Rig) -> Iterator[Figure]:
     port, log = _start_agents(rig, 20)
     pid, url = _start_web(rig, port, 20)
-    began, cpu_before = time.monotonic(), cpu_seconds(pid)
+    eventually(lambda: log.read_text().count("WatchEvents") == 20)
+    calls_before, cpu_before = log.read_text().count("\n"), cpu_seconds(pid)
     with ThreadPoolExecutor(PAGE_COUNT) as pool:
         list(pool.map(_poll, [url] * PAGE_COUNT, [PAGE_SECONDS] * PAGE_COUNT))
     share = (cpu_seconds(pid) - cpu_before) / PAGE_SECONDS
-    times = defaultdict(list)
-    for agent, method, at in map(str.split, log.read_text().splitlines()):
-        if float(at) > began:
-            times[agent, method].append(float(at))
-    # Without any page, each agent gets only a ListEvents call at every interval.
-    extra = sum(len(calls) for (_, method), calls in times.items() if method != "ListEvents")
-    gaps = [b - a for calls in times.values() for a, b in itertools.pairwise(calls)]
-    assert gaps
-    extra += sum(gap < EVENTS_INTERVAL_SECONDS for gap in gaps)
+    extra = log.read_text().count("\n") - calls_before
     detail = f"20 nodes; `web` then takes {share:.0%} of a core"
     yield Figure(
         f"Calls to the agents that {PAGE_COUNT} open pages add", extra, "", 0, detail=detail

@@ -34,6 +34,11 @@ def methods_of(node: Node, log: TextIO, number: int) -> dict[str, Any]:
             yield await node.snapshot(requests.parse_watch_snapshots(raw)[0], None) + name
             await asyncio.sleep(1)
 
+    async def watch_events(_raw: bytes, _context: object) -> AsyncIterator[bytes]:
+        print(number, "WatchEvents", time.monotonic(), file=log, flush=True)
+        yield pb.WatchEventsResponse(resume_token="0").SerializeToString()
+        await asyncio.Event().wait()
+
     async def unary(method: str, raw: bytes, _context: object) -> bytes:
         print(number, method, time.monotonic(), file=log, flush=True)
         if method == "GetSnapshot":
@@ -43,7 +48,8 @@ def methods_of(node: Node, log: TextIO, number: int) -> dict[str, Any]:
     methods = (method.name for method in pb.DESCRIPTOR.pool.FindServiceByName(SERVICE).methods)
     handlers: dict[str, Any]
     handlers = {m: grpc.unary_unary_rpc_method_handler(partial(unary, m)) for m in methods}
-    return handlers | {"WatchSnapshots": grpc.unary_stream_rpc_method_handler(watch)}
+    streams = {"WatchSnapshots": watch, "WatchEvents": watch_events}
+    return handlers | {m: grpc.unary_stream_rpc_method_handler(s) for m, s in streams.items()}
 
 
 async def main(port: int, count: int, log: TextIO) -> None:

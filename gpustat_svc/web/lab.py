@@ -1,11 +1,10 @@
 """Keeps what the page shows: the nodes' snapshots, a short history, and recent events.
 
-It asks the agents at its own pace, so the number of open pages makes no difference to them.
+It has its own streams from the agents, so the number of open pages makes no difference to them.
 """
 
 import json
 import math
-import random
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -21,7 +20,6 @@ from gpustat_svc.web.recent_events import RecentEvents, newest
 
 HISTORY_SECONDS = 300
 HISTORY_STEP_SECONDS = 2
-EVENTS_INTERVAL_SECONDS = 5.0
 # Pages that poll within this time share one encoding of the state.
 CACHE_SECONDS = 0.5
 
@@ -42,9 +40,7 @@ class Lab:
     async def run(self, task_status: TaskStatus[None]) -> None:
         async with self._fleet, anyio.create_task_group() as tasks:
             for events in self._events.values():
-                # A random delay keeps the nodes from all being polled at the same moment.
-                delay = random.uniform(0, min(EVENTS_INTERVAL_SECONDS, len(self._events) / 50))
-                tasks.start_soon(events.run, delay, EVENTS_INTERVAL_SECONDS)
+                tasks.start_soon(events.run)
             task_status.started()
             while True:
                 sample = page_data.history_sample(now := round(time.time(), 3), self._fleet.nodes)

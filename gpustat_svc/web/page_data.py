@@ -5,9 +5,10 @@ from typing import Any
 
 from gpustat_client import NodeState
 from gpustat_svc.model import tenants, usage
-from gpustat_svc.model.events import describe_event
+from gpustat_svc.model.events import describe_event, severity_of
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.events_pb2 import Event
+from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING
 from gpustat_svc.web.recent_events import is_routine
 
 Json = dict[str, Any]
@@ -17,6 +18,7 @@ _HEALTH = {
     pb.HEALTH_STATE_DEGRADED: "degraded",
     pb.HEALTH_STATE_UNHEALTHY: "unhealthy",
 }
+_SEVERITIES = {SEVERITY_ERROR: "error", SEVERITY_WARNING: "warning"}
 
 
 def node(state: NodeState, name: str) -> Json:
@@ -61,6 +63,7 @@ def event(message: Event, address: str, node_name: str) -> Json:
         "code": message.code,
         "message": describe_event(message),
         "remedy": message.remedy,
+        "severity": _SEVERITIES.get(severity_of(message), "info"),
         "routine": is_routine(message),
     }
 

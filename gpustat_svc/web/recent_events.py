@@ -1,86 +1,146 @@
-"""Polls each node for its events, and keeps the newest ones for the page to list."""
+"""Follows each node's events, and keeps the newest ones for the page to list."""
 
-from collections import Counter
+import math
+import time
+from collections import Counter, deque
 from collections.abc import Mapping
-from datetime import timedelta, timezone
-from typing import TypeVar
+from contextlib import aclosing
+from datetime import datetime, timedelta, timezone
 
 import anyio
+from grpc import StatusCode
 
 from gpustat_client import AsyncClient, Event, GpuStatsError
-from gpustat_svc.model.events import LEASE_WARNINGS
+from gpustat_svc.model.events import severity_of
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_LEASE, EVENT_KIND_PROCESS
+from gpustat_svc.v1.finding_pb2 import SEVERITY_INFO
 
-# Until a node has reported an event, each poll asks for the events of this much time.
+# The page begins with the events of this much time, and says for as long that some were dropped.
 SPAN = timedelta(hours=12)
+RETRY_SECONDS = 5.0
+# A server without WatchEvents is polled, and is asked for it again after this many polls.
+POLL_SECONDS = 5.0
+POLL_COUNT = 12
 # A server may store an event a little after a newer one. So each poll asks for the events since
 # this long before the newest event that is already known.
 OVERLAP = timedelta(seconds=5)
-# Each limit below applies twice: once to routine events, and once to all other events, such as
-# XIDs. With a single limit, the events of many short jobs would push a fault off the page.
+# Each limit below applies to each class of events on its own. With a single limit, the events of
+# many short jobs, or many small XIDs, would push a fault off the page.
 MAX_PER_NODE = 20  # The number of events that are kept for one node.
 MAX_LISTED = 100  # The number of events that the page lists for all nodes together.
-
-T = TypeVar("T")
 
 
 def is_routine(event: Event) -> bool:
     """Return whether an event is one of those about leases and processes that every job causes."""
-    return event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS) and event.code not in LEASE_WARNINGS
+    is_of_a_job = event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS)
+    return is_of_a_job and severity_of(event) == SEVERITY_INFO
 
 
 class RecentEvents:
-    """One node's newest events. `run` keeps them up to date in `events`, newest first."""
+    """One node's newest events, which `run` keeps up to date."""
 
     def __init__(self, client: AsyncClient) -> None:
-        self.events: list[Event] = []
-        # Events may be missing, because the last poll failed or the server's answer said so.
-        self.has_gaps = False
         self._client = client
+        self._by_class: dict[object, deque[tuple[int, Event]]] = {}
+        self._latest_ns = 0
+        self._is_incomplete = False  # The node does not answer, or says that events may be missing.
+        self._dropped_at = -math.inf
+        self._token = ""
+        self._poll_from: datetime | None = None
+        self._polled: dict[int, datetime] = {}  # What the next poll may repeat, by its hash.
 
-    async def run(self, delay: float, interval: float) -> None:
-        """Poll the node every `interval` seconds until cancelled, starting after `delay`."""
-        await anyio.sleep(delay)
+    @property
+    def has_gaps(self) -> bool:
+        return self._is_incomplete or time.monotonic() - self._dropped_at < SPAN.total_seconds()
+
+    @property
+    def events(self) -> list[tuple[int, Event]]:
+        """Each event, after the time in nanoseconds by which it is sorted."""
+        return [entry for entries in self._by_class.values() for entry in entries]
+
+    async def run(self) -> None:
+        """Follow the node until cancelled."""
         try:
             while True:
-                await self._refresh()
-                await anyio.sleep(interval)
+                try:
+                    await self._watch_or_poll()
+                except GpuStatsError as error:
+                    self._note_failure(error)
+                    await anyio.sleep(RETRY_SECONDS)
         finally:
             with anyio.move_on_after(0.1, shield=True):
                 await self._client.close()
 
-    async def _refresh(self) -> None:
-        """Fetch the node's new events, and drop the oldest events that exceed the limit."""
-        latest = self.events[0].event_time.ToDatetime(timezone.utc) if self.events else None
+    async def _watch_or_poll(self) -> None:
         try:
-            response = await self._client.events(since=latest - OVERLAP if latest else SPAN)
-        except GpuStatsError:
-            self.has_gaps = True
-            return
-        self.has_gaps = bool(response.findings)
-        # Polls overlap, so an event can arrive twice. Its serialized form identifies it.
-        distinct = {event.SerializeToString(): event for event in (*self.events, *response.events)}
-        kept = _newest(list(distinct.items()), MAX_PER_NODE)
+            await self._watch()
+        except GpuStatsError as error:
+            if error.status != StatusCode.UNIMPLEMENTED:
+                raise
+            for _ in range(POLL_COUNT):
+                await self._poll()
+                await anyio.sleep(POLL_SECONDS)
+
+    async def _watch(self) -> None:
+        responses = self._client.watch_events(
+            since=SPAN, resume_token=self._token, on_disconnect=self._note_failure
+        )
+        async with aclosing(responses):
+            async for response in responses:
+                if not self._token:
+                    self._start_over()
+                self._token, self._is_incomplete = response.resume_token, bool(response.findings)
+                if response.dropped:
+                    self._dropped_at = time.monotonic()
+                for event in response.events:
+                    self._add(event)
+
+    async def _poll(self) -> None:
+        response = await self._client.events(since=self._poll_from or SPAN)
+        if self._token:
+            self._start_over()
+        self._is_incomplete = bool(response.findings)
+        for event in response.events:
+            # Polls overlap, so an event can arrive twice. An upgrade adds fields to it meanwhile.
+            key = hash((event.event_time.ToNanoseconds(), event.uuid, event.code, event.message))
+            if key not in self._polled:
+                self._polled[key] = event.event_time.ToDatetime(timezone.utc)
+                self._add(event)
+        # Going on from a time in the future would miss what follows once that clock is set right.
+        now = datetime.now(timezone.utc)
+        if latest := max((at for at in self._polled.values() if at <= now), default=None):
+            self._poll_from = latest - OVERLAP
+            self._polled = {key: at for key, at in self._polled.items() if at >= self._poll_from}
+
+    def _note_failure(self, _error: GpuStatsError) -> None:
+        self._is_incomplete = True
+
+    def _start_over(self) -> None:
+        """Forget all events, because a server of another version is about to send them again."""
+        self._by_class, self._latest_ns = {}, 0
+        self._token, self._poll_from, self._polled = "", None, {}
+
+    def _add(self, event: Event) -> None:
+        # Whatever a node's clock does, its events keep their order and none is in the future.
+        time_ns = min(event.event_time.ToNanoseconds(), time.time_ns())
+        self._latest_ns = max(self._latest_ns + 1, time_ns)
+        kept = self._by_class.setdefault(_class_of(event), deque(maxlen=MAX_PER_NODE))
         # An event that is part of a response keeps that whole response in memory. Parsing the
         # serialized event makes a copy that does not.
-        self.events = [Event.FromString(serialized) for serialized, _event in kept]
+        kept.append((self._latest_ns, Event.FromString(event.SerializeToString())))
 
 
 def newest(by_address: Mapping[str, RecentEvents]) -> list[tuple[str, Event]]:
     """Return the newest events of all nodes, newest first, as pairs of node address and event."""
-    return _newest([(a, e) for a, recent in by_address.items() for e in recent.events], MAX_LISTED)
+    entries = [(at, a, event) for a, recent in by_address.items() for at, event in recent.events]
+    counts: Counter[object] = Counter()
+    listed = []
+    for _at, address, event in sorted(entries, key=lambda entry: entry[0], reverse=True):
+        counts[event_class := _class_of(event)] += 1
+        if counts[event_class] <= MAX_LISTED:
+            listed.append((address, event))
+    return listed
 
 
-def _newest(entries: list[tuple[T, Event]], count: int) -> list[tuple[T, Event]]:
-    """Return the newest `count` routine events and the newest `count` other events, newest first.
-
-    Each entry is a pair of any value that the caller needs back, and an event.
-    """
-    entries.sort(key=lambda entry: entry[1].event_time.ToNanoseconds(), reverse=True)
-    seen: Counter[bool] = Counter()  # The number of routine events, and of other events, so far.
-    kept = []
-    for entry in entries:
-        seen[routine := is_routine(entry[1])] += 1
-        if seen[routine] <= count:
-            kept.append(entry)
-    return kept
+def _class_of(event: Event) -> object:
+    return severity_of(event), is_routine(event)

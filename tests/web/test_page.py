@@ -105,6 +105,7 @@ async def test_leases_are_marked_counted_and_found_by_their_user(machine, serve,
             ]
         )
         await expect(page.locator("#events li")).to_have_count(2)
+        await expect(page.locator("#events li .warn")).to_have_count(2)
         for code in ("GPU 0 LEASE_OVERRUN", "GPU 1 LEASE_INTRUDED"):
             await expect(page.locator("#events")).to_contain_text(code)
         await page.get_by_label("Filter").fill("ada")

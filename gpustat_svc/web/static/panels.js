@@ -6,6 +6,7 @@ import { clock, count, duration, gib, groupBy, lingering, mib, name, sumBytes, t
 import { problemsOf } from "./nodes.js";
 
 const MAX_EVENTS = 30;
+const SEVERITY_TAGS = { error: "b.bad", warning: "span.warn", info: "span" };
 
 const gpusOf = (nodes) => nodes.flatMap((node) => node.gpus.map((gpu) => ({ node, gpu })));
 const nothing = (words) => h("p.muted", words);
@@ -84,7 +85,8 @@ function leaseNotes({ holder, user, overrunBytes, linger }) {
 export function events(list, missing = []) {
   const items = list.slice(0, MAX_EVENTS).map((event, position) => {
     const place = [name(event.node), event.index !== null && ` GPU ${event.index}`];
-    const heading = h("div", h("span.muted", clock(event.time)), " ", h("b", place), " ", event.code);
+    const code = h(SEVERITY_TAGS[event.severity], { title: event.severity }, event.code);
+    const heading = h("div", h("span.muted", clock(event.time)), " ", h("b", place), " ", code);
     // One fault often causes several events in a row, and its remedy is needed only once.
     const isRepeat = event.remedy === list[position - 1]?.remedy;
     const remedy = event.remedy && !isRepeat && h("div.remedy.muted", event.remedy);
