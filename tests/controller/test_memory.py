@@ -105,6 +105,12 @@ def test_a_node_gains_or_loses_it_only_on_evidence(status, advertised, labelled,
         assert has_it == (current != NOTHING if is_shared is None else is_shared)
 
 
+def test_only_pods_that_run_raise_it_above_the_size():
+    current, running = both(32_000, 32_000), pod(8000) | {"status": {"phase": "Running"}}
+    assert wanted(agent(32_000), [running] * 4 + [pod(8000)], current) == current
+    assert wanted(agent(32_000), [running] * 5, current) == both(32_000, 40_000)
+
+
 def test_a_node_that_is_no_longer_shared_keeps_what_its_pods_request():
     assert wanted(agent(32_000), [pod(8000)], both(32_000, 32_000), 1) == both(None, 8000)
     assert wanted(agent(32_000), [pod(8000)], NOTHING, 1) == NOTHING

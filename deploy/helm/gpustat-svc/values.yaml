@@ -149,5 +149,5 @@ admission:
   mutate: auto
   # The resources that may be replicas. If your device plugin renames replicas, list only that name.
   sharedResources: [nvidia.com/gpu, nvidia.com/gpu.shared]
-  # KAI's reservation pods and the GPU Operator's validators hold a replica, but use no memory.
-  exemptNamespaces: [kube-system, kai-resource-reservation, gpu-operator]
+  # KAI's own pods and the GPU Operator's validators request a replica, but use no memory.
+  exemptNamespaces: [kube-system, kai-resource-reservation, kai-scale-adjust, gpu-operator]

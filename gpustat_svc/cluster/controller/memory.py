@@ -53,6 +53,7 @@ class PodMemory(NamedTuple):
     requested: int = 0
     declared: int = 0
     declared_gpus: float = 0  # The declaration of a pod that gives it as a fraction of a GPU.
+    running: int = 0  # What it requests, once its kubelet has started it.
 
     @classmethod
     def of(cls, pod: Json) -> "PodMemory":
@@ -62,7 +63,8 @@ class PodMemory(NamedTuple):
         count = parse_quantity(annotations.get(_DEVICE_COUNT, "")) or sum(requests.values()) or 1
         size = gpu_objects.parse_gpu_memory(annotations.get(gpu_objects.ANNOTATION, "")) or 0
         fraction = 0 if requested or size else _parse_fraction(annotations.get(_FRACTION, ""))
-        return cls(requested, count * math.ceil(size / _MIB), count * fraction)
+        running = requested if (pod.get("status") or {}).get("phase") == "Running" else 0
+        return cls(requested, count * math.ceil(size / _MIB), count * fraction, running)
 
     def beyond_request(self, gpu_size: int) -> int:
         """Return the part of the declaration that no scheduler counts."""
@@ -77,8 +79,7 @@ def wanted_advertisement(
     is_shared = _is_shared(node, snapshot) if node else False
     if is_shared is None:
         is_shared = current.size is not None
-    # A kubelet that restarts ends the running pods whose requests exceed what it has.
-    requested = sum(pod.requested for pod in pods)
+    requested = _least_amount(pods, current)
     if not (node and is_shared):
         rest = requested if requested and current.capacity is not None else None
         return Advertisement(None, rest, rest)
@@ -86,6 +87,18 @@ def wanted_advertisement(
     size = min(sizes if _is_complete(node, snapshot) else [*sizes, current.size or 0])
     amount = max(requested, size - sum(pod.beyond_request(size) for pod in pods))
     return Advertisement(size, amount, amount)
+
+
+def _least_amount(pods: Collection[PodMemory], current: Advertisement) -> int:
+    """Return what the bound pods request, because a restarted kubelet ends those that lack it.
+
+    A pod that names its node is bound even if it does not fit. It must not raise the amount, since
+    the kubelet may reject it, and the scheduler would then fill its place.
+    """
+    requested = sum(pod.requested for pod in pods)
+    if current.capacity is not None:
+        requested = min(requested, current.capacity)
+    return max(requested, sum(pod.running for pod in pods))
 
 
 def _is_shared(node: GpuNode, snapshot: Snapshot) -> bool | None:

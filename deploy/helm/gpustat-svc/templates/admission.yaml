@@ -2,7 +2,7 @@
 {{- $admission := .Values.admission | default dict }}
 {{- $mutate := dig "mutate" "auto" $admission | toString }}
 {{- $shared := dig "sharedResources" (list "nvidia.com/gpu" "nvidia.com/gpu.shared") $admission }}
-{{- $exempt := dig "exemptNamespaces" (list "kube-system" "kai-resource-reservation" "gpu-operator") $admission }}
+{{- $exempt := dig "exemptNamespaces" (list "kube-system" "kai-resource-reservation" "kai-scale-adjust" "gpu-operator") $admission }}
 
 {{- /* The pods that a policy sees. The list has the operations and the exempt namespaces. */}}
 {{- define "gpustat.admission.constraints" -}}
