@@ -213,6 +213,22 @@ def test_bridged_pairs_beside_cards_without_bridges_are_healthy(machine, serve, 
     assert after_readings(serve()).summary.healthy_count == 6
 
 
+def test_no_cleared_fault_returns_from_the_log_after_the_clock_has_stepped_back(
+    machine, watch, log
+):
+    machine.reboot()
+    server = watch()
+    log.raise_xid(145, words="RLW_RXPIPE Nonfatal XC0 i0 Link 13")
+    log.raise_xid(79)
+    eventually(lambda: codes(server.client.snapshot().gpus[0]) == ["XID_79"])
+    server.stop()
+    assert run("clear-faults", "0", **machine.environment).returncode == 0
+    query(machine.state_dir, f"UPDATE log_cursors SET time_ns = time_ns + {3600 * 10**9}")
+    for _ in range(2):
+        assert codes((server := watch()).fresh().gpus[0]) == []
+        server.stop()
+
+
 def test_mig_on_a_hidden_gpu_neither_ends_a_link_fault_nor_shows(machine, serve):
     for gpu in machine.gpus:
         gpu.fabric = Error.NOT_SUPPORTED

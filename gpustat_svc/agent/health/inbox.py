@@ -88,7 +88,10 @@ class Inbox:
         yield from self._take_unread(uuid, entries, cursor) if entries else ()
         if self._store.is_loaded and (uuid in self._last_lines or not cursor):
             _number, (sequence, text, _is_backlog) = self._last_lines.pop(uuid, (0, _NO_LINE))
-            self._store.put(LogCursor(uuid, self._clock.time_ns(), self._boot_id, sequence, text))
+            # A server beside this one may be further on, and a cursor must never move back.
+            if not (cursor and self._is_within(sequence, cursor)):
+                now_ns = self._clock.time_ns()
+                self._store.put(LogCursor(uuid, now_ns, self._boot_id, sequence, text))
 
     def copy_cursor(self, source: str, target: str) -> None:
         """Let the log's lines about `target` count from where those about `source` were read."""
@@ -102,11 +105,14 @@ class Inbox:
     ) -> Iterator[tuple[DriverEvent, bool]]:
         listed_at: dict[int | None, float] = {}
         for number, event in entries:
-            if not (line := event.log_line) or self._was_read(number, event, line, uuid):
+            if not (line := event.log_line):
                 continue
             is_this_boot = number > self._boot_number
-            last = (number, line if is_this_boot else line._replace(sequence=-1))
-            self._last_lines[uuid] = max(last, self._last_lines.get(uuid, last))
+            if not self._was_read(number, line, uuid):
+                last = (number, line if is_this_boot else line._replace(sequence=-1))
+                self._last_lines[uuid] = max(last, self._last_lines.get(uuid, last))
+            elif not self._may_be_needed_again(event, uuid):
+                continue
             if cursor and line.is_backlog:  # The kernel's clock drifts, but the line is the newer.
                 event = event._replace(time_ns=max(event.time_ns, cursor.time_ns))
             # Nothing shows whether a GPU was reset since a line from before the first server. But
@@ -133,17 +139,22 @@ class Inbox:
         if self._resumed_from is None:
             self._resumed_from = self._store.records.log_cursors
 
-    def _was_read(self, number: int, event: DriverEvent, line: LogLine, uuid: str) -> bool:
+    def _was_read(self, number: int, line: LogLine, uuid: str) -> bool:
         """Return whether an earlier server has read a line, by its place or sequence number."""
         if not (cursor := (self._resumed_from or {}).get(uuid)):
             return False
-        # A server beside this one may have been quicker to read the words that excuse an XID.
-        is_excuse = event.xid in NVLINK_XIDS and event.is_fatal is False
-        if is_excuse and cursor.time_ns >= self._started_ns:
-            return False
-        is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
         is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
-        return is_before_cursor or (is_same_boot and 0 <= line.sequence <= cursor.sequence)
+        return is_before_cursor or self._is_within(line.sequence, cursor)
+
+    def _is_within(self, sequence: int, cursor: LogCursor) -> bool:
+        """Return whether a cursor is known to be at or after the line with a sequence number."""
+        is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
+        return is_same_boot and 0 <= sequence <= cursor.sequence
+
+    def _may_be_needed_again(self, event: DriverEvent, uuid: str) -> bool:
+        """Return whether a line excuses an XID, and was only just read by a server beside this."""
+        is_excuse = event.xid in NVLINK_XIDS and event.is_fatal is False
+        return is_excuse and (self._resumed_from or {})[uuid].time_ns >= self._started_ns
 
 
 def _as_newer_cursor(
