@@ -225,7 +225,8 @@ def test_no_cleared_fault_returns_from_the_log_after_the_clock_has_stepped_back(
     assert run("clear-faults", "0", **machine.environment).returncode == 0
     query(machine.state_dir, f"UPDATE log_cursors SET time_ns = time_ns + {3600 * 10**9}")
     for _ in range(2):
-        assert codes((server := watch()).fresh().gpus[0]) == []
+        server = watch()
+        assert codes(server.fresh().gpus[0]) == []
         server.stop()
 
 
