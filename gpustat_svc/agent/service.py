@@ -31,12 +31,14 @@ from gpustat_svc.agent.snapshots.selection import selector_error
 from gpustat_svc.agent.snapshots.state_logger import StateLogger
 from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
 from gpustat_svc.agent.tenants.attribution.names import check_identified
+from gpustat_svc.agent.usage.meter import UsageMeter
 from gpustat_svc.model.findings import as_error
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.finding_pb2 import Finding
 from gpustat_svc.v1.snapshot_pb2 import Gpu, GpuFilter
+from gpustat_svc.v1.usage_pb2 import GetUsageRequest, GetUsageResponse
 
 # A read-only FindFit waits for the next poll, unless that is further away than this.
 READ_ONLY_FIT_WAIT_SECONDS = 1.0
@@ -66,6 +68,9 @@ class Node:
         self.pipeline = Pipeline(settings, environment, clock or Clock(), make_source)
         self.pipeline.subscribe(self._offer_to_streams)
         self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
+        boot_id = self.pipeline.tenants.attributor.boot_id
+        self._meter = UsageMeter(settings, self.pipeline.state, boot_id)
+        self.pipeline.subscribe(self._meter.record)
         self._streams: set[Stream] = set()
         self._followers: set[EventFollower] = set()
         self.pipeline.state.subscribe_to_events(self._wake_followers)
@@ -195,6 +200,24 @@ class Node:
             yield follower
         finally:
             self._followers.remove(follower)
+
+    async def usage(self, request: GetUsageRequest) -> GetUsageResponse:
+        from gpustat_svc.agent.usage.report import UsageQuery, UsageScope
+
+        pipeline, publication = self.pipeline, await self.pipeline.get()
+        header, gpus = publication.header, publication.gpus
+        known = None if pipeline.health.hides_gpus(gpus, header) else pipeline.state.records.gpus
+        scope = UsageScope.of(header.hostname, gpus, pipeline.visibility, known)
+        query = UsageQuery.of(request, pipeline.clock.time_ns(), scope)
+        response = query.response(await self._meter.sums(query))
+        if (
+            header.error.code and known is None
+        ):  # It may not be able to tell which GPUs are its own.
+            response.findings.append(header.error)
+        response.findings.extend(pipeline.state.findings)
+        if header.simulated:
+            response.ClearField("uuids")
+        return response
 
     async def config(self, addresses: Sequence[str], runtime: Runtime) -> pb.GetConfigResponse:
         checked_runtime = parse_runtime(runtime)

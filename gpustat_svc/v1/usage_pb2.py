@@ -27,7 +27,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from gpustat_svc.v1 import finding_pb2 as gpustat__svc_dot_v1_dot_finding__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agpustat_svc/v1/usage.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cgpustat_svc/v1/finding.proto\"\x9d\x01\n\x0fGetUsageRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08group_by\x18\x03 \x01(\x0e\x32\x1a.gpustat_svc.v1.UsageGroup\"\xa5\x01\n\x10GetUsageResponse\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12%\n\x06usages\x18\x02 \x03(\x0b\x32\x15.gpustat_svc.v1.Usage\x12-\n\nunobserved\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\"E\n\x05Usage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0eheld_gpu_hours\x18\x02 \x01(\x01\x12\x16\n\x0e\x62usy_gpu_hours\x18\x03 \x01(\x01*Z\n\nUsageGroup\x12\x1b\n\x17USAGE_GROUP_UNSPECIFIED\x10\x00\x12\x14\n\x10USAGE_GROUP_USER\x10\x01\x12\x19\n\x15USAGE_GROUP_NAMESPACE\x10\x02\x42\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agpustat_svc/v1/usage.proto\x12\x0egpustat_svc.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cgpustat_svc/v1/finding.proto\"\x9d\x01\n\x0fGetUsageRequest\x12.\n\nstart_time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08group_by\x18\x03 \x01(\x0e\x32\x1a.gpustat_svc.v1.UsageGroup\"\xb4\x01\n\x10GetUsageResponse\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12%\n\x06usages\x18\x02 \x03(\x0b\x32\x15.gpustat_svc.v1.Usage\x12-\n\nunobserved\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x08\x66indings\x18\x04 \x03(\x0b\x32\x17.gpustat_svc.v1.Finding\x12\r\n\x05uuids\x18\x05 \x03(\t\"\xb1\x01\n\x05Usage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1b\n\x0eheld_gpu_hours\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_gpu_hours\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12!\n\x14unmeasured_gpu_hours\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x11\n\x0f_held_gpu_hoursB\x11\n\x0f_busy_gpu_hoursB\x17\n\x15_unmeasured_gpu_hours*Z\n\nUsageGroup\x12\x1b\n\x17USAGE_GROUP_UNSPECIFIED\x10\x00\x12\x14\n\x10USAGE_GROUP_USER\x10\x01\x12\x19\n\x15USAGE_GROUP_NAMESPACE\x10\x02\x42\x1aZ\x18gpustat_svc/v1;gpustatv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,12 +35,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpustat_svc.v1.usage_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030gpustat_svc/v1;gpustatv1'
-  _globals['_USAGEGROUP']._serialized_start=540
-  _globals['_USAGEGROUP']._serialized_end=630
+  _globals['_USAGEGROUP']._serialized_start=664
+  _globals['_USAGEGROUP']._serialized_end=754
   _globals['_GETUSAGEREQUEST']._serialized_start=142
   _globals['_GETUSAGEREQUEST']._serialized_end=299
   _globals['_GETUSAGERESPONSE']._serialized_start=302
-  _globals['_GETUSAGERESPONSE']._serialized_end=467
-  _globals['_USAGE']._serialized_start=469
-  _globals['_USAGE']._serialized_end=538
+  _globals['_GETUSAGERESPONSE']._serialized_end=482
+  _globals['_USAGE']._serialized_start=485
+  _globals['_USAGE']._serialized_end=662
 # @@protoc_insertion_point(module_scope)

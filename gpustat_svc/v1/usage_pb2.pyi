@@ -55,7 +55,9 @@ class GetUsageRequest(google.protobuf.message.Message):
 
     @property
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """Unset means now."""
+        """Unset means now. The sums are exact between quarters of an hour, and
+        estimated for a part of one.
+        """
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class GetUsageResponse(google.protobuf.message.Message):
     USAGES_FIELD_NUMBER: builtins.int
     UNOBSERVED_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
+    UUIDS_FIELD_NUMBER: builtins.int
     hostname: builtins.str
     @property
     def usages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Usage]:
@@ -84,11 +87,19 @@ class GetUsageResponse(google.protobuf.message.Message):
 
     @property
     def unobserved(self) -> google.protobuf.duration_pb2.Duration:
-        """The part of the period, up to now, in which no server could read the GPUs."""
+        """The part of the period, up to now, in which no server read any of the GPUs."""
 
     @property
     def findings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gpustat_svc.v1.finding_pb2.Finding]:
-        """Why usage may be missing, such as a problem with the state database."""
+        """Why usage may be missing, such as a problem with the state database, or a
+        GPU that was unobserved for longer.
+        """
+
+    @property
+    def uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The server's present GPUs and MIG devices. Two servers of one host that have
+        one in common both report its hours. Empty if the node is simulated.
+        """
 
     def __init__(
         self,
@@ -97,9 +108,10 @@ class GetUsageResponse(google.protobuf.message.Message):
         usages: collections.abc.Iterable[global___Usage] | None = ...,
         unobserved: google.protobuf.duration_pb2.Duration | None = ...,
         findings: collections.abc.Iterable[gpustat_svc.v1.finding_pb2.Finding] | None = ...,
+        uuids: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["unobserved", b"unobserved"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["findings", b"findings", "hostname", b"hostname", "unobserved", b"unobserved", "usages", b"usages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["findings", b"findings", "hostname", b"hostname", "unobserved", b"unobserved", "usages", b"usages", "uuids", b"uuids"]) -> None: ...
 
 global___GetUsageResponse = GetUsageResponse
 
@@ -112,19 +124,30 @@ class Usage(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     HELD_GPU_HOURS_FIELD_NUMBER: builtins.int
     BUSY_GPU_HOURS_FIELD_NUMBER: builtins.int
+    UNMEASURED_GPU_HOURS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty for the time whose user is unknown, or that is of no namespace."""
     held_gpu_hours: builtins.float
     """The time in which it had a compute process or a lease."""
     busy_gpu_hours: builtins.float
     """The part of that time in which it computed."""
+    unmeasured_gpu_hours: builtins.float
+    """The part of that time for which the driver does not say whether it computed."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
-        held_gpu_hours: builtins.float = ...,
-        busy_gpu_hours: builtins.float = ...,
+        held_gpu_hours: builtins.float | None = ...,
+        busy_gpu_hours: builtins.float | None = ...,
+        unmeasured_gpu_hours: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_gpu_hours", b"busy_gpu_hours", "held_gpu_hours", b"held_gpu_hours", "name", b"name"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_busy_gpu_hours", b"_busy_gpu_hours", "_held_gpu_hours", b"_held_gpu_hours", "_unmeasured_gpu_hours", b"_unmeasured_gpu_hours", "busy_gpu_hours", b"busy_gpu_hours", "held_gpu_hours", b"held_gpu_hours", "unmeasured_gpu_hours", b"unmeasured_gpu_hours"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_busy_gpu_hours", b"_busy_gpu_hours", "_held_gpu_hours", b"_held_gpu_hours", "_unmeasured_gpu_hours", b"_unmeasured_gpu_hours", "busy_gpu_hours", b"busy_gpu_hours", "held_gpu_hours", b"held_gpu_hours", "name", b"name", "unmeasured_gpu_hours", b"unmeasured_gpu_hours"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_busy_gpu_hours", b"_busy_gpu_hours"]) -> typing.Literal["busy_gpu_hours"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_held_gpu_hours", b"_held_gpu_hours"]) -> typing.Literal["held_gpu_hours"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_unmeasured_gpu_hours", b"_unmeasured_gpu_hours"]) -> typing.Literal["unmeasured_gpu_hours"] | None: ...
 
 global___Usage = Usage

@@ -17,6 +17,7 @@ from gpustat_svc.agent.leases.demand import parse_demand
 from gpustat_svc.agent.leases.lease_request import parse_lease_request
 from gpustat_svc.agent.service import Node
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1.usage_pb2 import GetUsageRequest
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GpuStats"].full_name
 
@@ -51,6 +52,7 @@ class GpuStatsService:
             "HoldLease": _streaming(self._hold_lease),
             "ListEvents": _unary(self._list_events),
             "WatchEvents": _streaming(self._watch_events),
+            "GetUsage": _unary(self._get_usage),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
 
@@ -87,6 +89,9 @@ class GpuStatsService:
     def _watch_events(self, raw: bytes) -> AbstractAsyncContextManager[_Responses]:
         request = requests.decode(pb.WatchEventsRequest, raw)
         return self.node.watch_events(request, read_only=self.read_only)
+
+    async def _get_usage(self, raw: bytes) -> bytes:
+        return (await self.node.usage(requests.decode(GetUsageRequest, raw))).SerializeToString()
 
 
 def _unary(respond: Callable[[bytes], Awaitable[bytes]]) -> MethodHandler:

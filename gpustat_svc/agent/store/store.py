@@ -132,11 +132,15 @@ class StateStore:
         """Have a function called whenever there may be new events to follow, or new findings."""
         self._event_listeners.append(listener)
 
-    def write_later(self, owner: Checkpointed) -> None:
-        """Have something stored with the next other change, within a minute, or at the end."""
+    def write_later(self, owner: Checkpointed, *, is_urgent: bool = True) -> None:
+        """Have something stored with the next other change or at the end.
+
+        If it `is_urgent`, that is within a minute.
+        """
         self._unsaved.add(owner)
-        due_at = self.clock.monotonic() + CHECKPOINT_INTERVAL_SECONDS
-        self._write_due_at = min(self._write_due_at, due_at)
+        if is_urgent:
+            due_at = self.clock.monotonic() + CHECKPOINT_INTERVAL_SECONDS
+            self._write_due_at = min(self._write_due_at, due_at)
 
     def put(self, record: Record) -> None:
         self._add_change(Change(Operation.PUT, record))
@@ -262,7 +266,7 @@ class StateStore:
                     done.set()
                     await self._wake.wait()
         finally:
-            if self._write_due_at < math.inf and not self._read_only:
+            if (self._write_due_at < math.inf or self._unsaved) and not self._read_only:
                 with anyio.move_on_after(STOP_TIMEOUT_SECONDS, shield=True):
                     self._write_due_at = self._retry_at = 0
                     await self._sync(database)
