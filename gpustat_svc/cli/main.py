@@ -24,6 +24,7 @@ COMMANDS = {
     "run": "run.command",
     "events": "events.command",
     **dict.fromkeys(("show", "queue", "config"), "query"),
+    "usage": "usage",
     **dict.fromkeys(("doctor", "inject"), "diagnose"),
     **dict.fromkeys(("cordon", "uncordon", "clear-faults"), "maintenance"),
 }

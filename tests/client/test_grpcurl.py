@@ -75,3 +75,8 @@ def test_list_events(example):
     # The simulated node's GPU 6 is overheated from the start.
     event = example("list-events.sh")["events"][0]
     assert (event["index"], event["kind"], event["code"]) == (6, "EVENT_KIND_HEALTH", "DEGRADED")
+
+
+def test_get_usage(example):
+    # The simulated node has jobs from the start.
+    assert example("get-usage.sh")["usages"][0]["held_gpu_hours"] > 0

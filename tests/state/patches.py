@@ -21,6 +21,10 @@ def write_all_the_time():
     store.SYNC_INTERVAL_SECONDS = 0
 
 
+def checkpoint_quickly():
+    store.SYNC_INTERVAL_SECONDS, store.CHECKPOINT_INTERVAL_SECONDS = 0.05, 0.1
+
+
 def limit_the_file_to_256_kib():
     database.TRIM_ABOVE_BYTES = 224 << 10
 

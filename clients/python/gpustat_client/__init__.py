@@ -67,6 +67,7 @@ from gpustat_svc.v1.snapshot_pb2 import (
     Workload,
     Xid,
 )
+from gpustat_svc.v1.usage_pb2 import GetUsageResponse, Usage
 
 __all__ = [
     "Activity",
@@ -84,6 +85,7 @@ __all__ = [
     "Finding",
     "Fleet",
     "GetConfigResponse",
+    "GetUsageResponse",
     "Gpu",
     "GpuStatsError",
     "Health",
@@ -118,6 +120,7 @@ __all__ = [
     "Topology",
     "UnavailableError",
     "UnifiedMemory",
+    "Usage",
     "Utilization",
     "Verdict",
     "Waiter",

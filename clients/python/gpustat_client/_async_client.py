@@ -25,6 +25,7 @@ from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
+from gpustat_svc.v1.usage_pb2 import GetUsageResponse
 
 if TYPE_CHECKING:
     from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsAsyncStub
@@ -119,6 +120,12 @@ class AsyncClient(BaseClient):
             async for response in responses:
                 request.resume_token = response.resume_token
                 yield response
+
+    async def usage(
+        self, *, since: Since | None = None, until: Since | None = None, by: str = "user"
+    ) -> GetUsageResponse:
+        """Return the GPU-hours of each user or namespace. See `Client.usage`."""
+        return await self._call(lambda stub: stub.GetUsage, _requests.get_usage(since, until, by))
 
     async def preview_injection(
         self,

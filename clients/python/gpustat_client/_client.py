@@ -25,6 +25,7 @@ from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
+from gpustat_svc.v1.usage_pb2 import GetUsageResponse
 
 
 class Client(BaseClient):
@@ -165,6 +166,18 @@ class Client(BaseClient):
             for response in watch:
                 request.resume_token = response.resume_token
                 yield response
+
+    def usage(
+        self, *, since: Since | None = None, until: Since | None = None, by: str = "user"
+    ) -> GetUsageResponse:
+        """Return the GPU-hours of each user or namespace, the largest first.
+
+        Args:
+            since: A datetime, or how long ago to start. The default is 30 days before the end.
+            until: A datetime, or how long ago to end. The default is now.
+            by: "user" or "namespace".
+        """
+        return self._call(lambda stub: stub.GetUsage, _requests.get_usage(since, until, by))
 
     def preview_injection(
         self,

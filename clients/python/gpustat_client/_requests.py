@@ -18,6 +18,7 @@ from gpustat_client import _lease_token
 from gpustat_svc._base import identity
 from gpustat_svc._base.quantities import parse_size
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
+from gpustat_svc.v1 import usage_pb2
 from gpustat_svc.v1.capacity_pb2 import PLACEMENT_PACK, PLACEMENT_SPREAD, Demand
 from gpustat_svc.v1.config_pb2 import Runtime
 from gpustat_svc.v1.snapshot_pb2 import GpuFilter, Workload
@@ -140,6 +141,16 @@ def list_events(since: Since | None, devices: Devices) -> pb.ListEventsRequest:
 def watch_events(since: Since | None, devices: Devices, resume_token: str) -> pb.WatchEventsRequest:
     request = pb.WatchEventsRequest(devices=_as_list(devices), resume_token=resume_token)
     _set_time(request.start_time, since, "since")
+    return request
+
+
+def get_usage(since: Since | None, until: Since | None, by: str) -> usage_pb2.GetUsageRequest:
+    groups = {"user": usage_pb2.USAGE_GROUP_USER, "namespace": usage_pb2.USAGE_GROUP_NAMESPACE}
+    if by not in groups:
+        raise ValueError(f'by is {by!r}; it must be "user" or "namespace".')
+    request = usage_pb2.GetUsageRequest(group_by=groups[by])
+    _set_time(request.start_time, since, "since")
+    _set_time(request.end_time, until, "until")
     return request
 
 
