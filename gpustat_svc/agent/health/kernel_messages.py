@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health import xids
@@ -23,6 +24,10 @@ _SXID = _pattern(
     rf"(?:\S+: )?SXid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<xid>\d{{1,6}}), *(?P<word>\S*)"
 )
 _ANY_XID = _pattern(r"NVRM: Xid\b|(?:\S+: )?SXid ")
+# The process comes right after the XID's number, unless the driver writes pid='<unknown>'. See
+# kernel_rc.c in https://github.com/NVIDIA/open-gpu-kernel-modules
+_PROCESS = _pattern(r", pid=(?P<pid>[1-9]\d{0,8})\b(?:, name=(?P<name>.{1,100}?)(?:, |,?$))?")
+_MIG_INSTANCE = _pattern(r" GPU-I:(?P<gpu>\d{1,4})(?: GPU-CI:(?P<compute>\d{1,4}))?\)")
 _ABOUT_A_GPU = _pattern(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}")
 _FAILED_START = _pattern(r"RmInitAdapter failed|rm_init_adapter failed")
 _FELL_OFF = _pattern(r"fallen off the bus")
@@ -45,6 +50,14 @@ _PROGRAM_WITH_PID = _pattern(r"\w\[\d+\]:")
 _BOOT_AFTER_CRASH = _pattern(r"(.*?kernel: ).*kernel: \[ *0\.0+\] Linux version \d")
 _CONTINUATION = " " * 8  # Loggers indent the later lines of a message at least this far.
 _ONLY_A_TIME = _pattern(r"(?:[^a-z]|(?<=\d)[TZ])*$")
+
+
+class LineWithProcess(LogLine):
+    """An XID's line that names a process."""
+
+    pid: int
+    name: str
+    mig_instance: tuple[int, int | None] | None  # The GPU instance, and perhaps the compute one.
 
 
 class _Message(NamedTuple):
@@ -86,6 +99,7 @@ class LineParser:
             age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
         else:
             line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
+        line = _with_process(line, words)
         time_ns = self._boot_ns + round((now - age) * 1e9) if age else self._clock.time_ns()
         return [
             DriverEvent(
@@ -145,6 +159,18 @@ def _is_from_the_kernel(prefix: str) -> bool | None:
     if _PROGRAM_TAG.search(prefix[: tag.start()] if tag else prefix):
         return False
     return True if tag or _ONLY_A_TIME.match(prefix) else None
+
+
+def _with_process(line: LogLine, words: str) -> LogLine:
+    """Return a line with the process that its words name, if they are an XID's and name one."""
+    if not (head := _XID.match(words)) or not (found := _PROCESS.match(words, head.end())):
+        return line
+    named, name = LineWithProcess(*line), found["name"] or ""
+    named.pid, named.name = int(found["pid"]), "" if name == "<unknown>" else valid_unicode(name)
+    named.mig_instance = None
+    if ids := _MIG_INSTANCE.search(head[0]):
+        named.mig_instance = int(ids["gpu"]), int(ids["compute"]) if ids["compute"] else None
+    return named
 
 
 def _is_fatal(xid: int, words: str) -> bool | None:
