@@ -27,6 +27,7 @@ class Breach(NamedTuple):
     warning: Condition
     processes: Sequence[Process]
     is_new: bool  # It has not been an event yet.
+    lease_id: str = ""  # This is empty if the breach is not of one lease.
 
 
 @dataclass
@@ -49,6 +50,17 @@ class HolderUse:
         self.accepted_pids = {process.pid for process in account.processes}
         if account.is_unused:
             lease.idle_since[self.uuid] = self._idle_since = now
+
+    def resume_intrusion(self, pids: set[int], began: int) -> None:
+        """Take note of the intruders that had been reported before a reclaim."""
+        self.accepted_pids = (self.accepted_pids or set()) - pids
+        self._reported_pids, self._intruded_at = pids, began
+
+    def resume_idleness(self, lease: Reservation, since: int, now: int) -> None:
+        """Go on with the idle time from before a reclaim, unless a review finds it to be over."""
+        self._idle_since, self._unknown_since = since, now
+        if self.uuid in lease.idle_since:
+            lease.idle_since[self.uuid] = since
 
     def review(self, lease: Reservation, jobs: "Jobs", now: int) -> Iterator[Breach]:
         """Mark a lease as idle and its intruders as such, and yield its breaches."""

@@ -58,7 +58,7 @@ class IdleRule:
         self._is_exclusive = is_exclusive
         self._is_wsl = platform.is_wsl
         self._is_desktop = any(
-            process.used_bytes > MAX_HEADLESS_BYTES and _is_display_server(process)
+            process.used_bytes > MAX_HEADLESS_BYTES and is_display_server(process)
             for process in processes
         )
         self._are_names_late = bool(processes) and any(
@@ -166,7 +166,7 @@ def _is_tiny(process: Process) -> bool:
     return process.HasField("used_bytes") and process.used_bytes <= MAX_HEADLESS_BYTES
 
 
-def _is_display_server(process: Process) -> bool:
+def is_display_server(process: Process) -> bool:
     """Return whether a process is a display server or compositor, or cannot be told from one."""
     if process.name:
         return _draws(process) and bool(_DISPLAY_SERVER.fullmatch(process.name))
@@ -175,4 +175,4 @@ def _is_display_server(process: Process) -> bool:
 
 def _charged_bytes(desktop: Sequence[Process]) -> int:
     """Return the memory of a desktop's processes that counts toward --idle-memory."""
-    return sum(p.used_bytes for p in desktop if not (p.graphics_only and _is_display_server(p)))
+    return sum(p.used_bytes for p in desktop if not (p.graphics_only and is_display_server(p)))

@@ -78,6 +78,7 @@ class Leases:
         self._pending: dict[str, LeaseRequest] = {}  # By lease ID, in the order of arrival.
         self._granted = GrantedLeases(clock, request_samples, self._on_release)
         self._open_call_count = 0
+        self._is_closed = False
         self._freed_at = -math.inf  # When room was last freed in a way that no sample shows.
         # These are by UUID. One is kept while its device cannot be read.
         self._capacities: dict[str, int] = {}
@@ -95,6 +96,12 @@ class Leases:
     @property
     def has_queue(self) -> bool:
         return bool(self._pending)
+
+    @property
+    def held(self) -> list[LeaseRequest] | None:
+        """The leases that are in force, or None once the server has begun to end them all."""
+        granted = self._granted.by_id.values()
+        return None if self._is_closed else [r for r in granted if r.state in _IN_FORCE]
 
     @property
     def uids(self) -> set[int]:
@@ -164,6 +171,7 @@ class Leases:
 
     def close(self, reason: ServiceError) -> None:
         """End every call."""
+        self._is_closed = True
         self.others.close()
         for request in self._requests():
             request.responses.end(reason)

@@ -63,7 +63,8 @@ def review_holders(leases: Collection[LeaseRequest], ledger: Ledger, now: int) -
         for use in request.uses:
             if account := ledger.by_uuid.get(use.uuid):
                 on_device = jobs.get(account) or jobs.setdefault(account, Jobs(account))
-                breaches += use.review(request.reservation, on_device, now)
+                found = use.review(request.reservation, on_device, now)
+                breaches += (breach._replace(lease_id=request.id) for breach in found)
     return breaches
 
 

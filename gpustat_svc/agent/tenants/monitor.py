@@ -36,7 +36,7 @@ class Tenants:
         self.replicas = ReplicaMonitor(paths, settings.ignore_pod, clock)
         self.attributor = Attributor(host_root)
         self._processes = ProcessTable(host_root, self.attributor, clock)
-        self._idleness = IdlenessTracker(settings.interval)
+        self.idleness = IdlenessTracker(settings.interval)
         self._filtering = filtering
         self.attributions: Mapping[int, Attribution] = {}  # By PID, for the latest reading.
         self._started = False
@@ -66,7 +66,7 @@ class Tenants:
             await self._processes.fill((), lease_uids)
         else:
             self.attributions = await self._processes.fill(gpus, lease_uids)
-        self._idleness.update(gpus, self._clock.time_ns() / 1e9)
+        self.idleness.update(gpus, self._clock.time_ns() / 1e9)
 
     def set_gpus(self, gpus: Sequence[Gpu], all_gpus: Sequence[Gpu]) -> None:
         """Record a reading's visible GPUs, and all GPUs, so that a hidden one's pod is known."""

@@ -1,6 +1,6 @@
 """Tells since when each process has been on its GPU without computing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpustat_svc.model.devices import has_failed
@@ -20,19 +20,31 @@ class IdlenessTracker:
     """Sets `Process.idle_since_time` from one reading after another."""
 
     def __init__(self, interval: float) -> None:
-        self._max_gap = interval + MAX_UNSEEN_SECONDS
+        self.max_gap = interval + MAX_UNSEEN_SECONDS
         self._idle: dict[tuple[str, int], _Idle] = {}  # By the GPU's UUID and the PID.
+        self._has_seen_processes = False
+
+    def resume(self, stored: Iterable[tuple[str, int, float, float]]) -> None:
+        """Go on with an earlier server's idle times: each GPU and PID, since when, and until when.
+
+        That is too late once a reading may have shown that a process computed.
+        """
+        if not self._has_seen_processes:
+            self._idle = {(uuid, pid): _Idle(since, until) for uuid, pid, since, until in stored}
 
     def update(self, gpus: Sequence[Gpu], now: float) -> None:
         """Mark the idle processes of a reading that was taken at this Unix time."""
         known = {
-            key: idle for key, idle in self._idle.items() if now - idle.last_seen <= self._max_gap
+            key: idle
+            for key, idle in self._idle.items()
+            if abs(now - idle.last_seen) <= self.max_gap
         }
         for gpu in gpus:
             # Video engines work without the SMs, and the reading does not say for which process.
             is_coding = gpu.utilization.encoder_percent or gpu.utilization.decoder_percent
             may_be_coding = any(has_failed(gpu, field) for field in _VIDEO_FIELDS)
             for process in gpu.processes:
+                self._has_seen_processes = True
                 key, started = (gpu.uuid, process.pid), process.start_time.seconds
                 if process.sm_percent or is_coding:
                     known.pop(key, None)
