@@ -70,7 +70,6 @@ class Pipeline:
         self._index = DeviceIndex()
         self.visibility = Visibility(environment, settings.visibility_rule)
         self.state = StateStore(settings.state_dir, hostname, clock, read_only=settings.read_only)
-        self.recorder = EventRecorder(self.state, clock)
         self.health = NodeHealth(
             settings, hostname, environment, self.state, clock, self._on_verdict
         )
@@ -78,6 +77,14 @@ class Pipeline:
         callbacks = SourceCallbacks(self.health.on_driver_event, on_change)
         self.source = (make_source or partial(_source, settings, clock))(callbacks)
         self.tenants = Tenants(settings, self.visibility.state, clock)
+        self.recorder = EventRecorder(
+            self.state,
+            settings,
+            environment,
+            self.health.policy,
+            self.visibility,
+            self.tenants.idleness,
+        )
         request_samples = partial(self.poller.request, table.FIT)
         self.leases = Leases(settings.lease_grace, request_samples, clock, self.state.locks)
         self._platform = detect_platform(settings)
@@ -86,6 +93,7 @@ class Pipeline:
         self._latest: Publication | None = None
         # This processes the latest poll, if that has been deferred.
         self._deferred: Callable[[], Awaitable[None]] | None = None
+        self._deferred_at = -math.inf  # When the last such poll began.
         self._needs_publishing = self.health.changed
         self._published = asyncio.Event()
         self._has_late_call = False
@@ -111,6 +119,12 @@ class Pipeline:
             tasks.start_soon(self.leases.others.run)
             tasks.start_soon(self._publish_changes)
             tasks.start_soon(self.tenants.run, self._on_replicas_changed)
+            tasks.start_soon(self.recorder.load)
+            tasks.start_soon(self.recorder.end_start)
+            try:
+                await anyio.sleep_forever()
+            finally:  # The store's last write comes after this, once its own tasks have ended.
+                self.recorder.save(self._deferred_at)
 
     async def get(
         self, max_age: float | None = None, samplers: Samplers = table.ALL, *, patient: bool = False
@@ -154,7 +168,7 @@ class Pipeline:
         process = partial(self._process, reading, header, freshness)
         async with self._publishing:
             if is_poll and reading.is_routine and self._can_defer(plan.started_at):
-                self._deferred = process
+                self._deferred, self._deferred_at = process, plan.started_at
             else:
                 await process()
         return True
@@ -224,7 +238,8 @@ class Pipeline:
         ledger = Ledger(
             gpus, self.tenants.attributions, replicas.placements, replicas.asked_at_ns, platform
         )
-        self.recorder.record_leases(self.leases.apply(ledger, header, freshness), gpus)
+        changes = self.leases.apply(ledger, header, freshness)
+        self.recorder.record_leases(changes, ledger, self.leases.held)
         ledger.write_sharing()
         header.sequence = self._latest.header.sequence + 1 if self._latest else 1
         self._latest = Publication(header, gpus, freshness, self._latest)
@@ -239,7 +254,7 @@ class Pipeline:
 
     def _on_verdict(self, verdict: HealthVerdict) -> None:
         self.recorder.record_verdict(verdict)
-        uuids = {gpu.uuid for gpu, event, _words in verdict.news if gpu and not event.is_backlog}
+        uuids = {gpu.uuid for gpu, event, *_ in verdict.news if gpu and not event.is_backlog}
         # A reset shows only against samples from after the latest report of a fault.
         uuids |= {
             new.uuid for old, new in verdict.changes if old and new and old.time_ns != new.time_ns

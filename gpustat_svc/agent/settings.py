@@ -31,6 +31,7 @@ class NodeSettings:
     node_labels: Path | None = None
     lease_grace: float = 3.0
     idle_memory: int | None = None  # In bytes. None chooses a default for each GPU.
+    idle_warning: float = 3600.0  # Zero turns it off.
     fatal_xids: tuple[int, ...] = FATAL_XIDS
     expect_gpus: int | None = None
     max_streams: int = 4096

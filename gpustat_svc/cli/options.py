@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 
 from gpustat_svc._base.address import parse_address
-from gpustat_svc._base.quantities import parse_size
+from gpustat_svc._base.quantities import parse_duration, parse_size
 from gpustat_svc._base.text import valid_unicode
 from gpustat_svc.agent.cdi import RUNTIMES
 from gpustat_svc.agent.driver.table import CAN_BE_DISABLED
@@ -38,6 +38,11 @@ def file_setting(flag: str, help: str) -> Decorator:
 def address_setting(flag: str, help: str, **details: Any) -> Decorator:
     """Return a `setting` whose value is an `Address`."""
     return setting(flag, type=parse_address, metavar="ADDR", help=help, **details)
+
+
+def span_or_zero(text: str) -> float:
+    """Return the seconds in a duration of up to a year, which may be zero."""
+    return parse_duration(text, 0, values.MAX_SPAN_SECONDS)
 
 
 def _combine(*options: Decorator) -> Decorator:

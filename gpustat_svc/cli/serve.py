@@ -53,6 +53,13 @@ from gpustat_svc.cli.options import address_setting, file_setting, log_option, n
     help="How much small desktop programs and unlisted processes may use on an idle GPU.  "
     "[default: 256MiB, or 1GiB on a desktop and on WSL]",
 )
+@setting(
+    "--idle-warning",
+    type=options.span_or_zero,
+    default=f"{NodeSettings.idle_warning / 3600:g}h",
+    metavar="DURATION",
+    help="Record IDLE_TOO_LONG for a process or lease that is idle this long. 0 turns it off.",
+)
 @node_options
 @options.state_dir_option
 @setting("--no-state", is_flag=True, help="Keep faults and events only in memory.")

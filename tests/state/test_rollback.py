@@ -61,19 +61,28 @@ def test_the_release_uses_todays_database_and_hands_it_back_whole(
     server.stop()
     machine.reboot()
     machine.gpus.pop()
+    machine.add_process(machine.gpus[1])
     server = with_fatal_xid(machine, serve("--kernel-log", log))
     log.write_text(f"3,7,1,-;{SXID}\n")
     eventually(lambda: node_codes(server) == ["GPU_MISSING", "SXID_20034"])
     assert run("cordon", machine.gpus[1].uuid, **machine.environment).returncode == 0
     eventually(lambda: "CORDONED" in codes(server.fresh().gpus[1]))
+    # The log has no line for the XID, whose event waits a while for one.
+    eventually(lambda: any(code == "XID_79" for _time, _uuid, code in events(server)))
     written, token = events(server), next(server.client.watch_events()).resume_token
     assert {"XID_79", "CORDONED"} <= {code for _time, _uuid, code in written}
     assert any(not uuid for _time, uuid, _code in written)
     server.stop()
+    machine.gpus[1].processes.clear()
+    hours = query(machine.state_dir, "SELECT total(held_ms) / 3600000 FROM usage_rows")[0][0]
+    assert hours > 0
     layout = "SELECT sql FROM sqlite_master UNION ALL SELECT id FROM database"
     before = query(machine.state_dir, layout)
 
     old = serve(**release)
+    too_old = run("usage", "--server", f"{old.address},unix:{tmp_path}/none")
+    assert too_old.returncode == 3
+    assert f"{old.address} is too old for this call" in too_old.stderr
     assert [codes(gpu) for gpu in old.fresh().gpus] == [["XID_79"], ["CORDONED"], []]
     assert written <= events(old)
     machine.raise_xid(machine.gpus[2], 48)
@@ -89,6 +98,7 @@ def test_the_release_uses_todays_database_and_hands_it_back_whole(
     for gpu, stored in enumerate([{"XID_79"}, {"CORDONED"}, {"XID_48", "CORDONED"}]):
         assert stored <= set(codes(server.fresh().gpus[gpu]))
     assert written <= events(server)
+    assert sum(u.held_gpu_hours for u in server.client.usage().usages) == pytest.approx(hours)
     missed = next(server.client.watch_events(resume_token=token))
     assert not missed.dropped
     assert {"XID_48", "CORDONED"} <= {event.code for event in missed.events}

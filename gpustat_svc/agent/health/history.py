@@ -125,11 +125,12 @@ class NodeHistory:
 
 
 class News(NamedTuple):
-    """An event that is no repeat, with its words and remedy."""
+    """An event with its words and remedy."""
 
     gpu: Gpu | None  # None for an event of the node.
     event: DriverEvent
     words: Condition
+    is_fatal: bool
 
 
 @dataclass
@@ -142,4 +143,6 @@ class HealthVerdict:
     changes: list[tuple[Fault | None, Fault | None]] = field(default_factory=list)
     endings: list[tuple[Gpu, str]] = field(default_factory=list)  # Why a fault has ended.
     news: list[News] = field(default_factory=list)
+    repeats: list[News] = field(default_factory=list)  # The kernel log's lines that are no news.
+    has_log: bool = False  # The kernel log is read, so a line may follow what NVML has reported.
     changes_at: float = math.inf  # When time alone will next change this verdict.

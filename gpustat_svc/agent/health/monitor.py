@@ -63,7 +63,7 @@ class NodeHealth:
         boot_id = "" if proc.in_gvisor() else proc.host_boot_id(settings.host_root)
         is_default = set(settings.fatal_xids) == set(xids.FATAL_XIDS)
         fatal_xids = xids.FATAL_IN_CATALOGUE if is_default else settings.fatal_xids
-        self._policy = Policy(hostname, boot_id, fatal_xids, is_default, settings.expect_gpus)
+        self.policy = Policy(hostname, boot_id, fatal_xids, is_default, settings.expect_gpus)
         self._history = NodeHistory()
         self._inbox = Inbox(store, boot_id, clock)
         path = settings.kernel_log
@@ -72,7 +72,7 @@ class NodeHealth:
             KernelLog(path, clock, self._on_log_events) if path and may_read else None
         )
         self._reading: NodeReading  # That of the latest reading.
-        self._known_gpus = KnownGpuWriter(self._policy, store, self._inbox, clock)
+        self._known_gpus = KnownGpuWriter(self.policy, store, self._inbox, clock)
         self._bus_thread = JobThread("PCI bus")
         self._bus_job: asyncio.Future[dict[str, PciState]] | None = None
         self._bus_due_at = -math.inf
@@ -109,7 +109,7 @@ class NodeHealth:
         self._reading = reading or self._reading
         self._known_gpus.update(gpus, self._reading.gpus)
         # Since an earlier boot, another card may have been put at an unreadable GPU's address.
-        judged = [*gpus, *self.unreadable_gpus(gpus, header, self._policy.boot_id)]
+        judged = [*gpus, *self.unreadable_gpus(gpus, header, self.policy.boot_id)]
         await self._read_bus_if_needed()
         events, old_news = self._take_events(judged)
         evidence = Evidence(
@@ -125,7 +125,7 @@ class NodeHealth:
             bool(self._kernel_log and not self._kernel_log.finding),
             self._allocation,
         )
-        verdict = verdicts.judge(self._policy, self._history, evidence)
+        verdict = verdicts.judge(self.policy, self._history, evidence)
         verdict.news[:0] = old_news
         self._store.apply(verdict.changes)
         self._on_verdict(verdict)
@@ -146,7 +146,7 @@ class NodeHealth:
         because a remembered GPU could then be one that the server must not show.
         """
         records = self._store.records
-        absent = verdicts.absent_gpus(self._policy, records, gpus)
+        absent = verdicts.absent_gpus(self.policy, records, gpus)
         if not absent or self.hides_gpus(gpus, header):
             return []
         is_incomplete = header.error.code or not all(gpu.uuid for gpu in gpus)
@@ -158,7 +158,7 @@ class NodeHealth:
             if boot_id in (None, known.boot_id)
             if is_incomplete
             or address in missing
-            or verdicts.has_gone(self._policy, records, known.uuid)
+            or verdicts.has_gone(self.policy, records, known.uuid)
         ]
 
     def hides_gpus(self, gpus: Sequence[Gpu], header: Snapshot) -> bool:
@@ -176,12 +176,12 @@ class NodeHealth:
     def report(self, publication: Publication) -> HealthMonitoring:
         header, gpus = publication.header, () if publication.error_code else publication.gpus
         monitoring = HealthMonitoring(findings=report.node_findings(header))
-        monitoring.findings.extend(report.gpu_findings(gpus, self._policy, self._store.records))
+        monitoring.findings.extend(report.gpu_findings(gpus, self.policy, self._store.records))
         if self._settings.read_only and self._store.has_unsaved_faults:
             for finding in (f for f in monitoring.findings if "clear-faults" in f.fix):
                 finding.fix += " That works only once a server has run and stored the fault."
         if not publication.error_code and all(gpu.uuid for gpu in gpus):
-            vanished = self.unreadable_gpus(gpus, header, self._policy.boot_id)
+            vanished = self.unreadable_gpus(gpus, header, self.policy.boot_id)
             monitoring.findings.extend(map(report.vanished_finding, vanished))
         if self._settings.state_dir:
             monitoring.state_dir = valid_unicode(str(self._settings.state_dir.absolute()))
@@ -201,7 +201,7 @@ class NodeHealth:
         events: dict[str, list[DriverEvent]] = {}
         old_news: list[News] = []
         for gpu in (*(gpu for gpu in gpus if gpu.uuid), None):
-            uuid, address = node_key(self._policy.hostname), NODE
+            uuid, address = node_key(self.policy.hostname), NODE
             if gpu:
                 known = self._store.records.gpus.get(uuid := gpu.uuid)
                 bus_id = gpu.pci_bus_id or (known.pci_bus_id if known else "")
@@ -210,8 +210,8 @@ class NodeHealth:
                 if not is_only_history:
                     events.setdefault(gpu.uuid if gpu else "", []).append(event)
                 elif event.kind is not DriverEventKind.GPU_FAILED:
-                    is_fatal = event.is_fatal or event.xid in self._policy.fatal_xids
-                    old_news.append(News(gpu, event, wording.of_event(event, fatal=is_fatal)))
+                    is_fatal = event.is_fatal or event.xid in self.policy.fatal_xids
+                    old_news.append(verdicts.news_of(gpu, event, is_fatal=is_fatal))
         return events, old_news
 
     def _why_faults_are_unknown(self) -> Condition | None:
@@ -232,7 +232,7 @@ class NodeHealth:
         """Bring `_allocation` up to date, if NVML leaves out a GPU that there is any word of."""
         now, gpus = self._clock.monotonic(), self._reading.gpus
         failed = self._missing_addresses() | self._inbox.failed_addresses
-        absent = verdicts.absent_gpus(self._policy, self._store.records, gpus)
+        absent = verdicts.absent_gpus(self.policy, self._store.records, gpus)
         if (failed or absent) and now >= self._bus_due_at and not self._bus_job:
             listed = {pci_address(gpu.pci_bus_id) for gpu in gpus}
             if not absent and failed <= listed:
@@ -246,7 +246,7 @@ class NodeHealth:
             self._bus_job = None
 
     def _missing_addresses(self) -> set[str]:
-        faults = self._store.records.node_faults(self._policy.hostname, self._policy.boot_id)
+        faults = self._store.records.node_faults(self.policy.hostname, self.policy.boot_id)
         return {fault.address for fault in faults if fault.code == ConditionCode.GPU_MISSING}
 
     def _judge_again_at(self, at: float) -> None:

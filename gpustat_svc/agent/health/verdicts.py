@@ -71,7 +71,7 @@ K = TypeVar("K")
 
 def judge(policy: Policy, history: NodeHistory, evidence: Evidence) -> HealthVerdict:
     """Return the health of the GPUs and the node, and what to store. This updates `history`."""
-    verdict = HealthVerdict()
+    verdict = HealthVerdict(has_log=evidence.has_log)
     _judge_node(policy, history, evidence, verdict)
     shared = [c for c in verdict.node_conditions if _stops_the_fabric(c.code)]
     shared += [evidence.faults_unknown] if evidence.faults_unknown else []
@@ -88,6 +88,10 @@ def judge(policy: Policy, history: NodeHistory, evidence: Evidence) -> HealthVer
             case.add_reading(is_hung=stalled_for >= UNHEALTHY_AFTER_SECONDS)
         verdict.health.append(case.close(shared))
     return verdict
+
+
+def news_of(gpu: pb.Gpu | None, event: DriverEvent, *, is_fatal: bool) -> News:
+    return News(gpu, event, wording.of_event(event, fatal=is_fatal), is_fatal)
 
 
 def makes_unhealthy(policy: Policy, code: str) -> bool:
@@ -139,9 +143,11 @@ class _GpuCase:
         # A repeat is news after all if its fault has been cleared since.
         is_back = is_fatal and code not in self.faults and not event.is_fatal
         if not _is_repeat(history.heard, xid, event) or is_back:
-            self.verdict.news.append(News(self.gpu, event, wording.of_event(event, fatal=is_fatal)))
+            self.verdict.news.append(news_of(self.gpu, event, is_fatal=is_fatal))
             if xid is not None:
                 history.recent_xids.append(wording.xid(xid, event.time_ns))
+        elif event.log_line:
+            self.verdict.repeats.append(news_of(self.gpu, event, is_fatal=is_fatal))
         if xid is not None:
             self._apply_xid(xid, event, is_fatal=is_fatal)
         if is_fatal:
@@ -368,9 +374,7 @@ def _judge_node(
                 begin(event.device, ConditionCode.GPU_MISSING.value, event.time_ns)
             continue
         if not _is_repeat(history.heard, (event.device, event.xid, event.is_fatal), event):
-            verdict.news.append(
-                News(None, event, wording.of_event(event, fatal=bool(event.is_fatal)))
-            )
+            verdict.news.append(news_of(None, event, is_fatal=bool(event.is_fatal)))
         if event.is_fatal:
             begin(event.device, f"{xids.SWITCH_PREFIX}{event.xid}", event.time_ns)
 
