@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+from gpustat_svc.agent.events import xids
+
 STEP_BACK_SIGNAL = signal.SIGUSR1
 
 
@@ -20,3 +22,7 @@ def step_clock_back_on_request():
 def pretend_gvisor():
     answer = os.uname_result(("Linux", "", "4.4.0", "#1 SMP Sun Jan 10 15:06:54 PST 2016", ""))
     os.uname = lambda: answer
+
+
+def wait_long_for_lines():
+    xids.WAIT_FOR_WORDS_SECONDS = 600
