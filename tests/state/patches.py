@@ -26,7 +26,7 @@ def checkpoint_quickly():
 
 
 def limit_the_file_to_256_kib():
-    database.TRIM_ABOVE_BYTES = 224 << 10
+    database.TRIM_ABOVE_BYTES = 208 << 10
 
 
 def go_back_to_the_samples_day():

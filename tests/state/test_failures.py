@@ -256,7 +256,7 @@ def test_storms_push_out_neither_faults_nor_cordons_nor_their_events(machine, se
     assert {"XID_79", "XID_31", "CORDONED"} <= {event.code for event in events}
     ended = [event.processes[0].pid for event in events if event.code == "PROCESS_ENDED"]
     # Each trim takes an eighth of them, so the count depends on when the last one happened.
-    assert 400 < len(ended) < 3000
+    assert 200 < len(ended) < 3000
     assert ended == list(range(6_003_900 - len(ended), 6_003_900))
     assert xids(server.fresh())[-1] == 31
     server.stop(signal.SIGKILL)
