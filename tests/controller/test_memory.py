@@ -13,12 +13,14 @@ from tests.controller.patches import react_quickly
 from tests.double.machine import MIB, Mig, memory, uuid_of
 from tests.extender import objects
 from tests.extender.cluster import PODS, RESERVED_MIB, TOTAL_MIB
+from tests.extender.control_plane import NAMESPACE
 from tests.harness import eventually
 from tests.sharing.kubelet import GPU
 
 SIZE = TOTAL_MIB - RESERVED_MIB
 AWAY = AgentStatus(None, agents.UNREACHABLE)
 NOTHING = Advertisement()
+OVERCOMMITTED = {"key": "gpustat-svc/overcommitted", "effect": "NoSchedule"}
 
 
 def pod(requested=0, replicas=0, **annotations):
@@ -60,7 +62,8 @@ def wanted(status, pods=(), current=NOTHING, advertised=100, labelled=1):
         ([pod(1000, gpu_fraction="0.25")], 32_000),
         ([pod(gpu_memory="40000")], 0),
         ([pod(gpu_memory="30000"), pod(8000)], 8000),
-        ([pod(20_000)] * 2, 40_000),
+        ([pod(20_000)] * 2, 32_000),
+        ([pod(**{"nvidia.com/container.main.gpu_memory.request": "20Gi"})], 32_000 - 20_480),
         ([pod(replicas=1), pod(gpu_memory="lots"), pod(gpu_fraction="nan")], 32_000),
     ],
 )
@@ -93,6 +96,10 @@ def test_the_size_is_the_smallest_gpus_and_grows_only_when_all_are_seen(status, 
         (agent(32_000), 1, None, False),
         (agent(32_000), 4, None, True),
         (AWAY, 4, 1, True),
+        (agent(*[32_000] * 7, None), 8, 7, None),
+        (agent(32_000, None), 2, 1, None),
+        (AWAY, 8, 7, None),
+        (agent(*[5000] * 7), 7, 1, False),
         (AWAY, 1, 1, False),
         (AWAY, 4, None, None),
         (agent(32_000), 0, 1, None),
@@ -109,6 +116,16 @@ def test_only_pods_that_run_raise_it_above_the_size():
     current, running = both(32_000, 32_000), pod(8000) | {"status": {"phase": "Running"}}
     assert wanted(agent(32_000), [running] * 4 + [pod(8000)], current) == current
     assert wanted(agent(32_000), [running] * 5, current) == both(32_000, 40_000)
+
+
+def test_a_mig_device_that_is_not_shared_does_not_limit_a_gpu_that_is():
+    status = agent(32_000, 40_000)
+    whole, parent = status.snapshot.gpus
+    whole.sharing.replica_count = 10
+    mig = parent.mig_devices.add(memory={"total_bytes": 5000 * MIB}, sharing={"replica_count": 1})
+    assert wanted(status).size == 32_000
+    mig.sharing.replica_count = 2
+    assert wanted(status).size == 5000
 
 
 def test_a_node_that_is_no_longer_shared_keeps_what_its_pods_request():
@@ -139,6 +156,14 @@ def test_it_follows_the_pods_and_outlasts_the_agent_the_plugin_and_the_controlle
     bind("new", pod(8001, gpu_memory="8001"))
     wait_for(SIZE - 8000)
 
+    # The scheduler would refill each gap in an amount that is too high, so the node is closed.
+    bind("large", pod(gpu_memory="20000"))
+    wait_for(8001)
+    eventually(lambda: nodes.taints(plane, node) == [OVERCOMMITTED])
+    cluster.delete_pod("large")
+    wait_for(SIZE - 8000)
+    eventually(lambda: not nodes.taints(plane, node))
+
     # A kubelet that registers anew may set every extended resource to zero.
     node.agent.stop()
     controller.kill()
@@ -155,3 +180,22 @@ def test_it_follows_the_pods_and_outlasts_the_agent_the_plugin_and_the_controlle
     eventually(lambda: not any(advertised(plane, node)))
     assert dra.condition(plane, unshared)["status"] == "False"
     assert not any(advertised(plane, unshared))
+
+
+@pytest.mark.xdist_group("control plane")
+@pytest.mark.timeout(180)
+def test_health_is_reported_while_the_pods_may_not_be_listed(cluster):
+    plane, node = cluster.plane, cluster.add_node()
+    plane.install("--set=controller.advertiseMemory=false")
+    try:
+        as_controller = f"--as=system:serviceaccount:{NAMESPACE}:gpustat-controller"
+        eventually(lambda: "pods" not in plane.kubectl("auth", "can-i", "--list", as_controller))
+        options = ("--advertise-memory", "--taint-nodes")
+        controller = cluster.start_controller(*options, patch=react_quickly)
+        node.raise_xid()
+        eventually(lambda: nodes.taints(plane, node) == [nodes.TAINT])
+        assert "Going on without the pods for now, because" in controller.log.read_text()
+        assert not any(advertised(plane, node))
+    finally:
+        plane.install()
+    eventually(lambda: advertised(plane, node) == (str(SIZE),) * 3)

@@ -141,11 +141,12 @@ def test_every_object_and_pod_has_the_common_labels_and_the_given_name():
 
 
 @pytest.mark.parametrize("given", [None, [], [{"key": "mine", "operator": "Exists"}]])
-def test_every_pod_tolerates_the_controllers_taint(given):
-    own = {"key": "gpustat-svc/unhealthy", "operator": "Exists", "effect": "NoSchedule"}
+def test_every_pod_tolerates_the_controllers_taints(given):
+    keys = ("gpustat-svc/unhealthy", "gpustat-svc/overcommitted")
+    own = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys]
     parts = ("agent", "controller", "scheduler")
     for spec in pod_specs(*(f"--set-json={p}.tolerations={json.dumps(given)}" for p in parts)):
-        assert spec["tolerations"] == [*(given or ()), own]
+        assert spec["tolerations"] == [*(given or ()), *own]
 
 
 @pytest.mark.parametrize("registry", ["", "example.com/", "localhost/", "host:5000/"])

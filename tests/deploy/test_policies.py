@@ -133,7 +133,7 @@ UNTOUCHED = {
     "no GPU": pod({"gpu-fraction-num-devices": "?"}, {"cpu": 1}),
     "nothing at all": {"metadata": {"name": "pod"}, "spec": {"containers": [container()]}},
     "zero GPUs": pod({}, {GPU: 0}),
-    "a whole MIG device": pod({}, {"nvidia.com/mig-1g.5gb": 1}),
+    "another maker's GPU": pod({}, {"example.com/gpu": 1}),
     "only a request": pod({}, {GPU: 1, RESOURCE: 8000}),
     "a request in parts": pod(SIZE, {RESOURCE: 6000}, initContainers=[sidecar({RESOURCE: 2000})]),
     "an init container's request": pod(SIZE, initContainers=[container({RESOURCE: "8k"}, "init")]),
@@ -151,6 +151,14 @@ UNTOUCHED = {
 @pytest.mark.parametrize("body", UNTOUCHED.values(), ids=UNTOUCHED)
 def test_other_pods_are_untouched(admit, body):
     assert shape(admit(body)) == shape(body)
+
+
+def test_an_undeclared_mig_device_may_be_a_replica_too(admit, mutating):
+    result = admit(pod({}, {"nvidia.com/mig-1g.5gb": 1}))
+    if mutating:
+        assert shape(result)[0] == required({"matchExpressions": [KEEP_OFF]})
+    else:
+        assert "declares no GPU memory" in result
 
 
 def test_kais_reservation_pods_are_untouched(admit, control_plane):

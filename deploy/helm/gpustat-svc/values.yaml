@@ -147,7 +147,7 @@ admission:
   # Add what a pod lacks, and do not only refuse it. `auto` does so if the cluster has
   # MutatingAdmissionPolicy. With `helm template`, give true or false.
   mutate: auto
-  # The resources that may be replicas. If your device plugin renames replicas, list only that name.
-  sharedResources: [nvidia.com/gpu, nvidia.com/gpu.shared]
+  # The resources that may be replicas. Leave out those that your device plugin never shares.
+  sharedResources: [nvidia.com/gpu, nvidia.com/gpu.shared, "nvidia.com/mig-*"]
   # KAI's own pods and the GPU Operator's validators request a replica, but use no memory.
   exemptNamespaces: [kube-system, kai-resource-reservation, kai-scale-adjust, gpu-operator]

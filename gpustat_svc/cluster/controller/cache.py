@@ -20,13 +20,18 @@ class OwnFields(NamedTuple):
 
     condition: NodeCondition | None = None
     heartbeat_time: float = 0
-    is_tainted: bool = False
+    taint_keys: frozenset[str] = frozenset()
     advertisement: Advertisement = Advertisement()
 
     @classmethod
     def of(cls, node: Json) -> "OwnFields":
         condition, heartbeat_time = verdicts.current_condition(node)
-        return cls(condition, heartbeat_time, node_taint.has_taint(node), Advertisement.of(node))
+        return cls(condition, heartbeat_time, node_taint.own_keys(node), Advertisement.of(node))
+
+    @property
+    def is_tainted(self) -> bool:
+        """Whether the node has the taint of a sick one."""
+        return node_taint.UNHEALTHY in self.taint_keys
 
 
 @dataclass

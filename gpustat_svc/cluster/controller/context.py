@@ -30,6 +30,8 @@ class ControllerContext:
         self.agents = agents
         self.cache = cache
         self.informers = informers
+        # The kinds that have never been listed, and those of them that the cluster lacks.
+        self.unlisted_kinds: set[Kind] = set()
         self.unserved_kinds: set[Kind] = set()
         self.rule_owners: Sequence[Json] = ()
         limit = settings.taint_limit
@@ -45,4 +47,8 @@ class ControllerContext:
 
     @property
     def can_taint_devices(self) -> bool:
-        return self.settings.taint_devices and not self.unserved_kinds
+        return self.settings.taint_devices and self.unlisted_kinds <= {"pods"}
+
+    @property
+    def knows_all_pods(self) -> bool:
+        return any(each.kind == "pods" and each.synced for each in self.informers)

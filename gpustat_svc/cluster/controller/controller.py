@@ -3,7 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from urllib.parse import quote
 
 import anyio
@@ -60,8 +62,6 @@ class Controller:
         context = self.context
         for informer in context.informers:
             await _until_it_works(partial(self._list_first, informer))
-        if owner := context.settings.taint_owner:
-            await _until_it_works(partial(self._look_up_owner, owner))
         log.info("The gpustat-svc %s controller is running.", __version__)
         async with anyio.create_task_group() as self._tasks:
             for informer in context.informers:
@@ -74,24 +74,37 @@ class Controller:
                     reconciler.changed.set()
 
     async def _list_first(self, informer: Informer) -> None:
+        """List a kind. If that is refused, only the work that needs it must wait."""
+        context = self.context
         try:
-            await informer.relist()
+            await self._list(informer)
         except NotServedError as error:
-            if not self.context.settings.wait_for_device_taints:
+            if not context.settings.wait_for_device_taints:
                 raise StartError(f"Cannot use --taint-devices: {error}. {_GATES}") from error
             log.error("No device is tainted for now, because %s. %s", error, _GATES)
-            self.context.unserved_kinds.add(informer.kind)
+            context.unserved_kinds.add(informer.kind)
+        except ApiError as error:
+            if informer.kind == "nodes" or error.status != HTTPStatus.FORBIDDEN:
+                raise
+            log.error("Going on without the %s for now, because %s", informer.kind, error)
+        else:
+            return
+        context.unlisted_kinds.add(informer.kind)
 
     async def _follow(self, informer: Informer) -> None:
-        while informer.kind in self.context.unserved_kinds:
+        while informer.kind in self.context.unlisted_kinds:
             await asyncio.sleep(RESYNC_SECONDS)
-            try:
-                await informer.relist()
-            except ApiError:
-                continue
-            log.info("The API server now serves %s.", informer.kind)
-            self.context.unserved_kinds.remove(informer.kind)
+            with suppress(ApiError):
+                await self._list(informer)
+                log.info("The %s can now be listed.", informer.kind)
+                self.context.unlisted_kinds.remove(informer.kind)
+                self.context.unserved_kinds.discard(informer.kind)
         await informer.run()
+
+    async def _list(self, informer: Informer) -> None:
+        if informer.kind == "devicetaintrules" and (owner := self.context.settings.taint_owner):
+            await self._look_up_owner(owner)
+        await informer.relist()
 
     async def _look_up_owner(self, name: str) -> None:
         path = f"/apis/{_RBAC}/clusterroles/{quote(name, safe='')}"

@@ -1,4 +1,4 @@
-"""Decides which nodes have the taint that keeps new pods off them."""
+"""Decides which nodes have the taints that keep new pods off them."""
 
 from collections.abc import Set
 
@@ -7,26 +7,32 @@ from gpustat_svc.cluster.controller.settings import TaintLimit
 from gpustat_svc.cluster.controller.verdicts import NodeCondition
 from gpustat_svc.cluster.kube.objects import Json
 
+# These are the keys. The second lets a node drain whose resource cannot be lowered to its memory.
+UNHEALTHY, OVERCOMMITTED = TAINT["key"], "gpustat-svc/overcommitted"
+_EFFECT = TAINT["effect"]
 
-def has_taint(node: Json) -> bool:
-    return any(map(_is_ours, _taints_of(node)))
+
+def own_keys(node: Json) -> frozenset[str]:
+    """Return the keys of the controller's taints on a Node."""
+    keys = (UNHEALTHY, OVERCOMMITTED)
+    return frozenset(key for key in keys if any(_is(taint, key) for taint in _taints_of(node)))
 
 
-def patch_for(node: Json, is_wanted: bool) -> Json:
-    """Return the patch that adds or removes the taint.
+def patch_for(node: Json, key: str, is_wanted: bool) -> Json:
+    """Return the patch that adds or removes a taint.
 
     A patch replaces the whole list of taints. With the resourceVersion, it fails instead of undoing
     what somebody else has written since `node` was read.
     """
-    others = [taint for taint in _taints_of(node) if not _is_ours(taint)]
+    others = [taint for taint in _taints_of(node) if not _is(taint, key)]
     return {
         "metadata": {"resourceVersion": node["metadata"]["resourceVersion"]},
-        "spec": {"taints": [*others, TAINT] if is_wanted else others},
+        "spec": {"taints": [*others, {"key": key, "effect": _EFFECT}] if is_wanted else others},
     }
 
 
 def needs_taint(condition: NodeCondition | None, is_tainted: bool, tainted_gpus: Set[str]) -> bool:
-    """Return whether a node needs the taint, if device taints keep pods off `tainted_gpus`."""
+    """Return whether a node needs UNHEALTHY, if device taints keep pods off `tainted_gpus`."""
     if not condition or condition.status == "Unknown":
         return is_tainted  # Only evidence adds the taint, and only evidence removes it.
     return bool(condition.unhealthy.keys() - tainted_gpus)
@@ -70,5 +76,5 @@ def _taints_of(node: Json) -> list[Json]:
     return (node.get("spec") or {}).get("taints") or []
 
 
-def _is_ours(taint: Json) -> bool:
-    return taint.items() >= TAINT.items()
+def _is(taint: Json, key: str) -> bool:
+    return (taint["key"], taint["effect"]) == (key, _EFFECT)

@@ -9,7 +9,9 @@ import math
 import random
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import datetime, timezone
+from functools import partial
 from http import HTTPStatus
 
 from gpustat_svc.cluster.controller import device_taints, memory, node_taint, verdicts
@@ -49,10 +51,11 @@ class NodeReconciler:
         self._unknown_since = math.inf
         self._heartbeat_seconds = HEARTBEAT_SECONDS * random.uniform(1, 1.1)
         self._unsent: deque[Json] = deque(maxlen=MAX_UNSENT_EVENTS)
-        writers = (self._write_rules, self._write_taint, self._write_memory, self._write_condition)
-        self._writes = [
-            RetriedWrite(write, name, self.changed.set) for write in (*writers, self._send_events)
-        ]
+        writers = (
+            *(self._write_rules, self._write_unhealthy_taint, self._write_memory),
+            *(self._write_condition, self._send_events),
+        )
+        self._writes = [RetriedWrite(write, name, self.changed.set) for write in writers]
         self._rule_write = self._writes[0]
 
     @property
@@ -125,21 +128,24 @@ class NodeReconciler:
         self._context.cache.delete(uid)
         log.info("Removed the taint from %s of %s.", rule.device, self._name)
 
-    async def _write_taint(self) -> None:
-        if not (quota := self._context.quota):
-            return
+    async def _write_unhealthy_taint(self) -> None:
+        if quota := self._context.quota:
+            await self._write_taint(node_taint.UNHEALTHY, partial(self._wants_taint, quota))
+
+    async def _write_taint(self, key: str, wants_it: Callable[[], bool]) -> None:
         api, cache = self._context.api, self._context.cache
         for attempt in range(1, MAX_TAINT_ATTEMPTS + 1):
-            if (is_wanted := self._wants_taint(quota)) == self._node.own.is_tainted:
+            if (is_wanted := wants_it()) == (key in self._node.own.taint_keys):
                 return
-            patch = node_taint.patch_for(await api.call("GET", self._path), is_wanted)
+            patch = node_taint.patch_for(await api.call("GET", self._path), key, is_wanted)
             try:
                 cache.record_response(await api.call("PATCH", self._path, patch))
             except ApiError as error:
                 if error.status != HTTPStatus.CONFLICT or attempt == MAX_TAINT_ATTEMPTS:
                     raise
             else:
-                log.info("%s %s.", "Tainted" if is_wanted else "Removed the taint from", self._name)
+                change = "now has" if is_wanted else "no longer has"
+                log.info("%s %s the taint %s.", self._name, change, key)
                 return
 
     def _wants_taint(self, quota: TaintQuota) -> bool:
@@ -172,17 +178,22 @@ class NodeReconciler:
         return {rule.gpu_uuid for rule in wanted} - {rule.gpu_uuid for rule in failed}
 
     async def _write_memory(self) -> None:
-        if not (self._context.settings.advertise_memory and self._new_advertisement()):
+        if not self._context.knows_all_pods:
             return
-        async with self._context.write_slots:
-            if wanted := self._new_advertisement():
-                await self._patch_status(wanted.patch(self._node.uid))
-                log.info("%s advertises %d MiB of GPU memory.", self._name, wanted.capacity or 0)
+        if self._new_advertisement():
+            async with self._context.write_slots:
+                if wanted := self._new_advertisement():
+                    await self._patch_status(wanted.patch(self._node.uid))
+                    log.info("%s advertises %d MiB.", self._name, wanted.capacity or 0)
+        await self._write_taint(node_taint.OVERCOMMITTED, self._is_overcommitted)
+
+    def _is_overcommitted(self) -> bool:
+        return memory.is_overcommitted(self._node.own.advertisement, self._node.pods.values())
 
     def _new_advertisement(self) -> Advertisement | None:
-        """Return what the node should advertise, if that is known and is not what it does."""
+        """Return what the node should advertise, if that is not what it does."""
         node, current = self._node, self._node.own.advertisement
-        if not (node.uid and self._context.is_synced):  # Pods may have been bound unseen.
+        if not node.uid:
             return None
         resources = node.resources if node.is_gpu_node else None
         wanted = memory.wanted_advertisement(resources, self._status, node.pods.values(), current)

@@ -62,10 +62,11 @@ imagePullPolicy: {{ . }}
 {{- uniq $secrets | toJson }}
 {{- end }}
 
-{{/* These tolerations and one for the controller's taint, which only a running agent can end. */}}
+{{/* These tolerations and those for the controller's taints, which only running pods can end. */}}
 {{- define "gpustat.tolerations" -}}
 {{- $own := dict "key" "gpustat-svc/unhealthy" "operator" "Exists" "effect" "NoSchedule" }}
-{{- append (. | default list) $own | uniq | toJson }}
+{{- $full := merge (dict "key" "gpustat-svc/overcommitted") $own }}
+{{- concat (. | default list) (list $own $full) | uniq | toJson }}
 {{- end }}
 
 {{- define "gpustat.agentSecret" -}}

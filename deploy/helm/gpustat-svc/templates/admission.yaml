@@ -1,7 +1,8 @@
 {{- /* The defaults repeat values.yaml, which `helm upgrade --reuse-values` does not read. */}}
 {{- $admission := .Values.admission | default dict }}
 {{- $mutate := dig "mutate" "auto" $admission | toString }}
-{{- $shared := dig "sharedResources" (list "nvidia.com/gpu" "nvidia.com/gpu.shared") $admission }}
+{{- $shared := dig "sharedResources" (list "nvidia.com/gpu" "nvidia.com/gpu.shared" "nvidia.com/mig-*") $admission }}
+{{- $shared = join "|" $shared | replace "." "[.]" | replace "*" ".*" | printf "name.matches('^(%s)$')" }}
 {{- $exempt := dig "exemptNamespaces" (list "kube-system" "kai-resource-reservation" "kai-scale-adjust" "gpu-operator") $admission }}
 
 {{- /* The pods that a policy sees. The list has the operations and the exempt namespaces. */}}
@@ -16,7 +17,7 @@ namespaceSelector:
 {{- end }}
 
 {{- /*
-The conditions under which a policy applies. The argument is the list of shared resources.
+The conditions under which a policy applies. The argument tests whether `name` is a shared resource.
 They parse nothing, so they cannot fail for a pod without GPUs.
 */}}
 {{- define "gpustat.admission.conditions" -}}
@@ -29,7 +30,7 @@ They parse nothing, so they cannot fail for a pod without GPUs.
         key == 'gpu-memory' || {{ include "gpustat.admission.isFraction" . }})
       || (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(c,
         c.?resources.?limits.orValue({}).exists(name,
-          name in {{ toJson . }} || name == 'gpustat-svc/gpu-memory'))
+          {{ . }} || name == 'gpustat-svc/gpu-memory'))
 # An empty term matches no node.
 - name: may-run-on-a-shared-node
   expression: >-
@@ -62,7 +63,7 @@ variables.stages.map(stage, stage.map(c,
     .map(name, quantity(string(c.resources.limits[name])).asInteger()).sum()).sum()).max()
 {{- end }}
 
-{{- /* What both policies know of a pod. The argument is the list of shared resources. */}}
+{{- /* What both policies know of a pod. The argument is that of the conditions. */}}
 {{- define "gpustat.admission.variables" -}}
 - name: annotations
   expression: object.metadata.?annotations.orValue({})
@@ -83,7 +84,7 @@ variables.stages.map(stage, stage.map(c,
     {{- include "gpustat.admission.peak" "name == 'gpustat-svc/gpu-memory'" | nindent 4 }}
 - name: replicas
   expression: >-
-    {{- $isGpu := printf "name in %s || name.matches('^nvidia[.]com/(gpu|gpu[.]shared|mig-.+)$')" (toJson .) }}
+    {{- $isGpu := printf "%s || name.matches('^nvidia[.]com/(gpu|gpu[.]shared|mig-.+)$')" . }}
     {{- include "gpustat.admission.peak" $isGpu | nindent 4 }}
 - name: hasSize
   expression: "'gpu-memory' in variables.annotations"
@@ -92,7 +93,7 @@ variables.stages.map(stage, stage.map(c,
 - name: isUndeclared
   expression: >-
     !variables.hasSize && !variables.hasFraction && variables.requested == 0
-    && 0 < {{ include "gpustat.admission.peak" (printf "name in %s" (toJson .)) | nindent 4 }}
+    && 0 < {{ include "gpustat.admission.peak" . | nindent 4 }}
 # A bare number is in MiB.
 - name: size
   expression: >-

@@ -26,7 +26,7 @@ metadata:
 rules:
   - { apiGroups: [""], resources: [nodes], verbs: [list, watch] }
   - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
-  {{- if $controller.taintNodes }}
+  {{- if or $controller.taintNodes $controller.advertiseMemory }}
   - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
   {{- end }}
   {{- if $controller.advertiseMemory }}
