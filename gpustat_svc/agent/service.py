@@ -8,6 +8,7 @@ from typing import TypeVar
 import anyio
 
 import gpustat_svc
+from gpustat_svc._base import proc
 from gpustat_svc._base.errors import Code, ServiceError
 from gpustat_svc.agent.cdi.inventory import take_inventory
 from gpustat_svc.agent.cdi.mapping import Inventory
@@ -68,8 +69,8 @@ class Node:
         self.pipeline = Pipeline(settings, environment, clock or Clock(), make_source)
         self.pipeline.subscribe(self._offer_to_streams)
         self.pipeline.subscribe(StateLogger(self.pipeline.visibility.state).record)
-        boot_id = self.pipeline.tenants.attributor.boot_id
-        self._meter = UsageMeter(settings, self.pipeline.state, boot_id)
+        # This is not the host's boot ID, because a sandbox has a monotonic clock of its own.
+        self._meter = UsageMeter(settings, self.pipeline.state, proc.boot_id())
         self.pipeline.subscribe(self._meter.record)
         self._streams: set[Stream] = set()
         self._followers: set[EventFollower] = set()
