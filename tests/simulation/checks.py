@@ -1,4 +1,4 @@
-"""The six checks. They compare what a server says with the model's truth.
+"""The checks. They compare what a server says with the model's truth.
 
 1. No GPU is granted or said to fit, if the driver or the log had evidence against it before the
    request came or the room was freed.
@@ -8,6 +8,7 @@
 5. Nothing about a hidden GPU reaches a caller.
 6. Once the disturbances stop, every repaired GPU is healthy, every waiter that fits is served, and
    no lease lingers.
+7. Each user's GPU-hours are right to within 1% of the observed GPU time. This one is in usage.py.
 """
 
 import asyncio

@@ -5,7 +5,7 @@ import uuid
 
 from gpustat_svc.agent.driver import table
 from gpustat_svc.agent.store.records import Cordon, Operation
-from tests.simulation import users
+from tests.simulation import usage, users
 from tests.simulation.server import Server
 
 WEIGHTS = {}
@@ -57,15 +57,20 @@ async def change_of_mig(model, card):
 
 
 @disturbance(3)
-async def job_without_a_lease(model, card):
+async def job_without_a_lease(model, card, seconds=None):
     # One that started while a request is being decided could not be known to the server.
     if not (model.waiters or card.promised or card.is_mig):
         pid = model.new_pid()
         card.processes[pid] = 70
         model.promise(card, pid, 70)
+        (entry := model.directory / f"proc/{pid}").mkdir()
+        (entry / "comm").write_text("train\n")
+        (entry / "status").write_text(f"Name:\ttrain\nUid:\t{usage.STRANGER}\n")
+        held = usage.hold(model, card, card.uuid, user=usage.STRANGER)
         try:
-            await asyncio.sleep(model.rng.uniform(1, 6))
+            await asyncio.sleep(seconds or model.rng.uniform(1, 6))
         finally:
+            held.end = model.now
             del card.processes[pid]
             model.promise(card, pid, 0)
             model.note("the job without a lease ends", card)

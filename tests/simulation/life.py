@@ -8,7 +8,7 @@ from pathlib import Path
 import looptime
 
 from gpustat_svc.agent.store.records import Operation
-from tests.simulation import checks, disturbances, users
+from tests.simulation import checks, disturbances, usage, users
 from tests.simulation.model import ModelNode
 from tests.simulation.server import without_threads
 
@@ -53,7 +53,21 @@ async def _live(model, hours):
     while model.now < 3600 * hours:
         await _disturb(model, until=model.now + model.rng.uniform(30, 240))
         await _repair(model)
+    await _run_long_jobs(model)
     model.counts["total seconds"] = round(model.now)
+
+
+async def _run_long_jobs(model):
+    """Let every server watch the same quiet jobs, kill one server, and check all usage so far."""
+    for card in model.listed:
+        model.spawn(disturbances.job_without_a_lease(model, card, seconds=3600))
+    await asyncio.sleep(model.rng.uniform(70, 130))
+    await (killed := model.servers[0]).stop(kill=True)
+    disturbances.start_servers(model)
+    await asyncio.sleep(5)
+    usage.check_loss(killed)
+    for server in model.running:
+        await usage.check_usage(server)
 
 
 async def _disturb(model, until):

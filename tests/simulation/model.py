@@ -103,6 +103,7 @@ class ModelNode:
         self.disk_refuses = set()  # Of "read" and "write".
         self.disk_failed_at = -NEVER
         self.waiters = []
+        self.held, self.observed = [], []  # When each device was, as `usage.Stretch`.
         self._pids = itertools.count(FIRST_PID)
         self.is_disturbed = False
 

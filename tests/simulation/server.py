@@ -18,7 +18,8 @@ from gpustat_svc.agent.service import Node
 from gpustat_svc.agent.settings import NodeSettings
 from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.agent.tenants.replicas.monitor import ReplicaMonitor
-from tests.simulation import checks
+from tests.simulation import checks, usage
+from tests.simulation.model import NEVER
 from tests.sources.virtual_node import Worker
 
 
@@ -41,9 +42,12 @@ class Server:
             kernel_log=model.directory / "kmsg" if model.has_log else None,
         )
         self.sessions = []
+        self.observing = {}  # The stretches of `model.observed` that have not ended, by UUID.
+        self.stopped_at, self.stored_until = NEVER, model.now
         self.node = Node(settings, environment, model.clock, self._make_source)
         self.node.pipeline.state._database = Disk(self)
         self.node.pipeline.subscribe(lambda publication: checks.check_snapshot(self, publication))
+        self.node.pipeline.subscribe(lambda publication: usage.note_observed(self, publication))
         self._task = model.spawn(self.node.pipeline.run())
         self.calls = set()  # The tasks that are waiting for an answer from this server.
 
@@ -64,6 +68,9 @@ class Server:
 
     async def stop(self, *, kill):
         self.model.servers[self.number], self.is_killed = None, kill
+        self.stopped_at = self.model.now
+        if not (kill or self.model.disk_refuses):
+            self.stored_until = self.model.now
         self.node.close()
         for task in (self._task, *self.calls):
             task.cancel()
@@ -141,6 +148,7 @@ class Disk(StateDatabase):
     def write(self, *what):
         self._fail_if(self._server.model.disk_refuses or self._server.is_killed, "write")
         super().write(*what)
+        self._server.stored_until = self._server.model.now
 
     def _fail_if(self, fails, action):
         if fails:

@@ -11,7 +11,10 @@ from gpustat_svc.agent.leases.grace import GracePeriod
 from gpustat_svc.agent.leases.granted import GrantedLeases
 from gpustat_svc.agent.leases.leases import Leases
 from gpustat_svc.agent.leases.ledger import Ledger
+from gpustat_svc.agent.store import store
 from gpustat_svc.agent.store.locks import DirectoryLocks
+from gpustat_svc.agent.usage import tables
+from gpustat_svc.agent.usage.report import UsageScope
 from tests.simulation import disturbances
 from tests.simulation.checks import Violation
 from tests.simulation.life import simulate, tally
@@ -20,7 +23,7 @@ SEEDS, HOURS = (1, 4, 16, 18, 21, 25), 0.25
 VERDICTS = [
     *("HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN", "granted", "fits", "XID_48", "XID_149"),
     *("UNRESPONSIVE", "NVLINK_DOWN", "CORDONED", "FAULTS_UNKNOWN", "GPU_MISSING", "SXID_20034"),
-    *("lingers", "granted by the second server", "granted on MIG"),
+    *("lingers", "granted by the second server", "granted on MIG", "GPU-seconds held"),
 ]
 
 
@@ -38,6 +41,10 @@ def linger_for_ever(self, request, linger=GrantedLeases._linger):
     request.linger_timer.cancel()
 
 
+def count_all_again(_connection, unwritten, device):
+    return list(unwritten.segments[device])
+
+
 # Each has the check that must catch it, the seed that does so soonest, and what to replace. Any
 # change to the model or the timing gives each seed another life, so SEEDS may then have to change.
 FAULTS = {
@@ -51,6 +58,9 @@ FAULTS = {
     "the events of every remembered GPU": (5, 4, NodeHealth, "hides_gpus", lambda *_: False),
     "a reset that is never noticed": (6, 21, verdicts, "LOW_SAMPLES_FOR_RESET", math.inf),
     "a lease that lingers for ever": (6, 18, GrantedLeases, "_linger", linger_for_ever),
+    "servers that both count a GPU's time": (7, 16, tables, "uncounted", count_all_again),
+    "usage that is written only with events": (7, 1, store, "CHECKPOINT_INTERVAL_SECONDS", 3600),
+    "the hours of hidden GPUs": (7, 4, UsageScope, "includes", lambda *_: True),
 }
 
 

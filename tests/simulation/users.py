@@ -13,7 +13,7 @@ from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.agent.store.records import Change, Fault, Operation
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import Demand
-from tests.simulation import checks
+from tests.simulation import checks, usage
 from tests.simulation.model import CAPACITY_GIB, GIB, MIG_GIB, NEVER
 
 # Other servers wait at least this long for one that has gone, and then its leases are lost.
@@ -39,6 +39,7 @@ class Job:
         self.request = pb.HoldLeaseRequest(demand=demand, wait=True, linger={"seconds": linger})
         self.scope = anyio.move_on_after(patience)
         self.held_at = NEVER  # When a server last had its lease.
+        self.process = None  # The time for which its process holds the device, if it has one.
 
     async def run(self):
         model = self.model
@@ -50,6 +51,8 @@ class Job:
                         break
                     await asyncio.sleep(model.rng.uniform(0.1, 1))
         finally:
+            if self.process:
+                self.process.end = model.now
             if card := self.card:
                 card.processes.pop(self.pid, None)
                 model.promise(card, self.pid, 0)
@@ -71,7 +74,7 @@ class Job:
         return not (is_kept and is_back_in_time)
 
     async def _hold(self, server):
-        asked_at, is_held = self.model.now, False
+        asked_at, is_held, lease = self.model.now, False, None
         try:
             async with server.node.hold_lease(parse_lease_request(self.request), None) as responses:
                 while True:
@@ -80,11 +83,16 @@ class Job:
                     if response.granted.uuids and not self.card:
                         self._start(server, response.granted, asked_at)
                     is_held = bool(response.granted.uuids)
+                    if is_held and not lease:
+                        (uuid,) = response.granted.uuids
+                        lease = usage.hold(self.model, self.card, uuid, server=server)
         except ServiceError as error:
             checks.check_answer(server, error)
             return error.status != "UNAVAILABLE"
         finally:
             self.held_at = self.model.now if is_held else self.held_at
+            if lease:
+                lease.end = self.model.now + self.request.linger.seconds
 
     def _start(self, server, lease, asked_at):
         model, (uuid,) = self.model, lease.uuids
@@ -99,7 +107,7 @@ class Job:
         checks.check_grant(server, card, uuid, gib, asked_at)
         model.promise(card, self.pid, gib, uuid)
         if model.rng.random() < 0.4 and card.offers(uuid):  # The others still load their data.
-            card.processes[self.pid] = gib
+            card.processes[self.pid], self.process = gib, usage.hold(model, card, uuid)
         self.request.reclaim.id, self.request.reclaim.uuids[:] = lease.id, lease.uuids
         self.scope.deadline = model.now + model.rng.uniform(1, 40)
         if self.request.linger.seconds:
