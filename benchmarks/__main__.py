@@ -9,6 +9,7 @@ from benchmarks import (
     cdi,
     controller,
     driver,
+    events,
     extender,
     faults,
     footprint,
@@ -18,6 +19,7 @@ from benchmarks import (
     peers,
     slow_calls,
     state,
+    usage,
 )
 from benchmarks.rig import Rig
 
@@ -42,6 +44,8 @@ BENCHMARKS = {
     "store": state.memory,
     "pages": state.pages,
     "cordon": state.cordon,
+    "followers": events.followers,
+    "usage": usage.year,
     "cdi": cdi.specs,
     "handover": leases.handover,
     "leases": leases.many_leases,

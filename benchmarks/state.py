@@ -12,6 +12,7 @@ from benchmarks.figures import ROUNDS, Figure, compare
 from benchmarks.rig import MIB, Rig, memory_mib
 from gpustat_svc.v1.gpu_stats_pb2 import ListEventsRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
+from tests.double.machine import Machine
 from tests.harness import channel_to, codes, first, run
 from tests.health.snapshots import with_fatal_xid
 from tests.launcher import COMMAND
@@ -22,9 +23,12 @@ PAGE_SIZE = 100
 
 
 def idle_writes(rig: Rig) -> Iterator[Figure]:
-    """Watch two idle servers, of which one keeps a faulty GPU's energy counter up to date."""
-    machines = [rig.machine(), rig.machine()]
-    servers = [rig.serve(machines[0]), with_fatal_xid(machines[1], rig.serve(machines[1]))]
+    """Watch servers that have nothing to store, a faulty GPU's energy counter, and GPU-hours."""
+    machines = [Machine(rig.new_path(), 8), Machine(rig.new_path(), 8), rig.machine()]
+    for machine in machines:
+        machine.save()
+    servers = list(map(rig.serve, machines))
+    with_fatal_xid(machines[1], servers[1])
     for server in servers:
         server.client.events()  # This makes it write what it has so far.
     before = list(map(_writes, machines, servers))
@@ -33,7 +37,7 @@ def idle_writes(rig: Rig) -> Iterator[Figure]:
         for machine in machines:
             machine.gpus[0].millijoules += 250_000
             machine.save()
-    cases = (("healthy GPUs", 0), ("a stored fault", 1))
+    cases = (("healthy GPUs and no job", 0), ("a stored fault", 1), ("running jobs", 1))
     for (case, limit), old, new in zip(cases, before, map(_writes, machines, servers), strict=True):
         per_minute = (new[0] - old[0]) / (IDLE_SECONDS / 60)
         detail = f"{(new[1] - old[1]) >> 10} KiB in {IDLE_SECONDS} s"
