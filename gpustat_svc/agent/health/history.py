@@ -104,6 +104,7 @@ class GpuHistory:
     energy: tuple[float, float | None] = (-math.inf, None)  # The last sample's time and joules.
     energy_fell_at: float = -math.inf
     is_mig: bool = False
+    is_after_outage: bool = False  # The driver could not be read at the last reading.
     link_count: int | None = None  # The NVLinks that were last accepted as all that it has up.
     links_low_at: float | None = None  # The start of the reading that first showed too few.
     # While it has fewer links up than the other GPUs, their number and when that was first seen.

@@ -193,6 +193,7 @@ class _GpuCase:
             self._look_for_reset(times)
             self._check_context_timeout(times)
             self._check_links(times)
+        history.is_after_outage = bool(self.evidence.reading.outage)
 
     def _unchecked(self, current: Mapping[str, pb.Condition]) -> set[ConditionCode]:
         """Return the conditions that this reading could not check. Any that were set stay set."""
@@ -290,7 +291,8 @@ class _GpuCase:
             return False
         if any(mig_query_failed(gpu) for gpu in reading.gpus if gpu.HasField("nvlink_up_count")):
             return False
-        if history.link_count is None:  # All samples of a first reading are new.
+        # All samples are new in a first reading, and in the first after an outage.
+        if history.link_count is None or history.is_after_outage:
             return True
         # Samples from before the links seemed to be down could lack what explains it.
         if history.links_low_at is None:
