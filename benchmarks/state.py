@@ -13,7 +13,7 @@ from benchmarks.rig import MIB, Rig, memory_mib
 from gpustat_svc.v1.gpu_stats_pb2 import ListEventsRequest
 from gpustat_svc.v1.gpu_stats_pb2_grpc import GpuStatsStub
 from tests.double.machine import Machine
-from tests.harness import channel_to, codes, first, run
+from tests.harness import channel_to, codes, eventually, first, run
 from tests.health.snapshots import with_fatal_xid
 from tests.launcher import COMMAND
 from tests.state.databases import add_events
@@ -29,6 +29,7 @@ def idle_writes(rig: Rig) -> Iterator[Figure]:
         machine.save()
     servers = list(map(rig.serve, machines))
     with_fatal_xid(machines[1], servers[1])
+    eventually(lambda: "XID_79" in (event.code for event in servers[1].client.events().events))
     for server in servers:
         server.client.events()  # This makes it write what it has so far.
     before = list(map(_writes, machines, servers))
