@@ -82,7 +82,9 @@ async def check_usage(server):
         until = min(model.now, stretch.server.stopped_at if stretch.server else NEVER)
         for half in stretch.halves:
             held[stretch.user, half] |= stretch.moments(until) & observed[half]
-    limit = TOLERANCE * _gpu_seconds(observed.values())
+    # A server whose only card is new has observed so little that one poll can be over 1% of it.
+    interval, _hidden_slots = model.setups[server.number]
+    limit = max(TOLERANCE * _gpu_seconds(observed.values()), 2 * interval)
     reported = {usage.name: usage.held_gpu_hours * 3600 for usage in response.usages}
     for user in {STRANGER, "", *reported}:
         truth = _gpu_seconds(moments for (holder, _), moments in held.items() if holder == user)
