@@ -9,7 +9,7 @@ import anyio
 
 import gpustat_svc
 from gpustat_svc._base import proc
-from gpustat_svc._base.errors import Code, ServiceError
+from gpustat_svc._base.errors import Code, ConditionCode, ServiceError
 from gpustat_svc.agent.cdi.inventory import take_inventory
 from gpustat_svc.agent.cdi.mapping import Inventory
 from gpustat_svc.agent.cdi.monitor import CdiMonitor
@@ -33,7 +33,7 @@ from gpustat_svc.agent.snapshots.state_logger import StateLogger
 from gpustat_svc.agent.snapshots.stream import Stream, StreamOptions
 from gpustat_svc.agent.tenants.attribution.names import check_identified
 from gpustat_svc.agent.usage.meter import UsageMeter
-from gpustat_svc.model.findings import as_error
+from gpustat_svc.model.findings import as_error, warning
 from gpustat_svc.v1 import gpu_stats_pb2 as pb
 from gpustat_svc.v1.capacity_pb2 import ProcessRef
 from gpustat_svc.v1.config_pb2 import Runtime
@@ -211,10 +211,10 @@ class Node:
         scope = UsageScope.of(header.hostname, gpus, pipeline.visibility, known)
         query = UsageQuery.of(request, pipeline.clock.time_ns(), scope)
         response = query.response(await self._meter.sums(query))
-        if (
-            header.error.code and known is None
-        ):  # It may not be able to tell which GPUs are its own.
-            response.findings.append(header.error)
+        if known is None:  # It cannot tell whether the stored hours of other GPUs are its own.
+            response.findings.extend(
+                [header.error] if header.error.code else _unidentified(publication)
+            )
         response.findings.extend(pipeline.state.findings)
         if header.simulated:
             response.ClearField("uuids")
@@ -305,8 +305,9 @@ class Node:
         own = pipeline.recorder.node_messages if hides_gpus else None
         scope = event_scope(header.hostname, gpus, query, pipeline.visibility, own)
         outage = "" if gpus else header.error.code
+        is_unsure = bool(outage) or (hides_gpus and bool(_unidentified(publication)))
         is_starting = outage == Code.NVML_STARTING
-        return scope._replace(has_unidentified_gpus=bool(outage), is_starting=is_starting)
+        return scope._replace(has_unidentified_gpus=is_unsure, is_starting=is_starting)
 
     def _check_stream_limit(self, *, replaces_one: bool = False, read_only: bool = False) -> None:
         if self._closing:
@@ -360,6 +361,17 @@ def _checked_view(publication: Publication, query: Query) -> View:
         # Raising the cached exception itself would lengthen its traceback with every call.
         raise ServiceError(error.code, str(error))
     return publication.view(query)
+
+
+def _unidentified(publication: Publication) -> list[Finding]:
+    """Return a finding for each GPU that has not given its UUID, unless it is somebody else's."""
+    fix = "`gpustat-svc show` gives the cause."
+    return [
+        warning(Code.DEVICE_NOT_FOUND, str(gpu.index), f"GPU {gpu.index} is not identified.", fix)
+        for gpu in publication.gpus
+        if not gpu.uuid
+        and all(c.code != ConditionCode.ACCESS_DENIED for c in gpu.health.conditions)
+    ]
 
 
 def _can_check_selectors(query: Query, publication: Publication) -> bool:

@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 import click
 
 from gpustat_client import GetUsageResponse, Usage
+from gpustat_svc._base.errors import Code
+from gpustat_svc._base.text import quoted
 from gpustat_svc.cli import output, values
 from gpustat_svc.cli.client_options import servers_options
 from gpustat_svc.cli.options import json_option
@@ -15,17 +17,23 @@ from gpustat_svc.model.node_names import short_names
 DEFAULT_PERIOD = timedelta(days=30)
 
 
+def _moment(text: str) -> datetime:
+    if text.strip().isdecimal():  # Elsewhere that means seconds, which nobody means here.
+        raise ValueError(f"{quoted(text)} needs a unit, as in 30d.")
+    return values.moment(text)
+
+
 @click.command()
 @servers_options
 @click.option(
     "--since",
-    type=values.moment,
+    type=_moment,
     metavar="TIME",
     help="The start, such as 7d or 2026-11-01, in local time. [default: 30 days before the end]",
 )
 @click.option(
     "--until",
-    type=values.moment,
+    type=_moment,
     metavar="TIME",
     help="The first moment not to count. [default: now]",
 )
@@ -48,7 +56,7 @@ def usage(
 ) -> None:
     """Print the GPU-hours that each user or namespace has held, and how many were busy.
 
-    The exit status is 1 if the total lacks some nodes, and 3 if no node answered.
+    The exit status is 1 if the total may lack stored hours, and 3 if no node answered.
     """
     if as_csv and as_json:
         raise click.UsageError("Give only one of --csv and --json.")
@@ -63,7 +71,7 @@ def usage(
     else:
         answers = servers.ask_each(lambda client: client.usage(since=start, until=until, by=by))
     names = short_names({answer.address: answer.hostname for answer in answers})
-    counted, lacks_gpus = _distinct(answers, names)
+    counted, is_partial = _distinct(answers, names)
     if as_json:
         _print_json(answers)
     elif counted:
@@ -79,8 +87,9 @@ def usage(
             )
         for finding in answer.response.findings if answer.response else ():
             output.print_notice(f"Usage of {name} may be missing. {finding.message}")
+            is_partial |= finding.code != Code.NO_READING  # Unobserved time has no hours to lack.
     exit_if_all_failed([answer.error for answer in answers])
-    if lacks_gpus or any(answer.error for answer in answers):
+    if is_partial or any(answer.error for answer in answers):
         raise click.exceptions.Exit(output.EXIT_NEGATIVE_ANSWER)
 
 

@@ -98,7 +98,9 @@ class Event(google.protobuf.message.Message):
     """A stable code. Each kind lists its own."""
     message: builtins.str
     uuid: builtins.str
-    """The GPU, and its index at the time. Both are unset for an event of the node."""
+    """The GPU, and its index at the time. Both are unset for an event of the node.
+    A GPU that failed before it could be identified has only an index.
+    """
     index: builtins.int
     mig_uuid: builtins.str
     """Set for a lease or a process on a MIG device."""

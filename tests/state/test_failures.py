@@ -306,6 +306,7 @@ def test_a_database_of_format_version_1_opens_whole(machine, serve):
     assert [(p.name, p.used_bytes) for p in events[2].processes] == [("train", GIB)]
     assert state_findings(server) == {}
 
+    after_readings(server)  # One of these confirms the stored counter, however slow the disk was.
     machine.gpus[0].millijoules -= 1
     machine.save()
     assert not after_readings(server).gpus[0].health.conditions

@@ -8,7 +8,7 @@ import pytest
 from gpustat_svc._base import identity
 from tests.capacity.holders import Holders
 from tests.capacity.patches import wait_for_slow_lookups
-from tests.double.machine import GIB, Gpu, Mig, uuid_of
+from tests.double.machine import GIB, Error, Gpu, Mig, uuid_of
 from tests.harness import eventually, run
 from tests.health.snapshots import event_codes, with_fatal_xid
 from tests.state.databases import query
@@ -152,6 +152,23 @@ def test_an_overrun_and_an_intruder_are_not_recorded_again_after_a_reclaim(machi
             holders.granted(reclaim=lease, **request)
         assert server.fresh().gpus[1].processes[0].intruder
         assert [codes(server).count(f"LEASE_{c}") for c in ("OVERRUN", "INTRUDED")] == [1, 1]
+
+
+def test_a_gpu_that_is_dead_before_it_is_identified_is_recorded_once(machine, start):
+    with machine.broken(Error.GPU_IS_LOST, machine.gpus[1]):
+        for _ in range(2):
+            server = start()
+            (event,) = server.client.events().events
+            server.stop()
+        assert (event.code, event.index, event.uuid) == ("UNHEALTHY", 1, "")
+        assert codes(start(CUDA_VISIBLE_DEVICES="0")) == []
+    assert event_codes(start())[1:] == [(1, "HEALTHY")]
+
+
+def test_a_dead_gpu_is_no_news_when_a_new_server_cannot_identify_it(machine, start):
+    with_fatal_xid(machine, start()).stop()
+    with machine.broken(Error.GPU_IS_LOST, machine.gpus[0]):
+        assert codes(start()) == ["XID_79", "UNHEALTHY"]
 
 
 def test_damaged_rows_stop_nothing(machine, start):

@@ -11,6 +11,7 @@ from gpustat_svc.agent.store import event_table
 from gpustat_svc.agent.store.database import StateDatabase
 from gpustat_svc.v1.events_pb2 import EVENT_KIND_XID, Event
 from tests.clocks import GivenClock
+from tests.double.machine import Error
 from tests.harness import eventually, free_port, run
 from tests.state.databases import query
 
@@ -126,6 +127,15 @@ def test_it_says_if_events_of_a_visible_gpu_were_deleted(machine, serve, index, 
     follower = Follower(server.client, resume_token=token)
     assert (follower.until("KEPT"), follower.dropped) == (["KEPT"], is_dropped)
     assert not Follower(server.client, resume_token=follower.token).dropped
+
+
+def test_it_says_so_if_it_must_skip_the_events_of_a_gpu_that_it_cannot_identify(machine, serve):
+    token = Follower((server := serve(CUDA_VISIBLE_DEVICES="0,1")).client).token
+    raise_xid(machine, server, 13, index=1)
+    server.stop()
+    with machine.broken(Error.GPU_IS_LOST, machine.gpus[1]):
+        follower = Follower(serve(CUDA_VISIBLE_DEVICES="0,1").client, resume_token=token)
+        assert (follower.until("UNHEALTHY"), follower.dropped) == (["UNHEALTHY"], True)
 
 
 def test_it_says_so_if_the_database_is_another_by_now(machine, serve):

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from gpustat_svc.cli.values import moment
+from tests.double.machine import Error
 from tests.harness import environment, refused, run
 from tests.launcher import COMMAND
 from tests.usage.meters import DAY, HOUR, Meter, SetClock, gpu, job
@@ -83,6 +84,21 @@ def test_many_nodes_are_added_up_once_each(serve, tmp_path, closed_port):
     assert run("usage", "--server", f"{dead},unix:{tmp_path}/none").returncode == 3
 
 
+def test_a_node_counts_once_while_its_driver_is_down(machine, serve):
+    store(machine.state_dir, "node1", (gpu(job("al")), 3 * DAY))
+    (server := serve(NODE_NAME="node1")).sync_state()
+    server.stop()
+    machine.break_calls(Error.DRIVER_NOT_LOADED)
+    result = november(",".join(serve(NODE_NAME="node1").address for _ in range(2)))
+    assert (result.returncode, lines(result)[-2].split()[:2]) == (0, ["Total", "48.00"])
+
+
+def test_hours_that_may_be_missing_make_the_status_1(machine, serve):
+    machine.break_calls(Error.GPU_IS_LOST, machine.gpus[1])
+    result = november(serve(CUDA_VISIBLE_DEVICES="0,1").address)
+    assert (result.returncode, "GPU 1 is not identified." in result.stderr) == (1, True)
+
+
 def test_names_stay_text_in_a_spreadsheet(machine, serve):
     plain = ["zoë", "李", 'a,"b";=c', "mark", "a1"]
     guarded = ["=1+1", "+1", "-1", "@a", " =1", "007", "mar-1", "TRUE", "(unknown)", "\uff1d1"]
@@ -106,6 +122,7 @@ def test_names_stay_text_in_a_spreadsheet(machine, serve):
         (["--since", "0001-01-01"], "year must be"),
         (["--since", "1d", "--until", "2d"], "--since must be before --until"),
         (["--since", "2199-01-01"], "--since must be before now"),
+        (["--since", "30"], "needs a unit"),
         (["--csv", "--json"], "only one of"),
     ],
 )

@@ -11,7 +11,7 @@ from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.model.devices import is_late
 from gpustat_svc.v1 import events_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_INFO, SEVERITY_WARNING, Finding
-from gpustat_svc.v1.snapshot_pb2 import Condition, Gpu, HealthState
+from gpustat_svc.v1.snapshot_pb2 import HEALTH_STATE_UNHEALTHY, Condition, Gpu, HealthState
 
 
 class HealthRecorder:
@@ -28,6 +28,7 @@ class HealthRecorder:
         self._open = open_events
         self._outage = Topic(hostname, "outage", view)
         self._node_fault = Topic(hostname, f"node fault {view}")
+        self._unidentified = Topic(hostname, f"unidentified GPU {view}")
         self._outage_began_at: float | None = None  # None if it began under an earlier server.
         self._node_faults: dict[str, str] | None = None  # The message of each, by its code.
         self._summaries: dict[str, HealthSummary] = {}  # By UUID.
@@ -40,9 +41,11 @@ class HealthRecorder:
         # In an outage every GPU's health is unknown, and one event about the outage says enough.
         for gpu in () if publication.error_code else publication.gpus:
             summary = publication.health_summaries[gpu.index]
-            if summary == self._summaries.get(gpu.uuid) or not gpu.uuid or is_late(gpu):
+            if not gpu.uuid:
+                self._record_unidentified(gpu, publication.gpus)
+            elif summary == self._summaries.get(gpu.uuid) or is_late(gpu):
                 continue
-            if not (is_starting and ConditionCode.FAULTS_UNKNOWN in summary[1]):
+            elif not (is_starting and ConditionCode.FAULTS_UNKNOWN in summary[1]):
                 self._summaries[gpu.uuid] = summary
                 self._record_health(gpu, summary)
 
@@ -71,17 +74,40 @@ class HealthRecorder:
             self._open.delete(self._outage)
         self._store.add_event(event)
 
+    def _record_unidentified(self, gpu: Gpu, all_gpus: Sequence[Gpu]) -> None:
+        """Record a GPU that failed before it gave its UUID, as an event of the node."""
+        if gpu.health.state != HEALTH_STATE_UNHEALTHY:
+            return
+        event, topic = _health_event(gpu), self._unidentified._replace(subject=str(gpu.index))
+        event.message = f"GPU {gpu.index} cannot be identified. {event.message}"
+        self.node_messages.add(event.message)
+        if not self._open.get(topic):
+            codes = " ".join(condition.code for condition in gpu.health.conditions)
+            self._open.put(topic, pb.Event(code=event.code, message=codes))
+            if not self._was_unhealthy(gpu.index, {each.uuid for each in all_gpus}):
+                self._store.add_event(event)
+
+    def _was_unhealthy(self, index: int, listed: Set[str]) -> bool:
+        """Return whether the GPU that last had an index is already known to be out of service."""
+        place = (self._unidentified.device, index)
+        known = (k for k in self._store.records.gpus.values() if (k.hostname, k.gpu_index) == place)
+        states = (self._open.get(Topic(k.uuid, "health")) for k in known if k.uuid not in listed)
+        return any(
+            state and state.code == "UNHEALTHY" and state.message != ConditionCode.CORDONED
+            for state in states
+        )
+
     def _record_health(self, gpu: Gpu, summary: HealthSummary) -> None:
         topic, codes = Topic(gpu.uuid, "health"), set(summary[1])
+        unidentified = self._unidentified._replace(subject=str(gpu.index))
+        if without_uuid := self._open.get(unidentified):
+            self._open.delete(unidentified)
+            self._open.put(topic, self._open.get(topic) or without_uuid)
         earlier = self._open.get(topic) or pb.Event(code="HEALTHY")
         earlier_codes = set(earlier.message.split())
-        state = HealthState.Name(gpu.health.state).removeprefix("HEALTH_STATE_")
-        if (state, codes) == (earlier.code, earlier_codes):
+        event = _health_event(gpu)
+        if (event.code, codes) == (earlier.code, earlier_codes):
             return
-        causes = "".join(f" {c.code}: {c.message}" for c in gpu.health.conditions)
-        message = f"The GPU's health is {state}.{causes}"
-        remedy = " ".join(dict.fromkeys(c.remedy for c in gpu.health.conditions))
-        event = new_event(gpu, pb.EVENT_KIND_HEALTH, state, message, remedy)
         if codes ^ earlier_codes == {ConditionCode.CORDONED}:
             event.severity = SEVERITY_INFO
         elif ConditionCode.CORDONED in codes and not self._stops_work(gpu, codes):
@@ -90,7 +116,7 @@ class HealthRecorder:
         if summary == HEALTHY:
             self._open.delete(topic)
         else:
-            self._open.put(topic, pb.Event(code=state, message=" ".join(summary[1])))
+            self._open.put(topic, pb.Event(code=event.code, message=" ".join(summary[1])))
 
     def _stops_work(self, gpu: Gpu, codes: Set[str]) -> bool:
         """Return whether a GPU would be unhealthy without its cordon."""
@@ -125,3 +151,11 @@ class HealthRecorder:
         self.node_messages.add(message)
         self._store.add_event(event := new_event(None, pb.EVENT_KIND_HEALTH, code, message, remedy))
         return event
+
+
+def _health_event(gpu: Gpu) -> pb.Event:
+    state = HealthState.Name(gpu.health.state).removeprefix("HEALTH_STATE_")
+    causes = "".join(f" {c.code}: {c.message}" for c in gpu.health.conditions)
+    remedy = " ".join(dict.fromkeys(c.remedy for c in gpu.health.conditions))
+    message = f"The GPU's health is {state}.{causes}"
+    return new_event(gpu, pb.EVENT_KIND_HEALTH, state, message, remedy)

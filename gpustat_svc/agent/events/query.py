@@ -59,8 +59,8 @@ def event_scope(
 ) -> EventScope:
     """Return the scope of the host, and of the visible GPUs that `query` names.
 
-    Another server may have found a GPU missing that is hidden from this one. So unless
-    `own_messages` is None, only events with those messages may speak of missing GPUs.
+    Another server may have found a GPU missing or unidentified that is hidden from this one. So
+    unless `own_messages` is None, only events with those messages may speak of such GPUs.
     """
     selected, named = select(gpus, query), named_devices(gpus, query.devices)
     # These are the GPUs of which the caller gets only some MIG devices, with the UUIDs of those.
@@ -78,7 +78,8 @@ def _visible_part(
     mig_only: Mapping[str, Collection[str]], own_messages: Collection[str] | None, event: Event
 ) -> Event | None:
     event.severity = severity_of(event)  # Version 0.2.0 stores none.
-    if not event.uuid and ConditionCode.GPU_MISSING in f"{event.code} {event.message}":
+    is_missing = ConditionCode.GPU_MISSING in f"{event.code} {event.message}"
+    if not event.uuid and (is_missing or event.HasField("index")):
         return event if own_messages is None or event.message in own_messages else None
     if (mig_uuids := mig_only.get(event.uuid)) is None:
         return event

@@ -54,6 +54,8 @@ class UsageScope(NamedTuple):
             is_in_part = was_given_mig or (may_lack_mig and is_mig_parent(gpu))
             if visibility.is_visible(DeviceRef(gpu.index)) and not is_in_part:
                 uuids.add(gpu.uuid)
+        # While the driver is down, these are all that tell two servers of one node to be such.
+        uuids.update(uuid for uuid, gpu in (known_gpus or {}).items() if gpu.hostname == hostname)
         return cls(hostname, gpus, frozenset(uuids), known_gpus)
 
     def includes(self, hostname: str, device: Device) -> bool:
