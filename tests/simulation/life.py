@@ -59,6 +59,7 @@ async def _live(model, hours):
 
 async def _run_long_jobs(model):
     """Let every server watch the same quiet jobs, kill one server, and check all usage so far."""
+    await _until_all_has_ended(model)
     for card in model.listed:
         model.spawn(disturbances.job_without_a_lease(model, card, seconds=3600))
     await asyncio.sleep(model.rng.uniform(70, 130))
@@ -90,8 +91,7 @@ async def _disturb(model, until):
 
 async def _repair(model):
     """Wait for the disturbances to end, mend what is broken as an admin would, and check it."""
-    while len(model.tasks) > len(model.running):  # noqa: ASYNC110
-        await asyncio.sleep(1)
+    await _until_all_has_ended(model)
     model.note("the disturbances have stopped")
     for card in (card for card in model.cards if card.is_mig):
         card.is_mig, card.mig_changed_at = False, model.now
@@ -124,6 +124,11 @@ async def _repair(model):
         checks.check_recovered(server, await server.node.pipeline.get(0))
     for owner in (model, *model.cards):
         owner.had_fault = False
+
+
+async def _until_all_has_ended(model):
+    while len(model.tasks) > len(model.running):  # noqa: ASYNC110
+        await asyncio.sleep(1)
 
 
 def _describe(model, seed):
