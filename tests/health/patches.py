@@ -25,4 +25,4 @@ def pretend_gvisor():
 
 
 def wait_long_for_lines():
-    xids.WAIT_FOR_WORDS_SECONDS = 600
+    xids.WAIT_FOR_LINE_SECONDS = xids.WAIT_FOR_WORDS_SECONDS = 600

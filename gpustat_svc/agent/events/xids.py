@@ -12,12 +12,15 @@ from gpustat_svc.agent.events.processes import ProcessRecorder
 from gpustat_svc.agent.health.history import HealthVerdict, News
 from gpustat_svc.agent.health.kernel_messages import LineWithProcess
 from gpustat_svc.agent.health.verdicts import WAIT_FOR_WORDS_SECONDS
-from gpustat_svc.agent.health.xids import HARMLESS_XIDS
+from gpustat_svc.agent.health.xids import HARMLESS_XIDS, NVLINK_XIDS
 from gpustat_svc.agent.store.store import StateStore
 from gpustat_svc.model.devices import mig_instance_ids
 from gpustat_svc.v1 import events_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING, Severity
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Process
+
+# This is a little longer than the time between two reads of a log file.
+WAIT_FOR_LINE_SECONDS = 0.4
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +77,14 @@ class XidRecorder:
             log.warning("%s", news.words.message)
         if (key := _key(news)) in self._waiting:
             self._store_xid(key)
-        timer = asyncio.get_running_loop().call_later(WAIT_FOR_WORDS_SECONDS, self._store_xid, key)
+        # The line of an NVLink's XID also decides its severity, and so is worth a longer wait.
+        seconds = WAIT_FOR_WORDS_SECONDS if reported.xid in NVLINK_XIDS else WAIT_FOR_LINE_SECONDS
+        timer = asyncio.get_running_loop().call_later(seconds, self._store_without_line, key)
         self._waiting[key] = _Reports([news], processes, timer)
+
+    def _store_without_line(self, key: tuple[str, str]) -> None:
+        self._store_xid(key)
+        self._store.sync_now()  # Followers have waited long enough.
 
     def _store_xid(self, key: tuple[str, str]) -> None:
         news, seen, timer = self._waiting.pop(key)

@@ -178,6 +178,10 @@ class StateStore:
         if not self.can_write:
             self._announce_events()
 
+    def sync_now(self) -> None:
+        """Begin to write and load, without waiting for the next time to do so."""
+        self._wake.set()
+
     async def sync(self, timeout: float) -> None:
         """Write and load at once, and wait at most this long for that, unless the disk hangs."""
         if self._database and not self._is_hung:
