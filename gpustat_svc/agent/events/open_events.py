@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpustat_svc._base import proc
 from gpustat_svc.agent.store.database import StateError, Statements
 from gpustat_svc.agent.store.event_table import decode
+from gpustat_svc.agent.store.schema import has_table
 from gpustat_svc.agent.store.store import RETRY_INTERVAL_SECONDS, StateStore
 from gpustat_svc.v1.events_pb2 import Event
 
@@ -118,9 +119,7 @@ class OpenEvents:
 
     def _read(self, connection: sqlite3.Connection) -> dict[Topic, OpenEvent]:
         stored: dict[Topic, OpenEvent] = {}
-        if not connection.execute(
-            "SELECT 1 FROM sqlite_master WHERE name = 'open_events'"
-        ).fetchone():
+        if not has_table(connection, "open_events"):
             return stored
         columns = "device, topic, subject, boot_id, pid_namespace, event"
         for *key, boot_id, namespace, serialized in connection.execute(

@@ -8,8 +8,10 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gpustat_svc.agent.store.event_table import MAX_PAGE_BYTES
+from gpustat_svc.agent.store.schema import has_table
+
 PAGE_SIZE = 500
-MAX_PAGE_BYTES = 1 << 20
 
 _SCHEMA = (
     # With AUTOINCREMENT, a number is never used again, and only a deletion leaves a gap.
@@ -52,12 +54,12 @@ class NumberedPage(NamedTuple):
 
 def create(connection: sqlite3.Connection) -> None:
     """Begin to number the events, unless that has begun."""
-    for statement in () if _exists(connection) else _SCHEMA:
+    for statement in () if has_table(connection, "event_order") else _SCHEMA:
         connection.execute(statement)
 
 
 def read_after(connection: sqlite3.Connection, number: int) -> NumberedPage:
-    if not _exists(connection):
+    if not has_table(connection, "event_order"):
         return NumberedPage()
     events, size, last_number = [], 0, _last_number(connection)
     rows = connection.execute(
@@ -79,16 +81,11 @@ def read_after(connection: sqlite3.Connection, number: int) -> NumberedPage:
 
 def number_before(connection: sqlite3.Connection, time_ns: int | None) -> int:
     """Return the number that comes before all events from a time on. None means from now on."""
-    if not _exists(connection):
+    if not has_table(connection, "event_order"):
         return 0
     query = "SELECT min(number) FROM event_order INDEXED BY sqlite_autoindex_event_order_1"
     (first,) = connection.execute(f"{query} WHERE time_ns >= ?", [time_ns]).fetchone()
     return int(first) - 1 if first else _last_number(connection)
-
-
-def _exists(connection: sqlite3.Connection) -> bool:
-    query = "SELECT 1 FROM sqlite_master WHERE name = 'event_order'"
-    return bool(connection.execute(query).fetchone())
 
 
 def _last_number(connection: sqlite3.Connection) -> int:

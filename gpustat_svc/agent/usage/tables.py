@@ -8,6 +8,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gpustat_svc.agent.store.schema import has_table
 from gpustat_svc.agent.usage import segments
 from gpustat_svc.agent.usage.segments import MIN_JUMP_MS, QUARTER_MS, Segment, Unwritten
 from gpustat_svc.agent.usage.shares import Device, Holder, Share
@@ -54,8 +55,7 @@ class Span(NamedTuple):
 
 
 def exist(connection: sqlite3.Connection) -> bool:
-    query = "SELECT 1 FROM sqlite_master WHERE name = 'usage_spans'"
-    return bool(connection.execute(query).fetchone())
+    return has_table(connection, "usage_spans")
 
 
 def add(connection: sqlite3.Connection, unwritten: Unwritten) -> None:
