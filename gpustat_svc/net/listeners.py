@@ -13,7 +13,7 @@ from gpustat_svc._base.address import Address, TcpAddress, UnixAddress
 from gpustat_svc._base.errors import StartError
 from gpustat_svc.net.security import ListenerSecurity
 from gpustat_svc.net.socket_file import creating_socket_file
-from gpustat_svc.net.sockets import bind, resolve
+from gpustat_svc.net.sockets import as_start_error, bind, resolve
 
 
 class HttpListener(NamedTuple):
@@ -69,11 +69,10 @@ class Listeners(ExitStack):
 
 @contextmanager
 def _as_start_error(address: Address) -> Iterator[None]:
-    """Raise a failure to bind as a StartError that names the address."""
+    """Do what `as_start_error` does, also for gRPC's own failure to bind."""
     try:
-        yield
-    except OSError as error:
-        raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
+        with as_start_error(address):
+            yield
     except RuntimeError as error:
         # gRPC's exception gives no cause: https://github.com/grpc/grpc/pull/23632
         raise StartError(

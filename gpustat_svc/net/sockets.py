@@ -3,10 +3,10 @@
 import errno
 import resource
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
-from gpustat_svc._base.address import TcpAddress
+from gpustat_svc._base.address import Address, TcpAddress
 from gpustat_svc._base.errors import StartError
 
 
@@ -48,12 +48,11 @@ def bind(endpoints: Sequence[TcpAddress], cleanup: ExitStack) -> list[socket.soc
     return sockets
 
 
-def listen(
-    address: TcpAddress, endpoints: Sequence[TcpAddress], cleanup: ExitStack
-) -> list[socket.socket]:
-    """Return the result of `bind` for an address's endpoints, or raise StartError."""
+@contextmanager
+def as_start_error(address: Address) -> Iterator[None]:
+    """Raise a failure to bind as a StartError that names the address."""
     try:
-        return bind(endpoints, cleanup)
+        yield
     except OSError as error:
         raise StartError(f"Cannot listen on {address}: {error.strerror}.") from error
 

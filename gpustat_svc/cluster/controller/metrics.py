@@ -59,9 +59,8 @@ async def serve_http(controller: Controller, address: TcpAddress) -> AsyncIterat
     app.add_routes([web.get("/metrics", metrics), web.get("/healthz", liveness)])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     async with AsyncExitStack() as cleanup:
-        listeners = sockets.listen(
-            address, sockets.resolve(address), cleanup.enter_context(ExitStack())
-        )
+        with sockets.as_start_error(address):
+            listeners = sockets.bind(sockets.resolve(address), cleanup.enter_context(ExitStack()))
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)
         for listener in listeners:

@@ -40,7 +40,8 @@ async def serve(
             "the extender in the scheduler's pod, or give --insecure."
         )
     with ExitStack() as cleanup:
-        listeners = sockets.listen(address, endpoints, cleanup)
+        with sockets.as_start_error(address):
+            listeners = sockets.bind(endpoints, cleanup)
         async with connect(kubeconfig) as api, cache.agents.fleet:
             pods = Informer(api, "pods", cache.update_pod, cache.delete_pod, BOUND_PODS)
             nodes = Informer(api, "nodes", cache.update_node, cache.delete_node)
