@@ -44,7 +44,7 @@ from gpustat_svc.cli.options import address_setting, file_setting, log_option, n
     type=values.grace,
     default=f"{NodeSettings.lease_grace:g}s",
     metavar="DURATION",
-    help="How long after startup only previous holders can get leases.",
+    help="How long after startup or a stall only previous holders can get leases.",
 )
 @setting(
     "--idle-memory",
@@ -78,7 +78,7 @@ from gpustat_svc.cli.options import address_setting, file_setting, log_option, n
     type=click.IntRange(min=1),
     default=NodeSettings.max_streams,
     metavar="N",
-    help="How many watches and leases may be open at once.",
+    help="How many watches, leases and waiting requests may be open at once.",
 )
 @file_setting("--tls-cert", "The server's certificate, for TCP addresses.")
 @file_setting("--tls-key", "The private key of --tls-cert.")

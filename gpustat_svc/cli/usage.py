@@ -44,7 +44,13 @@ def _moment(text: str) -> datetime:
     show_default=True,
     help="What each line is for.",
 )
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet.")
+@click.option(
+    "--csv",
+    "as_csv",
+    is_flag=True,
+    help="Print CSV for a spreadsheet, in UTF-8 with a byte order mark. The total goes to stderr. "
+    "A name that looks like a formula, a number or a date gets an apostrophe in front.",
+)
 @json_option
 def usage(
     servers: Servers,

@@ -1,4 +1,16 @@
-"""Tells a GPU that NVML should list from one that this server is not meant to have."""
+"""Tells a GPU that NVML should list from one that this server is not meant to have.
+
+The server is not meant to have a GPU in these cases:
+
+- CUDA_VISIBLE_DEVICES hides it, NVIDIA_VISIBLE_DEVICES lists particular GPUs, or the server runs in
+  a Slurm job.
+- The host has bound it to another driver, such as vfio-pci, or excluded it from NVIDIA's.
+- /sys, /proc/driver/nvidia and /dev show that working GPUs are withheld from the server, and
+  NVIDIA_VISIBLE_DEVICES is not "all".
+- /sys shows no GPU, as under gVisor, and this one was listed in this boot and has not failed.
+
+known_gpus.py also forgets the old cards of a virtual machine that starts on another host.
+"""
 
 import os
 import re

@@ -2,6 +2,9 @@
 
 Each method has a connection of its own, so the file is neither open nor locked between calls, and
 several servers and commands can share it. docs/state.md describes the format.
+
+The journal is SQLite's rollback journal and not a write-ahead log, so that the file can be read on
+a read-only disk, and shared over a network file system that has locks.
 """
 
 import os
@@ -206,7 +209,10 @@ class StateDatabase:
             raise sqlite3.DatabaseError("it lacks the tables of a state database")
 
     def _remove_read_only_access(self) -> None:
-        """Narrow the permissions that version 0.2.0 gave the file, if this user owns it."""
+        """Narrow the permissions that version 0.2.0 gave the file, if this user owns it.
+
+        A program that already has the file open keeps its access until it exits.
+        """
         # SQLite gives a new journal the file's permissions, but reuses one that a crash has left.
         path = self.path.resolve()
         for file in (path, Path(f"{path}-journal")):

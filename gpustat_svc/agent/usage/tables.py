@@ -1,4 +1,4 @@
-"""The tables of usage, in the state database or in memory. docs/usage.md describes them.
+"""The tables of usage, in the state database or in memory. docs/state.md lists them.
 
 `usage_spans` has the time that has been counted for each device, and a write adds only what is not
 in it yet. So neither a second server nor a repeated write can count anything twice.
