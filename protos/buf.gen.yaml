@@ -1,4 +1,5 @@
 # Generates Go messages into build/go. See "The generated stubs" in docs/clients.md.
+# For the service's stubs, add protoc-gen-go-grpc to the plugins. Other languages have their own.
 version: v2
 managed:
   enabled: true

@@ -68,7 +68,8 @@ class GetSnapshotRequest(google.protobuf.message.Message):
     @property
     def max_age(self) -> google.protobuf.duration_pb2.Duration:
         """The selected fields must have been read at most this long before the request arrived;
-        zero asks for a new one. Unset takes the latest.
+        zero asks for a new one. Unset takes the latest. Callers share readings, which begin at
+        least 50 ms apart.
         """
 
     def __init__(
@@ -336,6 +337,7 @@ class HoldLeaseRequest(google.protobuf.message.Message):
     only_if_held: builtins.bool
     """With reclaim, ABORTED unless the server still has that lease, and its devices can take work.
     A client that reads its grant late, as after being stopped, confirms it so before it starts.
+    If such a call releases a lingering lease, this server refuses every later reclaim of it.
     """
     take_over: builtins.bool
     """With reclaim, the caller is not the lease's holder, and does not know if the lease has ended.

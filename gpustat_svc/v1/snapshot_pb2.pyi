@@ -159,6 +159,7 @@ class GpuFilter(google.protobuf.message.Message):
     min_free_bytes: builtins.int
     """A MIG GPU is listed with those of its MIG devices that pass."""
     max_utilization_percent: builtins.int
+    """A MIG GPU reports no utilization, so it never passes."""
     healthy_only: builtins.bool
     """Only HEALTH_STATE_HEALTHY."""
     model: builtins.str
@@ -166,8 +167,8 @@ class GpuFilter(google.protobuf.message.Message):
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Indices, UUIDs or unique UUID prefixes, MIG UUIDs, PCI bus IDs, CDI names
-        or replica IDs. Empty means all. NOT_FOUND if, when the call opens, one
-        names no visible GPU.
+        or replica IDs (GPU-...::7, GPU-...-3, nvidia0/vgpu3). Empty means all.
+        NOT_FOUND if, when the call opens, one names no visible GPU.
         """
 
     def __init__(
@@ -240,7 +241,7 @@ class Snapshot(google.protobuf.message.Message):
 
     @property
     def summary(self) -> global___Summary:
-        """Totals over the GPUs above."""
+        """Totals over the GPUs above. The request's `fields` do not affect it."""
 
     @property
     def server_start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -402,7 +403,7 @@ class Gpu(google.protobuf.message.Message):
     def sharing(self) -> global___Sharing: ...
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Missing]:
-        """Why each absent reading is absent."""
+        """Why each absent reading is absent. A GPU without any keeps its index, UUID and name."""
 
     @property
     def nvlink(self) -> global___NvLink: ...
@@ -492,8 +493,12 @@ class UnifiedMemory(google.protobuf.message.Message):
     total_bytes: builtins.int
     """For a GPU that has only the host's memory, such as a GB10: MemTotal and MemAvailable."""
     available_bytes: builtins.int
+    """Swap and reserved huge pages are not available."""
     file_cache_bytes: builtins.int
-    """For a GPU that is a NUMA node, such as a GH200: the part of Memory.used_bytes that is file cache."""
+    """For a GPU that is a NUMA node, such as a GH200: the part of Memory.used_bytes that is file cache.
+    That is the node's Active(file) and Inactive(file), less the pages that are yet to be written.
+    Unset if those cannot be read, or if the driver manages the memory itself (CDMM).
+    """
     def __init__(
         self,
         *,
@@ -889,6 +894,7 @@ global___Fabric = Fabric
 class Activity(google.protobuf.message.Message):
     """Averages from GPU Performance Monitoring (GPM), which needs Hopper or later.
     They cover the time between the last two samples, which is at least a second.
+    Until there are two samples, they are missing as TIMED_OUT.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1262,7 +1268,7 @@ class Sharing(google.protobuf.message.Message):
     replica_count: builtins.int
     """How many times the device is advertised. Unset when no source says."""
     unattributed_bytes: builtins.int
-    """Used memory that no tenant accounts for."""
+    """Used memory that no tenant accounts for, even on a device with only one tenant."""
     available_bytes: builtins.int
     """The most that a lease could get here: 0 on a device that takes no work or is
     held back, and unset while unknown.
@@ -1329,7 +1335,7 @@ class Tenant(google.protobuf.message.Message):
     replica_count: builtins.int
     """The number of replicas that the kubelet gave to the pod."""
     used_bytes: builtins.int
-    """Unset if the tenant's processes cannot be identified."""
+    """Unset if some memory that cannot be traced might be the tenant's."""
     lease_holder: builtins.str
     """Set for a lease, and only then."""
     leased_bytes: builtins.int

@@ -320,7 +320,15 @@ class Client(BaseClient):
         """Return a lease that lasts until its `release`, or until the client or process ends.
 
         Unlike `lease`, it takes only devices that this process may use: those that it can open, and
-        that its CUDA_VISIBLE_DEVICES allows.
+        that its CUDA_VISIBLE_DEVICES allows. It asks the local driver, so in a Slurm job or a
+        container, index 0 is the first GPU of that job or container. A process that has the whole
+        node can wait for the repair of a lost GPU. Any other takes only GPUs that it can read.
+
+        If the server is simulated, or NVML cannot be read here, the variable has the server's
+        indices. Without NVML, a Slurm job or container must give UUIDs there, or the call fails. If
+        the variable is unset, all devices of a simulated or remote server are allowed.
+
+        The lease stays held even if no reference to it is kept.
 
         Args:
             memory_bytes, gpu_count, spread, allow_mig: See `find_fit`.
@@ -328,7 +336,9 @@ class Client(BaseClient):
             holder, owner, wait, on_wait, on_lost, linger: See `lease`.
 
         Raises:
-            GpuStatsError: As for `lease`. It is a `NeverFitsError` if no device is allowed.
+            NeverFitsError: No device is allowed.
+            UnavailableError: Too few devices are allowed, while a GPU cannot be read here.
+            GpuStatsError: As for `lease`.
         """
         gpus = _requests.gpu_filter(
             devices, min_free_bytes, max_utilization_percent, healthy_only, model
@@ -346,11 +356,13 @@ class Client(BaseClient):
 
         It waits for an absent server or driver for the client's timeout, and never joins the queue.
         If a restart has made the server forget the lease, it also waits out the grace period.
+        The earlier holder gets LEASE_TAKEN_OVER, and can no longer affect the lease.
 
         Args:
             token: The lease's `HeldLease.token`, which may be from another process.
             owner: See `lease`. The default is the owner that the lease was last given, or this
-                process if it was given none.
+                process if it was given none. After a server restart, only the returned lease's
+                token has a new owner, so store that token.
             on_lost: See `lease`.
 
         Raises:

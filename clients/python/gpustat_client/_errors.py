@@ -18,8 +18,8 @@ class GpuStatsError(Exception):
     Args:
         message: The text of the error.
         status: The gRPC status of the call. Also an attribute.
-        code: The server's stable code, such as "NVML_NOT_FOUND", or None if the server did not
-            answer. Also an attribute. docs/api.md lists the codes.
+        code: The server's stable code, such as "NVML_NOT_FOUND", or None if gRPC itself failed the
+            call, as when no server answers. Also an attribute. docs/api.md lists the codes.
     """
 
     def __init__(self, message: str, status: StatusCode, code: str | None = None) -> None:

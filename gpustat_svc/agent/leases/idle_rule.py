@@ -1,4 +1,4 @@
-"""Tells the jobs on a device from its desktop. docs/machines.md gives the rule in words.
+"""Tells the jobs on a device from its desktop. docs/machines.md outlines the rule.
 
 Where the readings allow both answers, the rule finds a job. A GPU that is wrongly called busy costs
 a wait, whereas one that is wrongly called idle can cost somebody's run.

@@ -1,7 +1,8 @@
 """Keeps servers that share a state directory from both leasing out one device.
 
 A server locks a device before it grants a lease on it, and for as long as it has any there. To the
-other servers, that device is leased whole.
+other servers, that device is leased whole. A suspended server keeps its locks. Those of one that
+has gone are remembered for a while, but only by the servers that saw them.
 """
 
 import asyncio

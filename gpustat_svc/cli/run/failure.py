@@ -1,4 +1,8 @@
-"""Finds what may have made a job fail: an XID, a fault, an intruder or a lack of memory."""
+"""Finds what may have made a job fail: an XID, a fault, an intruder or a lack of memory.
+
+An overrun, or a process without a lease, is named only if memory was short. That is so if less is
+free than the unused part of the job's lease, or if the device is nearly full.
+"""
 
 from collections.abc import Iterable, Iterator
 

@@ -92,7 +92,11 @@ class DeviceView:
 
     @property
     def job_percent(self) -> float | None:
-        """The job's own utilization, or None if that cannot be told from that of others."""
+        """The job's own utilization, or None if that cannot be told from that of others.
+
+        It is the device's while the job is alone there, and otherwise that of the job's processes.
+        A MIG device has only the former, and only on Hopper or later.
+        """
         if self._unidentified or not self._are_listed:
             return None
         if not self.own_processes:

@@ -68,7 +68,10 @@ def _is_gpu_resource(resource: str, advertised: Mapping[str, str]) -> bool:
 
 
 def _parts_of(gpu: Gpu, profile: str | None) -> set[str]:
-    """Return the MIG devices that a DRA name with this profile could mean, or else the GPU."""
+    """Return the MIG devices that a DRA name with this profile could mean, or else the GPU.
+
+    Only a privileged process could tell MIG devices with the same profile apart.
+    """
     if not gpu.mig_devices:
         return {gpu.uuid}
     wanted = _letters_and_digits(profile or "")
