@@ -10,7 +10,8 @@ import pytest
 from tests.harness import environment
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
+MANUAL = (ROOT / "docs/clients.md").read_text() + (ROOT / "docs/jobs.md").read_text()
+EXAMPLES = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 
 
 def anchors(page):

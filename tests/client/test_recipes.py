@@ -1,4 +1,4 @@
-"""The recipes of docs/clients.md, run from its text."""
+"""The recipes for notebooks and Go stubs, run from the text of the manual."""
 
 import mmap
 import os
@@ -15,7 +15,8 @@ from tests.harness import eventually
 from tests.prerequisites import program
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
+MANUAL = (ROOT / "docs/clients.md").read_text() + (ROOT / "docs/jobs.md").read_text()
+BLOCKS = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
 
 
 @pytest.mark.parametrize("size", ['"8GiB"', "None"])
