@@ -145,7 +145,7 @@ controller:
 admission:
   enabled: false
   # Add what a pod lacks, and do not only refuse it. `auto` does so if the cluster has
-  # MutatingAdmissionPolicy. With `helm template`, give true or false.
+  # MutatingAdmissionPolicy. With `helm template`, give true or false, and --kube-version.
   mutate: auto
   # The resources that may be replicas. Leave out those that your device plugin never shares.
   sharedResources: [nvidia.com/gpu, nvidia.com/gpu.shared, "nvidia.com/mig-*"]

@@ -16,10 +16,10 @@ from gpustat_svc.cluster.kube.api import ApiError, KubeApi
 from gpustat_svc.cluster.kube.gpu_objects import UNFINISHED_PODS, GpuPod
 from gpustat_svc.cluster.kube.informer import Informer
 
-# The field selector for pods that may still hold GPUs, including those that are terminating.
 # With more rejected nodes than this, details are left out so that the pod's event stays readable.
 MAX_DETAILED_NODES = 5
-# How far the extender's pod watch may be behind the scheduler's. See `Extender.filter`.
+# How far the extender's pod watch may be behind the scheduler's. See `Extender.filter`. If it is
+# further behind, a pod waits for the next event, or for the scheduler's own retry in five minutes.
 WATCH_LAG_SECONDS = 0.025
 FIRST_REPORT_TIMEOUT_SECONDS = 2.0
 

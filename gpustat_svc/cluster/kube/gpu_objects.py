@@ -15,6 +15,7 @@ from gpustat_svc.cluster.kube.objects import (
 from gpustat_svc.model.resources import GPU_RESOURCE
 
 ANNOTATION = "gpu-memory"
+# The field selector for pods that may still hold GPUs, including those that are terminating.
 UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
 BOUND_PODS = {"fieldSelector": f"spec.nodeName!=,{UNFINISHED_PODS}"}
 
