@@ -72,7 +72,10 @@ class Registry:
 
 
 def parse(data: bytes) -> ParsedSpec:
-    """Return a file's spec, with the first error that the Go library would find in it."""
+    """Return a file's spec, with the first error that the Go library would find in it.
+
+    As in that library, a .json file is read as YAML too.
+    """
     # The import is here so that a node without specs never loads PyYAML.
     from gpustat_svc.agent.hostfiles.formats import go_yaml
 

@@ -2,7 +2,14 @@
 
 PyYAML parses the text, but this module decides the type of each scalar, because the two libraries
 disagree. For example, PyYAML reads the MIG device name `1:0` as the base-60 number 60.
-docs/cdi.md lists the differences that remain.
+
+These differences from Go remain:
+
+- The escape \\' is refused, and so is an unquoted value in brackets that ends in a colon.
+- `0b-1` and a value tagged !!timestamp or !!binary are plain text. Go decodes a !!binary one.
+- An unquoted float in a field that takes text keeps the digits of a 64-bit float, so 0.123456789 is
+  unchanged and 1e6 becomes 1000000. Go formats a 32-bit float, which gives 0.12345679 and 1e+06.
+- `.inf` and `.nan` in such a field become inf and nan. Go makes them +Inf and NaN.
 
 The Go library is https://github.com/kubernetes-sigs/yaml/blob/master/yaml.go
 """
