@@ -1,6 +1,8 @@
 """dcgm-exporter's default metrics and common extra ones, with the same names, units and labels.
 
 See https://github.com/NVIDIA/dcgm-exporter/blob/main/etc/default-counters.csv
+
+`promtool check metrics` warns about the style of these names, as it does for dcgm-exporter itself.
 """
 
 import copy
