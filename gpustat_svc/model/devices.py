@@ -24,6 +24,11 @@ _NOT_READINGS = ("index", "uuid", *IDENTITY_FIELDS, "health", "sharing", "missin
 # These fields of `Gpu` come from the driver at each reading.
 READING_FIELDS = tuple(name for name in Gpu.DESCRIPTOR.fields_by_name if name not in _NOT_READINGS)
 MAKE_HEALTH_UNKNOWN = frozenset({ConditionCode.HEALTH_CHECK_FAILED, ConditionCode.FAULTS_UNKNOWN})
+# In a container, the driver may not list other containers' processes. A CUDA context needs about
+# this much memory, so more than this without a listed process means that there may be one.
+CUDA_CONTEXT_BYTES = 256 << 20
+# Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
+MAX_DRIVER_RESERVE_BYTES = 1 << 30
 
 
 def unreadable_gpu(
@@ -49,6 +54,11 @@ def has_failed(gpu: Gpu, field: str, *, even_if_disabled: bool = True) -> bool:
     reasons = [MISSING_REASON_FAILED, MISSING_REASON_TIMED_OUT]
     reasons += [MISSING_REASON_DISABLED] if even_if_disabled else []
     return any(entry.field == field and entry.reason in reasons for entry in gpu.missing)
+
+
+def lists_processes(gpu: Gpu) -> bool:
+    """Return whether an empty list of processes would mean that the driver reports none."""
+    return all(entry.field != "processes" for entry in gpu.missing)
 
 
 def mig_instance_ids(device: MigDevice) -> tuple[int, int]:

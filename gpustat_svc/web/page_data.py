@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpustat_client import NodeState
-from gpustat_svc.model import tenants, usage
+from gpustat_svc.model import tenants, totals, usage
 from gpustat_svc.model.events import describe_event, severity_of
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.events_pb2 import Event
@@ -86,7 +86,7 @@ def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
         "processesKnown": all(missing.field != "processes" for missing in gpu.missing),
         "processes": [_process(process, snapshot) for process in gpu.processes],
         "tenants": [_tenant(tenant, snapshot) for tenant in tenants.tenants_of(gpu)],
-        "holdings": [_holding(holding) for holding in usage.holdings(gpu, snapshot)],
+        "holdings": [_holding(holding) for holding in totals.holdings(gpu, snapshot)],
         "mig": [
             {"profile": d.profile, "free": d.sharing.idle and not snapshot.recovering, **_memory(d)}
             for d in gpu.mig_devices
@@ -140,7 +140,7 @@ def _tenant(tenant: pb.Tenant, snapshot: pb.Snapshot) -> Json:
     }
 
 
-def _holding(holding: usage.Holding) -> Json:
+def _holding(holding: totals.Holding) -> Json:
     owner, workload, size, is_idle = holding
     return {"user": owner, "workload": workload, "usedBytes": size, "idle": is_idle}
 

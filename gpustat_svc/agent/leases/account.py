@@ -24,7 +24,7 @@ from gpustat_svc.agent.leases.platform import DEFAULT_PLATFORM, Platform
 from gpustat_svc.agent.tenants.attribution.owners import Attribution, Owner, owners_of
 from gpustat_svc.agent.tenants.replicas.kubelet import PodName
 from gpustat_svc.agent.tenants.replicas.monitor import Placements
-from gpustat_svc.model.devices import has_failed, is_mig_parent
+from gpustat_svc.model.devices import has_failed, is_mig_parent, lists_processes
 from gpustat_svc.v1 import snapshot_pb2 as pb
 
 # This is nvidia-cuda-mps-server, cut to the length of a process name in Linux.
@@ -86,7 +86,7 @@ class Account:
         self._placements = placements
         mig_uuids = {device.uuid for device in devices} if self.is_mig else {""}
         self.processes = [process for process in gpu.processes if process.mig_uuid in mig_uuids]
-        self._processes_known = all(missing.field != "processes" for missing in gpu.missing)
+        self._processes_known = lists_processes(gpu)
         self._owners = {owner for p in self.processes for owner in attributions[p.pid].owners}
         self._listed_bytes = sum(process.used_bytes for process in self.processes)
         self.memory = memory_figures(devices[0], self._listed_bytes, platform)

@@ -9,14 +9,9 @@ from collections.abc import Sequence
 
 from gpustat_svc.agent.leases.memory_figures import MemoryFigures
 from gpustat_svc.agent.leases.platform import Platform
-from gpustat_svc.model.devices import has_failed
+from gpustat_svc.model.devices import CUDA_CONTEXT_BYTES, MAX_DRIVER_RESERVE_BYTES, has_failed
 from gpustat_svc.v1.snapshot_pb2 import MISSING_REASON_TIMED_OUT, Gpu, Process
 
-# In a container, the driver may not list other containers' processes. A CUDA context needs about
-# this much memory, so more than this without a listed process means that there may be one.
-CUDA_CONTEXT_BYTES = 256 << 20
-# Older drivers count their own reserve as used memory. It is assumed to be no larger than this.
-MAX_DRIVER_RESERVE_BYTES = 1 << 30
 DESKTOP_IDLE_BYTES = 1 << 30
 # A display server takes a few MiB of every GPU, even of those that show nothing.
 MAX_HEADLESS_BYTES = 16 << 20

@@ -15,7 +15,7 @@ from gpustat_svc.cli.render.cells import field, text
 from gpustat_svc.cli.render.lease_marks import device_marks, leased_mark, tenant_marks
 from gpustat_svc.cli.render.snapshot import History, process_cells
 from gpustat_svc.cli.render.tenants import device_label, leased_size, queue_view, tenant_name
-from gpustat_svc.model import tenants, usage
+from gpustat_svc.model import tenants, totals, usage
 from gpustat_svc.model.node_names import full_name, short_names
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
@@ -142,7 +142,7 @@ def user_lines(nodes: Sequence[NodeState]) -> list[Text]:
     """Return an empty line and a table of each user's GPUs and memory, or nothing without users."""
     by_user, names = defaultdict(list), _names(nodes)
     for node, snapshot, gpu in _gpus_of(nodes):
-        for holding in usage.holdings(gpu, snapshot):
+        for holding in totals.holdings(gpu, snapshot):
             by_user[holding.owner].append((node.address, gpu.index, holding))
     rows = []
     for user, entries in by_user.items():
