@@ -67,6 +67,7 @@ _CLASSES_BY_STATUS: dict[StatusCode, type[GpuStatsError]] = {
 # A server that refuses a TLS handshake closes the connection, and gRPC then says only one of these.
 _HANG_UPS = ("Socket closed", "Connection reset", "Broken pipe", "End of TCP stream")
 _NO_LISTENER = ("Connection refused", "No such file or directory")
+_SILENCE = ("ping timeout", "watchdog timeout", "timed out", "timeout occurred")
 _NO_HOST = ("resolution failed", "errors resolving", "no route to host", "network is unreachable")
 
 
@@ -111,6 +112,10 @@ def _transport_message(status: StatusCode, details: str, endpoint: Endpoint) -> 
     cause = cause.rpartition("Failed to connect to remote host: ")[2]
     if failed_to_connect and endpoint.lacks and any(words in cause for words in _HANG_UPS):
         cause += f". The server may need {endpoint.lacks}."
+    elif any(words in cause for words in _HANG_UPS):
+        cause = "The server closed the connection."
+    elif any(words in cause.lower() for words in _SILENCE):
+        cause = "The server does not answer. It may be frozen, or the network may be down."
     elif "WRONG_VERSION_NUMBER" in cause:
         cause = "The server does not use TLS, but this client is set up for it."
     elif reason := next((words for words in _NO_LISTENER if words in cause), None):
