@@ -21,6 +21,7 @@ from tests.extender.cluster import Cluster  # noqa: E402
 from tests.extender.control_plane import PROGRAMS, ControlPlane  # noqa: E402
 from tests.harness import Server  # noqa: E402
 from tests.lab import Lab  # noqa: E402
+from tests.tmux import Tmux  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -112,6 +113,12 @@ def socket_path():
     """A path for a Unix socket. pytest's own temporary paths are too long for one."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory) / "gpustat.sock"
+
+
+@pytest.fixture
+def tmux(socket_path):
+    yield (terminal := Tmux(socket_path.with_name("tmux")))
+    terminal("kill-server", check=False)
 
 
 @pytest.fixture

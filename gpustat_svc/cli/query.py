@@ -16,7 +16,8 @@ from gpustat_svc.cli.output import (
     print_notice,
 )
 from gpustat_svc.cli.servers import Servers, exit_if_all_failed
-from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
+from gpustat_svc.cli.snapshots import SELECTION_NOTE, is_selection, print_nodes, print_snapshot
+from gpustat_svc.model.node_names import readable
 from gpustat_svc.model.usage_filter import UsageFilter
 
 _QUEUE_FIELDS = ("sharing", "mig_devices.uuid", "mig_devices.profile", "mig_devices.sharing")
@@ -44,6 +45,8 @@ def show(servers: Servers, wanted: UsageFilter, as_json: bool, **selection: Any)
     else:
         print_nodes(nodes := servers.snapshots(**selection), wanted, as_json)
         _note_left_out([node.snapshot for node in nodes if node.snapshot], wanted)
+        if is_selection(selection) and not as_json:
+            print_notice(SELECTION_NOTE)
         _exit_if_none_is_readable(nodes)
 
 
@@ -103,5 +106,5 @@ def _note_left_out(snapshots: Sequence[Snapshot], wanted: UsageFilter) -> None:
 
 def _exit_if_none_is_readable(nodes: Sequence[NodeState]) -> None:
     exit_if_all_failed([node.error for node in nodes])
-    if not any(node.snapshot and not node.snapshot.HasField("error") for node in nodes):
+    if not any(map(readable, nodes)):
         raise click.exceptions.Exit(EXIT_UNAVAILABLE)

@@ -1,7 +1,8 @@
 """Prints snapshots for `show` and `watch`, after applying --user and --idle-for."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gpustat_client import NodeState
 from gpustat_svc.agent.snapshots.selection import summarize
@@ -12,6 +13,14 @@ from gpustat_svc.v1.gpu_stats_pb2 import GetSnapshotResponse
 from gpustat_svc.v1.snapshot_pb2 import Snapshot
 
 # The `render` package is imported inside functions, so that `serve` and --json never load rich.
+
+SELECTION_NOTE = "The counts and totals cover only the GPUs that the options select."
+
+
+def is_selection(request: Mapping[str, Any]) -> bool:
+    """Return whether options such as --model make the servers leave out GPUs."""
+    has_limit = (request["min_free_bytes"], request["max_utilization_percent"]) != (None, None)
+    return has_limit or any(request[name] for name in ("devices", "model", "healthy_only"))
 
 
 def narrowed(node: NodeState, wanted: UsageFilter) -> NodeState:

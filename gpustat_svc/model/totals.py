@@ -1,20 +1,34 @@
 """Adds up the memory that each user, pod or job holds in processes and leases."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from gpustat_svc.model.devices import memory_groups
 from gpustat_svc.model.tenants import leases_of, may_run_under, own_tenants
 from gpustat_svc.model.usage import (
-    IDLE_AFTER_SECONDS,
     UNKNOWN_OWNER,
-    idle_seconds,
+    is_long_idle,
     memory_of,
     owner_name,
+    total_bytes,
+    unlisted_processes,
     used_bytes,
     workload_name,
 )
 from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Process, Snapshot, Tenant
+
+Grouping = Literal["owner", "workload"]
+
+
+class Total(NamedTuple):
+    """All that one owner holds. Sizes are in bytes."""
+
+    name: str
+    gpus: list[tuple[str, int]]  # The address of each GPU's node, and its index.
+    size: int | None
+    is_partial: bool  # Some sizes are unknown, so the true sum may be larger.
+    idle_size: int
 
 
 class Holding(NamedTuple):
@@ -26,18 +40,45 @@ class Holding(NamedTuple):
     is_idle: bool
 
 
-def holdings(gpu: Gpu, snapshot: Snapshot) -> list[Holding]:
+def add_up(by_address: Mapping[str, Snapshot]) -> dict[Grouping, list[Total]]:
+    """Return the totals by owner and by workload, largest first.
+
+    The snapshots must be whole. A view that hides some GPUs leaves out totals, and never a part of
+    one.
+    """
+    by_owner, by_workload = defaultdict(list), defaultdict(list)
+    for address, snapshot in by_address.items():
+        for gpu in snapshot.gpus:
+            for held in _holdings(gpu, snapshot):
+                by_owner[held.owner].append(entry := ((address, gpu.index), held))
+                by_workload[held.workload].append(entry)
+    return {"owner": _totals(by_owner), "workload": _totals(by_workload)}
+
+
+def _totals(groups: Mapping[str, list[tuple[tuple[str, int], Holding]]]) -> list[Total]:
+    result = []
+    for name, entries in groups.items():
+        gpus = list(dict.fromkeys(place for place, _held in entries))
+        sizes = [held.size for _place, held in entries]
+        idle_size = sum(held.size or 0 for _place, held in entries if held.is_idle)
+        result.append(Total(name, gpus, total_bytes(sizes), None in sizes, idle_size))
+    return sorted(result, key=lambda total: (-(total.size or 0), total.name))
+
+
+def _holdings(gpu: Gpu, snapshot: Snapshot) -> list[Holding]:
     """Return the memory of each process, and the part of each lease that its processes leave.
 
     So a lease and the processes under it add up to the greater of the two.
     """
-    result = [_holding(process, snapshot, used_bytes([process])) for process in gpu.processes]
+    processes = [*gpu.processes, *unlisted_processes(gpu)]
+    result = [_holding(process, snapshot, used_bytes([process])) for process in processes]
     if not any(leases_of(gpu)):
         return result
     outside = {position: held.size for position, held in enumerate(result) if held.size}
     for lease, size, devices in _sized_leases(gpu):
         is_traced = lease.HasField("used_bytes") and not lease.whole_device
-        parts = _take(outside, lease.used_bytes if is_traced else size or 0, lease, devices, gpu)
+        limit = lease.used_bytes if is_traced else size or 0
+        parts = _take(outside, limit, lease, devices, processes)
         for position, part in parts.items():
             if (held := result[position]).owner == UNKNOWN_OWNER:
                 # The lease's owner says more than "unknown" does.
@@ -49,7 +90,11 @@ def holdings(gpu: Gpu, snapshot: Snapshot) -> list[Holding]:
 
 
 def _take(
-    outside: dict[int, int], limit: int, lease: Tenant, devices: Sequence[Gpu | MigDevice], gpu: Gpu
+    outside: dict[int, int],
+    limit: int,
+    lease: Tenant,
+    devices: Sequence[Gpu | MigDevice],
+    processes: Sequence[Process],
 ) -> dict[int, int]:
     """Return up to `limit` bytes of the processes that may run under a lease, by their positions.
 
@@ -57,8 +102,8 @@ def _take(
     """
     parts = {}
     for position, left in list(outside.items()) if limit else ():
-        process = gpu.processes[position]
-        is_there = any(device is gpu or device.uuid == process.mig_uuid for device in devices)
+        process = processes[position]
+        is_there = any(isinstance(d, Gpu) or d.uuid == process.mig_uuid for d in devices)
         if limit and is_there and may_run_under(process, lease):
             parts[position] = part = min(left, limit)
             limit -= part
@@ -84,5 +129,7 @@ def _sized_leases(gpu: Gpu) -> Iterator[tuple[Tenant, int | None, Sequence[Gpu |
 
 
 def _holding(item: Process | Tenant, snapshot: Snapshot, size: int | None) -> Holding:
-    is_idle = (idle_seconds(item, snapshot) or 0) >= IDLE_AFTER_SECONDS
-    return Holding(owner_name(item), workload_name(item.workload), size, is_idle)
+    owner = owner_name(item)
+    # Memory whose owner is unknown may well belong to a pod or a job.
+    workload = owner if owner == UNKNOWN_OWNER else workload_name(item.workload)
+    return Holding(owner, workload, size, is_long_idle(item, snapshot))

@@ -1,8 +1,14 @@
 """Answers a lab's questions about snapshots: which GPUs are free, and who holds the others."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from gpustat_svc.model.devices import (
+    CUDA_CONTEXT_BYTES,
+    MAX_DRIVER_RESERVE_BYTES,
+    lists_processes,
+    memory_groups,
+)
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Memory, MigDevice, Process, Snapshot, Tenant, Workload
 
 # Most jobs pause for a while, so overviews call a process or a lease idle only after this long.
@@ -19,6 +25,28 @@ def total_bytes(sizes: Iterable[int | None]) -> int | None:
 def used_bytes(processes: Iterable[Process]) -> int | None:
     """Return the memory of those processes whose memory is known, or None if none's is."""
     return total_bytes(p.used_bytes for p in processes if p.HasField("used_bytes"))
+
+
+def unlisted_processes(gpu: Gpu) -> Iterator[Process]:
+    """Yield a process without a PID or an owner for memory that no listed process accounts for.
+
+    There is one for the GPU, or for each of its MIG instances. Its size is unset if it is unknown.
+    """
+    whole, *instances = memory_groups(gpu)
+    for devices in instances or [whole]:
+        device, uuids = devices[0], [each.uuid for each in devices] if instances else [""]
+        memory = device.memory
+        if device.sharing.idle:
+            continue
+        if not memory.HasField("used_bytes"):
+            if not lists_processes(gpu):
+                yield Process(mig_uuid=uuids[0])
+            continue
+        listed = sum(p.used_bytes for p in gpu.processes if not instances or p.mig_uuid in uuids)
+        size = memory.used_bytes - listed - gpu.unified_memory.file_cache_bytes
+        reserve = 0 if memory.HasField("reserved_bytes") else MAX_DRIVER_RESERVE_BYTES
+        if size > CUDA_CONTEXT_BYTES + reserve:
+            yield Process(used_bytes=size, mig_uuid=uuids[0])
 
 
 def uses_host_memory(device: Gpu | MigDevice) -> bool:
@@ -47,9 +75,9 @@ def with_gpus(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Snapshot:
     return result
 
 
-def is_free(gpu: Gpu, snapshot: Snapshot) -> bool:
-    """Return whether a whole GPU is known to be usable and unused."""
-    return gpu.sharing.idle and not snapshot.recovering
+def is_free(device: Gpu | MigDevice, snapshot: Snapshot) -> bool:
+    """Return whether a whole device is known to be usable and unused."""
+    return device.sharing.idle and not snapshot.recovering
 
 
 def free_count(snapshot: Snapshot) -> int:
@@ -66,6 +94,10 @@ def idle_seconds(item: Process | Tenant, snapshot: Snapshot) -> int | None:
     """Return how long a process or a lease has been idle, or None if it is not known to be."""
     known = item.HasField("idle_since_time")
     return max(0, snapshot.sample_time.seconds - item.idle_since_time.seconds) if known else None
+
+
+def is_long_idle(item: Process | Tenant, snapshot: Snapshot) -> bool:
+    return (idle_seconds(item, snapshot) or 0) >= IDLE_AFTER_SECONDS
 
 
 def workload_name(workload: Workload) -> str:

@@ -58,13 +58,13 @@ def gb10(*users):
     return gpu(*users, memory=None, unified_memory=host)
 
 
-def mig(instance, *tenants, uuid=None):
+def mig(instance, *tenants, uuid=None, used=0):
     """Return a MIG device of 10 GiB."""
     return pb.MigDevice(
         uuid=uuid or f"MIG-{instance}",
         profile="1g.10gb",
         gpu_instance_id=instance,
-        memory={"total_bytes": 10 * GIB, "used_bytes": 0},
+        memory={"total_bytes": 10 * GIB, "used_bytes": used * GIB},
         sharing={"tenants": tenants},
     )
 

@@ -1,7 +1,5 @@
 """The rules by which leases count in the totals by user, for the terminal and the page alike."""
 
-from collections import defaultdict
-
 import pytest
 
 from gpustat_svc.cli.render.fleet import FleetView, user_lines
@@ -11,6 +9,12 @@ from tests.double.machine import GIB
 
 POD = {"pod_namespace": "ml", "pod_name": "train"}
 OLD = 9 * HOUR  # A process of this age began before the leases.
+DENIED = [{"field": "processes", "reason": "MISSING_REASON_DENIED"}]
+
+
+def used(size):
+    return {"total_bytes": 80 * GIB, "reserved_bytes": 0, "used_bytes": size * GIB}
+
 
 # Each case has a GPU, and for each owner the GiB that it holds and the GiB of those that are idle.
 CASES = {
@@ -38,7 +42,35 @@ CASES = {
         gpu(lease("ada", 20, 5), process("root", 5)),
         {"ada": (15, 0), "root": (5, 0)},
     ),
-    "a process of unknown size": (gpu(lease("ada", 20), process("ada", None)), {"ada": (20, 0)}),
+    "a process of unknown size": (
+        gpu(lease("ada", 20), process("ada", None)),
+        {"ada": (">= 20", 0)},
+    ),
+    "memory that no listed process has": (
+        gpu(process("ada", 5), memory=used(25)),
+        {"ada": (5, 0), "unknown": (20, 0)},
+    ),
+    "processes that are denied": (gpu(memory=used(25), missing=DENIED), {"unknown": (25, 0)}),
+    "denied processes and unknown memory": (
+        gpu(memory=None, missing=DENIED),
+        {"unknown": (None, 0)},
+    ),
+    "a process of unknown size beside used memory": (
+        gpu(process("ada", None), memory=used(25)),
+        {"ada": (None, 0), "unknown": (25, 0)},
+    ),
+    "unlisted memory within a lease": (gpu(lease("ada", None), memory=used(25)), {"ada": (80, 0)}),
+    "an older driver's reserve": (gpu(memory={"total_bytes": 80 * GIB, "used_bytes": GIB}), {}),
+    "a desktop without listed processes": (gpu(memory=used(1), sharing={"idle": True}), {}),
+    "file cache": (gpu(memory=used(25), unified_memory={"file_cache_bytes": 25 * GIB}), {}),
+    "unlisted memory on one MIG device": (
+        gpu(
+            process("ada", 4, mig_uuid="MIG-1"),
+            memory=used(12),
+            mig_devices=[mig(1, used=4), mig(2, used=7)],
+        ),
+        {"ada": (4, 0), "unknown": (7, 0)},
+    ),
     "a whole GPU": (gpu(lease("ada", None, 5), process("ada", 5)), {"ada": (80, 0)}),
     "a GPU in exclusive mode": (gpu(lease("ada", 1, 0, whole_device=True)), {"ada": (80, 0)}),
     "a whole GPU of unknown size": (gpu(lease("ada", None), memory=None), {"ada": (None, 0)}),
@@ -110,16 +142,18 @@ def test_the_terminal_and_the_page_count_each_byte_once(device, expected):
     def words(size):
         return "-" if size is None else f"{size}.0 GiB"
 
-    rows = squeezed("\n".join(line.plain for line in user_lines([node(device)])[2:]))
+    nodes = [node(device)]
+    rows = squeezed("\n".join(line.plain for line in user_lines(nodes, nodes)[2:]))
     assert sorted(rows) == sorted(
         f"{owner} 1 {words(size)} {words(idle) + ' ' if idle else ''}alpha"
         for owner, (size, idle) in expected.items()
     )
-    on_page = defaultdict(lambda: (0, 0))
-    for holding in page_data.node(node(device), "alpha")["gpus"][0]["holdings"]:
-        (total, idle), size = on_page[holding["user"]], (holding["usedBytes"] or 0) / GIB
-        on_page[holding["user"]] = total + size, idle + size * holding["idle"]
-    assert on_page == {owner: (size or 0, idle) for owner, (size, idle) in expected.items()}
+    on_page = {}
+    for total in page_data.totals(nodes)["owner"]:
+        size = total["bytes"] and total["bytes"] // GIB
+        size = f">= {size}" if total["isPartial"] and size else size
+        on_page[total["name"]] = size, total["idleBytes"] / GIB
+    assert on_page == expected
 
 
 def test_a_user_with_only_leases_has_totals_over_all_nodes():

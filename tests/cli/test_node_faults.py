@@ -34,9 +34,11 @@ def test_show_has_the_faults_of_many_nodes_and_those_in_an_outage(lab):
     beta.break_calls(Error.DRIVER_NOT_LOADED)
     raise_sxid(beta)
     first(lab.servers["beta"].client.watch(), lambda s: s.error.code and node_codes(s))
-    for options in ([], ["--user", "bo"]):
+    for options, shown in (([], ""), (["--user", "bo"], "   1 of 3 shown")):
         output = run("show", "--server", lab.addresses, *options).stdout
-        assert output.startswith("3 nodes, 1 unavailable, 2 with a fault   3 GPUs, 1 free\n")
+        assert output.startswith(
+            f"3 nodes, 1 unavailable, 2 with a fault   3 GPUs, 1 free{shown}\n"
+        )
         assert re.search(r"\nalpha \S+  GPU_MISSING  1 of 2 free\nNode GPU_MISSING: ", output)
         assert re.search(rf"\nbeta \S+  {SXID}  DRIVER_NOT_LOADED: .*\nNode {SXID}: ", output)
 

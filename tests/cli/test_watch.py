@@ -1,55 +1,10 @@
 """The full-screen display of `watch`, in tmux."""
 
-import re
-import shlex
 import signal
-import subprocess
 
 import psutil
-import pytest
 
 from tests.double.machine import GIB, memory
-from tests.harness import environment, eventually
-from tests.launcher import COMMAND
-from tests.prerequisites import program
-
-
-class Tmux:
-    """A terminal that runs `watch`, and then prints its exit status."""
-
-    def __init__(self, socket):
-        self._command = [program("tmux"), "-u", "-f", "/dev/null", "-S", socket]
-
-    def __call__(self, *arguments, check=True):
-        how = {"env": environment(PYTHONUTF8="1"), "capture_output": True, "text": True}
-        return subprocess.run([*self._command, *arguments], check=check, **how).stdout
-
-    def watch(self, *options, columns=80, rows=24):
-        script = f"{shlex.join([COMMAND, 'watch', *options])}; echo status $?; read _"
-        self("new-session", "-d", "-x", str(columns), "-y", str(rows), "sh", "-c", script)
-
-    def press(self, *keys):
-        self("send-keys", *keys)
-
-    def shows(self, pattern):
-        """Return the screen once it matches a pattern."""
-        screens = [""]
-        try:
-            eventually(
-                lambda: (
-                    screens.append(self("capture-pane", "-p"))
-                    or re.search(pattern, screens[-1], re.DOTALL)
-                )
-            )
-        finally:
-            print(screens[-1])  # This is shown if the test fails.
-        return screens[-1]
-
-
-@pytest.fixture
-def tmux(socket_path):
-    yield (terminal := Tmux(socket_path.with_name("tmux")))
-    terminal("kill-server", check=False)
 
 
 def test_one_node_scrolls_to_its_last_row_and_quits(tmux, simulated):
@@ -102,6 +57,7 @@ def test_many_nodes_can_be_sorted_and_filtered(tmux, lab):
     tmux.press("/", "free beta", "Enter")
     screen = tmux.shows(r"3 of 4 free.*Filter: free beta\n q quit.*Esc clear")
     assert (screen.count("H100"), "alpha" in screen) == (3, False)
+    assert screen.startswith("3 nodes   7 GPUs, 4 free   3 of 7 shown\n")
     tmux.press("/", "q")  # This is part of the filter, and does not quit.
     tmux.shows("No GPU matches")
     tmux.press("Escape")
@@ -130,9 +86,9 @@ def test_the_filter_finds_a_node_by_its_fault(tmux, lab):
     for word in ("fault", "missing"):
         tmux.press("/", word, "Enter")
         screen = tmux.shows(f"Filter: {word}\n q quit")
-        assert (screen.count("H100"), "beta" in screen) == (2, False)
+        assert (screen.count("H100"), "\nbeta" in screen) == (2, False)
         tmux.press("Escape")
-        tmux.shows("beta")
+        tmux.shows("\nbeta")
 
 
 def test_a_frozen_node_loses_its_figures_and_gets_them_back(tmux, lab):

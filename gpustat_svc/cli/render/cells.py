@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gpustat_svc._base.text import printable
+from gpustat_svc.model.states import health_of
 from gpustat_svc.model.usage import memory_of, uses_host_memory
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
@@ -18,11 +19,12 @@ from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Finding
 UNKNOWN = "-"
 MIB, GIB = 1 << 20, 1 << 30
 
-# These map an enum value to its label and style.
-_HEALTH = {
-    pb.HEALTH_STATE_HEALTHY: ("healthy", "green"),
-    pb.HEALTH_STATE_DEGRADED: ("degraded", "yellow"),
-    pb.HEALTH_STATE_UNHEALTHY: ("unhealthy", "bold red"),
+HEALTH_STYLES = {
+    "healthy": "green",
+    "degraded": "yellow",
+    "unhealthy": "bold red",
+    "cordoned": "yellow",
+    "unknown": "magenta",
 }
 _SEVERITIES = {SEVERITY_ERROR: ("error", "bold red"), SEVERITY_WARNING: ("warning", "yellow")}
 
@@ -40,9 +42,9 @@ def field(message: Any, name: str, template: str = "{}", *, unit: int | None = N
     return text(template.format(value / unit if unit else value))
 
 
-def health(state: pb.HealthState.ValueType) -> Text:
-    """Return a health state as a colored word."""
-    return text(*_HEALTH.get(state, ("unknown", "magenta")))
+def health(gpu: pb.Gpu) -> Text:
+    """Return a GPU's health as a colored word."""
+    return text(word := health_of(gpu), HEALTH_STYLES[word])
 
 
 def finding_label(item: Finding) -> Text:
@@ -99,8 +101,10 @@ def power(gpu: pb.Gpu) -> Text:
     return Text.assemble(draw, "/", limit, "W")
 
 
-def gibibytes(size: int | None) -> Text:
-    return text(UNKNOWN, "dim") if size is None else text(f"{size / GIB:,.1f} GiB")
+def gibibytes(size: int | None, *, at_least: bool = False) -> Text:
+    if size is None:
+        return text(UNKNOWN, "dim")
+    return text(f"{'>= ' if at_least else ''}{size / GIB:,.1f} GiB")
 
 
 def mebibytes(message: Any, name: str) -> Text:
@@ -147,6 +151,11 @@ def _chart_bar(percent: int, levels: str) -> tuple[str, str]:
 def _load_style(percent: float) -> str:
     """Return the color for a percentage of memory use or utilization."""
     return "red" if percent >= 90 else "yellow" if percent >= 60 else "green"
+
+
+def shown_count(shown: int, total: int, things: str = "") -> Text:
+    """Return the end of a heading above a filtered list, such as "2 of 21 shown"."""
+    return text(f"   {shown} of {total} {things}".rstrip() + " shown", "bold yellow")
 
 
 def comma_list(parts: Iterable[Text]) -> Text:

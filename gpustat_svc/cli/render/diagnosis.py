@@ -60,7 +60,7 @@ def _node_rows(findings: Iterable[Finding]) -> Iterator[tuple[str, str]]:
 def _gpu_rows(gpus: Iterable[Gpu]) -> Iterator[tuple[str, str]]:
     for gpu in gpus:
         codes = ", ".join(condition.code for condition in gpu.health.conditions)
-        yield f"GPU {gpu.index}", cells.health(gpu.health.state).plain + (codes and f" ({codes})")
+        yield f"GPU {gpu.index}", cells.health(gpu).plain + (codes and f" ({codes})")
 
 
 def _section(title: str, *parts: RenderableType) -> list[RenderableType]:

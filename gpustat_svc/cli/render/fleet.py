@@ -14,12 +14,21 @@ from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
 from gpustat_svc.cli.render.lease_marks import device_marks, leased_mark, tenant_marks
 from gpustat_svc.cli.render.snapshot import History, process_cells
-from gpustat_svc.cli.render.tenants import device_label, leased_size, queue_view, tenant_name
-from gpustat_svc.model import tenants, totals, usage
-from gpustat_svc.model.node_names import full_name, short_names
+from gpustat_svc.cli.render.tenants import (
+    WAITER_HEADERS,
+    device_label,
+    leased_size,
+    queue_view,
+    tenant_name,
+    waiter_cells,
+)
+from gpustat_svc.model import tenants, usage
+from gpustat_svc.model.devices import lists_processes
+from gpustat_svc.model.node_names import full_name, readable, readable_snapshots, short_names
+from gpustat_svc.model.states import count_states
+from gpustat_svc.model.totals import add_up
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
-    HEALTH_STATE_UNHEALTHY,
     Gpu,
     Process,
     Snapshot,
@@ -46,9 +55,12 @@ class FleetView:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         ascii_only = options.ascii_only or not console.is_terminal
-        lines = [summary_line(self.whole), Text()]
+        summary = summary_line(self.whole)
+        if self.with_matches:
+            summary += cells.shown_count(gpu_count(self.nodes), gpu_count(self.whole))
+        lines = [summary, Text()]
         lines += gpu_lines(self.whole, self.nodes, options.max_width, ascii_only)
-        lines += user_lines(self.nodes)
+        lines += user_lines(self.whole, self.nodes)
         if self.with_matches:
             lines += lease_lines(self.nodes)
             if processes := list(processes_of(self.nodes)):
@@ -57,29 +69,29 @@ class FleetView:
             yield from line.render(console, end="\n")
 
 
-def readable(node: NodeState) -> Snapshot | None:
-    """Return a node's snapshot, unless it has none or its driver cannot be read."""
-    return None if not node.snapshot or node.snapshot.HasField("error") else node.snapshot
-
-
 def processes_of(nodes: Sequence[NodeState]) -> Iterator[NodeProcess]:
-    return ((node, gpu, process) for node, _, gpu in _gpus_of(nodes) for process in gpu.processes)
+    return ((node, gpu, process) for node, _, gpu in gpus_of(nodes) for process in gpu.processes)
 
 
 def summary_line(nodes: Sequence[NodeState]) -> Text:
     """Return a line such as "6 nodes, 1 unavailable   40 GPUs, 12 free, 1 unhealthy"."""
-    snapshots = list(filter(None, map(readable, nodes)))
-    gpus = [gpu for snapshot in snapshots for gpu in snapshot.gpus]
+    snapshots = readable_snapshots(nodes).values()
     line = Text.assemble((_count(len(nodes), "node"), "bold"))
     if away := len(nodes) - len(snapshots):
         line.append(f", {away} unavailable", "bold red")
     if faulty := sum(bool(node.snapshot and node.snapshot.conditions) for node in nodes):
         line.append(f", {faulty} with a fault", "bold red")
-    line.append(f"   {_count(len(gpus), 'GPU')}", "bold")
-    line.append(f", {sum(map(usage.free_count, snapshots))} free", "bold green")
-    if unhealthy := sum(gpu.health.state == HEALTH_STATE_UNHEALTHY for gpu in gpus):
-        line.append(f", {unhealthy} unhealthy", "bold red")
+    line.append(f"   {_count(gpu_count(nodes), 'GPU')}", "bold")
+    counts = count_states(snapshots)
+    line.append(f", {counts['free']} free", "bold green")
+    for state in ("unhealthy", "cordoned", "unknown"):
+        if counts[state]:
+            line.append(f", {counts[state]} {state}", cells.HEALTH_STYLES[state])
     return line
+
+
+def gpu_count(nodes: Sequence[NodeState]) -> int:
+    return sum(len(snapshot.gpus) for snapshot in readable_snapshots(nodes).values())
 
 
 def gpu_lines(
@@ -98,8 +110,8 @@ def gpu_lines(
     if is_wide := width >= WIDE:
         headers.insert(2, "Health")
         headers += ["Power>", "History"] if histories is not None else ["Power>"]
-    rows, unfiltered = [], {(node.address, gpu.index): gpu for node, _, gpu in _gpus_of(whole)}
-    for node, snapshot, gpu in _gpus_of(nodes):
+    rows, unfiltered = [], {(node.address, gpu.index): gpu for node, _, gpu in gpus_of(whole)}
+    for node, snapshot, gpu in gpus_of(nodes):
         row = _gpu_cells(gpu, is_wide, ascii_only)
         if is_wide and histories is not None:
             history = list(histories.get(node.address, {}).get(gpu.index, ()))
@@ -112,7 +124,7 @@ def gpu_lines(
     for node in nodes:
         lines.append(node_line(by_address[node.address]))
         lines += cells.node_faults(node.snapshot) if node.snapshot else []
-        lines += [next(remaining) for _gpu in _gpus_of([node])]
+        lines += [next(remaining) for _gpu in gpus_of([node])]
     return lines
 
 
@@ -128,6 +140,8 @@ def node_line(node: NodeState) -> Text:
     if snapshot.gpus:
         free = usage.free_count(snapshot)
         line.append(f"{free} of {len(snapshot.gpus)} free", "green" if free else "dim")
+        if unknown := count_states([snapshot])["unknown"]:
+            line.append(f", {unknown} unknown", cells.HEALTH_STYLES["unknown"])
     else:
         line.append("No GPU matches.", "dim")
     notes = (
@@ -138,27 +152,50 @@ def node_line(node: NodeState) -> Text:
     return Text("  ").join([line, *(text(words, style) for shown, words, style in notes if shown)])
 
 
-def user_lines(nodes: Sequence[NodeState]) -> list[Text]:
-    """Return an empty line and a table of each user's GPUs and memory, or nothing without users."""
-    by_user, names = defaultdict(list), _names(nodes)
-    for node, snapshot, gpu in _gpus_of(nodes):
-        for holding in totals.holdings(gpu, snapshot):
-            by_user[holding.owner].append((node.address, gpu.index, holding))
-    rows = []
-    for user, entries in by_user.items():
-        addresses, indices, holdings = zip(*entries, strict=True)
-        total = usage.total_bytes(holding.size for holding in holdings)
-        idle = usage.total_bytes(holding.size for holding in holdings if holding.is_idle)
-        row = [
-            text(user),
-            text(len(set(zip(addresses, indices, strict=True)))),
-            cells.gibibytes(total),
-            cells.gibibytes(idle) if idle else Text(),
-            text(short_list(names[address] for address in addresses)),
+def user_lines(whole: Sequence[NodeState], nodes: Sequence[NodeState]) -> list[Text]:
+    """Return an empty line and the totals of the users in `nodes`, or nothing without users.
+
+    Each total covers `whole`, whatever `nodes` leaves out.
+    """
+    names, snapshots = _names(whole), readable_snapshots(whole)
+    everyone = add_up(snapshots)["owner"]
+    shown, owners = set(), {usage.UNKNOWN_OWNER}
+    for node, _snapshot, gpu in gpus_of(nodes):
+        shown.add((node.address, gpu.index))
+        owners.update(map(usage.owner_name, gpu.processes))
+        owners.update(map(usage.owner_name, tenants.tenants_of(gpu)))
+    rows = [
+        [
+            *(text(total.name), text(len(total.gpus))),
+            cells.gibibytes(total.size, at_least=total.is_partial),
+            cells.gibibytes(total.idle_size) if total.idle_size else Text(),
+            text(short_list(names[address] for address, _index in total.gpus)),
         ]
-        rows.append((-(total or 0), user, row))
+        for total in everyone
+        if total.name in owners and not shown.isdisjoint(total.gpus)
+    ]
+    if not rows:
+        return []
+    notes = []
+    if len(rows) < len(everyone) or len(shown) < gpu_count(whole):
+        notes.append(
+            f"{len(rows)} of {_count(len(everyone), 'user')}, each with all that they hold."
+        )
+    if away := [names[node.address] for node in whole if node.address not in snapshots]:
+        notes.append(f"The use of {short_list(away)} is unknown, and not counted.")
     headers = ("User", "GPUs>", "Memory>", "Idle>", "Nodes")
-    return [Text(), *cells.aligned(headers, [row for *_key, row in sorted(rows)])] if rows else []
+    return [Text(), *(text(note, "yellow") for note in notes), *cells.aligned(headers, rows)]
+
+
+def waiter_lines(nodes: Sequence[NodeState]) -> list[Text]:
+    """Return an empty line and a table of the listed waiters, or nothing without waiters."""
+    names = _names(nodes)
+    rows = [
+        [text(names[address]), *waiter_cells(waiter, snapshot)]
+        for address, snapshot in readable_snapshots(nodes).items()
+        for waiter in snapshot.waiters
+    ]
+    return [Text(), *cells.aligned(("Node", *WAITER_HEADERS), rows)] if rows else []
 
 
 def lease_lines(nodes: Sequence[NodeState]) -> list[Text]:
@@ -171,7 +208,7 @@ def lease_lines(nodes: Sequence[NodeState]) -> list[Text]:
             cells.duration(usage.idle_seconds(lease, snapshot), "yellow"),
             cells.comma_list([tenant_name(lease), *tenant_marks(lease, snapshot)]),
         ]
-        for node, snapshot, gpu in _gpus_of(nodes)
+        for node, snapshot, gpu in gpus_of(nodes)
         for device, lease in tenants.leases_of(gpu)
     ]
     return [Text(), *cells.aligned(LEASE_HEADERS, rows)] if rows else []
@@ -195,14 +232,15 @@ def queues_view(nodes: Sequence[NodeState]) -> Group:
             parts.append(node_line(node))
             continue
         name = text(full_name(node.address, node.hostname), "bold cyan")
-        if snapshot.waiter_count or any(any(tenants.leases_of(gpu)) for gpu in snapshot.gpus):
+        has_leases = any(any(tenants.leases_of(gpu)) for gpu in snapshot.gpus)
+        if has_leases or snapshot.waiter_count or snapshot.recovering:
             parts += [name, queue_view(snapshot), Text()]
         else:
             parts.append(Text.assemble(name, "  No lease is held, and nobody is waiting."))
     return Group(*parts)
 
 
-def _gpus_of(nodes: Sequence[NodeState]) -> Iterator[tuple[NodeState, Snapshot, Gpu]]:
+def gpus_of(nodes: Sequence[NodeState]) -> Iterator[tuple[NodeState, Snapshot, Gpu]]:
     for node in nodes:
         if snapshot := readable(node):
             yield from ((node, snapshot, gpu) for gpu in snapshot.gpus)
@@ -213,7 +251,7 @@ def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
     name.truncate(26 if is_wide else 14, overflow="crop" if ascii_only else "ellipsis")
     return [
         *(text(gpu.index), name),
-        *([cells.health(gpu.health.state)] if is_wide else []),
+        *([cells.health(gpu)] if is_wide else []),
         cells.memory_bar(gpu, 12 if is_wide else 6, ascii_only=ascii_only),
         cells.memory_usage(gpu),
         field(gpu.utilization, "gpu_percent", "{:>3}%"),
@@ -224,7 +262,7 @@ def _gpu_cells(gpu: Gpu, is_wide: bool, ascii_only: bool) -> list[Text]:
 
 def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) -> Text:
     """Return a GPU's condition codes, the marks of its leases, and its users or "free"."""
-    health = cells.health(gpu.health.state)
+    health = cells.health(gpu)
     parts = [text(condition.code, str(health.style)) for condition in gpu.health.conditions]
     if not is_wide:  # There is no room for the codes, or for a column that mostly says "healthy".
         parts = [health] if gpu.health.state != HEALTH_STATE_HEALTHY else []
@@ -236,12 +274,17 @@ def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) 
         # them, so that they do not seem to accuse the first user.
         parts += [*marks, leased]
     by_user = defaultdict(list)
-    for process in gpu.processes:
+    for process in (*gpu.processes, *usage.unlisted_processes(unfiltered)):
         by_user[usage.owner_name(process)].append(process)
+    if not lists_processes(gpu):
+        by_user.setdefault(usage.UNKNOWN_OWNER, [])
     for user, processes in by_user.items():
         parts.append(part := text(user))
         if is_wide and (size := usage.used_bytes(processes)):
-            part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
+            if not all(process.HasField("used_bytes") for process in processes):
+                part.append(f" >={size // cells.GIB}Gi", "dim")
+            else:
+                part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
         part.append(_idle_note(processes, snapshot))
     parts += [] if marks else [leased]
     if not gpu.processes:  # A pod or a lease can hold a GPU without running anything on it.
@@ -253,14 +296,14 @@ def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) 
     if usage.uses_host_memory(gpu) and gpu.sharing.HasField("available_bytes"):
         parts.append(text(f"{gpu.sharing.available_bytes // cells.GIB}Gi to lease", "cyan"))
     if devices := gpu.mig_devices:
-        free = sum(device.sharing.idle and not snapshot.recovering for device in devices)
+        free = sum(usage.is_free(device, snapshot) for device in devices)
         parts.append(text(f"MIG: {free} of {len(devices)} free", "cyan"))
     return cells.comma_list(parts)
 
 
 def _idle_note(items: Iterable[Process | Tenant], snapshot: Snapshot) -> Text:
     """Return the time for which all of these have been idle, or nothing below the threshold."""
-    seconds = min(usage.idle_seconds(item, snapshot) or 0 for item in items)
+    seconds = min((usage.idle_seconds(item, snapshot) or 0 for item in items), default=0)
     is_long = seconds >= usage.IDLE_AFTER_SECONDS
     return text(f" idle {cells.duration(seconds).plain}" if is_long else "", "yellow")
 

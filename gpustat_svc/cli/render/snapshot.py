@@ -8,12 +8,21 @@ from rich.console import Console, ConsoleOptions, Group, RenderResult
 from rich.table import Table
 from rich.text import Text
 
+from gpustat_svc._base.text import format_mib
 from gpustat_svc.cli.render import cells
 from gpustat_svc.cli.render.cells import field, text
 from gpustat_svc.cli.render.lease_marks import WARNING_STYLE, device_marks, leased_mark
 from gpustat_svc.cli.render.tenants import tenant_table, waiter_table
+from gpustat_svc.model.devices import lists_processes
 from gpustat_svc.model.tenants import processes_on
-from gpustat_svc.model.usage import age_seconds, idle_seconds, uses_host_memory, workload_name
+from gpustat_svc.model.usage import (
+    age_seconds,
+    idle_seconds,
+    unlisted_processes,
+    used_bytes,
+    uses_host_memory,
+    workload_name,
+)
 from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Process, Snapshot
 
 # Each GPU's recent utilization by index, oldest first.
@@ -60,17 +69,23 @@ class SnapshotView:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         snapshot = self.snapshot
-        yield _heading(snapshot)
+        heading = _heading(snapshot)
+        if self.whole and len(snapshot.gpus) < len(self.whole.gpus):
+            # This follows the host's name, because a narrow terminal wraps the end of the line.
+            heading[0] += cells.shown_count(len(snapshot.gpus), len(self.whole.gpus))
+        yield Text("  ").join(heading)
         yield from cells.node_faults(snapshot)
         if snapshot.HasField("error"):
             yield cells.finding(snapshot.error)
         elif not snapshot.gpus:
             yield text(NO_VISIBLE_MATCH if snapshot.filtering_active else NO_MATCH)
         if not snapshot.gpus:
+            if snapshot.waiters:
+                yield Group(Text(), waiter_table(snapshot))
             return
         yield Text()
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
-        if conditions := list(_condition_lines(snapshot)):
+        if conditions := list(_condition_lines(snapshot, self._unfiltered_gpus())):
             yield Group(Text(), *conditions)
         with_ages = self.with_ages or console.is_terminal
         tenants = tenant_table(snapshot, with_details=with_ages)
@@ -78,9 +93,13 @@ class SnapshotView:
             if table.row_count:
                 yield Group(Text(), table)
 
+    def _unfiltered_gpus(self) -> list[Gpu]:
+        """Return the GPUs that are shown, each with all its processes and tenants."""
+        by_index = {gpu.index: gpu for gpu in (self.whole or self.snapshot).gpus}
+        return [by_index[gpu.index] for gpu in self.snapshot.gpus]
+
     def _gpu_table(self, width: int, ascii_only: bool) -> Table:
-        unfiltered = {gpu.index: gpu for gpu in (self.whole or self.snapshot).gpus}
-        gpus = [unfiltered[gpu.index] for gpu in self.snapshot.gpus]
+        gpus = self._unfiltered_gpus()
         rows = [row for gpu in gpus for row in _rows(gpu, self.snapshot, self.history or {}, width)]
         with_history = self.history is not None
         # The column for leases appears only while there are any.
@@ -135,7 +154,7 @@ def _rows(gpu: Gpu, snapshot: Snapshot, history: History, width: int) -> Iterato
     utilization = field(gpu.utilization, "gpu_percent", "{}%")
     temperature = field(gpu.thermal, "gpu_celsius", "{}C")
     metrics = [cells.memory_usage(gpu), utilization, temperature, cells.power(gpu)]
-    health = cells.health(gpu.health.state)
+    health = cells.health(gpu)
     percents = list(history.get(gpu.index, ()))
     lease = _lease_cell(gpu, gpu, snapshot, width)
     yield _Row(text(gpu.index), name, health, gpu, metrics, lease, percents)
@@ -152,8 +171,8 @@ def _lease_cell(device: Gpu | MigDevice, gpu: Gpu, snapshot: Snapshot, width: in
     return cells.comma_list([leased_mark(device.sharing), *marks])
 
 
-def _heading(snapshot: Snapshot) -> Text:
-    """Return the first line, with the host, the driver and CUDA versions, and the sample time."""
+def _heading(snapshot: Snapshot) -> list[Text]:
+    """Return the parts of the first line: the host, the versions, and the sample time."""
     # `watch` keeps this line on the screen, so the node's faults cannot scroll out of sight.
     parts = [text(snapshot.hostname, "bold"), *cells.node_fault_codes(snapshot)]
     if snapshot.simulated:
@@ -165,13 +184,13 @@ def _heading(snapshot: Snapshot) -> Text:
         parts.append(text("waiting for lease holders", "yellow"))
     if snapshot.filtering_active:
         parts.append(text("filtered by CUDA_VISIBLE_DEVICES", "dim"))
-    return Text("  ").join(parts)
+    return parts
 
 
-def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
+def _condition_lines(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Iterator[Text]:
     """Yield a line for each condition and recent XID, and for what a GPU's row cannot say."""
-    for gpu in snapshot.gpus:
-        style = cells.health(gpu.health.state).style
+    for gpu in gpus:
+        style = cells.health(gpu).style
         for condition in gpu.health.conditions:
             yield cells.condition(f"GPU {gpu.index}", condition, str(style))
         codes = {condition.code for condition in gpu.health.conditions}
@@ -185,8 +204,10 @@ def _condition_lines(snapshot: Snapshot) -> Iterator[Text]:
             yield text(f"GPU {gpu.index} uses the host's memory. Available to lease: {available}")
         # Without this line, a GPU whose processes are unknown would look idle.
         was_read = is_on_host or gpu.HasField("memory")
-        if was_read and any(missing.field == "processes" for missing in gpu.missing):
+        if was_read and not lists_processes(gpu):
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
+        elif size := used_bytes(unlisted_processes(gpu)):
+            yield text(f"GPU {gpu.index}: who uses {format_mib(size)} of it is unknown.", "dim")
 
 
 def _process_table(snapshot: Snapshot, with_ages: bool) -> Table:

@@ -14,7 +14,9 @@ from gpustat_svc.cli.render.cells import text
 from gpustat_svc.cli.render.lease_marks import WARNING_STYLE, tenant_marks
 from gpustat_svc.model import tenants
 from gpustat_svc.model.usage import idle_seconds, workload_name
-from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Sharing, Snapshot, Tenant
+from gpustat_svc.v1.snapshot_pb2 import Gpu, MigDevice, Sharing, Snapshot, Tenant, Waiter
+
+WAITER_HEADERS = ("GPUs>", "Memory>", "Waited>", "Waiter")
 
 
 def tenant_table(snapshot: Snapshot, *, with_details: bool = False) -> Table:
@@ -46,14 +48,18 @@ def tenant_table(snapshot: Snapshot, *, with_details: bool = False) -> Table:
 
 def waiter_table(snapshot: Snapshot) -> Table:
     """Return a table of the first requests in the lease queue, and the number of the others."""
-    table = cells.table("Queue>", "GPUs>", "Memory>", "Waited>", "Waiter")
+    table = cells.table("Queue>", *WAITER_HEADERS)
     for position, waiter in enumerate(snapshot.waiters, start=1):
-        waited = _age(snapshot, waiter.start_time)
-        memory = format_mib(waiter.memory_bytes) if waiter.memory_bytes else "whole"
-        table.add_row(*map(text, (position, waiter.gpu_count, memory, waited, waiter.holder)))
+        table.add_row(text(position), *waiter_cells(waiter, snapshot))
     if snapshot.waiters and (more := snapshot.waiter_count - len(snapshot.waiters)) > 0:
         table.add_row("", "", "", "", text(f"and {more:,} more", "dim"))
     return table
+
+
+def waiter_cells(waiter: Waiter, snapshot: Snapshot) -> list[Text]:
+    memory = format_mib(waiter.memory_bytes) if waiter.memory_bytes else "whole"
+    waited = _age(snapshot, waiter.start_time)
+    return [text(value) for value in (waiter.gpu_count, memory, waited, waiter.holder)]
 
 
 def queue_view(snapshot: Snapshot) -> Group:
@@ -70,6 +76,10 @@ def queue_view(snapshot: Snapshot) -> Group:
         holder = cells.comma_list([text(tenant.lease_holder), *tenant_marks(tenant, snapshot)])
         holders.add_row(Text(",").join(labels), leased_size(tenant), age, holder)
     waiters = waiter_table(snapshot)
+    if snapshot.recovering:
+        notice = "The server is waiting for lease holders, so leases and waiters may be missing."
+        tables = [table for table in (holders, waiters) if table.row_count]
+        return Group(text(notice, "yellow"), *(Group(Text(), table) for table in tables))
     return Group(
         holders if holders.row_count else text("No lease is held."),
         Text(),

@@ -11,7 +11,7 @@ from gpustat_svc.cli import options, values
 from gpustat_svc.cli.client_options import servers_options, usage_options
 from gpustat_svc.cli.output import print_line, print_notice
 from gpustat_svc.cli.servers import Servers
-from gpustat_svc.cli.snapshots import print_nodes, print_snapshot
+from gpustat_svc.cli.snapshots import SELECTION_NOTE, is_selection, print_nodes, print_snapshot
 from gpustat_svc.model.usage_filter import UsageFilter
 
 DEFAULT_PRINT_INTERVAL_SECONDS = 1.0
@@ -71,6 +71,8 @@ def _print_one(
 
 
 async def _print_tables(servers: Servers, wanted: UsageFilter, request: dict[str, Any]) -> None:
+    if is_selection(request):
+        print_notice(SELECTION_NOTE)
     async with servers.fleet(**request) as fleet:
         while True:
             print_nodes(fleet.nodes, wanted, as_json=False)

@@ -1,9 +1,9 @@
 """Decides what the full-screen display lists, and in which order."""
 
+import copy
 import dataclasses
-import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
@@ -13,11 +13,20 @@ from rich.text import Text
 from gpustat_client import NodeState
 from gpustat_svc.cli.render import cells, fleet
 from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
-from gpustat_svc.cli.snapshots import narrowed
+from gpustat_svc.cli.snapshots import SELECTION_NOTE, narrowed
 from gpustat_svc.model import usage
-from gpustat_svc.model.tenants import tenants_of
+from gpustat_svc.model.devices import lists_processes
+from gpustat_svc.model.node_names import readable
 from gpustat_svc.model.usage_filter import UsageFilter
-from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot, Tenant
+from gpustat_svc.model.word_filter import (
+    WordFilter,
+    device_terms,
+    gpu_terms,
+    node_terms,
+    process_terms,
+    waiter_terms,
+)
+from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot
 
 # Each order puts the largest value first. An unknown value reads as 0, and so comes last.
 GPU_ORDERS: dict[str, Callable[[Gpu], int]] = {
@@ -47,7 +56,8 @@ class DisplayPage(NamedTuple):
 class Content:
     """The user's choices of list, order and filter, and each GPU's recent utilization."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_selection: bool = False) -> None:
+        self._is_selection = is_selection  # The servers send only some of their GPUs.
         self.filter_text = ""
         self.listing = LISTINGS[0]
         self._order_number = 0
@@ -80,102 +90,106 @@ class Content:
     def page(
         self, whole: Sequence[NodeState], wanted: UsageFilter, console: Console
     ) -> DisplayPage:
-        nodes = [narrowed(node, wanted) for node in whole]
-        if len(nodes) == 1 and not nodes[0].snapshot:
-            notice = cells.text(f"Reconnecting. {nodes[0].error}", "yellow")
+        if len(whole) == 1 and not whole[0].snapshot:
+            notice = cells.text(f"Reconnecting. {whole[0].error}", "yellow")
             return DisplayPage([], console.render_lines(notice, pad=False))
-        summary = fleet.summary_line(whole)
+        nodes, words = (
+            [narrowed(node, wanted) for node in whole],
+            WordFilter(self.filter_text, whole),
+        )
+        is_filtered = words.is_active or wanted.is_active
+        top = [fleet.summary_line(whole)]
+        if self._is_selection:
+            top.append(cells.text(SELECTION_NOTE, "yellow"))
         if self.listing == "processes":
-            header, *lines = self._process_lines(nodes)
-            return _fitted_page([summary, header], lines or [Text("No process matches.")], console)
-        chosen = [self._choose_gpus(node) for node in nodes]
+            processes = self._processes(nodes, words)
+            if is_filtered:
+                total = sum(1 for _process in fleet.processes_of(whole))
+                top[0] += cells.shown_count(len(processes), total, "processes")
+            header, *lines = fleet.process_lines(nodes, processes)
+            lines = lines or [Text("No listed process matches.")]
+            return _fitted_page([*top, header], lines + _unlisted_note(whole), console)
+        chosen = [self._choose(*pair, words) for pair in zip(whole, nodes, strict=True)]
         if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
-            view = SnapshotView(
-                snapshot, self._histories[nodes[0].address], whole=whole[0].snapshot
-            )
+            histories = self._histories[nodes[0].address]
+            view = SnapshotView(snapshot, histories, whole=whole[0].snapshot)
             heading, *body = console.render_lines(view, pad=False)
             return DisplayPage([heading], body)
-        if self.filter_text.strip():
-            chosen = [node for node in chosen if self._keeps(node)]
+        if words.is_active:
+            chosen = [_with_matching_waiters(node, words) for node in chosen]
+            chosen = [node for node in chosen if _has_a_match(node, words)]
         if self.order != "index":
             chosen.sort(key=self._node_rank, reverse=True)
         if self.listing == "nodes":
+            if words.is_active:
+                top[0] += cells.shown_count(len(chosen), len(whole), "nodes")
             by_address = {node.address: node for node in whole}
             lines = [fleet.node_line(by_address[node.address]) for node in chosen]
-            return _fitted_page([summary], lines or [Text("No node matches.")], console)
+            return _fitted_page(top, lines or [Text("No node matches.")], console)
+        if is_filtered:
+            top[0] += cells.shown_count(fleet.gpu_count(chosen), fleet.gpu_count(whole))
         ascii_only = console.options.ascii_only
         header, *lines = fleet.gpu_lines(whole, chosen, console.width, ascii_only, self._histories)
-        lines += fleet.user_lines(chosen)
+        lines += fleet.user_lines(whole, chosen)
         lines += fleet.lease_lines(chosen) if wanted.is_active else []
-        return _fitted_page([summary, header], lines or [Text(NO_MATCH)], console)
+        lines += fleet.waiter_lines(chosen) if words.is_active else []
+        return _fitted_page([*top, header], lines or [Text(NO_MATCH)], console)
 
-    def _process_lines(self, nodes: Sequence[NodeState]) -> list[Text]:
-        key = PROCESS_ORDERS[self.order]
-        processes = [
-            (node, gpu, process)
-            for node, gpu, process in fleet.processes_of(nodes)
-            if self._matches([*_gpu_words(node, gpu), *_process_words(process)])
-        ]
-        processes.sort(key=lambda entry: -(key(entry[2], entry[0].snapshot or Snapshot()) or 0))
-        return fleet.process_lines(nodes, processes)
+    def _processes(self, nodes: Sequence[NodeState], words: WordFilter) -> list[fleet.NodeProcess]:
+        """Return the processes that pass the filter, in the chosen order."""
+        key, entries = PROCESS_ORDERS[self.order], []
+        for node, snapshot, gpu in fleet.gpus_of(nodes):
+            place = (node_terms(node), device_terms(gpu, snapshot)) if words.is_active else ()
+            for process in gpu.processes:
+                if not place or words.matches(*place, process_terms(process, snapshot)):
+                    entries.append((-(key(process, snapshot) or 0), (node, gpu, process)))
+        return [entry for _value, entry in sorted(entries, key=lambda pair: pair[0])]
 
-    def _choose_gpus(self, node: NodeState) -> NodeState:
-        if not node.snapshot:
+    def _choose(self, whole: NodeState, node: NodeState, words: WordFilter) -> NodeState:
+        """Return `node`, which is a part of `whole`, with its matching GPUs in the chosen order."""
+        if not (node.snapshot and whole.snapshot):
             return node
-        gpus = [
-            gpu
-            for gpu in node.snapshot.gpus
-            if self._matches(
-                _gpu_words(node, gpu)
-                + [word for tenant in tenants_of(gpu) for word in _tenant_words(tenant)]
-                + [word for process in gpu.processes for word in _process_words(process)]
-            )
-        ]
+        gpus = list(node.snapshot.gpus)
+        if words.is_active:
+            own, snapshot = node_terms(whole), whole.snapshot
+            matching = {
+                g.index for g in snapshot.gpus if words.matches(own, gpu_terms(g, snapshot))
+            }
+            gpus = [gpu for gpu in gpus if gpu.index in matching]
         gpus.sort(key=GPU_ORDERS[self.order], reverse=True)
         return dataclasses.replace(node, snapshot=usage.with_gpus(node.snapshot, gpus))
 
-    def _keeps(self, node: NodeState) -> bool:
-        if snapshot := fleet.readable(node):
-            # A node that has lost all its GPUs must still be found.
-            return bool(snapshot.gpus or (snapshot.conditions and self._matches(_node_words(node))))
-        return self._matches([*_node_words(node), node.status, "unavailable"])
-
     def _node_rank(self, node: NodeState) -> int:
         """Return a node's sort value: the sum of its GPUs' values, or their highest temperature."""
-        if not (snapshot := fleet.readable(node)):
+        if not (snapshot := readable(node)):
             return -1
         values = list(map(GPU_ORDERS[self.order], snapshot.gpus))
         return max(values, default=0) if self.order == "temperature" else sum(values)
-
-    def _matches(self, words: Iterable[str]) -> bool:
-        """Return whether each word of the filter is a prefix of one of `words`, or of its parts."""
-        text = " ".join(words).lower()
-        wanted = self.filter_text.lower().split()
-        return all(re.search(rf"(?<![a-z0-9]){re.escape(word)}", text) for word in wanted)
 
 
 def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) -> DisplayPage:
     return DisplayPage(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
 
 
-def _node_words(node: NodeState) -> list[str]:
-    codes = [fault.code for fault in node.snapshot.conditions] if node.snapshot else []
-    return [node.address, node.hostname, *codes, "fault" if codes else ""]
+def _with_matching_waiters(node: NodeState, words: WordFilter) -> NodeState:
+    if not (snapshot := readable(node)):
+        return node
+    own, part = node_terms(node), copy.copy(snapshot)
+    del part.waiters[:]
+    part.waiters.extend(w for w in snapshot.waiters if words.matches(own, waiter_terms(w)))
+    return dataclasses.replace(node, snapshot=part)
 
 
-def _gpu_words(node: NodeState, gpu: Gpu) -> list[str]:
-    is_free = node.snapshot and usage.is_free(gpu, node.snapshot)
-    return [
-        *_node_words(node),
-        *(gpu.name, cells.health(gpu.health.state).plain),
-        *(condition.code for condition in gpu.health.conditions),
-        "free" if is_free else "",
-    ]
+def _has_a_match(node: NodeState, words: WordFilter) -> bool:
+    snapshot = readable(node)
+    # A node that is unavailable, or has lost all its GPUs, must still be found.
+    return bool(snapshot and (snapshot.gpus or snapshot.waiters)) or words.matches(node_terms(node))
 
 
-def _tenant_words(tenant: Tenant) -> list[str]:
-    return [tenant.lease_holder, tenant.user, usage.workload_name(tenant.workload)]
-
-
-def _process_words(process: Process) -> list[str]:
-    return [str(process.pid), process.user, process.name, usage.workload_name(process.workload)]
+def _unlisted_note(nodes: Sequence[NodeState]) -> list[Text]:
+    """Return a line that counts the GPUs whose processes may not all be listed, or nothing."""
+    gpus = (gpu for _node, _snapshot, gpu in fleet.gpus_of(nodes))
+    count = sum(
+        not lists_processes(gpu) or bool(list(usage.unlisted_processes(gpu))) for gpu in gpus
+    )
+    return [cells.text(f"GPUs that may have more processes: {count}.", "yellow")] if count else []

@@ -28,6 +28,7 @@ from rich.text import Text
 from gpustat_client import NodeState
 from gpustat_svc.cli.render.screen import stdout_console
 from gpustat_svc.cli.servers import NODE_TIMEOUT_SECONDS, Servers
+from gpustat_svc.cli.snapshots import is_selection
 from gpustat_svc.cli.watch.content import Content, DisplayPage, Line
 from gpustat_svc.model.node_names import distinct
 from gpustat_svc.model.usage_filter import UsageFilter
@@ -65,7 +66,7 @@ class Display:
         self._node_count = len(servers.addresses)
         self._wanted = wanted
         self._console = stdout_console()
-        self._content = Content()
+        self._content = Content(is_selection=is_selection(request))
         self._page: DisplayPage | None = None  # None when it must be made anew.
         self._top = 0  # The number of the body's first line on the screen.
         self._filter = Buffer(multiline=False, on_text_changed=lambda _: self._apply_filter())
