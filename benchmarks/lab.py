@@ -88,7 +88,7 @@ def _start_web(rig: Rig, port: int, count: int) -> tuple[int, str]:
 def _poll(url: str, seconds: int) -> None:
     """Ask for the state once a second, as an open page does."""
     for _ in range(seconds):
-        assert fetch(f"{url}?after={time.time() - 1}")[0] == 200
+        assert fetch(f"{url}?after={time.monotonic() - 1}")[0] == 200
         time.sleep(1)
 
 

@@ -74,7 +74,8 @@ def _make_app(lab: Lab, own_host: str | None) -> web.Application:
             after = float(request.query.get("after", 0))
         except ValueError:
             raise web.HTTPBadRequest(text="`after` must be a number.") from None
-        return web.Response(body=lab.state_json(after), content_type="application/json")
+        body = lab.state_json(after, request.query.get("node"))
+        return web.Response(body=body, content_type="application/json")
 
     app = web.Application(middlewares=[guard])
     app.router.add_get("/", index)

@@ -6,17 +6,18 @@ It has its own streams from the agents, so the number of open pages makes no dif
 import json
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 
 import anyio
 from anyio.abc import TaskStatus
 
 from gpustat_client import AsyncClient, Fleet, NodeState, Tls
+from gpustat_svc.model import word_filter
 from gpustat_svc.model.node_names import distinct, short_names
 from gpustat_svc.model.usage import IDLE_AFTER_SECONDS
 from gpustat_svc.web import page_data
-from gpustat_svc.web.recent_events import RecentEvents, newest
+from gpustat_svc.web.recent_events import RecentEvents, is_routine, newest
 
 HISTORY_SECONDS = 300
 HISTORY_STEP_SECONDS = 2
@@ -31,7 +32,7 @@ class Lab:
         # It selects no fields, because an older server refuses the names that it does not know.
         self._fleet = Fleet(addresses, tls=tls)
         self._events = {a: RecentEvents(AsyncClient(a, tls=tls)) for a in addresses}
-        # Each entry is the time of a sample, and all GPUs' values at that time as JSON.
+        # Each entry is the monotonic time of a sample, and all GPUs' values at that time as JSON.
         self._history: deque[tuple[float, str]] = deque(
             maxlen=HISTORY_SECONDS // HISTORY_STEP_SECONDS
         )
@@ -43,29 +44,47 @@ class Lab:
                 tasks.start_soon(events.run)
             task_status.started()
             while True:
-                sample = page_data.history_sample(now := round(time.time(), 3), self._fleet.nodes)
+                now = round(time.monotonic(), 3)
+                sample = page_data.history_sample(now, self._fleet.nodes)
                 self._history.append((now, _encode(sample)))
                 await anyio.sleep(HISTORY_STEP_SECONDS)
 
-    def state_json(self, after: float) -> bytes:
-        """Return the state, with those samples of the history that are later than `after`."""
+    def state_json(self, after: float, address: str | None = None) -> bytes:
+        """Return the state, with those samples of the history that are later than `after`.
+
+        With a node's address, it also has all the events that are kept for that node.
+        """
         if time.monotonic() - self._cached[0] > CACHE_SECONDS:
             self._cached = time.monotonic(), _encode(self._state(distinct(self._fleet.nodes)))
         samples = ",".join(sample for at, sample in self._history if at > after)
-        return f'{{"state":{self._cached[1]},"history":[{samples}]}}'.encode()
+        own = _encode(self._node_events(address) if address in self._events else None)
+        return f'{{"state":{self._cached[1]},"history":[{samples}],"nodeEvents":{own}}}'.encode()
 
     def _state(self, nodes: Sequence[NodeState]) -> page_data.Json:
         names = short_names({node.address: node.hostname for node in nodes})
         recent = {address: self._events[address] for address in names}
+        listed = newest(recent)
+        kept = Counter(is_routine(e) for events in recent.values() for _at, e in events.events)
+        cut = {routine for events in recent.values() for _index, routine in events.cut}
+        cut.update(kept - Counter(is_routine(event) for _address, event in listed))
         return {
-            "time": time.time(),
+            "time": time.monotonic(),
             "historySeconds": HISTORY_SECONDS,
             "idleAfterSeconds": IDLE_AFTER_SECONDS,
+            "filterStates": word_filter.STATES,
             "nodes": [page_data.node(node, names[node.address]) for node in nodes],
-            "events": [
-                page_data.event(event, address, names[address]) for address, event in newest(recent)
-            ],
-            "eventsMissing": [names[a] for a, events in recent.items() if events.has_gaps],
+            "totals": page_data.totals(nodes),
+            "events": [page_data.event(event, address) for address, event in listed],
+            "eventsCut": {"routine": True in cut, "other": False in cut},
+            "eventsMissing": [address for address, events in recent.items() if events.has_gaps],
+        }
+
+    def _node_events(self, address: str) -> page_data.Json:
+        recent = self._events[address]
+        return {
+            "address": address,
+            "events": [page_data.event(event, address) for _, event in newest({address: recent})],
+            "cutIndices": list({index for index, _routine in recent.cut}),
         }
 
 

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpustat_client import NodeState
-from gpustat_svc.model import tenants, totals, usage
+from gpustat_svc.model import states, tenants, usage, word_filter
+from gpustat_svc.model.devices import is_mig_parent, lists_processes
 from gpustat_svc.model.events import describe_event, severity_of
+from gpustat_svc.model.node_names import readable_snapshots
+from gpustat_svc.model.totals import Total, add_up
 from gpustat_svc.v1 import snapshot_pb2 as pb
 from gpustat_svc.v1.events_pb2 import Event
 from gpustat_svc.v1.finding_pb2 import SEVERITY_ERROR, SEVERITY_WARNING
@@ -13,11 +16,6 @@ from gpustat_svc.web.recent_events import is_routine
 
 Json = dict[str, Any]
 
-_HEALTH = {
-    pb.HEALTH_STATE_HEALTHY: "healthy",
-    pb.HEALTH_STATE_DEGRADED: "degraded",
-    pb.HEALTH_STATE_UNHEALTHY: "unhealthy",
-}
 _SEVERITIES = {SEVERITY_ERROR: "error", SEVERITY_WARNING: "warning"}
 
 
@@ -27,6 +25,7 @@ def node(state: NodeState, name: str) -> Json:
     `faults` has the faults of the node, which are known during an outage too.
     """
     result: Json = {"address": state.address, "name": name, "gpus": [], "waiters": [], "faults": []}
+    result["terms"] = word_filter.node_terms(state)._asdict()
     if not (snapshot := state.snapshot):
         return result | {"problem": {"code": state.status, "message": str(state.error or "")}}
     result["faults"] = list(map(_condition, snapshot.conditions))
@@ -44,6 +43,12 @@ def node(state: NodeState, name: str) -> Json:
     }
 
 
+def totals(nodes: Sequence[NodeState]) -> Json:
+    """Return the memory of all readable nodes by "owner" and by "workload"."""
+    by_grouping = add_up(readable_snapshots(nodes))
+    return {grouping: list(map(_total, rows)) for grouping, rows in by_grouping.items()}
+
+
 def history_sample(time: float, nodes: Sequence[NodeState]) -> Json:
     """Return each GPU's utilization and memory use in percent, by address and then by index."""
     values = {
@@ -54,11 +59,11 @@ def history_sample(time: float, nodes: Sequence[NodeState]) -> Json:
     return {"time": time, "nodes": values}
 
 
-def event(message: Event, address: str, node_name: str) -> Json:
+def event(message: Event, address: str) -> Json:
     return {
         "time": message.event_time.seconds,
         "address": address,
-        "node": node_name,
+        "uuid": message.uuid,
         "index": _known(message, "index"),
         "code": message.code,
         "message": describe_event(message),
@@ -73,24 +78,44 @@ def _gpu(gpu: pb.Gpu, snapshot: pb.Snapshot) -> Json:
         "index": gpu.index,
         "uuid": gpu.uuid,
         "name": gpu.name.removeprefix("NVIDIA "),
-        "health": _HEALTH.get(gpu.health.state, "unknown"),
+        "terms": word_filter.gpu_terms(gpu, snapshot)._asdict(),
+        "health": states.health_of(gpu),
+        "states": sorted(states.states_of(gpu, snapshot)),
         "conditions": list(map(_condition, gpu.health.conditions)),
-        "free": usage.is_free(gpu, snapshot),
-        "heldBack": gpu.sharing.held_back,
+        "heldBack": states.is_held_back(gpu),
         **_memory(gpu),
         "utilization": _known(gpu.utilization, "gpu_percent"),
         "tensor": _known(gpu.activity, "tensor_percent"),
         "celsius": _known(gpu.thermal, "gpu_celsius"),
         "watts": _known(gpu.power, "draw_watts"),
         "limitWatts": _known(gpu.power, "limit_watts"),
-        "processesKnown": all(missing.field != "processes" for missing in gpu.missing),
+        "processesKnown": lists_processes(gpu),
         "processes": [_process(process, snapshot) for process in gpu.processes],
-        "tenants": [_tenant(tenant, snapshot) for tenant in tenants.tenants_of(gpu)],
-        "holdings": [_holding(holding) for holding in totals.holdings(gpu, snapshot)],
+        "unlistedBytes": usage.used_bytes(usage.unlisted_processes(gpu)),
+        "tenants": [
+            _tenant(tenant, snapshot) | {"mig": None if device is gpu else _profile(device)}
+            for device in tenants.devices_of(gpu)
+            for tenant in tenants.own_tenants(device, gpu)
+        ],
+        "isMig": is_mig_parent(gpu),
         "mig": [
-            {"profile": d.profile, "free": d.sharing.idle and not snapshot.recovering, **_memory(d)}
+            {"profile": _profile(d), "free": usage.is_free(d, snapshot), **_memory(d)}
             for d in gpu.mig_devices
         ],
+    }
+
+
+def _profile(device: Any) -> str:
+    return str(device.profile or "MIG")
+
+
+def _total(total: Total) -> Json:
+    return {
+        "name": total.name,
+        "gpus": [f"{address}/{index}" for address, index in total.gpus],
+        "bytes": total.size,
+        "isPartial": total.is_partial,
+        "idleBytes": total.idle_size,
     }
 
 
@@ -135,19 +160,16 @@ def _tenant(tenant: pb.Tenant, snapshot: pb.Snapshot) -> Json:
         "bytes": None if tenant.whole_device else _known(tenant, "leased_bytes"),
         "age": usage.age_seconds(tenant, snapshot),
         "idle": usage.idle_seconds(tenant, snapshot),
+        "usedBytes": _known(tenant, "used_bytes"),
         "overrunBytes": tenants.overrun_bytes(tenant),
         "linger": tenants.linger_seconds(tenant, snapshot),
     }
 
 
-def _holding(holding: totals.Holding) -> Json:
-    owner, workload, size, is_idle = holding
-    return {"user": owner, "workload": workload, "usedBytes": size, "idle": is_idle}
-
-
 def _waiter(waiter: pb.Waiter, snapshot: pb.Snapshot) -> Json:
     return {
         "holder": waiter.holder,
+        "terms": word_filter.waiter_terms(waiter)._asdict(),
         "gpuCount": waiter.gpu_count,
         "bytes": _known(waiter, "memory_bytes"),
         "age": snapshot.sample_time.seconds - waiter.start_time.seconds,

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from datetime import datetime, timedelta, timezone
 
@@ -41,9 +41,12 @@ class RecentEvents:
 
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
-        self._by_class: dict[object, deque[tuple[int, Event]]] = {}
+        self._by_class: dict[object, list[tuple[int, Event]]] = {}
+        # Each entry is the index of a GPU that has had an event cut, or None for the node, and
+        # whether that event was routine.
+        self.cut: set[tuple[int | None, bool]] = set()
         self._latest_ns = 0
-        self._is_incomplete = False  # The node does not answer, or says that events may be missing.
+        self._is_incomplete = True  # The node has not answered, or says that events may be missing.
         self._dropped_at = -math.inf
         self._token = ""
         self._poll_from: datetime | None = None
@@ -117,17 +120,21 @@ class RecentEvents:
 
     def _start_over(self) -> None:
         """Forget all events, because a server of another version is about to send them again."""
-        self._by_class, self._latest_ns = {}, 0
+        self._by_class, self.cut, self._latest_ns = {}, set(), 0
         self._token, self._poll_from, self._polled = "", None, {}
 
     def _add(self, event: Event) -> None:
         # Whatever a node's clock does, its events keep their order and none is in the future.
         time_ns = min(event.event_time.ToNanoseconds(), time.time_ns())
         self._latest_ns = max(self._latest_ns + 1, time_ns)
-        kept = self._by_class.setdefault(_class_of(event), deque(maxlen=MAX_PER_NODE))
+        kept = self._by_class.setdefault(_class_of(event), [])
         # An event that is part of a response keeps that whole response in memory. Parsing the
         # serialized event makes a copy that does not.
         kept.append((self._latest_ns, Event.FromString(event.SerializeToString())))
+        if len(kept) > MAX_PER_NODE:
+            routine = is_routine(event)
+            _time_ns, old = kept.pop(0 if routine else _least_telling([e for _at, e in kept]))
+            self.cut.add((old.index if old.HasField("index") else None, routine))
 
 
 def newest(by_address: Mapping[str, RecentEvents]) -> list[tuple[str, Event]]:
@@ -140,6 +147,16 @@ def newest(by_address: Mapping[str, RecentEvents]) -> list[tuple[str, Event]]:
         if counts[event_class] <= MAX_LISTED:
             listed.append((address, event))
     return listed
+
+
+def _least_telling(events: Sequence[Event]) -> int:
+    """Return the position of the oldest of the most repeated events, or else of the noisiest GPU.
+
+    This way, a storm of errors on one GPU does not push out the only error of another.
+    """
+    keys = [(event.uuid, event.code) for event in events]
+    repeats, by_gpu = Counter(keys), Counter(uuid for uuid, _code in keys)
+    return max(range(len(keys)), key=lambda at: (repeats[keys[at]], by_gpu[keys[at][0]]))
 
 
 def _class_of(event: Event) -> object:

@@ -39,6 +39,7 @@ class Holders(ExitStack):
         linger=None,
         only_if_held=False,
         take_over=False,
+        timeout=2 * TIMEOUT_SECONDS,
         **demand,
     ):
         demand |= {"memory_bytes": size} if size else {"whole_device": True}
@@ -53,7 +54,7 @@ class Holders(ExitStack):
             only_if_held=only_if_held,
             take_over=take_over,
         )
-        call = self._stub.HoldLease(request, timeout=2 * TIMEOUT_SECONDS)
+        call = self._stub.HoldLease(request, timeout=timeout)
         self.callback(call.cancel)  # This also keeps the call from being garbage-collected.
         return call
 

@@ -81,5 +81,18 @@ async def test_an_upgrade_and_a_rollback_repeat_no_event(
 
 
 def test_an_idle_holder_is_a_warning_that_the_page_does_not_hide():
-    shown = page_data.event(Event(kind=EVENT_KIND_IDLE, code="IDLE_TOO_LONG"), "a:1", "a")
+    shown = page_data.event(Event(kind=EVENT_KIND_IDLE, code="IDLE_TOO_LONG"), "a:1")
     assert (shown["severity"], shown["routine"]) == ("warning", False)
+
+
+async def test_a_storm_of_errors_does_not_push_out_the_only_error_of_a_kind_or_a_gpu(
+    machine, serve
+):
+    server, many = started(serve()), recent_events.MAX_PER_NODE + 2
+    store(machine, "FIRST", index=0)
+    store(machine, "CAUSE", *["STORM"] * many, index=1)
+    async with following(server.address) as wait_for:
+        store(machine, "LATER", index=1)
+        assert {"FIRST", "CAUSE"} <= set(await wait_for("LATER"))
+        store(machine, *(f"OTHER_{number}" for number in range(many)), "LAST", index=1)
+        assert "FIRST" in await wait_for("LAST")

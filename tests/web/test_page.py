@@ -3,70 +3,21 @@
 import json
 import re
 import signal
-from contextlib import ExitStack
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.capacity.holders import Holders
 from tests.cli.leased_server import leased_server
 from tests.double.machine import Error
-from tests.harness import TIMEOUT_SECONDS, environment, eventually, fetch
+from tests.harness import eventually, fetch
 from tests.lab import UNSAFE_NAME
-from tests.launcher import launch
 from tests.node_faults import SXID, kernel_log, raise_sxid
-from tests.prerequisites import program
-
-expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
-
-
-class Web:
-    """The command, on a free loopback port unless `listen` says where."""
-
-    def __init__(self, log, servers, listen="127.0.0.1:0"):
-        arguments = ["web", "--server", servers, "--listen", listen]
-        self.process, self._log = launch(arguments, env=environment(), stdout=log, stderr=log), log
-        self.url = eventually(lambda: re.search(r"the page at (\S+)", log.read_text()))[1]
-
-    def stop(self):
-        self.process.terminate()
-        assert self.process.wait(TIMEOUT_SECONDS) == 0
-        assert "Traceback" not in self._log.read_text()
-
-
-@pytest.fixture
-def start_web(tmp_path_factory):
-    with ExitStack() as cleanup:
-
-        def start(*arguments):
-            web = Web(tmp_path_factory.mktemp("web") / "log", *arguments)
-            cleanup.callback(web.stop)
-            return web
-
-        yield start
-
-
-@pytest.fixture
-async def page():
-    """A page that fails its test if it has a script error, or asks another host for anything."""
-    errors, urls = [], []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium"))
-        page = await browser.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        # An error in drawing is caught with those of the network, and logged.
-        page.on("console", lambda m: re.search("fetch|signal", m.text) or errors.append(m.text))
-        yield page
-        await browser.close()
-    assert [error for error in errors if "ERR_" not in str(error)] == []
-    assert all(url.startswith("http://127.0.0.1:") for url in urls)
 
 
 async def test_the_page_shows_a_lab_and_follows_its_changes(lab, start_web, page):
     await page.goto(start_web(lab.addresses).url)
     await expect(page.locator("#summary")).to_have_text("4 free of 7 on 3 nodes")
-    await expect(page.locator(".tile")).to_have_text(["alpha1 free", "beta3 free", "gamma0 free"])
+    await expect(page.locator(".tile")).to_have_text(["beta3 free", "alpha1 free", "gamma0 free"])
     await expect(page.locator("#usage tbody tr")).to_have_text(["ada260.0 GiB", "bo110.0 GiB"])
     await page.get_by_label("by pod or job").check()
     await expect(page.locator("#usage tbody tr")).to_have_text(["no pod or job370.0 GiB"])
@@ -111,7 +62,9 @@ async def test_leases_are_marked_counted_and_found_by_their_user(machine, serve,
         await page.get_by_label("Filter").fill("ada")
         await expect(page.locator(".gpu .model b")).to_have_text(["1"])
         await page.locator(".gpu").click()
-        await expect(page.get_by_role("dialog").locator("tbody")).to_contain_text("train intruder")
+        await expect(page.get_by_role("dialog").locator("tbody").last).to_contain_text(
+            "train intruder"
+        )
 
 
 async def test_faults_of_the_node_are_shown_beside_healthy_gpus_and_in_an_outage(
@@ -123,13 +76,13 @@ async def test_faults_of_the_node_are_shown_beside_healthy_gpus_and_in_an_outage
     (missing,) = lab.servers["alpha"].fresh().conditions
     await page.goto(start_web(lab.addresses).url)
     await expect(page.locator("#summary")).to_have_text("4 free of 7 on 3 nodes1 node with a fault")
-    await expect(page.locator(".tile").first).to_have_text("alpha1 freeGPU_MISSING")
+    await expect(page.locator(".tile").nth(1)).to_have_text("alpha1 freeGPU_MISSING")
     await expect(page.locator(".node .problem")).to_have_text(f"GPU_MISSING {missing.message}")
-    for words in (f"alpha GPU_MISSING{missing.message}", missing.remedy):
+    for words in (f"alpha GPU_MISSING{missing.message}", missing.remedy.replace("`", "")):
         await expect(page.locator("#problems")).to_contain_text(words)
     await expect(page.locator("#events li")).to_contain_text(["alpha GPU_MISSING"])
-    await expect(page.locator("#events .remedy")).to_have_text(missing.remedy)
-    await page.locator(".gpu").first.click()
+    await expect(page.locator("#events .remedy")).to_have_text(missing.remedy.replace("`", ""))
+    await page.locator(".node", has_text="alpha").locator(".gpu").first.click()
     await expect(page.get_by_role("dialog")).to_contain_text("Node GPU_MISSING")
     await page.keyboard.press("Escape")
     for text, gpu_count, event_count in (("beta", 4, 0), ("fault", 2, 1), ("missing free", 1, 1)):
@@ -152,9 +105,10 @@ async def test_the_filter_and_the_details_work_by_keyboard(lab, start_web, page)
     await expect(page.locator(".gpu")).to_have_count(3)
     await page.get_by_label("Filter").fill("(no [such")
     await expect(page.locator("#nodes")).to_have_text("No GPU matches the filter.")
-    await expect(page.locator(".tile").nth(1)).to_have_text("beta3 free")
+    await expect(page.locator("#summary")).to_have_text("4 free of 7 on 3 nodes")
+    await expect(page.locator("#shown")).to_have_text("0 of 7 shown")
     await page.get_by_label("Filter").fill("bo")
-    for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
+    for key in (*["Tab"] * 7, "Enter"):  # The links to the panels and the node's tile come first.
         await page.keyboard.press(key)
     dialog = page.get_by_role("dialog", name="gamma GPU 0")
     await expect(dialog).to_contain_text("<img src=x>[red]")

@@ -24,7 +24,9 @@ export class History {
 
   add(samples, { time, historySeconds }) {
     [this.#start, this.#seconds] = [time - historySeconds, historySeconds];
-    this.#samples = [...this.#samples, ...samples].filter((sample) => sample.time >= this.#start);
+    // The server's clock begins anew when its machine reboots.
+    const old = this.lastTime > time + MAX_STEP_SECONDS ? [] : this.#samples;
+    this.#samples = [...old, ...samples].filter((sample) => sample.time >= this.#start);
   }
 
   /** Returns a chart from 0 to 100%, in which unknown values leave gaps. */

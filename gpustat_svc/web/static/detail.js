@@ -2,59 +2,102 @@
 
 import { MEMORY, UTILIZATION } from "./charts.js";
 import { h } from "./dom.js";
-import { duration, gib, memory, name, table, unit } from "./format.js";
-import { tags } from "./nodes.js";
-import { events, problem } from "./panels.js";
+import { gpuEvents } from "./events.js";
+import { duration, gib, memory, name, note, parseGpuKey, table, unit } from "./format.js";
+import { problemsOf, tags } from "./nodes.js";
+import { conditionsOf, holder, leasedSize, problem } from "./panels.js";
 
-export function detail(node, gpu, state, history) {
-  const chart = (title, series) =>
+/** Returns the `title` and the `body` for a GPU's key, or says why there is no such GPU now. */
+export function detail(key, state, history) {
+  const { address, index } = parseGpuKey(key);
+  const node = state.nodes.find((each) => each.address === address);
+  if (!node) return { title: "Unknown GPU", body: note("The link names a node that this page does not show.") };
+  const gpu = node.gpus.find((each) => each.index === index);
+  const problems = [
+    ...problemsOf(node).map((each) => problem("Node", each, "unhealthy")),
+    ...(gpu ? conditionsOf(gpu) : []).map((each) => problem(null, each, gpu.health)),
+  ];
+  const body = [
+    gpu && h("p.use", name(gpu.name), tags(gpu), h("code.muted", gpu.uuid)),
+    !gpu && note(node.problem ? "This GPU's node is unavailable." : "The node does not list this GPU."),
+    problems.length > 0 && h("ul", problems),
+    gpu && [charts(node, gpu, state, history), facts(gpu), migDevices(gpu), leases(node, gpu), processes(gpu)],
+    h("h3", "Recent events"),
+    gpuEvents(state, node, index, gpu?.uuid),
+  ];
+  return { title: [name(node.name), ` GPU ${index}`], body };
+}
+
+function charts(node, gpu, state, history) {
+  const chart = (title, value, series, top, bottom) =>
     h(
       "figure",
-      h("figcaption", title),
+      h("figcaption", `${title} `, h("b", value)),
+      h("div.scale.muted", h("span", top), h("span", bottom)),
       history.chart(node, gpu, series),
       h("div.axis.muted", h("span", `${duration(state.historySeconds)} ago`), h("span", "now")),
     );
-  const facts = {
+  return h(
+    "div.charts",
+    chart("Utilization", unit(gpu.utilization, "%"), UTILIZATION, "100%", "0%"),
+    chart("Memory", memory(gpu), MEMORY, gib(gpu.totalBytes), "0"),
+  );
+}
+
+function facts(gpu) {
+  const values = {
     Temperature: unit(gpu.celsius, " °C"),
     Power: `${unit(gpu.watts, " W")} of ${unit(gpu.limitWatts, " W")}`,
     "Tensor cores": unit(gpu.tensor, "%"),
-    "Left to lease": gib(gpu.availableBytes),
+    // Only the devices of a GPU in MIG mode can be leased.
+    "Left to lease": gpu.isMig ? "by MIG device" : gib(gpu.availableBytes),
   };
-  const mig = gpu.mig.map((device) => [device.profile, memory(device), device.free && "free"]);
-  return [
-    h("p.use", name(gpu.name), tags(gpu), h("code.muted", gpu.uuid)),
-    node.faults.length > 0 && h("ul", node.faults.map((f) => problem("Node", f, "unhealthy"))),
-    gpu.conditions.length > 0 && h("ul", gpu.conditions.map((c) => problem(null, c, gpu.health))),
-    h(
-      "div.charts",
-      chart(["Utilization ", h("b", unit(gpu.utilization, "%"))], UTILIZATION),
-      chart(["Memory ", h("b", memory(gpu))], MEMORY),
-    ),
-    h("dl", Object.entries(facts).map(([term, value]) => h("div", h("dt.muted", term), h("dd", value)))),
-    mig.length > 0 && [h("h3", "MIG devices"), table(["Profile", "Memory>", "State"], mig)],
-    h("h3", "Processes"),
-    processes(gpu),
-    h("h3", "Recent events"),
-    events(state.events.filter((e) => e.address === node.address && e.index === gpu.index)),
-  ];
+  return h("dl", Object.entries(values).map(([term, value]) => h("div", h("dt.muted", term), h("dd", value))));
+}
+
+function migDevices(gpu) {
+  const rows = gpu.mig.map((device) => [
+    [device.profile, device.free && [" ", h("span.tag.free", "free")]],
+    memory(device),
+    gib(device.availableBytes),
+  ]);
+  return rows.length > 0 && [h("h3", "MIG devices"), table(["Profile", "Memory>", "Left to lease>"], rows)];
+}
+
+function leases(node, gpu) {
+  const rows = gpu.tenants.map((tenant) => [
+    [
+      tenant.holder && holder(tenant),
+      tenant.workload && h("div", name(tenant.workload)),
+      tenant.mig && h("div.muted", `MIG ${tenant.mig}`),
+    ],
+    tenant.holder && leasedSize(tenant),
+    gib(tenant.usedBytes),
+    tenant.holder && duration(tenant.age),
+    tenant.idle !== null && duration(tenant.idle),
+  ]);
+  const caveat = node.recovering && note("The server is waiting for lease holders, so some may be missing.");
+  const list = rows.length > 0 && table(["Holder", "Leased>", "Used>", "Held>", "Idle>"], rows);
+  return (caveat || list) && [h("h3", "Leases, pods and jobs"), caveat, list];
 }
 
 function processes(gpu) {
-  if (!gpu.processes.length) {
-    return h("p.muted", gpu.processesKnown ? "None." : "The driver did not list them.");
-  }
   const rows = gpu.processes.map((process) => [
     [
       name(process.name),
       process.intruder && [" ", h("span.tag.unhealthy", "intruder")],
-      h("div.muted", `PID ${process.pid}`),
+      h("div.muted", `PID ${process.pid}, `, name(process.user)),
       process.workload && h("div.muted", name(process.workload)),
     ],
-    name(process.user),
     gib(process.usedBytes),
     unit(process.utilization, "%"),
     duration(process.age),
     !process.utilization && duration(process.idle),
   ]);
-  return table(["Process", "User", "Memory>", "SM>", "Age>", "Idle>"], rows);
+  const parts = [
+    rows.length > 0 && table(["Process", "Memory>", "SM>", "Age>", "Idle>"], rows),
+    !gpu.processesKnown && note("The driver did not list them."),
+    gpu.unlistedBytes > 0 && note(`Who uses ${gib(gpu.unlistedBytes)} of this GPU is unknown.`),
+  ];
+  return [h("h3", "Processes"), parts.some(Boolean) ? parts : h("p.muted", "None.")];
 }

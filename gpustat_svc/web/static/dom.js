@@ -20,11 +20,18 @@ export function h(spec, ...children) {
 export function update(element, ...children) {
   const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
   const keys = new Set(wanted.map(keyOf));
-  for (const old of [...element.children]) {
-    if (keyOf(old) && !keys.has(keyOf(old))) old.remove();
+  const byKey = new Map([...element.children].filter(keyOf).map((old) => [keyOf(old), old]));
+  for (const [key, old] of byKey) {
+    if (!keys.has(key)) old.remove();
   }
+  const focused = document.activeElement;
   let old = element.firstChild;
   for (const child of wanted) {
+    const moved = byKey.get(keyOf(child));
+    if (moved && moved !== old) {
+      old = element.insertBefore(moved, old);
+      if (moved.contains(focused)) focused.focus({ preventScroll: true }); // Moving it took that away.
+    }
     if (old?.nodeName === child.nodeName && keyOf(old) === keyOf(child)) {
       patch(old, child);
       old = old.nextSibling;

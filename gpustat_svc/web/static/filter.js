@@ -1,38 +1,58 @@
-// Applies the filter box. Each of its words must begin a word of a GPU, its node or its users.
+// Applies the filter box. model/word_filter.py has the rule, and gives everything its `terms`.
 
-/** Returns the nodes with only their matching GPUs, and the events that concern those or their nodes. */
-export function applyFilter({ nodes, events }, text) {
-  const patterns = text.toLowerCase().split(/\s+/).filter(Boolean).map(wordPattern);
-  if (!patterns.length) return { nodes, events };
-  const matches = (...words) => {
-    const joined = words.flat(Infinity).join(" ").toLowerCase();
-    return patterns.every((pattern) => pattern.test(joined));
-  };
-  const kept = nodes.flatMap((node) => {
-    const own = [node.name, node.address, node.faults.map((fault) => [fault.code, "fault"])];
-    if (node.problem) return matches(own, node.problem.code, "unavailable") ? [node] : [];
-    const gpus = node.gpus.filter((gpu) => matches(own, gpuWords(gpu)));
-    // A node that has lost all its GPUs must still be found.
-    return gpus.length || (node.faults.length && matches(own)) ? [{ ...node, gpus }] : [];
+import { gpuKey } from "./format.js";
+
+const PUNCTUATION = /^[,.:;()"“”]+|[,.:;()"“”]+$/g;
+
+/**
+ * Returns the part of the state that matches: `nodes`, each with only its matching `gpus` and
+ * `waiters` and with itself unfiltered as `whole`, the `keys` of those GPUs, and `events`.
+ */
+export function applyFilter(state, text) {
+  const words = parse(text, state);
+  const matches = (...parts) => words.every((word) => parts.some((part) => word.isIn(part.terms)));
+  const nodes = state.nodes.flatMap((whole) => {
+    const gpus = whole.gpus.filter((gpu) => matches(whole, gpu));
+    const waiters = whole.waiters.filter((waiter) => matches(whole, waiter));
+    // A node that is unavailable, or has lost all its GPUs, must still be found.
+    return gpus.length || waiters.length || matches(whole) ? [{ ...whole, gpus, waiters, whole }] : [];
   });
-  const shown = new Set(kept.flatMap((node) => node.gpus.map((gpu) => `${node.address}/${gpu.index}`)));
-  const addresses = new Set(kept.map((node) => node.address));
-  const isShown = (e) => (e.index === null ? addresses.has(e.address) : shown.has(`${e.address}/${e.index}`));
-  const concerns = (e) => isShown(e) || matches(e.node, e.code, e.message);
-  return { nodes: kept, events: events.filter(concerns) };
+  const keys = new Set(nodes.flatMap((node) => node.gpus.map((gpu) => gpuKey(node, gpu))));
+  const shown = new Set(nodes.map((node) => node.address));
+  const byAddress = new Map(state.nodes.map((node) => [node.address, node]));
+  const events = state.events.filter((event) => {
+    if (event.index === null ? shown.has(event.address) : keys.has(gpuKey(event, event))) return true;
+    const { terms } = byAddress.get(event.address);
+    return words.every((word) => word.isIn(terms) || word.isInText(`${event.code} ${event.message}`));
+  });
+  return { isActive: words.length > 0, nodes, keys, events };
 }
 
-function gpuWords(gpu) {
-  return [
-    gpu.name,
-    gpu.health,
-    gpu.free ? "free" : "",
-    gpu.conditions.map((condition) => condition.code),
-    gpu.processes.map((process) => [process.pid, process.name, process.user, process.workload]),
-    gpu.tenants.map((tenant) => [tenant.holder, tenant.user, tenant.workload]),
-  ];
+function parse(text, { nodes, filterStates }) {
+  const typed = text.toLowerCase().split(/\s+/).map((word) => word.replace(PUNCTUATION, ""));
+  const things = nodes.flatMap((node) => [node, ...node.gpus, ...node.waiters]);
+  const names = new Set(things.flatMap((thing) => thing.terms.names));
+  return typed
+    .filter(Boolean)
+    .map((word) => (word === "free" && typed.includes("mig") ? "free-mig" : word))
+    .map((word) => {
+      if (filterStates.includes(word)) return exactWord(word, "states");
+      return names.has(word) ? exactWord(word, "names") : beginning(word);
+    });
 }
 
-function wordPattern(word) {
-  return new RegExp(`(^|[^a-z0-9])${word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")}`);
+function exactWord(word, kind) {
+  const pattern = wordPattern(word, "(?![a-z0-9])");
+  return { isIn: (terms) => terms[kind].includes(word), isInText: (text) => pattern.test(text) };
+}
+
+function beginning(word) {
+  const pattern = wordPattern(word, "");
+  const isIn = ({ states, names, text, uuid }) =>
+    pattern.test([...states, ...names, text].join(" ")) || uuid.startsWith(word);
+  return { isIn, isInText: (text) => pattern.test(text) };
+}
+
+function wordPattern(word, end) {
+  return new RegExp(`(^|[^a-z0-9])${word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")}${end}`, "i");
 }

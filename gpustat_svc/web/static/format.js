@@ -4,6 +4,14 @@ import { h } from "./dom.js";
 
 const DASH = "–";
 const GIB = 2 ** 30;
+const MAX_LISTED_NAMES = 4;
+
+export const gpuKey = (node, gpu) => `${node.address}/${gpu.index}`;
+
+export function parseGpuKey(key) {
+  const [, address = "", index] = key.match(/^(.*)\/(\d+)$/) ?? [];
+  return { address, index: Number(index) };
+}
 
 export const gib = (bytes) => (bytes === null ? DASH : `${(bytes / GIB).toFixed(1)} GiB`);
 export const mib = (bytes) => `${Math.floor(bytes / 2 ** 20).toLocaleString("en")} MiB`;
@@ -24,14 +32,20 @@ export function duration(seconds) {
 
 export const lingering = (seconds) => `lingering (${duration(seconds)} left)`;
 
-const CLOCK = new Intl.DateTimeFormat([], { weekday: "short", hour: "2-digit", minute: "2-digit" });
-export const clock = (seconds) => CLOCK.format(seconds * 1000);
+export const demand = ({ gpuCount, bytes }) => `${gpuCount} × ${bytes === null ? "whole" : gib(bytes)}`;
 
-/** Returns the memory of those processes or holdings whose memory is known, or null if none's is. */
-export function sumBytes(items) {
-  const sizes = items.map((item) => item.usedBytes).filter((size) => size !== null);
-  return sizes.length ? sizes.reduce((a, b) => a + b) : null;
+const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+const DATE_AND_TIME = { month: "short", day: "numeric", ...TIME };
+const THIS_YEAR = new Intl.DateTimeFormat([], DATE_AND_TIME);
+const OTHER_YEAR = new Intl.DateTimeFormat([], { ...DATE_AND_TIME, year: "numeric" });
+
+export function clock(seconds) {
+  const date = new Date(seconds * 1000);
+  return (date.getFullYear() === new Date().getFullYear() ? THIS_YEAR : OTHER_YEAR).format(date);
 }
+
+/** Returns a sum of memory, which is only a lower bound if some of its parts are unknown. */
+export const total = (bytes, isPartial) => (isPartial && bytes !== null ? "≥ " : "") + gib(bytes);
 
 /** Returns a map from each key to the items that have it. */
 export function groupBy(items, keyOf) {
@@ -45,6 +59,18 @@ export function groupBy(items, keyOf) {
 
 /** Returns a name that others chose, isolated so that it cannot reverse the text around it. */
 export const name = (text) => h("bdi", text || DASH);
+
+/** Returns the names of the first few nodes, such as "a, b and 3 more". */
+export function nameList(nodes) {
+  const names = nodes.slice(0, MAX_LISTED_NAMES).map((node, position) => [position > 0 && ", ", name(node.name)]);
+  return [names, nodes.length > names.length && ` and ${nodes.length - names.length} more`];
+}
+
+/** Returns a sentence about what a list or a figure leaves out. */
+export const note = (...words) => h("p.note", words);
+
+/** Returns the program's own advice, with the commands that it has in backticks set as code. */
+export const withCode = (text) => text.split("`").map((part, position) => (position % 2 ? h("code", part) : part));
 
 /** Returns a table. A header that ends in ">" marks a column of numbers. */
 export function table(headers, rows) {

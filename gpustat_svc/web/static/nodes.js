@@ -2,42 +2,58 @@
 
 import { UTILIZATION, bar } from "./charts.js";
 import { h } from "./dom.js";
-import { count, duration, gib, groupBy, lingering, memory, name, sumBytes, unit } from "./format.js";
+import { count, demand, duration, gib, gpuKey, groupBy, lingering, memory, name } from "./format.js";
+import { total, unit, withCode } from "./format.js";
 
 // Beyond this many GPUs, only their detail views have charts, which keeps the page quick.
 const MAX_CHARTS = 256;
 
-export const gpuKey = (node, gpu) => `${node.address}/${gpu.index}`;
-export const freeCount = (nodes) => nodes.flatMap((node) => node.gpus).filter((g) => g.free).length;
+const gpuCount = (nodes) => nodes.flatMap((node) => node.gpus).length;
+
+/** Returns how many GPUs of these nodes are in a state, such as "free". */
+export const countIn = (nodes, state) =>
+  nodes.flatMap((node) => node.gpus).filter((gpu) => gpu.states.includes(state)).length;
+
+export const mostFreeFirst = (nodes) =>
+  [...nodes].sort((a, b) => countIn([b], "free") - countIn([a], "free"));
 
 /** Returns why a node is unavailable, if it is, and the faults of the node. */
-export const problemsOf = (node) => [node.problem, ...node.faults].filter(Boolean);
+export const problemsOf = ({ problem, faults }) =>
+  problem ? [{ ...problem, message: withCode(problem.message) }, ...faults] : faults;
 
 export function summary(nodes) {
-  const gpus = nodes.flatMap((node) => node.gpus);
-  const unhealthy = gpus.filter((gpu) => gpu.health === "unhealthy").length;
   const away = nodes.filter((node) => node.problem).length;
   const faulty = nodes.filter((node) => node.faults.length).length;
+  const tag = (kind, href, words) => h(`a.tag.${kind}`, { href }, words);
+  const gpuTag = (state, href) => countIn(nodes, state) > 0 && tag(state, href, `${countIn(nodes, state)} ${state}`);
   return [
     h(
       "span",
-      h("strong.good", `${freeCount(nodes)} free`),
-      ` of ${gpus.length} on ${count(nodes.length - away, "node")}`,
+      h("strong.good", `${countIn(nodes, "free")} free`),
+      ` of ${gpuCount(nodes)} on ${count(nodes.length - away, "node")}`,
     ),
-    unhealthy > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${unhealthy} unhealthy`),
-    faulty > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${count(faulty, "node")} with a fault`),
-    away > 0 && h("a.tag.unhealthy", { href: "#attention" }, `${count(away, "node")} unavailable`),
+    gpuTag("unhealthy", "#attention"),
+    gpuTag("cordoned", "#attention"),
+    gpuTag("unknown", "?filter=unknown"),
+    faulty > 0 && tag("unhealthy", "#attention", `${count(faulty, "node")} with a fault`),
+    away > 0 && tag("unhealthy", "#attention", `${count(away, "node")} unavailable`),
   ];
 }
 
-/** Returns a tile for each node, with a square for each GPU. */
-export function overview(nodes) {
-  return nodes.map((node) => {
-    const free = freeCount([node]);
-    const squares = node.gpus.map((gpu) => h(`i.${gpu.free ? "free" : gpu.health}`));
+export const shownCount = (state, shown) =>
+  shown.isActive && `${shown.keys.size} of ${gpuCount(state.nodes)} shown`;
+
+/** Returns a tile for each matching node, with a square for each of its GPUs, matching or not. */
+export function overview(shown) {
+  return shown.nodes.map(({ whole: node }) => {
+    const [free, unknown] = [countIn([node], "free"), countIn([node], "unknown")];
+    const squares = node.gpus.map((gpu) => {
+      const state = ["free", "unknown"].find((each) => gpu.states.includes(each)) ?? gpu.health;
+      return h(`i.${state}${shown.keys.has(gpuKey(node, gpu)) ? "" : ".filtered"}`);
+    });
     const words = node.problem
       ? h("span.bad", node.problem.code)
-      : h(free ? "strong.good" : "span.muted", `${free} free`);
+      : h(free ? "strong.good" : "span.muted", `${free} free`, unknown > 0 && `, ${unknown} unknown`);
     const attributes = { "data-key": node.address, href: `#${encodeURIComponent(node.address)}` };
     const codes = node.faults.map((fault) => h("span.tag.unhealthy", fault.code));
     const faults = codes.length > 0 && h("span.faults", codes);
@@ -47,22 +63,36 @@ export function overview(nodes) {
 
 export function nodeList(nodes, state, history) {
   if (!nodes.length) return h("p.muted", "No GPU matches the filter.");
-  const charts = nodes.flatMap((node) => node.gpus).length <= MAX_CHARTS ? history : null;
+  const charts = gpuCount(nodes) <= MAX_CHARTS ? history : null;
   return nodes.map((node) =>
     h(
       "section.node",
       { "data-key": node.address, id: node.address },
-      h(
-        "div.heading",
-        h("h2", name(node.name)),
-        node.simulated && h("span.tag", "simulated"),
-        node.recovering && h("span.tag.degraded", "waiting for lease holders"),
-        h("span.muted", node.driver ? `${node.address} · driver ${node.driver}` : node.address),
-      ),
+      nodeHeading(node),
       problemsOf(node).map((p) => h("p.problem", h("span.tag.unhealthy", p.code), " ", p.message)),
+      waiters(node),
       node.gpus.map((gpu) => gpuRow(node, gpu, state, charts)),
     ),
   );
+}
+
+function nodeHeading(node) {
+  const [shown, all] = [node.gpus.length, node.whole.gpus.length];
+  return h(
+    "div.heading",
+    h("h2", name(node.name)),
+    shown < all && h("span.note", `${shown} of ${all} shown`),
+    node.simulated && h("span.tag", "simulated"),
+    node.recovering && h("span.tag.degraded", "waiting for lease holders"),
+    node.waiterCount > 0 && h("span.tag", `${node.waiterCount} waiting`),
+    h("span.muted", node.driver ? `${node.address} · driver ${node.driver}` : node.address),
+  );
+}
+
+/** Returns a node's waiters, where they alone are why the filter shows that node. */
+function waiters(node) {
+  const line = (waiter) => h("p.waiter", name(waiter.holder), ` is waiting for ${demand(waiter)}.`);
+  return node.gpus.length === 0 && node.waiters.map(line);
 }
 
 /** Returns the tags for a GPU's health and for who may use it. */
@@ -70,14 +100,13 @@ export function tags(gpu) {
   const freeMig = gpu.mig.filter((device) => device.free).length;
   const timesLeft = gpu.tenants.map((tenant) => tenant.linger).filter((seconds) => seconds !== null);
   return [
-    gpu.free && h("span.tag.free", "free"),
-    gpu.health !== "healthy" && h(`span.tag.${gpu.health}`, gpu.health),
+    gpu.states.map((state) => state !== "healthy" && h(`span.tag.${state}`, state)),
     gpu.processes.some((process) => process.intruder) && h("span.tag.unhealthy", "intruder"),
     gpu.tenants.some((tenant) => tenant.overrunBytes) && h("span.tag.unhealthy", "overrun"),
     gpu.tenants.some((tenant) => tenant.holder) && h("span.tag", "leased"),
     timesLeft.length > 0 && h("span.tag.degraded", lingering(Math.max(...timesLeft))),
     gpu.heldBack && h("span.tag", "held back"),
-    gpu.mig.length > 0 && h("span.tag", `MIG: ${freeMig} of ${gpu.mig.length} free`),
+    gpu.isMig && h("span.tag", `MIG: ${freeMig} of ${gpu.mig.length} free`),
     gpu.hostMemory && gpu.availableBytes !== null && h("span.tag", `${gib(gpu.availableBytes)} to lease`),
   ];
 }
@@ -99,11 +128,17 @@ function occupants(gpu, { idleAfterSeconds }) {
     const idle = Math.min(...items.map((item) => item.idle ?? 0));
     return idle >= idleAfterSeconds && h("span.warn", ` idle ${duration(idle)}`);
   };
+  const users = [...groupBy(gpu.processes, (process) => process.user)].map(([user, processes]) => {
+    const sizes = processes.map((process) => process.usedBytes).filter((size) => size !== null);
+    const size = total(sizes.length ? sizes.reduce((a, b) => a + b) : null, sizes.length < processes.length);
+    return h("span", name(user), h("span.muted", ` ${size}`), idleNote(processes));
+  });
   // A pod or a lease can hold a GPU without running anything on it.
-  if (!gpu.processes.length) {
-    return gpu.tenants.map((t) => h("span", name(t.holder || t.workload), idleNote([t])));
-  }
-  return [...groupBy(gpu.processes, (process) => process.user)].map(([user, processes]) =>
-    h("span", name(user), h("span.muted", ` ${gib(sumBytes(processes))}`), idleNote(processes)),
-  );
+  const holders = gpu.tenants.map((t) => h("span", name(t.holder || t.workload), idleNote([t])));
+  return [
+    users.length ? users : holders,
+    gpu.unlistedBytes > 0
+      ? h("span", "unknown", h("span.muted", ` ${gib(gpu.unlistedBytes)}`))
+      : !gpu.processesKnown && h("span.muted", "processes unknown"),
+  ];
 }
