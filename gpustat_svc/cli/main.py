@@ -28,15 +28,53 @@ COMMANDS = {
     **dict.fromkeys(("doctor", "inject"), "diagnose"),
     **dict.fromkeys(("cordon", "uncordon", "clear-faults"), "maintenance"),
 }
+# The sections of --help, with one line for each command.
+SECTIONS = {
+    "On each GPU node": {"serve": "Serve this node's GPUs over gRPC."},
+    "For the author of a scheduler (docs/clients.md)": {
+        "fit": "Say which GPUs fit a demand now, and why others do not.",
+        "queue": "List who holds leases, and who waits for one.",
+        "config": "Print a server's settings, visible GPUs and replicas.",
+    },
+    "For a Kubernetes operator (docs/kubernetes.md)": {
+        "controller": "Report the GPUs' health and memory to Kubernetes.",
+        "extender": "Keep kube-scheduler from over-committing shared GPUs.",
+    },
+    "For a lab's admin or researcher (docs/lab.md)": {
+        "show": "Print who is on each GPU, and whether it is healthy.",
+        "watch": "Show the same live, in a terminal.",
+        "web": "Serve the same as a live web page.",
+        "run": "Wait for a GPU, and run a command on it.",
+        "events": "List what has happened, or follow it and post it to a chat.",
+        "usage": "Add up the GPU-hours of each user or namespace.",
+        "cordon": "Keep new work off some GPUs.",
+        "uncordon": "Let cordoned GPUs take work again.",
+        "clear-faults": "Forget stored faults, such as fatal XIDs.",
+    },
+    "If a container cannot find its GPU (docs/cdi.md)": {
+        "doctor": "Check the driver, the GPUs and CDI, and say what to fix.",
+        "inject": "Show what a CDI device adds to a container, and check it.",
+    },
+}
+
+
+class _Program(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, COMMANDS))
+        for title, lines in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), line) for name, line in lines.items()])
 
 
 def make_group(names: Iterable[str] = COMMANDS) -> click.Group:
     """Return the program with these commands. The modules of the others are not imported."""
 
-    @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+    @click.group(cls=_Program, context_settings=settings)
     @click.version_option(gpustat_svc.__version__, message="gpustat-svc %(version)s")
     def group() -> None:
-        """Serve this node's GPU readings over gRPC, query servers, or diagnose the node.
+        """Say who is on each GPU, whether it is healthy, and what fits.
 
         Exit status: 0 success, 1 no fit or errors found, 2 bad usage or input, 3 server or driver
         unavailable.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import gpustat_svc
 from gpustat_svc._base.quantities import parse_size
 from gpustat_svc.cli import values
-from gpustat_svc.cli.main import main
+from gpustat_svc.cli.main import COMMANDS, main
 from tests.harness import TIMEOUT_SECONDS, environment, refused, run
 from tests.launcher import COMMAND
 
@@ -196,3 +197,13 @@ def test_watch_obeys_sigterm_as_the_first_process_of_a_container(simulated):
             assert parent.wait(TIMEOUT_SECONDS) == 128 + signal.SIGTERM
         finally:
             parent.kill()
+
+
+def test_help_lists_each_command_once_under_a_reader_and_that_readers_page():
+    output = run("--help").stdout
+    assert sorted(
+        re.findall(r"(?m)^  ([a-z-]+)  +[A-Z].*\.$", output.partition("exit.")[2])
+    ) == sorted(COMMANDS)
+    pages = re.findall(r"\((docs/\S+)\):\n", output)
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    assert [f"]({page})" in readme for page in pages] == [True] * 4
