@@ -66,6 +66,8 @@ def may_run_under(process: Process, lease: Tenant) -> bool:
         both_have_one = lease.HasField("workload") and process.HasField("workload")
         return lease.used_bytes > 0 and (not both_have_one or _same_workload(process, lease))
     # Like the queue, this takes use that cannot be traced for a lease's if it began after that.
+    # A restart of the server renews the grant, after which the lease and its older processes both
+    # count.
     is_dated = process.HasField("start_time")
     return not is_dated or process.start_time.seconds >= lease.start_time.seconds
 

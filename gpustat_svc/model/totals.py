@@ -68,7 +68,9 @@ def _totals(groups: Mapping[str, list[tuple[tuple[str, int], Holding]]]) -> list
 def _holdings(gpu: Gpu, snapshot: Snapshot) -> list[Holding]:
     """Return the memory of each process, and the part of each lease that its processes leave.
 
-    So a lease and the processes under it add up to the greater of the two.
+    So a lease and the processes under it add up to the greater of the two. A lease of a whole
+    device has that device's size. A process stays under its own user, even if the lease is
+    another's.
     """
     processes = [*gpu.processes, *unlisted_processes(gpu)]
     result = [_holding(process, snapshot, used_bytes([process])) for process in processes]
