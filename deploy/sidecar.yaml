@@ -16,7 +16,7 @@ spec:
     seccompProfile: { type: RuntimeDefault }
   initContainers:
     - name: gpustat
-      image: gpustat-svc:0.2.0
+      image: gpustat-svc:0.3.0
       restartPolicy: Always # As a sidecar, the agent starts before the program and stops after it.
       args: [serve, --listen=unix:/run/gpustat/gpustat.sock]
       env: &socket
@@ -37,7 +37,7 @@ spec:
         - { name: state, mountPath: /var/lib/gpustat-svc } # Faults outlast a restart of the agent.
   containers:
     - name: program # Put your program here. Clients find the socket through GPUSTAT_SERVER.
-      image: gpustat-svc:0.2.0
+      image: gpustat-svc:0.3.0
       args: [watch, --json]
       env: *socket
       securityContext: *confined

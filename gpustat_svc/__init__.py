@@ -4,4 +4,4 @@ The API is protos/, `gpustat_svc.v1`, `gpustat_svc.testing` and `gpustat_client`
 are internal. This one imports nothing, so that clients load the stubs without the server.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -5,7 +5,7 @@ import json
 from tests.cdi.host import LIB, hook, mount
 from tests.e2e.box import NVML
 
-IMAGE = "docker.io/library/gpustat-svc:0.2.0"
+IMAGE = "docker.io/library/gpustat-svc:0.3.0"
 SCHEDULER_IMAGE, PAUSE_IMAGE = "localhost/kube-scheduler:1", "localhost/pause:1"
 BASE_IMAGE = "docker.io/library/python:3.13-slim"
 # Podman's default limits are higher than a process without CAP_SYS_RESOURCE may set.

@@ -1,5 +1,5 @@
 apiVersion: v2
 name: gpustat-svc
 description: An agent on each GPU node, and a scheduler that does not over-commit shared GPUs
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"
