@@ -1,4 +1,4 @@
-"""An upgrade can be rolled back: the real version 0.2.0 uses a database that this code wrote."""
+"""Upgrades and rollbacks: the real version 0.2.0 and this code use one database."""
 
 import stat
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import codes, eventually, run
+from tests.harness import codes, environment, eventually, run
 from tests.health.snapshots import finding_codes, wait_for_codes, with_fatal_xid
 from tests.prerequisites import lacking, program
 from tests.state.databases import query
@@ -125,3 +125,24 @@ def test_the_releases_file_keeps_its_tables_and_is_closed_to_readers(
     upgraded = used_by(tmp_path / "old")
     assert upgraded == used_by(tmp_path / "new")
     assert (mode, upgraded[0], upgraded[1] > tables, upgraded[2]) == (0o644, 0o600, True, version)
+
+
+def test_an_upgrade_keeps_a_fault_a_cordon_and_the_lease_of_an_old_client(machine, serve, release):
+    old = with_fatal_xid(machine, serve(**release))
+    assert run("cordon", "1", **release, **machine.environment).returncode == 0
+    wait_for_codes(old, ["CORDONED"], 1)
+    variables = environment(PYTHONPATH=release["PYTHONPATH"], **machine.environment)
+    arguments = ["run", "--server", old.address, "--", "cat"]
+    job = subprocess.Popen([*release["command"], *arguments], env=variables, stdin=subprocess.PIPE)
+    with job:
+        holders = eventually(lambda: any(found := holders_on(old)) and found)
+        old.stop()
+        new = serve("--listen", old.address, "--lease-grace", 300)
+        eventually(lambda: holders_on(new) == holders)
+        assert [codes(gpu) for gpu in new.fresh().gpus] == [["XID_79"], ["CORDONED"], [], []]
+    assert job.returncode == 0
+    eventually(lambda: not any(holders_on(new)))
+
+
+def holders_on(server):
+    return [[lease.lease_holder for lease in gpu.sharing.tenants] for gpu in server.fresh().gpus]
