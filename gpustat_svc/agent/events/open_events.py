@@ -40,7 +40,7 @@ class OpenEvents:
     """Troubles that have not ended, and processes and leases that are still there.
 
     A change is written in the same transaction as the events that were recorded before it. Unless
-    it `is_kept`, the table is only in memory.
+    it `is_kept`, the table is only in memory, so each start reports the present troubles again.
     """
 
     def __init__(self, store: StateStore, boot_id: str, *, is_kept: bool) -> None:

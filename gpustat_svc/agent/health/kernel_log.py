@@ -1,4 +1,8 @@
-"""Follows the kernel log: /dev/kmsg itself, or a file or FIFO that gets a copy of it."""
+"""Follows the kernel log: /dev/kmsg itself, or a file or FIFO that gets a copy of it.
+
+Only the form of /dev/kmsg has sequence numbers. So in a FIFO, a line in any other form counts again
+if it is written again.
+"""
 
 import asyncio
 import logging

@@ -217,6 +217,7 @@ class NodeHealth:
     def _why_faults_are_unknown(self) -> Condition | None:
         store, log = self._store, self._kernel_log
         # `doctor` has a finding for a database that is not its user's to read, and judges the rest.
+        # `doctor` only warns if its user may not read the database.
         is_excused = self._settings.read_only and store.problem and store.problem.is_denied
         if not (store.is_loaded or is_excused):
             cause = valid_unicode(str(store.problem or "The state database is still being read."))

@@ -93,7 +93,10 @@ def unchecked_conditions(gpu: pb.Gpu) -> set[ConditionCode]:
 
 
 def awaits_reset(gpu: pb.Gpu) -> bool | None:
-    """Return whether the driver asks for what only a reset can end, or None if that is unknown."""
+    """Return whether the driver asks for what only a reset can end, or None if that is unknown.
+
+    A peer-to-peer drain and an IMEX recovery can end without a reset.
+    """
     # The source adds this condition when any call fails with NVML_ERROR_RESET_REQUIRED.
     by_call = conditions.RESET_REQUIRED in gpu.health.conditions
     if by_call or gpu.errors.recovery_action in ACTIONS_THAT_NEED_A_RESET:

@@ -8,7 +8,9 @@ A GPU has three kinds of conditions:
 - A fatal XID is reported only once, so it is stored. It ends at a reboot, by `clear-faults`, or on
   evidence of a reset. That is three energy samples in a row below one from after the fault, or the
   driver withdrawing its request for a reset. Both count only in persistence mode, because an idle
-  GPU is otherwise unloaded, which looks the same and mends nothing.
+  GPU is otherwise unloaded, which looks the same and mends nothing. A reset goes unseen if the
+  counter has passed its old value while no server ran, or if an XID from such a time has no old
+  value.
 
 NVLinks are down if fewer are up than before, or than on the other GPUs of a board with NVSwitches.
 
@@ -266,6 +268,7 @@ class _GpuCase:
         if history.fewer_links and count >= history.fewer_links[0]:
             history.fewer_links = None
         # Cards with bridges may stand beside cards without, so only their own past counts.
+        # A card without a bridge reports all links as down, so one that was never up is no fault.
         expected = reading.most_links[gpu.name] if fabric.is_on_switch_board(gpu) else 0
         has_fallen = count < (history.link_count or 0)
         if has_fallen or count < expected:

@@ -75,7 +75,16 @@ class IdleRule:
         return self.is_job_at_any_size(process) or self._is_too_large(process)
 
     def is_job_at_any_size(self, process: Process) -> bool:
-        """Return whether a process is a job whatever --idle-memory is."""
+        """Return whether a process is a job whatever --idle-memory is.
+
+        It is one in any of these cases:
+
+        - It only computes, or is named like an interpreter, a script or a framework's process.
+        - It computes, and belongs to a pod or a Slurm job, or the GPU is in exclusive mode.
+        - It is no display server, and uses at least BUSY_PROCESS_PERCENT of the SMs' time.
+        - It computes and is no display server, and either the GPU drives no desktop or its name
+          cannot be read.
+        """
         if not _draws(process) or _JOB.fullmatch(process.name):
             return True
         # In exclusive mode, even a browser's compute context would keep a job from starting.

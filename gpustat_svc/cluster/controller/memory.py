@@ -2,6 +2,9 @@
 
 The kubelet picks a pod's replica after the pod is bound, so all pods could end up on one GPU. A
 node therefore advertises the memory of its smallest GPU, and not the sum.
+
+A pod that declares memory without requesting the resource, as one from before the admission
+policies may, is counted only once it is bound.
 """
 
 import math

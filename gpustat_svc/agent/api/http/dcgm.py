@@ -195,7 +195,10 @@ def _pod_labels(devices: Sequence[Gpu | MigDevice]) -> dict[str, str]:
 
 
 def _add_xid(out: Exposition, gpu: Gpu, labels: Labels, xid: int) -> None:
-    """Add the current XID, or 0 if there is none. Add nothing if XIDs cannot be read."""
+    """Add the current XID, or 0 if there is none. Add nothing if XIDs cannot be read.
+
+    The label `err_msg` has this server's wording, which is not dcgm-exporter's.
+    """
     if xid:
         out.add(_XID, {**labels, "err_code": str(xid), "err_msg": xids.meaning(xid)}, xid)
     elif all(missing.field not in ("health.recent_xids", "errors") for missing in gpu.missing):

@@ -7,6 +7,7 @@ from gpustat_svc.model.devices import has_failed
 from gpustat_svc.v1.snapshot_pb2 import Gpu
 
 # A process that nobody saw for longer than this, beyond the poll interval, may have computed since.
+# Jobs are stored only once a minute, so a server that gets SIGKILL usually loses their idle times.
 MAX_UNSEEN_SECONDS = 30.0
 _VIDEO_FIELDS = ("utilization.encoder_percent", "utilization.decoder_percent")
 

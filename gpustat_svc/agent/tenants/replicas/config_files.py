@@ -72,6 +72,7 @@ class SharingFileReader:
         elif isinstance(host.look(DEFAULT_LABELS), FileStat):
             _load_labels(files, host, DEFAULT_LABELS)
         if paths.plugin_config:
+            # The option comes before the node's label nvidia.com/device-plugin.config.
             key = paths.plugin_config_key or (files.labels.config_key if files.labels else "")
             _load_config(files, local, str(paths.plugin_config.absolute()), key)
         self._files = files
