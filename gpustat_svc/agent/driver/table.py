@@ -34,6 +34,7 @@ class Sampler(NamedTuple):
 # never rests on health from before the room was freed.
 _TABLE = (
     Sampler("handle", "", is_sensor=False),  # NVML's indices can shift, so this finds the UUID.
+    # These two run only until they succeed, so their period is that of the retries.
     Sampler("identity", "name pci_bus_id minor_number compute_capability", 10, is_sensor=False),
     Sampler("events", "health.recent_xids", 10, is_sensor=False),
     Sampler("memory", "memory"),
