@@ -216,11 +216,13 @@ def no_specs(host, machine):
 
 def linked_explicitly(host, machine):
     link = f"--link=libnvidia-ml.so.580.95.05::{SONAME}"
-    host.shared["hooks"] = [hook("hook", "create-symlinks", link, program="nvidia-ctk")]
+    cuda = f"--link={host.cuda}::{LIB}/libcuda.so.1"
+    host.shared["hooks"] = [hook("hook", "create-symlinks", link, cuda, program="nvidia-ctk")]
 
 
 def mounted_under_its_soname(host, machine):
     host.shared["mounts"][0] = mount(host.nvml, "/opt/lib/libnvidia-ml.so.1")
+    host.shared["mounts"].append(mount(host.cuda, "/opt/lib/libcuda.so.1"))
     host.shared["env"].append("LD_LIBRARY_PATH=/a:/opt/lib/")
     del host.shared["hooks"]
 

@@ -4,6 +4,7 @@ import pytest
 
 from gpustat_svc.v1.config_pb2 import Runtime
 from tests.cdi.host import (
+    LIB,
     SONAME,
     CdiHost,
     by_code,
@@ -41,6 +42,10 @@ def test_doctor_takes_the_type_of_the_root_file_system(host, doctor):
 def test_the_advice_for_old_runsc_works(host):
     assert SONAME in by_code(host.findings(runsc("20250101.0")))["NVML_SONAME_NEEDS_HOOK"].fix
     host.shared["mounts"].append(mount(host.nvml, SONAME))
+    host.save()
+    half_done = by_code(host.findings(runsc("20250101.0")))["LIBRARY_NOT_MOUNTED"]
+    assert f"{LIB}/libcuda.so.1" in half_done.fix
+    host.shared["mounts"].append(mount(host.cuda, f"{LIB}/libcuda.so.1"))
     host.save()
     findings = host.findings(runsc("20250101.0"))
     assert problem_codes(findings) == []

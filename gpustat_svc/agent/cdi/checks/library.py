@@ -17,7 +17,6 @@ from gpustat_svc.agent.cdi.companions import EVERY_PROGRAM, omitted_companions
 from gpustat_svc.agent.cdi.host_paths import ld_library_path, library_dir_mounts
 from gpustat_svc.agent.cdi.nvidia import NVML, SONAME
 from gpustat_svc.agent.cdi.runtime import (
-    RUNS_CREATE_CONTAINER_HOOKS_SINCE,
     SKIPS_FAILING_HOOK_SINCE,
     parse_driver_version,
 )
@@ -32,6 +31,7 @@ _RED_HAT_DIRS = frozenset(("/usr/lib64", "/lib64"))
 _CUDA_IMAGE_DIRS = ("/usr/local/nvidia/lib64", "/usr/local/nvidia/lib")
 # The loader of some common image searches each of these by default.
 LOADER_DIRS = (*(f"/usr{path}" for path in _SYSTEM_DIRS), *_SYSTEM_DIRS, *_CUDA_IMAGE_DIRS)
+_CUDA_SONAME = "libcuda.so.1"
 _ADD_TO_PATH = "Add that directory to LD_LIBRARY_PATH, or to an update-ldcache hook as a --folder."
 
 
@@ -46,6 +46,8 @@ def check_loadable(context: CheckContext) -> Iterator[Finding]:
             yield _explain_not_mounted(context)
         elif not _can_load(context, files, running):
             yield _explain_not_loadable(context, files, running)
+        else:
+            yield from _check_cuda(context, running)
 
 
 def check_companions(context: CheckContext) -> Iterator[Finding]:
@@ -93,6 +95,19 @@ def _check_capabilities(context: CheckContext) -> Iterator[Finding]:
         yield error(Code.NVML_NOT_MOUNTED, context.subject, message, fix)
 
 
+def _check_cuda(context: CheckContext, running: Sequence[SpecHook]) -> Iterator[Finding]:
+    """Check that a libcuda that is mounted loads too, which a fix for NVML alone does not bring."""
+    paths = (normpath(mount.container_path) for mount in context.container.mounts)
+    files = [path for path in paths if basename(path).startswith("libcuda.so.")]
+    if files and not _can_load(context, files, running, _CUDA_SONAME):
+        message = f"In {context.subject}, NVML loads, but programs will not find {_CUDA_SONAME}."
+        fix = (
+            f"Mount the library a second time as {_soname_path(files[0], _CUDA_SONAME)}, with its "
+            "directory in LD_LIBRARY_PATH."
+        )
+        yield warning(Code.LIBRARY_NOT_MOUNTED, files[0], message, fix)
+
+
 def _nvml_paths(context: CheckContext) -> list[str]:
     """Return the paths in the container at which NVML is mounted, under any of its names."""
     paths = [normpath(mount.container_path) for mount in context.container.mounts]
@@ -131,8 +146,8 @@ def _explain_not_loadable(
         )
         return warning(Code.NVML_NOT_ON_PATH, subject, message, _ADD_TO_PATH)
     if _can_load(context, files, hooks):
-        runsc = f"runsc {RUNS_CREATE_CONTAINER_HOOKS_SINCE}.0 or later"
-        runsc += f" (best, {SKIPS_FAILING_HOOK_SINCE}.0)"
+        # Some earlier releases run these hooks too, but fail on another one in NVIDIA's specs.
+        runsc = f"runsc {SKIPS_FAILING_HOOK_SINCE}.0 or later"
         if not _can_load(context, files, [h for h in hooks if h.hook_name != "startContainer"]):
             stage, remedy = "startContainer", f"Make it a createContainer hook, under {runsc}."
         elif context.runtime.erofs:
@@ -154,22 +169,24 @@ def _explain_not_loadable(
     return error(Code.NVML_SONAME_MISSING, subject, message, fix)
 
 
-def _can_load(context: CheckContext, files: list[str], hooks: Sequence[SpecHook]) -> bool:
-    """Return whether the loader finds NVML once these hooks have run."""
+def _can_load(
+    context: CheckContext, files: list[str], hooks: Sequence[SpecHook], soname: str = SONAME
+) -> bool:
+    """Return whether the loader finds a library once these hooks have run."""
     searched = set(LOADER_DIRS) - _RED_HAT_DIRS
     searched.update(ld_library_path(context.container), *map(_ldconfig_folders, hooks))
-    return not searched.isdisjoint(_soname_dirs(files, hooks))
+    return not searched.isdisjoint(_soname_dirs(files, hooks, soname))
 
 
-def _soname_dirs(files: list[str], hooks: Sequence[SpecHook]) -> list[str]:
-    """Return the directories that have libnvidia-ml.so.1 once these hooks have run."""
+def _soname_dirs(files: list[str], hooks: Sequence[SpecHook], soname: str = SONAME) -> list[str]:
+    """Return the directories that have a library under its soname once these hooks have run."""
     # The create-symlinks hook takes each link as TARGET::LINK.
     links = [link.rpartition("::")[2] for h in hooks for link in nvidia.flag_values(h, "--link")]
     # ldconfig links every library in its directories under the library's soname.
     ldconfig_dirs = set(LOADER_DIRS if any(map(_runs_ldconfig, hooks)) else ())
     ldconfig_dirs.update(*map(_ldconfig_folders, hooks))
-    links += [_soname_path(file) for file in files if dirname(file) in ldconfig_dirs]
-    return [dirname(path) for path in (*files, *links) if basename(path) == SONAME]
+    links += [_soname_path(file, soname) for file in files if dirname(file) in ldconfig_dirs]
+    return [dirname(path) for path in (*files, *links) if basename(path) == soname]
 
 
 def _runs_ldconfig(hook: SpecHook) -> bool:
@@ -183,5 +200,5 @@ def _ldconfig_folders(hook: SpecHook) -> list[str]:
     return nvidia.ldcache_folders(hook) if _runs_ldconfig(hook) else []
 
 
-def _soname_path(file: str) -> str:
-    return join(dirname(file), SONAME)
+def _soname_path(file: str, soname: str = SONAME) -> str:
+    return join(dirname(file), soname)
