@@ -72,7 +72,7 @@ async def test_a_process_is_reported_once_when_it_is_idle_on_all_its_gpus(node):
         node.run(1, 0)
         assert await node.warnings_after(LIMIT - 10) == []
         assert await node.warnings_after(50) == [
-            f"Process {PID} has been idle on 2 devices for 0:10:00. "
+            f"Process {PID} has been idle on 2 devices for at least 0:10:00. "
             f"Idle: A process (PID {PID}, peak 9,216 MiB)."
         ]
         node.run(1, 50)

@@ -117,7 +117,7 @@ class IdleRecorder:
         # With the limit in place of the exact time, two servers' events are seen to be the same.
         limit = timedelta(seconds=math.ceil(self._limit))
         devices = f" on {count} devices" if count > 1 else ""
-        message = f"{subject} has been idle{devices} for {limit}."
+        message = f"{subject} has been idle{devices} for at least {limit}."
         event = new_event(gpu, pb.EVENT_KIND_IDLE, EventCode.IDLE_TOO_LONG, message, remedy)
         set_duration(event, seconds)
         return event
