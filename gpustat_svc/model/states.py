@@ -29,6 +29,7 @@ def states_of(gpu: pb.Gpu, snapshot: pb.Snapshot) -> set[str]:
     if usage.is_free(gpu, snapshot):
         states.add("free")
     elif gpu.sharing.idle or not gpu.sharing.HasField("idle"):
+        # If it looks idle and yet is not free, a lease's holder may be about to return.
         states.add("unknown")
     return states
 

@@ -127,7 +127,7 @@ def _sized_leases(gpu: Gpu) -> Iterator[tuple[Tenant, int | None, Sequence[Gpu |
         for lease in sorted(leases, key=lambda lease: not lease.HasField("used_bytes")):
             yield lease, device_bytes if lease.whole_device else lease.leased_bytes, devices
             if lease.whole_device:  # Several MIG devices can share this memory.
-                device_bytes = device_bytes and 0
+                device_bytes = None if device_bytes is None else 0
 
 
 def _holding(item: Process | Tenant, snapshot: Snapshot, size: int | None) -> Holding:

@@ -49,6 +49,11 @@ def unlisted_processes(gpu: Gpu) -> Iterator[Process]:
             yield Process(used_bytes=size, mig_uuid=uuids[0])
 
 
+def may_have_more_processes(gpu: Gpu) -> bool:
+    """Return whether the listed processes of a GPU are not known to be all of them."""
+    return not lists_processes(gpu) or bool(list(unlisted_processes(gpu)))
+
+
 def uses_host_memory(device: Gpu | MigDevice) -> bool:
     """Return whether a GPU has only the host's memory, as a GB10 does."""
     return isinstance(device, Gpu) and device.unified_memory.HasField("total_bytes")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpustat_svc.model import tenants
-from gpustat_svc.model.usage import idle_seconds, with_gpus
+from gpustat_svc.model.usage import idle_seconds, may_have_more_processes, with_gpus
 from gpustat_svc.v1.snapshot_pb2 import Gpu, Process, Snapshot, Tenant
 
 
@@ -31,12 +31,19 @@ class UsageFilter(NamedTuple):
         if not self.is_active:
             return snapshot
         parts = (self._matching_part(gpu, snapshot) for gpu in snapshot.gpus)
-        return with_gpus(snapshot, [p for p in parts if p.processes or any(tenants.leases_of(p))])
+        return with_gpus(snapshot, list(filter(_has_match, parts)))
 
     def notes(self, snapshots: Iterable[Snapshot]) -> list[str]:
         """Return sentences that count what might match, but is left out for an unknown value."""
         counts: Counter[tuple[str, str]] = Counter()
-        for snapshot in snapshots:
+        for snapshot in snapshots if self.is_active else ():
+            counts["GPUs", "use"] += sum(
+                may_have_more_processes(gpu) and not _has_match(self._matching_part(gpu, snapshot))
+                for gpu in snapshot.gpus
+            )
+            if self.user is not None:
+                processes = (process for gpu in snapshot.gpus for process in gpu.processes)
+                counts["Processes", "user"] += sum(not process.user for process in processes)
             counts["Processes", "utilization"] += sum(self._unknown_processes(snapshot))
             for (_key, cause), count in dict(self._unknown_leases(snapshot)).items():
                 counts["Leases", cause] += count
@@ -68,7 +75,7 @@ class UsageFilter(NamedTuple):
 
     def _unknown_leases(self, snapshot: Snapshot) -> Iterator[tuple[tuple[object, str], int]]:
         """Yield a key and the unknown value of each lease that cannot be judged, with a count."""
-        for gpu in snapshot.gpus if self.is_active else ():
+        for gpu in snapshot.gpus:
             for device, lease in tenants.leases_of(gpu):
                 if cause := self._unknown_value(lease, tenants.processes_on(device, gpu), snapshot):
                     # The sums of omitted leases have nothing by which to tell them apart.
@@ -87,3 +94,7 @@ class UsageFilter(NamedTuple):
             computes = any(process.sm_percent for process in own)
             return "" if computes or lease.HasField("idle_since_time") else "utilization"
         return "user" if self.user is not None and not lease.user else ""
+
+
+def _has_match(part: Gpu) -> bool:
+    return bool(part.processes) or any(tenants.leases_of(part))

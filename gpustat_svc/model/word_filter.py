@@ -1,12 +1,16 @@
 """The filter that people type into `watch` and the web page.
 
-Every word must match. A word that is a state selects only what is in that state. A word that is the
-name of a node, an owner or a model selects only what has that name. Any other word matches the
-beginning of a word that is shown. web/static/filter.js applies the same rule to the same `Terms`.
+Every word must match. A word that is a state selects only what is in that state. Otherwise the name
+of a node or an owner selects only what has that name, and then likewise a word of a model's name.
+Any other word matches the beginning of a word that is shown. Whatever they are, two neighbouring
+words also match a text that has them side by side, such as "RTX 6000 Ada" beside a user called ada.
+
+web/static/filter.js applies the same rule to the same `Terms`.
 """
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpustat_client import NodeState
@@ -20,6 +24,7 @@ STATES = (
     *("healthy", "degraded", "unhealthy", "cordoned", "unknown", "free", "idle", "mig", "free-mig"),
     *("leased", "held", "overrun", "intruder", "lingering", "waiting", "fault", "unavailable"),
 )
+_WORD_END = "(?![a-z0-9])"
 _PUNCTUATION = ',.:;()"“”'
 
 
@@ -29,6 +34,7 @@ class Terms(NamedTuple):
     states: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     text: str = ""
+    model: tuple[str, ...] = ()
     uuid: str = ""  # It matches only from its start, because its parts can look like names.
 
 
@@ -39,8 +45,9 @@ class WordFilter:
         words = [word for typed in text.lower().split() if (word := typed.strip(_PUNCTUATION))]
         # A GPU in MIG mode is never free as a whole, so `mig free` can only mean its devices.
         self._words = ["free-mig" if w == "free" and "mig" in words else w for w in words]
-        all_terms = (terms for node in nodes for terms in _all_terms(node)) if words else ()
-        self._names = {name for terms in all_terms for name in terms.names}
+        lab = [terms for node in nodes for terms in _all_terms(node)] if words else []
+        self._names = {name for terms in lab for name in terms.names}
+        self._models = {word for terms in lab for word in terms.model}
 
     @property
     def is_active(self) -> bool:
@@ -48,16 +55,28 @@ class WordFilter:
 
     def matches(self, *parts: Terms) -> bool:
         """Return whether each word matches one of these, such as a GPU or its node."""
-        return all(any(self._has(part, word) for part in parts) for word in self._words)
+        in_phrases = {
+            word
+            for pair in pairwise(self._words)
+            if any(_has_words(part.text, " ".join(pair), _WORD_END) for part in parts)
+            for word in pair
+        }
+        words = (word for word in self._words if word not in in_phrases)
+        return all(any(self._has(part, word) for part in parts) for word in words)
 
     def _has(self, terms: Terms, word: str) -> bool:
         if word in STATES:
             return word in terms.states
         if word in self._names:
             return word in terms.names
-        text = " ".join([*terms.states, *terms.names, terms.text])
-        begins_a_word = re.search(rf"(?<![a-z0-9]){re.escape(word)}", text)
-        return bool(begins_a_word) or terms.uuid.startswith(word)
+        if word in self._models:
+            return word in terms.model
+        text = " ".join([*terms.states, *terms.names, *terms.model, terms.text])
+        return _has_words(text, word) or terms.uuid.startswith(word)
+
+
+def _has_words(text: str, words: str, end: str = "") -> bool:
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(words)}{end}", text))
 
 
 def node_terms(node: NodeState) -> Terms:
@@ -84,7 +103,7 @@ def gpu_terms(gpu: Gpu, snapshot: Snapshot) -> Terms:
     """Return the terms of a GPU together with those of its processes and tenants."""
     processes = [*gpu.processes, *usage.unlisted_processes(gpu)]
     parts = [
-        device_terms(gpu, snapshot),
+        device := device_terms(gpu, snapshot),
         *(process_terms(process, snapshot) for process in processes),
         *(_tenant_terms(tenant, snapshot) for tenant in tenants.tenants_of(gpu)),
     ]
@@ -92,8 +111,7 @@ def gpu_terms(gpu: Gpu, snapshot: Snapshot) -> Terms:
         (state for part in parts for state in part.states),
         (name for part in parts for name in part.names),
         (part.text for part in parts),
-        gpu.uuid,
-    )
+    )._replace(model=device.model, uuid=device.uuid)
 
 
 def device_terms(gpu: Gpu, snapshot: Snapshot) -> Terms:
@@ -109,11 +127,12 @@ def device_terms(gpu: Gpu, snapshot: Snapshot) -> Terms:
     words = [
         *("GPU", gpu.name, _condition_words(gpu.health.conditions)),
         *(device.profile for device in gpu.mig_devices),
+        "" if lists_processes(gpu) else "processes unknown",
         "held back" if is_in["held"] else "",
         "host memory to lease" if usage.uses_host_memory(gpu) else "",
     ]
-    names = [str(gpu.index), "NVIDIA", *re.split(r"[ -]", gpu.name)]
-    return _terms(own_states, names, words, gpu.uuid)
+    model = tuple(sorted({"nvidia", *re.findall(r"[^ -]+", gpu.name.lower())}))
+    return _terms(own_states, [str(gpu.index)], words)._replace(model=model, uuid=gpu.uuid.lower())
 
 
 def process_terms(process: Process, snapshot: Snapshot) -> Terms:
@@ -129,7 +148,8 @@ def process_terms(process: Process, snapshot: Snapshot) -> Terms:
 
 
 def waiter_terms(waiter: Waiter) -> Terms:
-    return _terms(["waiting"], [_owner_in(waiter.holder)], [waiter.holder])
+    size = "" if waiter.HasField("memory_bytes") else "whole"
+    return _terms(["waiting"], [_owner_in(waiter.holder)], [waiter.holder, size])
 
 
 def _tenant_terms(tenant: Tenant, snapshot: Snapshot) -> Terms:
@@ -140,7 +160,7 @@ def _tenant_terms(tenant: Tenant, snapshot: Snapshot) -> Terms:
         "lingering": tenant.HasField("linger_end_time"),
     }
     names = [tenant.user, workload.partition(" ")[2], _owner_in(tenant.lease_holder)]
-    words = [tenant.lease_holder, workload]
+    words = [tenant.lease_holder, workload, "whole" if tenant.whole_device else ""]
     return _terms(_true(is_in), names, words)
 
 
@@ -164,12 +184,9 @@ def _condition_words(conditions: Iterable[Condition]) -> str:
     return " ".join(f"{each.code} {each.message} {each.remedy}" for each in conditions)
 
 
-def _terms(
-    own_states: Iterable[str], names: Iterable[str], words: Iterable[str], uuid: str = ""
-) -> Terms:
+def _terms(own_states: Iterable[str], names: Iterable[str], words: Iterable[str]) -> Terms:
     return Terms(
         tuple(sorted(set(own_states))),
         tuple(sorted({name.lower() for name in names if name})),
-        " ".join(filter(None, words)).lower(),
-        uuid.lower(),
+        "|".join(filter(None, words)).lower(),  # No phrase spans two of them.
     )

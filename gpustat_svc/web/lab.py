@@ -65,8 +65,8 @@ class Lab:
         recent = {address: self._events[address] for address in names}
         listed = newest(recent)
         kept = Counter(is_routine(e) for events in recent.values() for _at, e in events.events)
-        cut = {routine for events in recent.values() for _index, routine in events.cut}
-        cut.update(kept - Counter(is_routine(event) for _address, event in listed))
+        cut = kept - Counter(is_routine(event) for _address, event in listed)
+        cut.update(each.is_routine for events in recent.values() for each in events.cut)
         return {
             "time": time.monotonic(),
             "historySeconds": HISTORY_SECONDS,
@@ -75,7 +75,7 @@ class Lab:
             "nodes": [page_data.node(node, names[node.address]) for node in nodes],
             "totals": page_data.totals(nodes),
             "events": [page_data.event(event, address) for address, event in listed],
-            "eventsCut": {"routine": True in cut, "other": False in cut},
+            "eventsCut": {"routine" if routine else "other": True for routine in cut},
             "eventsMissing": [address for address, events in recent.items() if events.has_gaps],
         }
 
@@ -84,7 +84,7 @@ class Lab:
         return {
             "address": address,
             "events": [page_data.event(event, address) for _, event in newest({address: recent})],
-            "cutIndices": list({index for index, _routine in recent.cut}),
+            "cutIndices": list({each.gpu_index for each in recent.cut}),
         }
 
 

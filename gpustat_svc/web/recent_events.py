@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
 
 import anyio
 from grpc import StatusCode
@@ -30,6 +31,16 @@ MAX_PER_NODE = 20  # The number of events that are kept for one node.
 MAX_LISTED = 100  # The number of events that the page lists for all nodes together.
 
 
+_Class = tuple[int, bool]  # A severity, and whether the event is routine.
+
+
+class Cut(NamedTuple):
+    """What is remembered of an event for which there was no room."""
+
+    gpu_index: int | None
+    is_routine: bool
+
+
 def is_routine(event: Event) -> bool:
     """Return whether an event is one of those about leases and processes that every job causes."""
     is_of_a_job = event.kind in (EVENT_KIND_LEASE, EVENT_KIND_PROCESS)
@@ -41,10 +52,8 @@ class RecentEvents:
 
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
-        self._by_class: dict[object, list[tuple[int, Event]]] = {}
-        # Each entry is the index of a GPU that has had an event cut, or None for the node, and
-        # whether that event was routine.
-        self.cut: set[tuple[int | None, bool]] = set()
+        self._by_class: dict[_Class, list[tuple[int, Event]]] = {}
+        self.cut: set[Cut] = set()
         self._latest_ns = 0
         self._is_incomplete = True  # The node has not answered, or says that events may be missing.
         self._dropped_at = -math.inf
@@ -134,13 +143,13 @@ class RecentEvents:
         if len(kept) > MAX_PER_NODE:
             routine = is_routine(event)
             _time_ns, old = kept.pop(0 if routine else _least_telling([e for _at, e in kept]))
-            self.cut.add((old.index if old.HasField("index") else None, routine))
+            self.cut.add(Cut(old.index if old.HasField("index") else None, routine))
 
 
 def newest(by_address: Mapping[str, RecentEvents]) -> list[tuple[str, Event]]:
     """Return the newest events of all nodes, newest first, as pairs of node address and event."""
     entries = [(at, a, event) for a, recent in by_address.items() for at, event in recent.events]
-    counts: Counter[object] = Counter()
+    counts: Counter[_Class] = Counter()
     listed = []
     for _at, address, event in sorted(entries, key=lambda entry: entry[0], reverse=True):
         counts[event_class := _class_of(event)] += 1
@@ -159,5 +168,5 @@ def _least_telling(events: Sequence[Event]) -> int:
     return max(range(len(keys)), key=lambda at: (repeats[keys[at]], by_gpu[keys[at][0]]))
 
 
-def _class_of(event: Event) -> object:
+def _class_of(event: Event) -> _Class:
     return severity_of(event), is_routine(event)

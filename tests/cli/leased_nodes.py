@@ -45,7 +45,7 @@ def gpu(*users, **more):
     """Return a GPU of 80 GiB with these processes and tenants."""
     processes = [user for user in users if isinstance(user, pb.Process)]
     memory = {"total_bytes": 80 * GIB, "used_bytes": sum(p.used_bytes for p in processes)}
-    sharing = {"tenants": [user for user in users if isinstance(user, pb.Tenant)]}
+    sharing = {"tenants": [user for user in users if isinstance(user, pb.Tenant)], "idle": False}
     more = {"memory": memory, "sharing": sharing} | more
     return pb.Gpu(
         name="H100", health={"state": "HEALTH_STATE_HEALTHY"}, processes=processes, **more

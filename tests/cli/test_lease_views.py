@@ -159,10 +159,10 @@ def test_the_view_of_many_nodes_marks_a_gpu_for_its_mig_devices_too():
     lines = rendered(FleetView(nodes, nodes))
     assert [line.rpartition(" - ")[2] for line in lines if "H100" in line] == [
         "overrun, leased, ada 52Gi",
-        "intruder, leased, bo 5Gi",
+        "intruder, leased, bo 5Gi, owner",
         "lingering (4m left), leased, scheduler",
         "ada 5Gi, leased",
-        "overrun, lingering (0s left), ada 3Gi, MIG: 0 of 2 free",
+        "overrun, lingering (0s left), ada 3Gi, sweep, MIG: 0 of 2 free",
     ]
 
 

@@ -57,7 +57,9 @@ def test_each_command_marks_an_overrun_an_intruder_and_a_lingering_lease(
     for output in (one, queue):
         assert overrun in output
         assert re.search(f"scheduler, {lingering}\n", output)
-    assert re.search(rf"overrun, leased, bo 52Gi\n.*intruder, leased, bo 5Gi\n.*{lingering}", many)
+    assert re.search(
+        rf"overrun, leased, bo 52Gi\n.*intruder, leased, bo 5Gi, sweep\n.*{lingering}", many
+    )
     assert many.endswith("ada 1 80.0 GiB alpha\nbo 2 57.0 GiB alpha\ncy 1 8.0 GiB alpha")
     assert re.search(r"GPU 0 LEASE_OVERRUN greedy .* Under the lease: train .*user bo", events)
     assert re.search(r"GPU 1 LEASE_INTRUDED .*train .*user bo.* the lease: 5,120 MiB", events)

@@ -1,8 +1,8 @@
 """A lab whose names are easy to confuse, and which has a GPU in every state.
 
-node1 has two A10s: ada and bob share GPU 0, and GPU 1 is free. node10 has five A100s: bob, freeman
-and a lease are on GPUs 0 to 2, GPU 3 was cordoned 21 days ago, and GPU 4's processes are denied.
-`zoe: tune.py` waits there. sim is the simulated node.
+node1 has two A10s: ada and bob share GPU 0, and GPU 1 is free. node10 has A100s: bob, freeman
+and a lease are on GPUs 0 to 2, and GPU 4's processes are denied. Its GPU 3 is an RTX 6000 Ada that
+was cordoned 21 days ago. `zoe: tune.py` waits there. sim is the simulated node.
 """
 
 import sqlite3
@@ -24,6 +24,7 @@ def mixed_lab(directory):
     large = _machine(
         directory / "node10", "NVIDIA A100-SXM4-80GB", [{"bob": 70}, {"freeman": 9}, {}, {}, {}]
     )
+    large.gpus[3].name = "NVIDIA RTX 6000 Ada Generation"
     large.gpus[4].memory = memory(used=30 * GIB)
     for kind in ("Compute", "Graphics", "MPSCompute"):
         large.break_calls(Error.NO_PERMISSION, large.gpus[4], f"{kind}Processes")

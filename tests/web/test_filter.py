@@ -16,8 +16,13 @@ CASES = {
     "node": {"node1": "01", "node10": "01234"},
     "node10 gpu 1": {"node10": "1"},
     "a10": {"node1": "01"},
-    "a100": {"node10": "01234"},
-    "A100-SXM4": {"node10": "01234"},
+    "a100": {"node10": "0124"},
+    "A100-SXM4": {"node10": "0124"},
+    "RTX 6000 Ada": {"node10": "3"},
+    "6000 ada cordoned": {"node10": "3"},
+    "processes unknown": {"node10": "4"},
+    "whole": {"node10": "2"},
+    "held back": {"node10": "2"},
     "NVIDIA H100": {"sim": "01234567"},
     "nvidia": ALL,
     "ada": {"node1": "0"},
@@ -89,7 +94,9 @@ async def test_a_filter_changes_no_total_and_says_what_it_hides_on_the_page(mixe
     await expect(page.locator("#summary")).to_have_text(summary)
     await page.get_by_label("Filter").fill("ada")
     await expect(page.locator("#usage tbody tr")).to_have_text(["bob285.0 GiB", "ada15.0 GiB"])
-    await expect(page.locator("#usage .note")).to_contain_text("2 of 9 owners shown")
+    await expect(page.locator("#usage .note")).to_contain_text(
+        ["2 of 9 owners shown", "Some use of 1 other GPU has no known owner."]
+    )
     await expect(page.locator("#summary")).to_have_text(summary)
     await expect(page.locator(".node .heading")).to_contain_text("1 of 2 shown")
     await expect(page.locator("#queue")).to_have_text("The filter hides 1 lease and 1 waiter.")
@@ -105,7 +112,10 @@ async def test_a_filter_changes_no_total_and_says_what_it_hides_on_the_page(mixe
 def test_a_filter_changes_no_total_and_says_what_it_hides_in_watch(mixed, tmux):
     tmux.watch("--server", mixed, columns=160, rows=50)
     tmux.shows("^3 nodes   15 GPUs, 3 free, 1 cordoned\n")
-    totals = r"2 of 9 users, each with all .*\nUser.*\nbob +2 +85.0 GiB .*\nada +1 +5.0 GiB .*\n\n"
+    totals = (
+        r"2 of 9 users, with their totals .*\nSome use of 1 other .*\n"
+        r"User.*\nbob +2 +85.0 GiB .*\nada +1 +5.0 GiB .*\n\n"
+    )
     assert re.search(totals, filtered(tmux, "ada"))
     assert re.search(r"Waiter\nnode10 +1 +whole .* zoe: tune.py", filtered(tmux, "zoe"))
     tmux.press("Tab")
@@ -120,5 +130,7 @@ def test_a_filter_changes_no_total_and_says_what_it_hides_in_watch(mixed, tmux):
 def test_watch_on_one_node_counts_what_it_shows_and_keeps_the_queue(mixed, tmux):
     tmux.watch("--server", mixed.split(",")[1], columns=120, rows=40)
     tmux.shows("cordoned")
-    assert filtered(tmux, "bob").startswith("node10   1 of 5 shown  driver")
+    screen = filtered(tmux, "bob")
+    assert screen.startswith("node10   1 of 5 shown  driver")
+    assert ("zoe" in screen, "1 hidden by the filter" in screen) == (False, True)
     assert "zoe: tune.py" in filtered(tmux, "zoe")

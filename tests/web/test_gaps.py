@@ -16,7 +16,7 @@ async def test_memory_whose_holder_is_unknown_is_shown_and_counted(mixed, start_
     await expect(page.locator(".gpu .use")).to_have_text("unknown 30.0 GiB")
     await expect(page.locator("#usage tbody tr")).to_have_text("unknown130.0 GiB")
     await page.locator(".gpu").click()
-    for words in ("The driver did not list them.", "Who uses 30.0 GiB of this GPU is unknown."):
+    for words in ("The driver did not list them.", "do not account for 30.0 GiB."):
         await expect(page.get_by_role("dialog")).to_contain_text(words)
 
 
@@ -65,6 +65,21 @@ async def test_nothing_is_free_or_empty_while_holders_may_return(serve, start_we
     await page.goto(start_web(serve("--lease-grace", 300, NODE_NAME="n").address).url)
     await expect(page.locator("#summary")).to_have_text("0 free of 4 on 1 node4 unknown")
     await expect(page.locator("#queue")).to_have_text("The queue on n is unknown.")
+    await expect(page.locator("#usage")).to_have_text("Leases on n may be missing.")
+
+
+async def test_a_long_queue_and_a_crowded_gpu_count_what_they_leave_out(serve, start_web, page):
+    server = serve()
+    with Holders(server.address) as holders:
+        for number in range(8):
+            holders.granted(2**30, holder=f"job{number}", filter={"devices": ["0"]})
+        for _ in range(22):
+            holders.waiting(filter={"devices": ["0"]})
+        await page.goto(start_web(server.address).url)
+        await expect(page.locator(".gpu .use").first).to_contain_text("job5and 2 more")
+        await expect(page.locator("#queue .note")).to_have_text(
+            "The nodes do not name 2 more waiters."
+        )
 
 
 async def test_a_fatal_event_outlasts_a_storm_and_a_cut_list_says_so(lab, start_web, page):
@@ -80,6 +95,9 @@ async def test_a_fatal_event_outlasts_a_storm_and_a_cut_list_says_so(lab, start_
     await expect(page.locator("#events li")).to_have_count(30)
     await expect(page.locator("#events .note")).to_contain_text("older events are not listed")
     await expect(page.locator("#events")).to_contain_text("XID_79")
+    await page.get_by_label("with leases").check()
+    with lab.servers["alpha"].client.lease(holder="latest"):
+        await expect(page.locator("#events")).to_contain_text("latest got a lease")
     dialog, gpus = (
         page.get_by_role("dialog"),
         page.locator(".node", has_text="beta").locator(".gpu"),

@@ -23,9 +23,9 @@ from gpustat_svc.cli.render.tenants import (
     waiter_cells,
 )
 from gpustat_svc.model import tenants, usage
-from gpustat_svc.model.devices import lists_processes
+from gpustat_svc.model.devices import is_usable, lists_processes
 from gpustat_svc.model.node_names import full_name, readable, readable_snapshots, short_names
-from gpustat_svc.model.states import count_states
+from gpustat_svc.model.states import count_states, states_of
 from gpustat_svc.model.totals import add_up
 from gpustat_svc.v1.snapshot_pb2 import (
     HEALTH_STATE_HEALTHY,
@@ -164,6 +164,9 @@ def user_lines(whole: Sequence[NodeState], nodes: Sequence[NodeState]) -> list[T
         shown.add((node.address, gpu.index))
         owners.update(map(usage.owner_name, gpu.processes))
         owners.update(map(usage.owner_name, tenants.tenants_of(gpu)))
+    listed = [t for t in everyone if t.name in owners and not shown.isdisjoint(t.gpus)]
+    if not listed:
+        return []
     rows = [
         [
             *(text(total.name), text(len(total.gpus))),
@@ -171,31 +174,36 @@ def user_lines(whole: Sequence[NodeState], nodes: Sequence[NodeState]) -> list[T
             cells.gibibytes(total.idle_size) if total.idle_size else Text(),
             text(short_list(names[address] for address, _index in total.gpus)),
         ]
-        for total in everyone
-        if total.name in owners and not shown.isdisjoint(total.gpus)
+        for total in listed
     ]
-    if not rows:
-        return []
     notes = []
-    if len(rows) < len(everyone) or len(shown) < gpu_count(whole):
+    if len(listed) < len(everyone) or len(shown) < gpu_count(whole):
         notes.append(
-            f"{len(rows)} of {_count(len(everyone), 'user')}, each with all that they hold."
+            f"{len(listed)} of {_count(len(everyone), 'user')}, with their totals over all GPUs."
         )
+    for total in everyone:
+        if total.name == usage.UNKNOWN_OWNER and total not in listed:
+            notes.append(f"Some use of {_count(len(total.gpus), 'other GPU')} has no known owner.")
     if away := [names[node.address] for node in whole if node.address not in snapshots]:
         notes.append(f"The use of {short_list(away)} is unknown, and not counted.")
+    if recovering := [names[address] for address, each in snapshots.items() if each.recovering]:
+        notes.append(f"Leases on {short_list(recovering)} may be missing.")
     headers = ("User", "GPUs>", "Memory>", "Idle>", "Nodes")
     return [Text(), *(text(note, "yellow") for note in notes), *cells.aligned(headers, rows)]
 
 
-def waiter_lines(nodes: Sequence[NodeState]) -> list[Text]:
-    """Return an empty line and a table of the listed waiters, or nothing without waiters."""
-    names = _names(nodes)
+def waiter_lines(whole: Sequence[NodeState], nodes: Sequence[NodeState]) -> list[Text]:
+    """Return a table of the waiters in `nodes`, and a count of those that `whole` does not name."""
+    names = _names(whole)
     rows = [
         [text(names[address]), *waiter_cells(waiter, snapshot)]
         for address, snapshot in readable_snapshots(nodes).items()
         for waiter in snapshot.waiters
     ]
-    return [Text(), *cells.aligned(("Node", *WAITER_HEADERS), rows)] if rows else []
+    lines = [Text(), *cells.aligned(("Node", *WAITER_HEADERS), rows)] if rows else []
+    if more := sum(s.waiter_count - len(s.waiters) for s in readable_snapshots(whole).values()):
+        lines.append(text(f"The nodes do not name {_count(more, 'more waiter')}.", "yellow"))
+    return lines
 
 
 def lease_lines(nodes: Sequence[NodeState]) -> list[Text]:
@@ -273,32 +281,37 @@ def _occupants(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, is_wide: bool) 
         # These come first, because a narrow terminal cuts the end of the line. "leased" follows
         # them, so that they do not seem to accuse the first user.
         parts += [*marks, leased]
-    by_user = defaultdict(list)
-    for process in (*gpu.processes, *usage.unlisted_processes(unfiltered)):
-        by_user[usage.owner_name(process)].append(process)
-    if not lists_processes(gpu):
-        by_user.setdefault(usage.UNKNOWN_OWNER, [])
-    for user, processes in by_user.items():
-        parts.append(part := text(user))
-        if is_wide and (size := usage.used_bytes(processes)):
-            if not all(process.HasField("used_bytes") for process in processes):
-                part.append(f" >={size // cells.GIB}Gi", "dim")
-            else:
-                part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
-        part.append(_idle_note(processes, snapshot))
+    parts += _users(gpu, unfiltered, snapshot, with_sizes=is_wide)
     parts += [] if marks else [leased]
-    if not gpu.processes:  # A pod or a lease can hold a GPU without running anything on it.
-        for tenant in tenants.tenants_of(gpu):
-            if name := tenant.lease_holder:
-                parts.append(text(name) + _idle_note([tenant], snapshot))
-            elif not unfiltered.processes:
-                parts.append(tenant_name(tenant))
+    users = {process.user for process in gpu.processes} - {""}
+    for tenant in tenants.tenants_of(gpu):  # These can hold a GPU without running anything on it.
+        if tenant.lease_holder and tenant.user not in users:
+            parts.append(text(tenant.lease_holder) + _idle_note([tenant], snapshot))
+        elif not unfiltered.processes:
+            parts.append(tenant_name(tenant))
     if usage.uses_host_memory(gpu) and gpu.sharing.HasField("available_bytes"):
         parts.append(text(f"{gpu.sharing.available_bytes // cells.GIB}Gi to lease", "cyan"))
     if devices := gpu.mig_devices:
         free = sum(usage.is_free(device, snapshot) for device in devices)
         parts.append(text(f"MIG: {free} of {len(devices)} free", "cyan"))
     return cells.comma_list(parts)
+
+
+def _users(gpu: Gpu, unfiltered: Gpu, snapshot: Snapshot, *, with_sizes: bool) -> Iterator[Text]:
+    """Yield the owner of each of a GPU's processes once, and "unknown" if there may be others."""
+    by_user = defaultdict(list)
+    for process in (*gpu.processes, *usage.unlisted_processes(unfiltered)):
+        by_user[usage.owner_name(process)].append(process)
+    is_undecided = "unknown" in states_of(gpu, snapshot) and is_usable(gpu)
+    if is_undecided or not lists_processes(gpu):
+        by_user.setdefault(usage.UNKNOWN_OWNER, [])
+    for user, processes in by_user.items():
+        part, size = text(user), usage.used_bytes(processes) if with_sizes else None
+        if size and all(process.HasField("used_bytes") for process in processes):
+            part.append(f" {size / cells.GIB:.0f}Gi" if size >= cells.GIB else " <1Gi", "dim")
+        elif size and size >= cells.GIB:
+            part.append(f" >={size // cells.GIB}Gi", "dim")
+        yield part + _idle_note(processes, snapshot)
 
 
 def _idle_note(items: Iterable[Process | Tenant], snapshot: Snapshot) -> Text:

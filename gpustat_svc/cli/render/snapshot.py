@@ -79,9 +79,10 @@ class SnapshotView:
             yield cells.finding(snapshot.error)
         elif not snapshot.gpus:
             yield text(NO_VISIBLE_MATCH if snapshot.filtering_active else NO_MATCH)
+        waiters = waiter_table(snapshot, self.whole)
         if not snapshot.gpus:
-            if snapshot.waiters:
-                yield Group(Text(), waiter_table(snapshot))
+            if waiters.row_count:
+                yield Group(Text(), waiters)
             return
         yield Text()
         yield self._gpu_table(options.max_width, options.ascii_only or not console.is_terminal)
@@ -89,7 +90,7 @@ class SnapshotView:
             yield Group(Text(), *conditions)
         with_ages = self.with_ages or console.is_terminal
         tenants = tenant_table(snapshot, with_details=with_ages)
-        for table in (tenants, waiter_table(snapshot), _process_table(snapshot, with_ages)):
+        for table in (tenants, waiters, _process_table(snapshot, with_ages)):
             if table.row_count:
                 yield Group(Text(), table)
 
@@ -207,7 +208,10 @@ def _condition_lines(snapshot: Snapshot, gpus: Sequence[Gpu]) -> Iterator[Text]:
         if was_read and not lists_processes(gpu):
             yield text(f"GPU {gpu.index}: the driver did not list its processes.", "dim")
         elif size := used_bytes(unlisted_processes(gpu)):
-            yield text(f"GPU {gpu.index}: who uses {format_mib(size)} of it is unknown.", "dim")
+            yield text(
+                f"GPU {gpu.index}: the listed processes do not account for {format_mib(size)}.",
+                "dim",
+            )
 
 
 def _process_table(snapshot: Snapshot, with_ages: bool) -> Table:

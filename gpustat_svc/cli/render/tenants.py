@@ -46,12 +46,15 @@ def tenant_table(snapshot: Snapshot, *, with_details: bool = False) -> Table:
     return table
 
 
-def waiter_table(snapshot: Snapshot) -> Table:
-    """Return a table of the first requests in the lease queue, and the number of the others."""
-    table = cells.table("Queue>", *WAITER_HEADERS)
-    for position, waiter in enumerate(snapshot.waiters, start=1):
-        table.add_row(text(position), *waiter_cells(waiter, snapshot))
-    if snapshot.waiters and (more := snapshot.waiter_count - len(snapshot.waiters)) > 0:
+def waiter_table(snapshot: Snapshot, whole: Snapshot | None = None) -> Table:
+    """Return a table of a snapshot's waiters with their places in `whole`, and count the others."""
+    table, queue = cells.table("Queue>", *WAITER_HEADERS), (whole or snapshot).waiters
+    for position, waiter in enumerate(queue, start=1):
+        if waiter in snapshot.waiters:
+            table.add_row(text(position), *waiter_cells(waiter, snapshot))
+    if hidden := len(queue) - len(snapshot.waiters):
+        table.add_row("", "", "", "", text(f"{hidden} hidden by the filter", "dim"))
+    if queue and (more := snapshot.waiter_count - len(queue)) > 0:
         table.add_row("", "", "", "", text(f"and {more:,} more", "dim"))
     return table
 

@@ -1,9 +1,8 @@
 """Decides what the full-screen display lists, and in which order."""
 
-import copy
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rich.console import Console
@@ -13,10 +12,9 @@ from rich.text import Text
 from gpustat_client import NodeState
 from gpustat_svc.cli.render import cells, fleet
 from gpustat_svc.cli.render.snapshot import MAX_HISTORY_WIDTH, NO_MATCH, SnapshotView
-from gpustat_svc.cli.snapshots import SELECTION_NOTE, narrowed
+from gpustat_svc.cli.snapshots import SELECTION_NOTE
 from gpustat_svc.model import usage
-from gpustat_svc.model.devices import lists_processes
-from gpustat_svc.model.node_names import readable
+from gpustat_svc.model.node_names import readable, readable_snapshots
 from gpustat_svc.model.usage_filter import UsageFilter
 from gpustat_svc.model.word_filter import (
     WordFilter,
@@ -90,74 +88,93 @@ class Content:
     def page(
         self, whole: Sequence[NodeState], wanted: UsageFilter, console: Console
     ) -> DisplayPage:
+        """Return the chosen listing, narrowed by the options and by the filter."""
         if len(whole) == 1 and not whole[0].snapshot:
             notice = cells.text(f"Reconnecting. {whole[0].error}", "yellow")
             return DisplayPage([], console.render_lines(notice, pad=False))
-        nodes, words = (
-            [narrowed(node, wanted) for node in whole],
-            WordFilter(self.filter_text, whole),
-        )
-        is_filtered = words.is_active or wanted.is_active
-        top = [fleet.summary_line(whole)]
-        if self._is_selection:
-            top.append(cells.text(SELECTION_NOTE, "yellow"))
+        words = WordFilter(self.filter_text, whole)
         if self.listing == "processes":
-            processes = self._processes(nodes, words)
-            if is_filtered:
-                total = sum(1 for _process in fleet.processes_of(whole))
-                top[0] += cells.shown_count(len(processes), total, "processes")
-            header, *lines = fleet.process_lines(nodes, processes)
-            lines = lines or [Text("No listed process matches.")]
-            return _fitted_page([*top, header], lines + _unlisted_note(whole), console)
-        chosen = [self._choose(*pair, words) for pair in zip(whole, nodes, strict=True)]
-        if len(nodes) == 1 and (snapshot := chosen[0].snapshot):
-            histories = self._histories[nodes[0].address]
-            view = SnapshotView(snapshot, histories, whole=whole[0].snapshot)
-            heading, *body = console.render_lines(view, pad=False)
-            return DisplayPage([heading], body)
-        if words.is_active:
-            chosen = [_with_matching_waiters(node, words) for node in chosen]
-            chosen = [node for node in chosen if _has_a_match(node, words)]
+            page = self._processes_page(whole, wanted, words)
+        else:
+            shown = [self._choose(node, wanted, words) for node in whole]
+            if len(whole) == 1:
+                page = self._one_node_page(whole[0], shown[0], console)
+            else:
+                page = self._many_nodes_page(whole, shown, wanted, words, console)
+        notes = [SELECTION_NOTE] if self._is_selection else []
+        notes += wanted.notes(readable_snapshots(whole).values())
+        body = [*page.body, *(cells.text(note, "yellow") for note in notes)]
+        return DisplayPage(_fitted(page.fixed, console), _fitted(body, console))
+
+    def _one_node_page(self, whole: NodeState, shown: NodeState, console: Console) -> DisplayPage:
+        assert shown.snapshot
+        view = SnapshotView(shown.snapshot, self._histories[whole.address], whole=whole.snapshot)
+        heading, *body = console.render_lines(view, pad=False)
+        return DisplayPage([heading], body)
+
+    def _many_nodes_page(
+        self,
+        whole: Sequence[NodeState],
+        chosen: Sequence[NodeState],
+        wanted: UsageFilter,
+        words: WordFilter,
+        console: Console,
+    ) -> DisplayPage:
+        shown = [node for node in chosen if _has_a_match(node, words)]
         if self.order != "index":
-            chosen.sort(key=self._node_rank, reverse=True)
+            shown.sort(key=self._node_rank, reverse=True)
+        summary = fleet.summary_line(whole)
         if self.listing == "nodes":
             if words.is_active:
-                top[0] += cells.shown_count(len(chosen), len(whole), "nodes")
+                summary += cells.shown_count(len(shown), len(whole), "nodes")
             by_address = {node.address: node for node in whole}
-            lines = [fleet.node_line(by_address[node.address]) for node in chosen]
-            return _fitted_page(top, lines or [Text("No node matches.")], console)
-        if is_filtered:
-            top[0] += cells.shown_count(fleet.gpu_count(chosen), fleet.gpu_count(whole))
+            lines = [fleet.node_line(by_address[node.address]) for node in shown]
+            return DisplayPage([summary], lines or [Text("No node matches.")])
+        if words.is_active or wanted.is_active:
+            summary += cells.shown_count(fleet.gpu_count(shown), fleet.gpu_count(whole))
         ascii_only = console.options.ascii_only
-        header, *lines = fleet.gpu_lines(whole, chosen, console.width, ascii_only, self._histories)
-        lines += fleet.user_lines(whole, chosen)
-        lines += fleet.lease_lines(chosen) if wanted.is_active else []
-        lines += fleet.waiter_lines(chosen) if words.is_active else []
-        return _fitted_page([*top, header], lines or [Text(NO_MATCH)], console)
+        header, *lines = fleet.gpu_lines(whole, shown, console.width, ascii_only, self._histories)
+        lines = lines or [Text(NO_MATCH)]
+        lines += fleet.user_lines(whole, shown)
+        lines += fleet.lease_lines(shown) if wanted.is_active else []
+        lines += fleet.waiter_lines(whole, shown) if words.is_active else []
+        return DisplayPage([summary, header], lines)
 
-    def _processes(self, nodes: Sequence[NodeState], words: WordFilter) -> list[fleet.NodeProcess]:
-        """Return the processes that pass the filter, in the chosen order."""
+    def _processes_page(
+        self, whole: Sequence[NodeState], wanted: UsageFilter, words: WordFilter
+    ) -> DisplayPage:
         key, entries = PROCESS_ORDERS[self.order], []
-        for node, snapshot, gpu in fleet.gpus_of(nodes):
+        for node, snapshot, gpu in fleet.gpus_of(whole):
             place = (node_terms(node), device_terms(gpu, snapshot)) if words.is_active else ()
             for process in gpu.processes:
-                if not place or words.matches(*place, process_terms(process, snapshot)):
+                is_found = not place or words.matches(*place, process_terms(process, snapshot))
+                if is_found and wanted.matches(process, snapshot):
                     entries.append((-(key(process, snapshot) or 0), (node, gpu, process)))
-        return [entry for _value, entry in sorted(entries, key=lambda pair: pair[0])]
+        processes = [entry for _value, entry in sorted(entries, key=lambda pair: pair[0])]
+        summary = fleet.summary_line(whole)
+        if words.is_active or wanted.is_active:
+            total = len(list(fleet.processes_of(whole)))
+            summary += cells.shown_count(len(processes), total, "processes")
+        header, *lines = fleet.process_lines(whole, processes)
+        lines = lines or [Text("No listed process matches.")]
+        if count := sum(usage.may_have_more_processes(gpu) for *_, gpu in fleet.gpus_of(whole)):
+            lines.append(cells.text(f"GPUs that may have more processes: {count}.", "yellow"))
+        return DisplayPage([summary, header], lines)
 
-    def _choose(self, whole: NodeState, node: NodeState, words: WordFilter) -> NodeState:
-        """Return `node`, which is a part of `whole`, with its matching GPUs in the chosen order."""
-        if not (node.snapshot and whole.snapshot):
+    def _choose(self, node: NodeState, wanted: UsageFilter, words: WordFilter) -> NodeState:
+        """Return a node with only its matching waiters and GPUs, the GPUs in the chosen order."""
+        if not (snapshot := node.snapshot):
             return node
-        gpus = list(node.snapshot.gpus)
+        gpus, waiters = list(wanted.apply(snapshot).gpus), list(snapshot.waiters)
         if words.is_active:
-            own, snapshot = node_terms(whole), whole.snapshot
-            matching = {
-                g.index for g in snapshot.gpus if words.matches(own, gpu_terms(g, snapshot))
-            }
-            gpus = [gpu for gpu in gpus if gpu.index in matching]
-        gpus.sort(key=GPU_ORDERS[self.order], reverse=True)
-        return dataclasses.replace(node, snapshot=usage.with_gpus(node.snapshot, gpus))
+            own = node_terms(node)
+            found = {g.index for g in snapshot.gpus if words.matches(own, gpu_terms(g, snapshot))}
+            gpus = [gpu for gpu in gpus if gpu.index in found]
+            waiters = [waiter for waiter in waiters if words.matches(own, waiter_terms(waiter))]
+        part = usage.with_gpus(snapshot, sorted(gpus, key=GPU_ORDERS[self.order], reverse=True))
+        del part.waiters[:]
+        part.waiters.extend(waiters)
+        return dataclasses.replace(node, snapshot=part)
 
     def _node_rank(self, node: NodeState) -> int:
         """Return a node's sort value: the sum of its GPUs' values, or their highest temperature."""
@@ -167,29 +184,13 @@ class Content:
         return max(values, default=0) if self.order == "temperature" else sum(values)
 
 
-def _fitted_page(fixed: Sequence[Text], body: Sequence[Text], console: Console) -> DisplayPage:
-    return DisplayPage(list(cells.fitted(fixed, console)), list(cells.fitted(body, console)))
-
-
-def _with_matching_waiters(node: NodeState, words: WordFilter) -> NodeState:
-    if not (snapshot := readable(node)):
-        return node
-    own, part = node_terms(node), copy.copy(snapshot)
-    del part.waiters[:]
-    part.waiters.extend(w for w in snapshot.waiters if words.matches(own, waiter_terms(w)))
-    return dataclasses.replace(node, snapshot=part)
-
-
 def _has_a_match(node: NodeState, words: WordFilter) -> bool:
     snapshot = readable(node)
     # A node that is unavailable, or has lost all its GPUs, must still be found.
     return bool(snapshot and (snapshot.gpus or snapshot.waiters)) or words.matches(node_terms(node))
 
 
-def _unlisted_note(nodes: Sequence[NodeState]) -> list[Text]:
-    """Return a line that counts the GPUs whose processes may not all be listed, or nothing."""
-    gpus = (gpu for _node, _snapshot, gpu in fleet.gpus_of(nodes))
-    count = sum(
-        not lists_processes(gpu) or bool(list(usage.unlisted_processes(gpu))) for gpu in gpus
-    )
-    return [cells.text(f"GPUs that may have more processes: {count}.", "yellow")] if count else []
+def _fitted(lines: Iterable[Line], console: Console) -> list[Line]:
+    """Return lines that fit the console. Those that are segments have been rendered to fit."""
+    parts = (cells.fitted([line], console) if isinstance(line, Text) else [line] for line in lines)
+    return [line for part in parts for line in part]

@@ -11,7 +11,8 @@ import { conditionsOf, holder, leasedSize, problem } from "./panels.js";
 export function detail(key, state, history) {
   const { address, index } = parseGpuKey(key);
   const node = state.nodes.find((each) => each.address === address);
-  if (!node) return { title: "Unknown GPU", body: note("The link names a node that this page does not show.") };
+  if (!node)
+    return { title: "Unknown GPU", body: note("The link names a node that this page does not show.") };
   const gpu = node.gpus.find((each) => each.index === index);
   const problems = [
     ...problemsOf(node).map((each) => problem("Node", each, "unhealthy")),
@@ -21,7 +22,13 @@ export function detail(key, state, history) {
     gpu && h("p.use", name(gpu.name), tags(gpu), h("code.muted", gpu.uuid)),
     !gpu && note(node.problem ? "This GPU's node is unavailable." : "The node does not list this GPU."),
     problems.length > 0 && h("ul", problems),
-    gpu && [charts(node, gpu, state, history), facts(gpu), migDevices(gpu), leases(node, gpu), processes(gpu)],
+    gpu && [
+      charts(node, gpu, state, history),
+      facts(gpu),
+      migDevices(gpu),
+      leases(node, gpu),
+      processes(gpu),
+    ],
     h("h3", "Recent events"),
     gpuEvents(state, node, index, gpu?.uuid),
   ];
@@ -52,7 +59,10 @@ function facts(gpu) {
     // Only the devices of a GPU in MIG mode can be leased.
     "Left to lease": gpu.isMig ? "by MIG device" : gib(gpu.availableBytes),
   };
-  return h("dl", Object.entries(values).map(([term, value]) => h("div", h("dt.muted", term), h("dd", value))));
+  return h(
+    "dl",
+    Object.entries(values).map(([term, value]) => h("div", h("dt.muted", term), h("dd", value))),
+  );
 }
 
 function migDevices(gpu) {
@@ -97,7 +107,7 @@ function processes(gpu) {
   const parts = [
     rows.length > 0 && table(["Process", "Memory>", "SM>", "Age>", "Idle>"], rows),
     !gpu.processesKnown && note("The driver did not list them."),
-    gpu.unlistedBytes > 0 && note(`Who uses ${gib(gpu.unlistedBytes)} of this GPU is unknown.`),
+    gpu.unlistedBytes > 0 && note(`The listed processes do not account for ${gib(gpu.unlistedBytes)}.`),
   ];
   return [h("h3", "Processes"), parts.some(Boolean) ? parts : h("p.muted", "None.")];
 }

@@ -4,24 +4,31 @@ import { h } from "./dom.js";
 import { clock, count, name, nameList, note, withCode } from "./format.js";
 
 const MAX_EVENTS = 30;
+const MIN_NEWEST = 10;
 const SEVERITY_TAGS = { error: "b.bad", warning: "span.warn", info: "span" };
-const GRAVEST_FIRST = Object.keys(SEVERITY_TAGS);
+const GRAVEST_FIRST = ["error", "warning", "info", "routine"];
+
+const rankOf = (event) => GRAVEST_FIRST.indexOf(event.routine ? "routine" : event.severity);
 
 /** Returns the panel with the events of all nodes that pass the filter. */
 export function recentEvents(state, shown, withRoutine) {
   const isWanted = (event) => withRoutine || !event.routine;
   const wanted = shown.events.filter(isWanted);
   const hidden = state.events.filter(isWanted).length - wanted.length;
-  // Many small events must not push a fault off the list.
-  const rank = (event) => GRAVEST_FIRST.indexOf(event.severity) + event.routine;
-  const kept = new Set([...wanted].sort((a, b) => rank(a) - rank(b)).slice(0, MAX_EVENTS));
+  // Many small events must not push a fault off the list, nor many old faults the latest news.
+  const gravest = [...wanted].sort((a, b) => rankOf(a) - rankOf(b));
+  const kept = new Set([...new Set([...wanted.slice(0, MIN_NEWEST), ...gravest])].slice(0, MAX_EVENTS));
   const { other, routine } = state.eventsCut;
   const isCut = kept.size < wanted.length || other || (withRoutine && routine);
   const notes = [
     hidden > 0 && note(`The filter hides ${count(hidden, "event")}.`),
     ...gaps(state, state.eventsMissing, isCut),
   ];
-  return listWithNotes(state, wanted.filter((event) => kept.has(event)), notes);
+  return listWithNotes(
+    state,
+    wanted.filter((event) => kept.has(event)),
+    notes,
+  );
 }
 
 /** Returns all the events that are kept of one GPU, and of its node as a whole. */

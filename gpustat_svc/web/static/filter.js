@@ -2,6 +2,7 @@
 
 import { gpuKey } from "./format.js";
 
+const WORD_END = "(?![a-z0-9])";
 const PUNCTUATION = /^[,.:;()"“”]+|[,.:;()"“”]+$/g;
 
 /**
@@ -29,28 +30,33 @@ export function applyFilter(state, text) {
 }
 
 function parse(text, { nodes, filterStates }) {
-  const typed = text.toLowerCase().split(/\s+/).map((word) => word.replace(PUNCTUATION, ""));
+  const typed = text
+    .toLowerCase()
+    .split(/\s+/)
+    .map((word) => word.replace(PUNCTUATION, ""))
+    .filter(Boolean);
+  const words = typed.map((word) => (word === "free" && typed.includes("mig") ? "free-mig" : word));
   const things = nodes.flatMap((node) => [node, ...node.gpus, ...node.waiters]);
-  const names = new Set(things.flatMap((thing) => thing.terms.names));
-  return typed
-    .filter(Boolean)
-    .map((word) => (word === "free" && typed.includes("mig") ? "free-mig" : word))
-    .map((word) => {
-      if (filterStates.includes(word)) return exactWord(word, "states");
-      return names.has(word) ? exactWord(word, "names") : beginning(word);
-    });
-}
-
-function exactWord(word, kind) {
-  const pattern = wordPattern(word, "(?![a-z0-9])");
-  return { isIn: (terms) => terms[kind].includes(word), isInText: (text) => pattern.test(text) };
-}
-
-function beginning(word) {
-  const pattern = wordPattern(word, "");
-  const isIn = ({ states, names, text, uuid }) =>
-    pattern.test([...states, ...names, text].join(" ")) || uuid.startsWith(word);
-  return { isIn, isInText: (text) => pattern.test(text) };
+  const isKnown = (word, kind) => things.some((thing) => thing.terms[kind].includes(word));
+  const pairs = words.slice(1).map((second, position) => [words[position], second]);
+  return words.map((word) => {
+    const kind = filterStates.includes(word)
+      ? "states"
+      : ["names", "model"].find((each) => isKnown(word, each));
+    const pattern = wordPattern(word, kind ? WORD_END : "");
+    const phrases = pairs
+      .filter((pair) => pair.includes(word))
+      .map((pair) => wordPattern(pair.join(" "), WORD_END));
+    const isAloneIn = (terms) =>
+      kind
+        ? terms[kind].includes(word)
+        : pattern.test([terms.states, terms.names, terms.model, terms.text].join(" ")) ||
+          terms.uuid.startsWith(word);
+    return {
+      isIn: (terms) => isAloneIn(terms) || phrases.some((phrase) => phrase.test(terms.text)),
+      isInText: (message) => pattern.test(message),
+    };
+  });
 }
 
 function wordPattern(word, end) {

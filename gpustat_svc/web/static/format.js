@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 
+export const UNKNOWN_OWNER = "unknown";
 const DASH = "–";
 const GIB = 2 ** 30;
 const MAX_LISTED_NAMES = 4;
@@ -62,7 +63,9 @@ export const name = (text) => h("bdi", text || DASH);
 
 /** Returns the names of the first few nodes, such as "a, b and 3 more". */
 export function nameList(nodes) {
-  const names = nodes.slice(0, MAX_LISTED_NAMES).map((node, position) => [position > 0 && ", ", name(node.name)]);
+  const names = nodes
+    .slice(0, MAX_LISTED_NAMES)
+    .map((node, position) => [position > 0 && ", ", name(node.name)]);
   return [names, nodes.length > names.length && ` and ${nodes.length - names.length} more`];
 }
 
@@ -70,12 +73,18 @@ export function nameList(nodes) {
 export const note = (...words) => h("p.note", words);
 
 /** Returns the program's own advice, with the commands that it has in backticks set as code. */
-export const withCode = (text) => text.split("`").map((part, position) => (position % 2 ? h("code", part) : part));
+export const withCode = (text) =>
+  text.split("`").map((part, position) => (position % 2 ? h("code", part) : part));
 
 /** Returns a table. A header that ends in ">" marks a column of numbers. */
 export function table(headers, rows) {
   const kind = (column) => (headers[column].endsWith(">") ? ".number" : "");
   const head = headers.map((header, column) => h(`th${kind(column)}`, header.replace(/>$/, "")));
-  const body = rows.map((row) => h("tr", row.map((cell, column) => h(`td${kind(column)}`, cell))));
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      row.map((cell, column) => h(`td${kind(column)}`, cell)),
+    ),
+  );
   return h("table", h("thead", h("tr", head)), h("tbody", body));
 }

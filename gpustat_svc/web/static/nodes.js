@@ -2,11 +2,25 @@
 
 import { UTILIZATION, bar } from "./charts.js";
 import { h } from "./dom.js";
-import { count, demand, duration, gib, gpuKey, groupBy, lingering, memory, name } from "./format.js";
-import { total, unit, withCode } from "./format.js";
+import {
+  count,
+  demand,
+  duration,
+  gib,
+  gpuKey,
+  groupBy,
+  lingering,
+  memory,
+  name,
+  total,
+  unit,
+  withCode,
+  UNKNOWN_OWNER,
+} from "./format.js";
 
 // Beyond this many GPUs, only their detail views have charts, which keeps the page quick.
 const MAX_CHARTS = 256;
+const MAX_OCCUPANTS = 6;
 
 const gpuCount = (nodes) => nodes.flatMap((node) => node.gpus).length;
 
@@ -25,7 +39,8 @@ export function summary(nodes) {
   const away = nodes.filter((node) => node.problem).length;
   const faulty = nodes.filter((node) => node.faults.length).length;
   const tag = (kind, href, words) => h(`a.tag.${kind}`, { href }, words);
-  const gpuTag = (state, href) => countIn(nodes, state) > 0 && tag(state, href, `${countIn(nodes, state)} ${state}`);
+  const gpuTag = (state, href) =>
+    countIn(nodes, state) > 0 && tag(state, href, `${countIn(nodes, state)} ${state}`);
   return [
     h(
       "span",
@@ -51,9 +66,11 @@ export function overview(shown) {
       const state = ["free", "unknown"].find((each) => gpu.states.includes(each)) ?? gpu.health;
       return h(`i.${state}${shown.keys.has(gpuKey(node, gpu)) ? "" : ".filtered"}`);
     });
+    const freeMig = node.gpus.flatMap((gpu) => gpu.mig).filter((device) => device.free).length;
+    const more = [freeMig > 0 && ` + ${freeMig} MIG`, unknown > 0 && `, ${unknown} unknown`];
     const words = node.problem
       ? h("span.bad", node.problem.code)
-      : h(free ? "strong.good" : "span.muted", `${free} free`, unknown > 0 && `, ${unknown} unknown`);
+      : h(free || freeMig ? "strong.good" : "span.muted", `${free} free`, more);
     const attributes = { "data-key": node.address, href: `#${encodeURIComponent(node.address)}` };
     const codes = node.faults.map((fault) => h("span.tag.unhealthy", fault.code));
     const faults = codes.length > 0 && h("span.faults", codes);
@@ -128,17 +145,21 @@ function occupants(gpu, { idleAfterSeconds }) {
     const idle = Math.min(...items.map((item) => item.idle ?? 0));
     return idle >= idleAfterSeconds && h("span.warn", ` idle ${duration(idle)}`);
   };
-  const users = [...groupBy(gpu.processes, (process) => process.user)].map(([user, processes]) => {
+  const unlisted = gpu.unlistedBytes > 0 ? [{ user: UNKNOWN_OWNER, usedBytes: gpu.unlistedBytes }] : [];
+  const byUser = groupBy([...gpu.processes, ...unlisted], (process) => process.user);
+  const users = [...byUser].map(([user, processes]) => {
     const sizes = processes.map((process) => process.usedBytes).filter((size) => size !== null);
     const size = total(sizes.length ? sizes.reduce((a, b) => a + b) : null, sizes.length < processes.length);
     return h("span", name(user), h("span.muted", ` ${size}`), idleNote(processes));
   });
   // A pod or a lease can hold a GPU without running anything on it.
-  const holders = gpu.tenants.map((t) => h("span", name(t.holder || t.workload), idleNote([t])));
+  const holders = gpu.tenants
+    .filter((tenant) => (tenant.holder ? !byUser.has(tenant.user) : !gpu.processes.length))
+    .map((tenant) => h("span", name(tenant.holder || tenant.workload), idleNote([tenant])));
+  const all = [...users, ...holders];
   return [
-    users.length ? users : holders,
-    gpu.unlistedBytes > 0
-      ? h("span", "unknown", h("span.muted", ` ${gib(gpu.unlistedBytes)}`))
-      : !gpu.processesKnown && h("span.muted", "processes unknown"),
+    all.slice(0, MAX_OCCUPANTS),
+    all.length > MAX_OCCUPANTS && h("span.muted", `and ${all.length - MAX_OCCUPANTS} more`),
+    !gpu.processesKnown && !unlisted.length && h("span.muted", "processes unknown"),
   ];
 }

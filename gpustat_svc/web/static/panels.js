@@ -2,8 +2,22 @@
 
 import { bar } from "./charts.js";
 import { h } from "./dom.js";
-import { clock, count, demand, duration, gib, lingering, mib, name, nameList, note } from "./format.js";
-import { table, total, withCode } from "./format.js";
+import {
+  clock,
+  count,
+  demand,
+  duration,
+  gib,
+  lingering,
+  mib,
+  name,
+  nameList,
+  note,
+  table,
+  total,
+  withCode,
+  UNKNOWN_OWNER,
+} from "./format.js";
 import { problemsOf } from "./nodes.js";
 
 const NOT_READ = { code: "UNKNOWN", message: "The latest reading lacks this GPU, so its health is unknown." };
@@ -47,10 +61,17 @@ export function usage(state, shown, grouping) {
     total(bytes, isPartial),
     idleBytes > 0 && h("span.warn", gib(idleBytes)),
   ]);
-  const scope = rows.length ? ", each with all that they hold on any GPU." : ".";
+  const scope = rows.length ? ", with their totals over all GPUs." : ".";
+  const ownerless = all.find((owner) => owner.name === UNKNOWN_OWNER && !owners.includes(owner));
+  const recovering = state.nodes.filter((node) => node.recovering);
   const notes = [
     shown.isActive && all.length > 0 && note(`${rows.length} of ${count(all.length, "owner")} shown${scope}`),
-    unknownOn("Use", state.nodes.filter((node) => node.problem)),
+    ownerless && note(`Some use of ${count(ownerless.gpus.length, "other GPU")} has no known owner.`),
+    unknownOn(
+      "Use",
+      state.nodes.filter((node) => node.problem),
+    ),
+    recovering.length > 0 && note("Leases on ", nameList(recovering), " may be missing."),
   ];
   if (rows.length) return [notes, table(["Owner", "GPUs>", "Memory>", "Idle>"], rows)];
   return notes.some(Boolean) ? notes : nothing("No process or lease.");
@@ -67,15 +88,26 @@ export function queue(state, shown) {
     duration(lease.age),
   ]);
   const waiting = shown.nodes.flatMap((node) =>
-    node.waiters.map((waiter) => [name(waiter.holder), name(node.name), demand(waiter), duration(waiter.age)]),
+    node.waiters.map((waiter) => [
+      name(waiter.holder),
+      name(node.name),
+      demand(waiter),
+      duration(waiter.age),
+    ]),
   );
   const sum = (valueOf) => state.nodes.reduce((result, node) => result + valueOf(node), 0);
   const [listed, all] = [sum((node) => node.waiters.length), sum((node) => node.waiterCount ?? 0)];
-  const hidden = [[leasesOf(state.nodes).length - held.length, "lease"], [listed - waiting.length, "waiter"]]
+  const hidden = [
+    [leasesOf(state.nodes).length - held.length, "lease"],
+    [listed - waiting.length, "waiter"],
+  ]
     .filter(([number]) => number > 0)
     .map(([number, noun]) => count(number, noun));
   // Just after a server starts, its holders and waiters have yet to come back.
-  const unknown = unknownOn("The queue", state.nodes.filter((node) => node.problem || node.recovering));
+  const unknown = unknownOn(
+    "The queue",
+    state.nodes.filter((node) => node.problem || node.recovering),
+  );
   return [
     hidden.length > 0 && note(`The filter hides ${hidden.join(" and ")}.`),
     unknown,
