@@ -11,11 +11,14 @@ from types import SimpleNamespace
 import click
 import pytest
 import yaml
+from prometheus_client import generate_latest
 
 import gpustat_client
 from gpustat_svc import testing
 from gpustat_svc._base.errors import GRPC_STATUSES, Code, ConditionCode, EventCode, VerdictCode
+from gpustat_svc.cli.events import node_watch
 from gpustat_svc.cli.main import make_group
+from gpustat_svc.cluster.controller.metrics import ControllerMetrics
 from gpustat_svc.cluster.extender.protocol import make_app
 from gpustat_svc.v1.snapshot_pb2 import Workload
 from tests.double.machine import GIB, Error, Mig, uuid_of
@@ -61,6 +64,8 @@ def test_codes_and_their_statuses():
     codes = (*Code, *ConditionCode, *EventCode, *VerdictCode)
     names = {f"{type(code).__name__}.{code}" for code in codes}
     statuses = {f"Code.{code} has the status {status}" for code, status in GRPC_STATUSES.items()}
+    own = (name for name, value in vars(node_watch).items() if name == value)
+    names |= {f"events --follow {name}" for name in own}
     assert_still_offered("codes", names | statuses)
 
 
@@ -90,7 +95,7 @@ def test_metric_names_and_labels(machine, serve, kubelet):
     uid = "0a1b2c3d-0000-4000-8000-000000000001"
     (machine.directory / f"var/log/pods/ml_train_{uid}").mkdir(parents=True)
     for device in (gpu, mig):
-        machine.add_process(device, cgroup=f"0::/kubepods/pod{uid}/container")
+        machine.add_process(device, cgroup=f"0::/kubepods/pod{uid}/container", sm_percent=5)
         machine.add_process(device, cgroup="0::/system.slice/slurmstepd.scope/job_9")
     kubelet.advertise([gpu, mig], 4)
     kubelet.place("ml/train", *replicas(gpu, 1), *replicas(mig, 1))
@@ -106,6 +111,19 @@ def test_metric_names_and_labels(machine, serve, kubelet):
     machine.break_calls(Error.DRIVER_NOT_LOADED)
     eventually(lambda: "gpustat_driver_up 0" in fetch(url)[1])
     assert_still_offered("metrics", surface | metrics_surface(fetch(url)[1]))
+
+
+def test_the_controllers_metric_names_and_labels():
+    context = SimpleNamespace(
+        is_synced=True,
+        quota=SimpleNamespace(withheld=["b"], max_count=1),
+        cache=SimpleNamespace(tainted_nodes=["a"]),
+        settings=SimpleNamespace(taint_devices=True),
+        unserved_kinds=[],
+    )
+    node = SimpleNamespace(is_failing=False, is_agent_up=True, has_agent=True)
+    metrics = ControllerMetrics(SimpleNamespace(context=context, reconcilers={"a": node}))
+    assert_still_offered("controller-metrics", metrics_surface(generate_latest(metrics).decode()))
 
 
 @pytest.mark.parametrize(
