@@ -238,7 +238,8 @@ def test_a_neighbours_gpu_that_fails_is_not_this_containers_to_miss(machine, wat
 
 def test_a_jobs_own_numbering_and_clear_faults_reveal_no_hidden_gpu(machine, serve, absent):
     present, machine.gpus = machine.gpus, [absent]
-    serve(SLURM_JOB_ID="7").sync_state()
+    (in_job := serve(SLURM_JOB_ID="7")).sync_state()
+    in_job.stop()
     machine.gpus = present
     machine.reboot()
     server = serve(CUDA_VISIBLE_DEVICES="0")
