@@ -89,7 +89,7 @@ def test_http_routes_and_their_json_keys(serve):
 
 
 def test_metric_names_and_labels(machine, serve, kubelet):
-    """The node has a pod, a Slurm job, a lease, a MIG device, an XID, and finally an outage."""
+    """The node has a pod, a Slurm job, a lease, a MIG device, an XID, a fault, then an outage."""
     gpu, mig_parent = machine.gpus[:2]
     mig_parent.enable_mig({0: (mig := Mig(uuid_of(0, "MIG")))})
     uid = "0a1b2c3d-0000-4000-8000-000000000001"
@@ -99,7 +99,7 @@ def test_metric_names_and_labels(machine, serve, kubelet):
         machine.add_process(device, cgroup="0::/system.slice/slurmstepd.scope/job_9")
     kubelet.advertise([gpu, mig], 4)
     kubelet.place("ml/train", *replicas(gpu, 1), *replicas(mig, 1))
-    server = serve("--http", "127.0.0.1:0", "--kubelet-socket", kubelet.path)
+    server = serve("--http", "127.0.0.1:0", "--kubelet-socket", kubelet.path, "--expect-gpus", 5)
     url = f"http://{server.http_address}/metrics"
     eventually(
         lambda: all(p.HasField("workload") for g in server.fresh().gpus for p in g.processes)
