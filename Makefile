@@ -20,7 +20,7 @@ run: .venv/.installed ## Serve this machine's GPUs, or the simulated node where 
 	@exec $(BIN)/python deploy/demo.py $(LISTEN)
 
 test: .venv/.installed-test ## Run the tests. They need no GPU.
-	$(BIN)/python -m compileall -q gpustat_svc clients/python # Once, and not in every worker.
+	$(BIN)/python -m compileall -q gpustat_svc clients/python tests # Once, and not in every worker.
 	$(BIN)/pytest -n 6 $(ARGS) # Most tests wait for timers, so there are more processes than cores.
 
 simulate: .venv/.installed-test ## Run the agent on a model of a node, with new seeds or one of them.

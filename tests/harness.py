@@ -129,7 +129,7 @@ def stalled_reader(address):
 
 def eventually(check, timeout=TIMEOUT_SECONDS):
     """Call `check` until its result is true, and return that. A failed RPC counts as false."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     while True:
         try:
             if outcome := check():
@@ -137,7 +137,9 @@ def eventually(check, timeout=TIMEOUT_SECONDS):
         except GpuStatsError as error:
             outcome = error
         assert time.monotonic() < deadline, f"Still {outcome!r} after {timeout} s."
-        time.sleep(0.02)
+        time.sleep(pause)
+        # On a busy machine, frequent checks only delay what they wait for.
+        pause = min(1.3 * pause, 0.1)
 
 
 def first(snapshots, wanted):

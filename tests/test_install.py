@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,12 @@ from tests.harness import TIMEOUT_SECONDS, Server, environment, eventually, firs
 pytestmark = [pytest.mark.install, pytest.mark.timeout(400)]
 
 ROOT = Path(__file__).parents[1]
-PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
+
+
+def pip(python, *arguments):
+    """Run pip for another environment, which then needs none of its own, and return its output."""
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--python", python]
+    return subprocess.check_output([*command, *arguments], text=True)
 
 
 def oldest_dependencies(project=ROOT):
@@ -42,15 +48,15 @@ def assert_types_are_checked(python, directory):
 @pytest.mark.parametrize("source", ["path beside the oldest dependencies", "git URL"])
 def test_the_client_installs_alone(machine, simulated, tmp_path, source):
     python, project = tmp_path / "env/bin/python", ROOT / "clients/python"
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    venv.create(tmp_path / "env", symlinks=True)
     requirements = [project, *oldest_dependencies(project)]
     if source == "git URL":
         requirements = [f"git+file://{ROOT}#subdirectory=clients/python"]
-    subprocess.run([python, *PIP, "install", *requirements], check=True)
+    pip(python, "install", "--no-compile", *requirements)
 
-    listed = subprocess.check_output([python, "-m", "pip", "list", "--format=freeze"], text=True)
+    listed = pip(python, "list", "--format=freeze")
     names = {line.partition("==")[0].replace("_", "-") for line in listed.splitlines()}
-    assert names - {"pip", "setuptools", "typing-extensions"} == {
+    assert names - {"typing-extensions"} == {
         *("gpustat-client", "grpcio", "protobuf", "types-grpcio", "types-protobuf")
     }
     script = (
@@ -72,13 +78,13 @@ def test_the_client_installs_alone(machine, simulated, tmp_path, source):
 @pytest.mark.parametrize("source", ["wheel beside the oldest dependencies", "git URL"])
 def test_the_package_installs_into_a_clean_environment_and_serves(machine, tmp_path, source):
     python = tmp_path / "env/bin/python"
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    venv.create(tmp_path / "env", symlinks=True)
     if source == "git URL":
         requirements = [f"git+file://{ROOT}"]
     else:
-        subprocess.run([python, *PIP, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
+        pip(python, "wheel", "--no-deps", "-w", tmp_path, ROOT)
         requirements = [*tmp_path.glob("*.whl"), *oldest_dependencies()]
-    subprocess.run([python, *PIP, "install", *requirements], check=True)
+    pip(python, "install", "--no-compile", *requirements)
 
     machine.save()
     command = python.with_name("gpustat-svc")

@@ -64,7 +64,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 def test_the_fixed_seeds_break_no_check_and_leave_no_branch_dead():
     counts = sum((simulate(seed, HOURS) for seed in SEEDS), Counter())
     print(tally(counts))

@@ -1,7 +1,9 @@
+import inspect
 import re
 from contextlib import ExitStack
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from tests.harness import TIMEOUT_SECONDS, environment, eventually
@@ -45,18 +47,29 @@ def mixed(tmp_path_factory):
         yield ",".join(server.address for server in servers.values())
 
 
-@pytest.fixture
-async def page():
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(obj):
+    # Starting Chromium costs more than most of these tests, so they share one, and its event loop.
+    if inspect.iscoroutinefunction(obj) and obj.__name__.startswith("test_"):
+        pytest.mark.asyncio(loop_scope="session")(obj)
+        pytest.mark.xdist_group("browser")(obj)
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def browser():
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def page(browser):
     """A page that fails its test if it has a script error, or asks another host for anything."""
     errors, urls = [], []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program("chromium"))
-        page = await browser.new_page()
+    async with await browser.new_page() as page:
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: urls.append(request.url))
         # An error in drawing is caught with those of the network, and logged.
         page.on("console", lambda m: re.search("fetch|signal", m.text) or errors.append(m.text))
         yield page
-        await browser.close()
     assert [error for error in errors if "ERR_" not in str(error)] == []
     assert all(url.startswith("http://127.0.0.1:") for url in urls)
