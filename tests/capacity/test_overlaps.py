@@ -1,6 +1,5 @@
 """Memory that could be leased twice: by two servers, or as a GPU and as its MIG devices."""
 
-import shutil
 import signal
 
 import pytest
@@ -69,7 +68,7 @@ def test_holders_are_warned_if_two_servers_have_missed_each_others_locks(machine
         calls = holders.granted(70 * GIB), others.waiting(70 * GIB)
         first.process.send_signal(signal.SIGSTOP)
         try:
-            shutil.rmtree(machine.state_dir)
+            machine.delete_state_dir()
             grant_of(calls[1])
         finally:
             first.process.send_signal(signal.SIGCONT)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import uuid
 from collections import Counter
 from contextlib import contextmanager
@@ -330,6 +331,10 @@ class Machine:
         text = "".join(f"{prefix}{name}: {size >> 10:>12} kB\n" for name, size in sizes.items())
         directory = "proc" if node is None else f"sys/devices/system/node/node{node}"
         self.write_file(f"{directory}/meminfo", f"{text}{prefix}HugePages_Total:     0\n")
+
+    def delete_state_dir(self):
+        """Delete it in one step, so that a running server cannot put a file into it meanwhile."""
+        shutil.rmtree(self.state_dir.rename(self.directory / "deleted"), ignore_errors=True)
 
     def reboot(self):
         """Give the host a new boot ID."""
