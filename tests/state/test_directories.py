@@ -118,7 +118,9 @@ def test_the_only_database_is_used_with_a_notice_that_no_server_runs(node, used,
 def test_a_server_is_found_after_its_directory_was_deleted(node):
     node.serve("own").stop()
     node.serve("unit")
-    shutil.rmtree(node.directories["unit"])
+    # The rename keeps the server from putting a file into it while it is being emptied.
+    deleted = node.directories["unit"].rename(node.directories["unit"].with_name("deleted"))
+    shutil.rmtree(deleted, ignore_errors=True)
     eventually((node.directories["unit"] / "state.db").exists)
     eventually(lambda: node.run("cordon", 0)[0] == 0)
     assert node.with_cordons() == ["unit"]
