@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
+from gpustat_svc.agent.health.cleared_lines import cleared_positions
 from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.health.xids import NVLINK_XIDS
 from gpustat_svc.agent.store.records import LogCursor
@@ -104,7 +105,10 @@ class Inbox:
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
     ) -> Iterator[tuple[DriverEvent, bool]]:
         listed_at: dict[int | None, float] = {}
-        for number, event in entries:
+        resumed_from = (self._resumed_from or {}).get(uuid)
+        since_ns = resumed_from.time_ns if resumed_from else 0
+        cleared = cleared_positions([event for _, event in entries], self._store.records, since_ns)
+        for position, (number, event) in enumerate(entries):
             if not (line := event.log_line):
                 continue
             is_this_boot = number > self._boot_number
@@ -118,7 +122,7 @@ class Inbox:
             # Nothing shows whether a GPU was reset since a line from before the first server. But
             # NVML shows whether a GPU that failed is back.
             is_current = cursor or not line.is_backlog or event.kind is DriverEventKind.GPU_FAILED
-            if is_current and is_this_boot:
+            if is_current and is_this_boot and position not in cleared:
                 yield event, False
             elif abs(event.at - listed_at.get(event.xid, -math.inf)) >= REPEAT_WINDOW_SECONDS:
                 listed_at[event.xid] = event.at

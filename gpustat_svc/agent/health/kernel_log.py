@@ -94,6 +94,14 @@ def default_path(host_root: Path) -> Path | None:
     return None
 
 
+def read_backlog(path: Path, clock: Clock) -> Iterator[DriverEvent]:
+    """Yield the events in the lines that the log holds now. This blocks, and raises OSError."""
+    for events, is_caught_up in _follow(path, True, clock):
+        yield from events
+        if is_caught_up:
+            return
+
+
 def _follow(path: Path, is_backlog: bool, clock: Clock) -> Iterator[tuple[list[DriverEvent], bool]]:
     """Yield the arguments for `on_events`, forever. This blocks, and raises OSError."""
     parser, has_caught_up = LineParser(clock), False

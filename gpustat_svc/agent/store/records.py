@@ -59,7 +59,7 @@ class KnownGpu(NamedTuple):
 class LogCursor(NamedTuple):
     """The last line about a GPU that was read from the kernel log. It may have had none yet."""
 
-    uuid: str
+    uuid: str  # As for a `Fault`. A cleared fault's cursor has its code and a space before that.
     time_ns: int
     boot_id: str
     sequence: int = -1
