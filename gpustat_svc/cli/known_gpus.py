@@ -59,6 +59,11 @@ class KnownDevices:
         """The name that this node has for its servers."""
         return self._node.hostname
 
+    @property
+    def has_server(self) -> bool:
+        """Whether a running server uses the directory."""
+        return has_server(self._directory)
+
     def find_gpus(self, selectors: Sequence[str]) -> list[Gpu]:
         """Return the distinct GPUs that the selectors name. Raises UsageError."""
         return list({gpu.uuid: gpu for gpu in map(self._find_gpu, selectors)}.values())
@@ -182,7 +187,7 @@ class KnownDevices:
         if self._has_missing_fault(gpu):
             return True
         # A running server that has listed nothing since is still waiting for the driver.
-        is_awaited = gpu.boot_id == self._node.gpus[-1].boot_id and has_server(self._directory)
+        is_awaited = gpu.boot_id == self._node.gpus[-1].boot_id and self.has_server
         if is_awaited or not self._is_of_earlier_boot(gpu):
             return False
         # A listed GPU whose UUID cannot be read may be this one.

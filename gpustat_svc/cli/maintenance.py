@@ -15,13 +15,12 @@ from gpustat_svc._base import identity
 from gpustat_svc._base.errors import ConditionCode, EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.driver.source import DriverEvent
-from gpustat_svc.agent.health.cleared_lines import cursors_for
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.location import used_directories
 from gpustat_svc.agent.store.locks import has_server
-from gpustat_svc.agent.store.records import Change, Cordon, Fault, Operation, Record, Records
+from gpustat_svc.agent.store.records import Change, Cordon, Operation, Record, Records
 from gpustat_svc.cli import values
+from gpustat_svc.cli.cleared_log import ClearedLog
 from gpustat_svc.cli.known_gpus import KnownDevices, NamedDevice
 from gpustat_svc.cli.options import setting, state_dir_option
 from gpustat_svc.cli.output import print_line, print_notice
@@ -107,7 +106,8 @@ def uncordon(devices: list[str], state_dir: Path | None, host_root: Path | None)
     "--kernel-log",
     type=values.path,
     metavar="PATH",
-    help="The server's kernel log.  [default: /dev/kmsg, if it can be read]",
+    help="The server's kernel log, whose unread lines could bring a cleared fault back.  "
+    "[default: /dev/kmsg, if it can be read]",
 )
 def clear_faults(
     devices: list[str], state_dir: Path | None, host_root: Path | None, kernel_log: Path | None
@@ -117,20 +117,13 @@ def clear_faults(
     A PCI bus ID also names the node's faults at that address, such as those of an NVSwitch. A
     missing GPU is forgotten, and can be named by its old index if no GPU has that now.
 
-    A cordon stays, and so does any fault that the driver still reports. What the kernel log has
-    said of the cleared faults so far does not bring them back.
+    A cordon stays, and so does any fault that the driver still reports.
     """
-    logged = _logged_events(kernel_log, host_root)
 
-    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
-        for outcome in clear(known, records):
-            faults = [record for _, record in outcome.changes if isinstance(record, Fault)]
-            cursors = cursors_for(faults, records, logged, time.time_ns())
-            outcome.changes.extend(Change(Operation.PUT, cursor) for cursor in cursors)
-            yield outcome
-
-    def clear(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
+    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome | Change]:
+        log = ClearedLog(kernel_log, host_root, records, has_server=known.has_server)
         for device in known.find_devices(devices):
+            yield from (Change(Operation.PUT, cursor) for cursor in log.cursors(device))
             if (gpu := device.gpu) and (faults := records.faults(gpu.uuid)):
                 message = f"{_user()} cleared {', '.join(faults)}."
                 yield _cleared(gpu, faults.values(), message)
@@ -141,25 +134,6 @@ def clear_faults(
                 yield _cleared(gpu, of_node, _describe_clearing(device), known.hostname)
 
     _apply(state_dir, host_root, decide)
-
-
-def _logged_events(path: Path | None, host_root: Path | None) -> list[DriverEvent]:
-    """Return what the kernel log holds. If it cannot be read, say so and return nothing."""
-    from gpustat_svc.agent.health import kernel_log
-
-    if not (path := path or kernel_log.default_path(host_root or Path("/"))):
-        return []
-    try:
-        if not path.is_fifo():
-            return list(kernel_log.read_backlog(path, Clock()))
-        cause = "It is a FIFO, whose lines the server would lose"
-    except OSError as error:
-        cause = str(error.strerror)
-    print_notice(
-        f"Cannot read the kernel log {path}: {cause}. If a cleared fault comes back when the "
-        "server starts, clear it again."
-    )
-    return []
 
 
 def _cleared(
@@ -184,9 +158,12 @@ def _describe_clearing(device: NamedDevice) -> str:
 def _apply(
     state_dir: Path | None,
     host_root: Path | None,
-    decide: Callable[[KnownDevices, Records], Iterable[_Outcome]],
+    decide: Callable[[KnownDevices, Records], Iterable[_Outcome | Change]],
 ) -> None:
-    """Change all the named devices in one transaction, and then print what was done to each."""
+    """Change all the named devices in one transaction, and then print what was done to each.
+
+    A bare `Change` from `decide` is written too, but has no event and is not printed.
+    """
     # The import is here so that the commands which only query a server never load SQLite.
     from gpustat_svc.agent.store.database import StateDatabase, StateError
     from gpustat_svc.agent.store.event_table import row_of
@@ -201,7 +178,11 @@ def _apply(
             raise click.UsageError(f"No server has used {directory}. Give {_SERVERS_OPTION}.")
         known = KnownDevices(records, directory, host_root)
         changes, rows, lines = [], [], []
-        for gpu, own_changes, event, hostname in decide(known, records):
+        for outcome in decide(known, records):
+            if isinstance(outcome, Change):
+                changes.append(outcome)
+                continue
+            gpu, own_changes, event, hostname = outcome
             if gpu and not hostname:
                 event.uuid, event.index = gpu.uuid, gpu.index
             event.severity = SEVERITY_INFO

@@ -6,7 +6,7 @@ import time
 
 
 class Log:
-    """Writes lines about the double's GPUs, in the form of /dev/kmsg or without any prefix."""
+    """Writes lines about the double's GPUs, as /dev/kmsg or dmesg does, or without any prefix."""
 
     def __init__(self, path, form):
         self.path, self._form, self._sequences = path, form, itertools.count(1)
@@ -21,6 +21,8 @@ class Log:
 
     def record(self, text):
         prefix = f"4,{next(self._sequences)},{time.monotonic_ns() // 1000},-;"
+        if self._form == "dmesg":
+            prefix = f"[{time.monotonic():12.6f}] "
         return f"{text}\n" if self._form == "plain" else f"{prefix}{text}\n"
 
     def write(self, *lines):

@@ -5,7 +5,7 @@ import pytest
 from tests.harness import codes, eventually, run
 from tests.health.snapshots import event_codes, node_faults, wait_for_codes
 
-both_forms = pytest.mark.parametrize("log", ["kmsg", "plain"], indirect=True)
+both_forms = pytest.mark.parametrize("log", ["kmsg", "dmesg"], indirect=True)
 
 
 @pytest.fixture
@@ -21,7 +21,8 @@ def stopped(watch, log):
 @pytest.fixture
 def clear(machine, log):
     def clear_faults(device=0, path=log.path):
-        result = run("clear-faults", device, "--kernel-log", path, **machine.environment)
+        options = ("--kernel-log", path, "--host-root", machine.directory)
+        result = run("clear-faults", device, *options, **machine.environment)
         assert result.returncode == 0, result.stderr
         return result
 
@@ -60,8 +61,8 @@ def test_faults_that_were_not_cleared_count(stopped, watch, log, clear):
 
 @pytest.mark.parametrize("log", ["plain"], indirect=True)
 def test_the_same_line_at_the_same_place_of_a_later_file_counts(stopped, watch, log, clear):
-    clear()
     log.raise_xid(31)
+    assert "has no time" in clear().stderr
     watch().stop()
     log.path.write_text(log.line(119) * 2)
     assert all_codes(watch()) == [["XID_119"], [], [], []]
@@ -96,10 +97,12 @@ def test_the_default_log_is_the_servers(machine, stopped, watch, log):
     assert all_codes(watch()) == [[], [], [], []]
 
 
-def test_a_log_that_cannot_be_read_is_named_and_the_fault_is_cleared(stopped, clear, tmp_path):
+def test_a_mistyped_log_is_named_and_can_be_given_again(stopped, watch, clear, tmp_path):
     result = clear(path=tmp_path / "absent")
     assert "cleared XID_119" in result.stdout
     assert f"{tmp_path}/absent: No such file" in result.stderr
+    clear()
+    assert all_codes(watch()) == [[], [], [], []]
 
 
 @pytest.mark.parametrize("log", ["fifo"], indirect=True)
@@ -107,3 +110,48 @@ def test_no_line_is_taken_out_of_a_fifo(stopped, watch, log, clear):
     log.raise_xid(143, 1)
     assert "is a FIFO" in clear().stderr
     assert all_codes(watch())[1] == ["XID_143"]
+
+
+def test_a_default_log_that_cannot_be_read_is_named_if_a_stopped_server_had_one(machine, stopped):
+    result = run("clear-faults", 0, "--host-root", machine.directory, **machine.environment)
+    assert "Cannot read /dev/kmsg" in result.stderr
+
+
+def test_a_second_clearing_covers_the_lines_since_the_first(stopped, watch, log, clear):
+    clear()
+    log.raise_xid(119)
+    clear()
+    assert all_codes(watch()) == [[], [], [], []]
+
+
+def test_harmless_lines_with_the_same_number_do_not_bring_the_fault_back(watch, log, clear):
+    server = watch()
+    log.raise_xid(149, words="NETIR Fatal")
+    wait_for_codes(server, ["XID_149"])
+    server.stop()
+    log.write(log.line(149, words="NETIR Fatal"), log.line(149, words="NETIR Nonfatal"))
+    clear()
+    log.write(*(log.line(149, words="NETIR Nonfatal") for _ in range(200)))
+    assert all_codes(watch()) == [[], [], [], []]
+
+
+def test_a_log_that_appears_after_the_start_does_not_bring_it_back(stopped, watch, log, clear):
+    clear()
+    log.raise_xid(143, 1)
+    elsewhere = log.path.rename(log.path.with_name("elsewhere"))
+    server = watch()
+    elsewhere.rename(log.path)
+    wait_for_codes(server, ["XID_143"], 1)
+    assert all_codes(server) == [[], ["XID_143"], [], []]
+
+
+def test_a_gpu_that_is_forgotten_before_any_server_missed_it_is_not_missing(
+    machine, watch, log, clear
+):
+    machine.reboot()
+    watch().stop()
+    machine.gpus.pop(1)
+    machine.reboot()
+    log.write(log.record("NVRM: GPU 0000:19:00.0: RmInitAdapter failed! (0x22:0x56:894)"))
+    assert "will not be GPU_MISSING" in clear("0000:19:00.0").stdout
+    assert not node_faults(watch().fresh())

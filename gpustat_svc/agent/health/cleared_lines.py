@@ -1,54 +1,58 @@
 """Keeps a cleared fault from coming back through lines of the kernel log that no server has read.
 
 A server is stopped for a reset, and until then the driver may repeat its XID. So `clear-faults`
-stores a cursor at the log's last line about each fault that it clears, and the next server takes
-that fault's lines up to there for history. The lines' times would not do, because many logs have
-none, and the kernel's clock drifts.
+stores a cursor with the log's last lines about each fault that it clears, and the next server
+takes that fault's lines up to those for history. Times are not compared, because the kernel's
+clock drifts and loggers write them in many forms.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from gpustat_svc._base.errors import ConditionCode
-from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind
+from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health import xids
-from gpustat_svc.agent.health.kernel_messages import pci_address
-from gpustat_svc.agent.store.records import Fault, LogCursor, Records
+from gpustat_svc.agent.store.records import LogCursor, Records
+
+_TIME_BEFORE_THE_WORDS = re.compile(r"(?:(?!NVRM|SXid).)*\d[:.]\d\d", re.IGNORECASE)
 
 
-def cursors_for(
-    faults: Iterable[Fault], records: Records, events: Iterable[DriverEvent], time_ns: int
-) -> Iterator[LogCursor]:
-    """Yield a cursor at the last of a log's events that reports each fault, if any does."""
-    last_lines = {_subject(event): event.log_line for event in events}
-    for fault in faults:
-        gpu = records.gpus.get(fault.uuid)
-        address = pci_address(gpu.pci_bus_id) if gpu else fault.address
-        if line := last_lines.get((address, fault.code)):
-            yield LogCursor(f"{fault.code} {fault.uuid}", time_ns, "", line=line.text)
+def last_lines(events: Iterable[DriverEvent], address: str, code: str) -> list[LogLine]:
+    """Return the last line about a fault for each severity, since the inbox queues those apart."""
+    about_it = (event for event in events if (event.device, _fault_code(event)) == (address, code))
+    return list({event.is_fatal: event.log_line for event in about_it if event.log_line}.values())
 
 
-def cleared_positions(events: Sequence[DriverEvent], records: Records, since_ns: int) -> set[int]:
-    """Return the positions of the log's old events whose faults were cleared after `since_ns`."""
-    cleared_lines = {
-        (key.partition(" ")[0], cursor.line)
+def is_unique(line: LogLine) -> bool:
+    """Return whether a line has a number or a time, without which a new one could pass for it."""
+    return line.sequence >= 0 or bool(_TIME_BEFORE_THE_WORDS.match(line.text))
+
+
+def cursor_of(uuid: str, code: str, lines: Iterable[LogLine], time_ns: int) -> LogCursor:
+    """Return the record that a fault has been cleared up to these lines."""
+    return LogCursor(f"{code} {uuid}", time_ns, "", line="\n".join(line.text for line in lines))
+
+
+def cleared_codes(records: Records, uuid: str) -> set[str]:
+    """Return the codes of the faults that have ever been cleared on a device."""
+    return {key.partition(" ")[0] for key in records.log_cursors if key.endswith(f" {uuid}")}
+
+
+def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[int]:
+    """Return the positions of those events of the log whose faults have been cleared since."""
+    cleared = {
+        (key.partition(" ")[0], text)
         for key, cursor in records.log_cursors.items()
-        if cursor.time_ns > since_ns
+        for text in cursor.line.split("\n")
+        if text
     }
-    last_cleared = {
-        _subject(event): position
+    subjects = [(event.device, _fault_code(event)) for event in events]
+    ends = {
+        subjects[position]: position
         for position, event in enumerate(events)
-        if event.is_backlog and event.log_line
-        if (_fault_code(event), event.log_line.text) in cleared_lines
+        if event.log_line and (_fault_code(event), event.log_line.text) in cleared
     }
-    return {
-        position
-        for position, event in enumerate(events)
-        if position <= last_cleared.get(_subject(event), -1)
-    }
-
-
-def _subject(event: DriverEvent) -> tuple[str, str]:
-    return event.device, _fault_code(event)
+    return {position for position, of in enumerate(subjects) if position <= ends.get(of, -1)}
 
 
 def _fault_code(event: DriverEvent) -> str:

@@ -105,9 +105,7 @@ class Inbox:
         self, uuid: str, entries: list[_Entry], cursor: LogCursor | None
     ) -> Iterator[tuple[DriverEvent, bool]]:
         listed_at: dict[int | None, float] = {}
-        resumed_from = (self._resumed_from or {}).get(uuid)
-        since_ns = resumed_from.time_ns if resumed_from else 0
-        cleared = cleared_positions([event for _, event in entries], self._store.records, since_ns)
+        cleared = cleared_positions([event for _number, event in entries], self._store.records)
         for position, (number, event) in enumerate(entries):
             if not (line := event.log_line):
                 continue

@@ -96,8 +96,11 @@ def default_path(host_root: Path) -> Path | None:
 
 def read_backlog(path: Path, clock: Clock) -> Iterator[DriverEvent]:
     """Yield the events in the lines that the log holds now. This blocks, and raises OSError."""
+    # /proc/kmsg looks like an empty file, and reading it would take lines from the server.
+    if path.is_file() and not path.stat().st_size:
+        return
     for events, is_caught_up in _follow(path, True, clock):
-        yield from events
+        yield from (event for event in events if event.is_backlog)
         if is_caught_up:
             return
 
