@@ -151,6 +151,7 @@ def test_a_gpu_that_is_forgotten_before_any_server_missed_it_is_not_missing(
     machine.reboot()
     watch().stop()
     machine.gpus.pop(1)
+    machine.save()
     machine.reboot()
     log.write(log.record("NVRM: GPU 0000:19:00.0: RmInitAdapter failed! (0x22:0x56:894)"))
     assert "will not be GPU_MISSING" in clear("0000:19:00.0").stdout
