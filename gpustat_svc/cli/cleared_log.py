@@ -16,7 +16,7 @@ from gpustat_svc.cli.output import print_notice
 
 
 class ClearedLog:
-    """The kernel log, which is read once, and only if there is a fault to clear."""
+    """The kernel log, which is read at most once, when the first cursor is needed."""
 
     def __init__(
         self, path: Path | None, host_root: Path | None, records: Records, *, has_server: bool
@@ -24,8 +24,8 @@ class ClearedLog:
         self._path = path or kernel_log.default_path(host_root or Path("/"))
         self._records = records
         # Only servers that read a log store a cursor under a GPU's own UUID.
-        is_used = not records.log_cursors.keys().isdisjoint(records.gpus)
-        self._is_needed = is_used and not has_server
+        was_followed = not records.log_cursors.keys().isdisjoint(records.gpus)
+        self._may_have_unread_lines = was_followed and not has_server
 
     def cursors(self, device: NamedDevice) -> Iterator[LogCursor]:
         """Yield a cursor for each fault that is being cleared on a device, or was before."""
@@ -52,7 +52,7 @@ class ClearedLog:
                 _warn(f"{self._path} is a FIFO, and reading it would take lines from the server")
             elif self._path:
                 return list(kernel_log.read_backlog(self._path, Clock()))
-            elif self._is_needed:
+            elif self._may_have_unread_lines:
                 _warn("Cannot read /dev/kmsg, and no --kernel-log is given")
         except OSError as error:
             _warn(f"Cannot read the kernel log {self._path}: {error.strerror}")

@@ -2,16 +2,15 @@
 
 A server is stopped for a reset, and until then the driver may repeat its XID. So `clear-faults`
 stores a cursor with the log's last lines about each fault that it clears, and the next server
-takes that fault's lines up to those for history. Times are not compared, because the kernel's
-clock drifts and loggers write them in many forms.
+lists those and the fault's earlier lines as events, but lets them change no health. Times are not
+compared, because the kernel's clock drifts and loggers write them in many forms.
 """
 
 import re
 from collections.abc import Iterable, Sequence
 
-from gpustat_svc._base.errors import ConditionCode
-from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
-from gpustat_svc.agent.health import xids
+from gpustat_svc.agent.driver.source import DriverEvent, LogLine
+from gpustat_svc.agent.health.wording import fault_code
 from gpustat_svc.agent.store.records import LogCursor, Records
 
 _TIME_BEFORE_THE_WORDS = re.compile(r"(?:(?!NVRM|SXid).)*\d[:.]\d\d", re.IGNORECASE)
@@ -19,7 +18,7 @@ _TIME_BEFORE_THE_WORDS = re.compile(r"(?:(?!NVRM|SXid).)*\d[:.]\d\d", re.IGNOREC
 
 def last_lines(events: Iterable[DriverEvent], address: str, code: str) -> list[LogLine]:
     """Return the last line about a fault for each severity, since the inbox queues those apart."""
-    about_it = (event for event in events if (event.device, _fault_code(event)) == (address, code))
+    about_it = (event for event in events if (event.device, fault_code(event)) == (address, code))
     return list({event.is_fatal: event.log_line for event in about_it if event.log_line}.values())
 
 
@@ -46,18 +45,14 @@ def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[in
         for text in cursor.line.split("\n")
         if text
     }
-    subjects = [(event.device, _fault_code(event)) for event in events]
-    ends = {
-        subjects[position]: position
-        for position, event in enumerate(events)
-        if event.log_line and (_fault_code(event), event.log_line.text) in cleared
+    faults = [(event.device, fault_code(event)) for event in events]
+    cleared_until = {
+        (address, code): position
+        for position, (event, (address, code)) in enumerate(zip(events, faults, strict=True))
+        if event.log_line and (code, event.log_line.text) in cleared
     }
-    return {position for position, of in enumerate(subjects) if position <= ends.get(of, -1)}
-
-
-def _fault_code(event: DriverEvent) -> str:
-    """Return the code of the fault that an event of the log can begin."""
-    if event.kind is DriverEventKind.GPU_FAILED:
-        return ConditionCode.GPU_MISSING.value
-    prefix = xids.SWITCH_PREFIX if event.kind is DriverEventKind.SXID else xids.CODE_PREFIX
-    return f"{prefix}{event.xid}"
+    return {
+        position
+        for position, fault in enumerate(faults)
+        if position <= cleared_until.get(fault, -1)
+    }

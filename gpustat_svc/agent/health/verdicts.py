@@ -135,7 +135,7 @@ class _GpuCase:
     def add_event(self, event: DriverEvent) -> None:
         """Apply an XID, or the driver's notice that the GPU is unavailable."""
         history, xid = self.history, event.xid
-        code = ConditionCode.GPU_UNAVAILABLE.value if xid is None else f"{xids.CODE_PREFIX}{xid}"
+        code = wording.fault_code(event)
         if xid is None:
             # A notice that comes with an XID is left to the policy for that XID.
             is_fatal = not any(self._was_heard(n, event) for n in xids.WITH_UNAVAILABLE_NOTICE)
@@ -162,7 +162,7 @@ class _GpuCase:
         if unavailable and notice and unavailable.start_ns == notice.time_ns:
             del self.faults[unavailable.code]  # The notice has only overtaken its XID.
         if xid == xids.RECOVERY_ACTION_CHANGED and event.is_fatal is False:
-            self._end(f"{xids.CODE_PREFIX}{xid}", "the driver no longer asks for a reset")
+            self._end(wording.fault_code(event), "the driver no longer asks for a reset")
         elif xid == xids.SMOOTHING_RESUMED:
             history.degradations.pop(xids.SMOOTHING_STOPPED, None)
         elif xid == xids.CONTEXT_SWITCH_TIMEOUT and not is_fatal:
@@ -253,7 +253,7 @@ class _GpuCase:
             return
         if rules.awaits_reset(self.gpu):
             self.history.context_timeout = None
-            self._begin(code := f"{xids.CODE_PREFIX}{event.xid}", event.time_ns)
+            self._begin(code := wording.fault_code(event), event.time_ns)
             self._update(code, awaits_reset=self.gpu.persistence_mode)
 
     def _check_links(self, times: SampleTimes) -> None:
@@ -376,12 +376,12 @@ def _judge_node(
     for event in events:
         if event.kind is DriverEventKind.GPU_FAILED:
             if event.device not in listed:
-                begin(event.device, ConditionCode.GPU_MISSING.value, event.time_ns)
+                begin(event.device, wording.fault_code(event), event.time_ns)
             continue
         if not _is_repeat(history.heard, (event.device, event.xid, event.is_fatal), event):
             verdict.news.append(news_of(None, event, is_fatal=bool(event.is_fatal)))
         if event.is_fatal:
-            begin(event.device, f"{xids.SWITCH_PREFIX}{event.xid}", event.time_ns)
+            begin(event.device, wording.fault_code(event), event.time_ns)
 
     missing = history.conditions.get(ConditionCode.GPU_MISSING)  # An outage leaves this as it was.
     # Each is ended only once, because a server that cannot see that GPU would store it again.

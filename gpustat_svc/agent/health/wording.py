@@ -24,6 +24,16 @@ def xid(code: int, time_ns: int) -> Xid:
     return listed
 
 
+def fault_code(event: DriverEvent) -> str:
+    """Return the code of the fault that an event can begin."""
+    if event.kind is DriverEventKind.GPU_FAILED:
+        return ConditionCode.GPU_MISSING.value
+    if event.xid is None:
+        return ConditionCode.GPU_UNAVAILABLE.value
+    prefix = xids.SWITCH_PREFIX if event.kind is DriverEventKind.SXID else xids.CODE_PREFIX
+    return f"{prefix}{event.xid}"
+
+
 def of_event(event: DriverEvent, *, fatal: bool) -> Condition:
     if event.xid is None:
         return conditions.GPU_UNAVAILABLE
