@@ -146,3 +146,22 @@ def test_an_upgrade_keeps_a_fault_a_cordon_and_the_lease_of_an_old_client(machin
 
 def holders_on(server):
     return [[lease.lease_holder for lease in gpu.sharing.tenants] for gpu in server.fresh().gpus]
+
+
+def test_the_release_uses_a_database_with_the_cursor_of_a_cleared_fault(
+    machine, serve, release, tmp_path
+):
+    (log := tmp_path / "kmsg").touch()
+    server = serve("--kernel-log", log)
+    server.fresh()
+    log.write_text("4,7,1,-;NVRM: Xid (PCI:0000:18:00): 119, pid=7\n")
+    wait_for_codes(server, ["XID_119"])
+    server.stop()
+    assert run("clear-faults", 0, "--kernel-log", log, **machine.environment).returncode == 0
+    cursors = "SELECT * FROM log_cursors WHERE uuid LIKE 'XID_119 %'"
+    (stored,) = query(machine.state_dir, cursors)
+
+    old = serve("--kernel-log", log, **release)
+    assert (codes(old.fresh().gpus[0]), state_findings(old)) == ([], [])
+    old.stop()
+    assert query(machine.state_dir, cursors) == [stored]
