@@ -212,6 +212,23 @@ def test_a_stop_signal_reaches_descendants_even_if_their_parent_has_exited(launc
     assert not any(map(is_alive, jobs))
 
 
+def test_a_stopped_script_does_not_go_on_to_its_next_step(launch):
+    # Each shell waits for the next. The subshells spread their PIDs, as a busy machine would.
+    script = """
+        step() {
+            for _ in $(seq 10); do (:); done
+            if [ $1 = 0 ]; then echo ready; exec sleep 600; fi
+            step $(($1 - 1)) & wait
+            echo went on
+        }
+        step 100
+    """
+    process = launch("sh", "-c", script)
+    assert process.stdout.readline() == "ready\n"
+    process.terminate()
+    assert (process.wait(TIMEOUT_SECONDS), process.stdout.read()) == (128 + signal.SIGTERM, "")
+
+
 def test_a_process_that_outlives_the_command_is_named(launch):
     process = launch("sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!")
     output, errors = process.communicate(timeout=TIMEOUT_SECONDS)

@@ -161,11 +161,12 @@ class ChildProcess:
 
     def _send(self, number: int) -> None:
         """Send a signal to the command, and to its descendants too if it asks them to stop."""
-        pids = set() if self._exited else {self._pid}
+        pids = [] if self._exited else [self._pid]
         # Each program gives other signals its own meaning, so they could kill a descendant.
         if number in (*_KEYBOARD_SIGNALS, signal.SIGHUP, signal.SIGTERM):
             self._was_told_to_stop = True
-            pids.update(descendants.living(self._earlier_children))
+            # Parents must come first. A shell whose child died first would go on to its next step.
+            pids += [pid for pid in descendants.living(self._earlier_children) if pid not in pids]
         for pid in pids:
             with suppress(PermissionError, ProcessLookupError):
                 os.kill(pid, number)
