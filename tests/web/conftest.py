@@ -40,9 +40,12 @@ def start_web(tmp_path_factory):
         yield start
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """The addresses of a `mixed_lab`, which is shared by tests that change nothing in it."""
+    """The addresses of a `mixed_lab`, which is shared by tests that change nothing in it.
+
+    It cannot last for a whole run, because its lease is shown as idle after five minutes.
+    """
     with mixed_lab(tmp_path_factory.mktemp("mixed")) as servers:
         yield ",".join(server.address for server in servers.values())
 
