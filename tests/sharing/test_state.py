@@ -109,11 +109,12 @@ def test_the_most_trusted_source_that_works_is_used(machine, serve, kubelet, wri
 def test_the_strategy_is_unknown_with_only_the_kubelet(machine, serve, kubelet):
     kubelet.allocatable[GPU] = [gpu.uuid for gpu in machine.gpus[:3]]
     # Under this host root, the default socket path is too long for a socket address.
-    link = machine.directory / DEFAULT_SOCKET.lstrip("/")
+    host_root = machine.directory / ("long" * 20)
+    link = host_root / DEFAULT_SOCKET.lstrip("/")
     link.parent.mkdir(parents=True)
     link.hardlink_to(kubelet.path)
-    assert len(str(link)) > 107
-    server = serve(patch=None)  # This test also covers the default polling intervals.
+    # This test also covers the default polling intervals.
+    server = serve("--host-root", host_root, patch=None)
     assert (summary(server), finding_codes(server)) == (("KUBELET", "NONE", 4, 3), [])
     assert [gpu.sharing.replica_count for gpu in server.fresh().gpus] == [1, 1, 1, 0]
     kubelet.advertise(machine.gpus, 2)
