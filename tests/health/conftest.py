@@ -1,5 +1,6 @@
 import pytest
 
+from tests.harness import run
 from tests.health.logs import Log
 
 
@@ -19,3 +20,14 @@ def watch(serve, log):
         return server
 
     return start
+
+
+@pytest.fixture
+def clear(machine, log):
+    def clear_faults(device=0, path=log.path):
+        options = ("--kernel-log", path, "--host-root", machine.directory)
+        result = run("clear-faults", device, *options, **machine.environment)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return clear_faults

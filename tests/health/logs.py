@@ -12,8 +12,7 @@ class Log:
         self.path, self._form, self._sequences = path, form, itertools.count(1)
         if form == "fifo":
             os.mkfifo(path)
-        # Opening a FIFO for reading too keeps this from waiting for the server.
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self._open()
 
     def line(self, xid, index=0, words="Details"):
         address = f"0000:{0x18 + index:02x}:00"
@@ -31,5 +30,16 @@ class Log:
     def raise_xid(self, xid, index=0, words="Details"):
         self.write(self.line(xid, index, words))
 
+    def rotate(self, suffix=".1"):
+        """Rename the file and begin a new one, as logrotate does. Return the old one's path."""
+        self.close()
+        rotated = self.path.rename(f"{self.path}{suffix}")
+        self._open()
+        return rotated
+
     def close(self):
         os.close(self._fd)
+
+    def _open(self):
+        # Opening a FIFO for reading too keeps this from waiting for the server.
+        self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND)

@@ -11,6 +11,10 @@ def health_of(snapshot, position=0):
     return snapshot.gpus[position].health.state, codes(snapshot.gpus[position])
 
 
+def all_codes(server):
+    return [codes(gpu) for gpu in server.fresh().gpus]
+
+
 def xids(snapshot, position=0):
     return [xid.code for xid in snapshot.gpus[position].health.recent_xids]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.harness import codes, eventually, run
-from tests.health.snapshots import event_codes, node_faults, wait_for_codes
+from tests.harness import eventually, run
+from tests.health.snapshots import all_codes, event_codes, node_faults, wait_for_codes
 
 both_forms = pytest.mark.parametrize("log", ["kmsg", "dmesg"], indirect=True)
 
@@ -16,21 +16,6 @@ def stopped(watch, log):
     wait_for_codes(server, ["XID_119"])
     server.stop()
     log.raise_xid(119)
-
-
-@pytest.fixture
-def clear(machine, log):
-    def clear_faults(device=0, path=log.path):
-        options = ("--kernel-log", path, "--host-root", machine.directory)
-        result = run("clear-faults", device, *options, **machine.environment)
-        assert result.returncode == 0, result.stderr
-        return result
-
-    return clear_faults
-
-
-def all_codes(server):
-    return [codes(gpu) for gpu in server.fresh().gpus]
 
 
 @both_forms

@@ -226,7 +226,8 @@ def test_a_storm_does_not_make_a_server_with_a_locked_database_lose_its_place(ma
     log.write(log.line(13) * 200)
     with locked(machine.state_dir):
         server = watch()
-        codes_after_all_lines(server, log)
+        # A line counts as an old one, and waits for the database, until the log has been opened.
+        eventually(lambda: log.raise_xid(43, 2) or 43 in xids(server.client.snapshot(), 2))
     wait_for_codes(server, [])
 
 

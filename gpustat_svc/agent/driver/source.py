@@ -45,6 +45,7 @@ class LogLine(NamedTuple):
     # may have neither, and could then be mistaken for an earlier one, so its text is left empty.
     text: str
     is_backlog: bool  # It was already there when the log was opened.
+    rotated_ns: int = 0  # If it is from a rotated file, this is when that was last written.
 
 
 class DriverEventKind(Enum):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health.cleared_lines import cleared_positions
+from gpustat_svc.agent.health.log_cursors import is_past
 from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.health.xids import NVLINK_XIDS
 from gpustat_svc.agent.store.records import LogCursor
@@ -88,11 +89,11 @@ class Inbox:
             entries[:0] = self._pop(address, is_backlog=True)
         yield from self._take_unread(uuid, entries, cursor) if entries else ()
         if self._store.is_loaded and (uuid in self._last_lines or not cursor):
-            _number, (sequence, text, _is_backlog) = self._last_lines.pop(uuid, (0, _NO_LINE))
+            _number, line = self._last_lines.pop(uuid, (0, _NO_LINE))
             # A server beside this one may be further on, and a cursor must never move back.
-            if not (cursor and self._is_within(sequence, cursor)):
+            if not (cursor and is_past(cursor, line, self._boot_id)):
                 now_ns = self._clock.time_ns()
-                self._store.put(LogCursor(uuid, now_ns, self._boot_id, sequence, text))
+                self._store.put(LogCursor(uuid, now_ns, self._boot_id, line.sequence, line.text))
 
     def copy_cursor(self, source: str, target: str) -> None:
         """Let the log's lines about `target` count from where those about `source` were read."""
@@ -146,12 +147,7 @@ class Inbox:
         if not (cursor := (self._resumed_from or {}).get(uuid)):
             return False
         is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
-        return is_before_cursor or self._is_within(line.sequence, cursor)
-
-    def _is_within(self, sequence: int, cursor: LogCursor) -> bool:
-        """Return whether a cursor is known to be at or after the line with a sequence number."""
-        is_same_boot = bool(self._boot_id) and cursor.boot_id == self._boot_id
-        return is_same_boot and 0 <= sequence <= cursor.sequence
+        return is_before_cursor or is_past(cursor, line, self._boot_id)
 
     def _may_be_needed_again(self, event: DriverEvent, uuid: str) -> bool:
         """Return whether a line excuses an XID, and was only just read by a server beside this."""

@@ -5,6 +5,7 @@ if it is written again.
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import os
@@ -22,6 +23,7 @@ from gpustat_svc._base.threads import JobThread
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind
 from gpustat_svc.agent.health.kernel_messages import KEYWORDS, LineParser
+from gpustat_svc.agent.health.rotated_logs import rotated_files
 from gpustat_svc.model.findings import FindingLogger, warning
 from gpustat_svc.v1.finding_pb2 import Finding
 
@@ -30,7 +32,7 @@ MAX_LINE_BYTES = 8192
 # A file or a FIFO without a writer cannot be waited on, so it is read again this often.
 POLL_INTERVAL_SECONDS = 0.2
 RETRY_INTERVAL_SECONDS = 1.0
-# Only this much of what a file holds at the start is read. The kernel's own buffer is no larger.
+# Only this much of what the files hold at the start is read. The kernel's own buffer is no larger.
 MAX_BACKLOG_BYTES = 32 << 20
 
 log = logging.getLogger(__name__)
@@ -55,9 +57,9 @@ class KernelLog:
         self._logger = FindingLogger(log, "The kernel log can be read again.")
 
     async def run(self) -> None:
-        is_backlog = True
+        is_backlog, rotated = True, _read_rotated(self.path, self._clock)
         while True:
-            batches = _follow(self.path, is_backlog, self._clock)
+            batches = itertools.chain(rotated, _follow(self.path, is_backlog, self._clock))
             try:
                 while True:
                     job = self._thread.submit(partial(next, batches))
@@ -96,6 +98,8 @@ def default_path(host_root: Path) -> Path | None:
 
 def read_backlog(path: Path, clock: Clock) -> Iterator[DriverEvent]:
     """Yield the events in the lines that the log holds now. This blocks, and raises OSError."""
+    for events, _is_caught_up in _read_rotated(path, clock):
+        yield from events
     # /proc/kmsg looks like an empty file, and reading it would take lines from the server.
     if path.is_file() and not path.stat().st_size:
         return
@@ -103,6 +107,22 @@ def read_backlog(path: Path, clock: Clock) -> Iterator[DriverEvent]:
         yield from (event for event in events if event.is_backlog)
         if is_caught_up:
             return
+
+
+def _read_rotated(path: Path, clock: Clock) -> Iterator[tuple[list[DriverEvent], bool]]:
+    """Yield the arguments for `on_events` from the log's rotated files. This blocks."""
+    for rotated, start, written_ns in rotated_files(path, MAX_BACKLOG_BYTES, clock):
+        parser = LineParser(clock, written_ns)
+        try:
+            with open(_open(rotated), "rb", buffering=0) as file:
+                file.seek(start)
+                for position, lines in _line_batches(rotated, file.fileno(), start, True):
+                    if position == math.inf:
+                        break
+                    parsed = (parser.parse(decode(line), at, is_backlog=True) for at, line in lines)
+                    yield list(itertools.chain(*parsed)), False
+        except OSError as error:
+            log.warning("Cannot read the rotated log %s: %s.", rotated, error.strerror)
 
 
 def _follow(path: Path, is_backlog: bool, clock: Clock) -> Iterator[tuple[list[DriverEvent], bool]]:

@@ -70,10 +70,11 @@ class _Message(NamedTuple):
 
 
 class LineParser:
-    """Parses the lines of one log, in order."""
+    """Parses the lines of one log, in order. `rotated_ns` is as in `LogLine`."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, rotated_ns: int = 0) -> None:
         self._clock = clock
+        self._rotated_ns = rotated_ns
         # The clocks are compared only once, so that old lines cannot change places by their times.
         self._boot_ns = clock.time_ns() - round(clock.monotonic() * 1e9)
         self._record = ("", 0)  # The GPU that a record has named, and how many lines may follow.
@@ -99,7 +100,7 @@ class LineParser:
             age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
         else:
             line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
-        line = _with_process(line, words)
+        line = _with_process(line._replace(rotated_ns=self._rotated_ns), words)
         time_ns = self._boot_ns + round((now - age) * 1e9) if age else self._clock.time_ns()
         return [
             DriverEvent(
