@@ -23,6 +23,12 @@ class ProcessStat(NamedTuple):
     state: str
     parent_pid: int
     start_ticks: int  # Clock ticks since the boot.
+    thread_count: int
+
+    @property
+    def has_exited(self) -> bool:
+        # A process whose first thread has ended is a zombie too, although its other threads run.
+        return self.state == "Z" and self.thread_count <= 1
 
 
 def process_stat(pid: int, directory: Path = Path("/proc")) -> ProcessStat | None:
@@ -31,7 +37,8 @@ def process_stat(pid: int, directory: Path = Path("/proc")) -> ProcessStat | Non
         # The name is in parentheses, and may contain anything.
         head, _, tail = _read_line(f"{directory}/{pid}/stat").rpartition(")")
         fields = tail.split(maxsplit=20)
-        return ProcessStat(head.partition("(")[2], fields[0], int(fields[1]), int(fields[19]))
+        numbers = int(fields[1]), int(fields[19]), int(fields[17])
+        return ProcessStat(head.partition("(")[2], fields[0], *numbers)
     except (OSError, IndexError, ValueError):
         return None
 

@@ -229,6 +229,19 @@ def test_a_stopped_script_does_not_go_on_to_its_next_step(launch):
     assert (process.wait(TIMEOUT_SECONDS), process.stdout.read()) == (128 + signal.SIGTERM, "")
 
 
+def test_a_stop_signal_reaches_a_descendant_whose_first_thread_has_ended(launch):
+    program = (
+        "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[60]).start();"
+        "ctypes.CDLL(None).pthread_exit(0)"
+    )
+    process = launch("sh", "-c", '"$0" -c "$1" & echo $!; wait', sys.executable, program)
+    job = psutil.Process(int(process.stdout.readline()))
+    eventually(lambda: job.status() == psutil.STATUS_ZOMBIE)
+    process.terminate()
+    process.wait(TIMEOUT_SECONDS)
+    eventually(lambda: not job.is_running() or job.num_threads() == 1)
+
+
 def test_a_process_that_outlives_the_command_is_named(launch):
     process = launch("sh", "-c", "sleep 600 >/dev/null 2>&1 & echo $!")
     output, errors = process.communicate(timeout=TIMEOUT_SECONDS)

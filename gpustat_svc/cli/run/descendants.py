@@ -23,7 +23,7 @@ def living(except_below: Collection[int] = ()) -> dict[int, str]:
     """Return this process's descendants by PID, with their names. Parents precede children."""
     children = defaultdict(list)
     for pid in (int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal()):
-        if (stat := proc.process_stat(pid)) and stat.state != "Z" and pid not in except_below:
+        if (stat := proc.process_stat(pid)) and not stat.has_exited and pid not in except_below:
             children[stat.parent_pid].append((pid, stat.name))
     found = list(children[os.getpid()])
     for pid, _name in found:
