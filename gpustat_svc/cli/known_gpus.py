@@ -12,6 +12,7 @@ import click
 from gpustat_svc._base import proc
 from gpustat_svc._base.errors import ConditionCode
 from gpustat_svc._base.text import quoted, short_list, valid_unicode
+from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.location import is_in_home
 from gpustat_svc.agent.store.locks import has_server
 from gpustat_svc.agent.store.records import Fault, KnownGpu, Records
@@ -29,6 +30,15 @@ class NamedDevice(NamedTuple):
     gpu: Gpu | None  # There is none for an NVSwitch, or for a GPU that has never started.
     node_faults: Sequence[Fault] = ()
     missing_gpus: Sequence[KnownGpu] = ()
+    node_key: str = ""  # Without a GPU, this is what stands for the address in the records.
+
+    @property
+    def key(self) -> str:
+        return self.gpu.uuid if self.gpu else self.node_key
+
+    @property
+    def address(self) -> str:
+        return pci_address(self.gpu.pci_bus_id) if self.gpu else self.node_key.partition("@")[0]
 
 
 class _Node(NamedTuple):
@@ -52,7 +62,7 @@ class KnownDevices:
         self._records = records
         self._directory = directory
         # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
-        self._boot_id = "" if proc.in_gvisor() else proc.host_boot_id(host_root)
+        self.boot_id = "" if proc.in_gvisor() else proc.host_boot_id(host_root)
 
     @property
     def hostname(self) -> str:
@@ -71,7 +81,7 @@ class KnownDevices:
     def find_devices(self, selectors: Sequence[str]) -> list[NamedDevice]:
         """Return the distinct GPUs and addresses with faults that they name. Raises UsageError."""
         found = map(self._find_device, selectors)
-        return list({d.gpu.uuid if d.gpu else d.node_faults[0].address: d for d in found}.values())
+        return list({device.key: device for device in found}.values())
 
     def _find_device(self, text: str) -> NamedDevice:
         if faults := [fault for fault in self._node.faults if _names(text, fault.address)]:
@@ -82,7 +92,9 @@ class KnownDevices:
                 could_mean = f"could mean {short_list(addresses)}"
                 raise click.UsageError(f"{quoted(text)} {could_mean}. Give the PCI domain too.")
             if not gpus:
-                return NamedDevice(None, faults)
+                return NamedDevice(None, faults, node_key=faults[0].uuid)
+        elif key := self._cleared_address(text):
+            return NamedDevice(None, node_key=key)
         gpu = self._find_gpu(text)
         known = self._records.gpus.get(gpu.uuid)
         if known and known not in self._latest_by_address:
@@ -92,6 +104,13 @@ class KnownDevices:
         is_gone = any(self._is_gone(other) for other in here if other in self._latest_by_address)
         # The cards that it once replaced go with it, or one of those would be missed in its place.
         return NamedDevice(gpu, self._faults_at(gpu.pci_bus_id), here if is_gone else ())
+
+    def _cleared_address(self, text: str) -> str:
+        """Return the key of a named address without a GPU, if a fault there was once cleared."""
+        keys = (key.partition(" ")[2] for key in self._records.log_cursors)
+        named = (key for key in keys if "@" in key and _names(text, key.partition("@")[0]))
+        has_gpu = any(_names(text, gpu.pci_bus_id) for gpu in self._node.gpus)
+        return "" if has_gpu else next(named, "")
 
     def _find_gpu(self, text: str) -> Gpu:
         if text.upper().startswith("MIG-"):
@@ -143,7 +162,7 @@ class KnownDevices:
         """This node's records. Its servers may know it by another name, as they do in a pod."""
         gpus = self._records.gpus.values()
         names = {valid_unicode(os.environ.get("NODE_NAME") or socket.gethostname())}
-        names |= {gpu.hostname for gpu in gpus if self._boot_id and gpu.boot_id == self._boot_id}
+        names |= {gpu.hostname for gpu in gpus if self.boot_id and gpu.boot_id == self.boot_id}
         if (node := self._node_named(names)).gpus or not gpus:
             return node
         if uuids := {gpu.uuid for gpu in _listed_now()}:
@@ -162,7 +181,7 @@ class KnownDevices:
         gpus = [gpu for gpu in self._records.gpus.values() if gpu.hostname in names]
         # The clock may have been set back since an earlier boot.
         gpus.sort(key=lambda gpu: (self._is_listed_in_this_boot(gpu), gpu.time_ns))
-        faults = (f for name in names for f in self._records.node_faults(name, self._boot_id))
+        faults = (f for name in names for f in self._records.node_faults(name, self.boot_id))
         return _Node(gpus, sorted(set(faults), key=lambda fault: (fault.uuid, fault.code)))
 
     @functools.cached_property
@@ -177,10 +196,10 @@ class KnownDevices:
         return any(f.code == ConditionCode.GPU_MISSING for f in self._faults_at(gpu.pci_bus_id))
 
     def _is_listed_in_this_boot(self, gpu: KnownGpu) -> bool:
-        return bool(self._boot_id) and gpu.boot_id == self._boot_id
+        return bool(self.boot_id) and gpu.boot_id == self.boot_id
 
     def _is_of_earlier_boot(self, gpu: KnownGpu) -> bool:
-        return bool(self._boot_id and gpu.boot_id) and gpu.boot_id != self._boot_id
+        return bool(self.boot_id and gpu.boot_id) and gpu.boot_id != self.boot_id
 
     def _is_gone(self, gpu: KnownGpu) -> bool:
         """Return whether a server has found a GPU missing, or the next to start would."""

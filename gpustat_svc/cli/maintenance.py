@@ -15,7 +15,6 @@ from gpustat_svc._base import identity
 from gpustat_svc._base.errors import ConditionCode, EventCode
 from gpustat_svc._base.text import printable, valid_unicode
 from gpustat_svc.agent.clock import Clock
-from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.location import used_directories
 from gpustat_svc.agent.store.locks import has_server
 from gpustat_svc.agent.store.records import Change, Cordon, Operation, Record, Records
@@ -106,7 +105,7 @@ def uncordon(devices: list[str], state_dir: Path | None, host_root: Path | None)
     "--kernel-log",
     type=values.path,
     metavar="PATH",
-    help="The server's kernel log, whose unread lines could bring a cleared fault back.  "
+    help="The server's kernel log. Faults in lines that it has not read are cleared too.  "
     "[default: /dev/kmsg, if it can be read]",
 )
 def clear_faults(
@@ -120,50 +119,59 @@ def clear_faults(
     A cordon stays, and so does any fault that the driver still reports.
     """
 
-    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome | Change]:
-        log = ClearedLog(kernel_log, host_root, records, has_server=known.has_server)
+    def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
+        log = ClearedLog(kernel_log, host_root, records, known)
         for device in known.find_devices(devices):
-            yield from (Change(Operation.PUT, cursor) for cursor in log.cursors(device))
-            if (gpu := device.gpu) and (faults := records.faults(gpu.uuid)):
-                message = f"{_user()} cleared {', '.join(faults)}."
-                yield _cleared(gpu, faults.values(), message)
-            elif not (device.node_faults or device.missing_gpus):
-                yield _Outcome(gpu, [], Event(message="It has no stored faults."))
-            of_node: list[Record] = [*device.node_faults, *device.missing_gpus]
-            if of_node:
-                yield _cleared(gpu, of_node, _describe_clearing(device), known.hostname)
+            yield from _clear(device, records, log, known.hostname)
 
     _apply(state_dir, host_root, decide)
 
 
-def _cleared(
-    gpu: Gpu | None, records: Iterable[Record], message: str, hostname: str = ""
-) -> _Outcome:
-    event = Event(kind=EVENT_KIND_HEALTH, code=EventCode.FAULTS_CLEARED, message=message)
-    return _Outcome(gpu, [Change(Operation.DELETE, record) for record in records], event, hostname)
+def _clear(
+    device: NamedDevice, records: Records, log: ClearedLog, hostname: str
+) -> Iterator[_Outcome]:
+    """Clear what is stored of a device, and what would be if a server had read the whole log."""
+
+    def cleared(
+        codes: Iterable[str], stored: Iterable[Record], message: str, hostname: str = ""
+    ) -> _Outcome:
+        changes = [Change(Operation.DELETE, record) for record in stored]
+        changes += [Change(Operation.PUT, cursor) for cursor in log.cursors(device, codes)]
+        event = Event(kind=EVENT_KIND_HEALTH, code=EventCode.FAULTS_CLEARED, message=message)
+        return _Outcome(device.gpu, changes, event, hostname)
+
+    faults = records.faults(device.gpu.uuid) if device.gpu else {}
+    gpu_codes, node_codes = list(faults), [fault.code for fault in device.node_faults]
+    node_codes += [ConditionCode.GPU_MISSING.value] if device.missing_gpus else []
+    unread = [code for code in log.unread_faults(device) if code not in (*gpu_codes, *node_codes)]
+    (gpu_codes if device.gpu else node_codes).extend(unread)
+    if gpu_codes:
+        yield cleared(gpu_codes, faults.values(), f"{_user()} cleared {', '.join(gpu_codes)}.")
+    if node_codes:
+        codes = list(dict.fromkeys(node_codes))
+        stored: list[Record] = [*device.node_faults, *device.missing_gpus]
+        yield cleared(codes, stored, _describe_clearing(device, codes), hostname)
+    if not (gpu_codes or node_codes):
+        where = "" if device.gpu else f" at {device.address}"
+        yield _Outcome(device.gpu, [], Event(message=f"It has no stored faults{where}."), hostname)
 
 
-def _describe_clearing(device: NamedDevice) -> str:
+def _describe_clearing(device: NamedDevice, codes: Iterable[str]) -> str:
     """Return the message of the node's event. It has no UUID, since the GPU may be a hidden one."""
-    if not (faults := device.node_faults):
-        address = pci_address(device.missing_gpus[0].pci_bus_id)
+    if device.missing_gpus and not device.node_faults:
         # Servers that hide GPUs know by this code to leave the event out.
-        code = ConditionCode.GPU_MISSING
-        return f"{_user()} cleared the record of the GPU at {address}, so it will not be {code}."
-    codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
+        outcome = f"so it will not be {ConditionCode.GPU_MISSING}"
+        return f"{_user()} cleared the record of the GPU at {device.address}, {outcome}."
     effect = " The GPU that was there is forgotten." if device.missing_gpus else ""
-    return f"{_user()} cleared {codes} at {faults[0].address}.{effect}"
+    return f"{_user()} cleared {', '.join(codes)} at {device.address}.{effect}"
 
 
 def _apply(
     state_dir: Path | None,
     host_root: Path | None,
-    decide: Callable[[KnownDevices, Records], Iterable[_Outcome | Change]],
+    decide: Callable[[KnownDevices, Records], Iterable[_Outcome]],
 ) -> None:
-    """Change all the named devices in one transaction, and then print what was done to each.
-
-    A bare `Change` from `decide` is written too, but has no event and is not printed.
-    """
+    """Change all the named devices in one transaction, and then print what was done to each."""
     # The import is here so that the commands which only query a server never load SQLite.
     from gpustat_svc.agent.store.database import StateDatabase, StateError
     from gpustat_svc.agent.store.event_table import row_of
@@ -178,11 +186,7 @@ def _apply(
             raise click.UsageError(f"No server has used {directory}. Give {_SERVERS_OPTION}.")
         known = KnownDevices(records, directory, host_root)
         changes, rows, lines = [], [], []
-        for outcome in decide(known, records):
-            if isinstance(outcome, Change):
-                changes.append(outcome)
-                continue
-            gpu, own_changes, event, hostname = outcome
+        for gpu, own_changes, event, hostname in decide(known, records):
             if gpu and not hostname:
                 event.uuid, event.index = gpu.uuid, gpu.index
             event.severity = SEVERITY_INFO

@@ -38,10 +38,62 @@ def test_a_line_from_after_the_clearing_counts(stopped, watch, log, clear):
 
 
 @both_forms
-def test_faults_that_were_not_cleared_count(stopped, watch, log, clear):
-    log.write(log.line(143), log.line(119, 1), log.line(119), log.line(119, 1))
+def test_unread_faults_of_the_named_gpu_alone_are_cleared_and_named(stopped, watch, log, clear):
+    log.write(log.line(143), log.line(119, 1), log.line(119), log.line(13), log.line(119, 1))
+    log.raise_xid(154, words="GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset)")
+    assert clear().stdout.endswith(" cleared XID_119, XID_143, XID_154.\n")
+    assert all_codes(watch()) == [[], ["XID_119"], [], []]
+
+
+@both_forms
+def test_a_fault_that_only_the_log_has_is_not_cleared_in_silence(watch, log, clear):
+    watch().stop()
+    for _ in range(2):
+        log.raise_xid(119)
+        assert clear().stdout.endswith(" cleared XID_119.\n")
+        assert clear().stdout.endswith("It has no stored faults.\n")
+    server = watch()
+    assert all_codes(server) == [[], [], [], []]
+    assert event_codes(server).count((0, "FAULTS_CLEARED")) == 2
+
+
+@both_forms
+def test_lines_that_a_server_would_only_list_are_not_named(machine, watch, log, clear):
+    machine.save()
+    log.raise_xid(119)
+    assert "no stored faults" in clear("0000:18:00.0").stdout
+    watch().stop()
+    assert "no stored faults" in clear().stdout
+    log.write(log.line(120), log.record("Linux version 6.8.0"))
+    assert "no stored faults" in clear().stdout
+
+
+@pytest.mark.parametrize("log", ["dmesg"], indirect=True)
+def test_another_log_than_the_servers_gets_a_warning_and_undoes_nothing(
+    machine, stopped, watch, clear
+):
+    machine.write_file("dev/kmsg", "4,1,100,-;NVRM: Xid (PCI:0000:18:00): 119, pid=7\n")
+    result = run("clear-faults", 0, "--host-root", machine.directory, **machine.environment)
+    assert "The server has read a file, and no --kernel-log is given." in result.stderr
     clear()
-    assert all_codes(watch()) == [["XID_143"], ["XID_119"], [], []]
+    clear(path=machine.directory / "dev/kmsg")
+    assert all_codes(watch()) == [[], [], [], []]
+
+
+@pytest.mark.parametrize("log", ["dmesg"], indirect=True)
+def test_a_record_of_several_lines_has_the_time_of_its_first(watch, log, clear):
+    def fall_off():
+        later_lines = ("(PCI ID: 10de:2330) installed in this system has", "fallen off the bus.")
+        log.write(log.record("NVRM: The NVIDIA GPU 0000:18:00.0"))
+        log.write(*(f"{'':15}NVRM: {line}\n" for line in later_lines))
+
+    watch().stop()
+    fall_off()
+    assert clear().stderr == ""
+    log.path.write_text("")  # The next record is then at the same place.
+    fall_off()
+    assert clear().stdout.endswith(" cleared XID_79.\n")
+    assert all_codes(watch()) == [[], [], [], []]
 
 
 @pytest.mark.parametrize("log", ["plain"], indirect=True)
@@ -61,13 +113,17 @@ def test_the_same_line_at_the_same_place_of_a_later_file_counts(stopped, watch, 
     ],
     ids=["switch", "missing GPU"],
 )
-def test_a_cleared_fault_of_the_node_stays_cleared(watch, log, clear, words):
+@pytest.mark.parametrize("is_mistyped_at_first", [False, True])
+def test_a_cleared_fault_of_the_node_stays_cleared(watch, log, clear, words, is_mistyped_at_first):
     server = watch()
     log.write(log.record(words))
     eventually(lambda: node_faults(server.fresh()))
     server.stop()
     log.write(log.record(words))
-    clear("0000:06:00.0")
+    if is_mistyped_at_first:
+        clear("0000:06:00.0", log.path.with_name("absent"))
+    assert " cleared " in clear("0000:06:00.0").stdout
+    assert "no stored faults at 0000:06:00." in clear("0000:06:00.0").stdout
     server = watch()
     assert not node_faults(server.fresh())
     server.stop()

@@ -9,9 +9,12 @@ compared, because the kernel's clock drifts and loggers write them in many forms
 import re
 from collections.abc import Iterable, Sequence
 
-from gpustat_svc.agent.driver.source import DriverEvent, LogLine
+from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
+from gpustat_svc.agent.health.log_cursors import is_past
 from gpustat_svc.agent.health.wording import fault_code
 from gpustat_svc.agent.store.records import LogCursor, Records
+
+MAX_LINES_PER_CURSOR = 8
 
 _TIME_BEFORE_THE_WORDS = re.compile(r"(?:(?!NVRM|SXid).)*\d[:.]\d\d", re.IGNORECASE)
 
@@ -24,12 +27,17 @@ def last_lines(events: Iterable[DriverEvent], address: str, code: str) -> list[L
 
 def is_unique(line: LogLine) -> bool:
     """Return whether a line has a number or a time, without which a new one could pass for it."""
-    return line.sequence >= 0 or bool(_TIME_BEFORE_THE_WORDS.match(line.text))
+    return line.sequence >= 0 or bool(_TIME_BEFORE_THE_WORDS.match(_text_of(line)))
 
 
-def cursor_of(uuid: str, code: str, lines: Iterable[LogLine], time_ns: int) -> LogCursor:
+def cursor_of(
+    records: Records, uuid: str, code: str, lines: Iterable[LogLine], time_ns: int
+) -> LogCursor:
     """Return the record that a fault has been cleared up to these lines."""
-    return LogCursor(f"{code} {uuid}", time_ns, "", line="\n".join(line.text for line in lines))
+    # The lines of earlier clearings are kept, in case this one has read another log.
+    earlier = records.log_cursors.get(key := f"{code} {uuid}")
+    texts = dict.fromkeys([*map(_text_of, lines), *(earlier.line.split("\n") if earlier else ())])
+    return LogCursor(key, time_ns, "", line="\n".join([*texts][:MAX_LINES_PER_CURSOR]).strip())
 
 
 def cleared_codes(records: Records, uuid: str) -> set[str]:
@@ -49,10 +57,33 @@ def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[in
     cleared_until = {
         (address, code): position
         for position, (event, (address, code)) in enumerate(zip(events, faults, strict=True))
-        if event.log_line and (code, event.log_line.text) in cleared
+        if event.log_line and (code, _text_of(event.log_line)) in cleared
     }
     return {
         position
         for position, fault in enumerate(faults)
         if position <= cleared_until.get(fault, -1)
     }
+
+
+def unread_events(
+    events: Sequence[DriverEvent], records: Records, key: str, boot_id: str
+) -> list[DriverEvent]:
+    """Return the events of a whole log that are after a GPU's or node's cursor, and not cleared."""
+    if not (cursor := records.log_cursors.get(key)):
+        return []  # The first server to start takes all old lines for history.
+    read = (
+        position
+        for position, event in enumerate(events)
+        if (line := event.log_line)
+        if event.kind is DriverEventKind.BOOT
+        or line.text == cursor.line
+        or is_past(cursor, line, boot_id)
+    )
+    rest = events[max(read, default=-1) + 1 :]
+    cleared = cleared_positions(rest, records)
+    return [event for position, event in enumerate(rest) if position not in cleared]
+
+
+def _text_of(line: LogLine) -> str:
+    return line.record_prefix + line.text

@@ -78,6 +78,7 @@ class LineParser:
         # The clocks are compared only once, so that old lines cannot change places by their times.
         self._boot_ns = clock.time_ns() - round(clock.monotonic() * 1e9)
         self._record = ("", 0)  # The GPU that a record has named, and how many lines may follow.
+        self._record_prefix = ""
 
     def parse(self, text: str, offset: int | None, *, is_backlog: bool) -> list[DriverEvent]:
         """Return the events in a line. `offset` is its place in a regular file."""
@@ -87,6 +88,7 @@ class LineParser:
         prefix, words = text[: start.start()], text[start.start() :]
         if words.startswith("Linux") and (after_crash := _BOOT_AFTER_CRASH.match(text)):
             prefix = after_crash[1]
+        self._record_prefix = prefix or (self._record_prefix if is_continuation else "")
         if is_continuation and not prefix:  # It may be of a program's message.
             messages = self._continue_record(words)
         elif is_kernels := _is_from_the_kernel(prefix):
@@ -100,7 +102,9 @@ class LineParser:
             age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
         else:
             line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
-        line = _with_process(line._replace(rotated_ns=self._rotated_ns), words)
+        record_prefix = "" if prefix else self._record_prefix
+        line = line._replace(rotated_ns=self._rotated_ns, record_prefix=record_prefix)
+        line = _with_process(line, words)
         time_ns = self._boot_ns + round((now - age) * 1e9) if age else self._clock.time_ns()
         return [
             DriverEvent(
