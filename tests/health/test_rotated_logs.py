@@ -1,4 +1,4 @@
-"""A kernel log that is rotated while no server runs."""
+"""A kernel log that is rewritten, or is rotated while no server runs."""
 
 import os
 
@@ -60,6 +60,28 @@ def test_an_unread_line_that_was_cleared_stays_cleared(watch, log, clear):
     log.rotate()
     clear()
     assert all_codes(watch()) == [[], [], [], []]
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_the_old_lines_of_a_rewritten_file_do_not_count_again(watch, log, clear, is_running):
+    server = watch()
+    log.write(log.record("The kernel will soon drop this line." * 9), old := log.line(119))
+    wait_for_codes(server, ["XID_119"])
+    server.sync_state()
+    clear()
+    wait_for_codes(server, [])
+    if not is_running:
+        server.stop()
+    log.path.write_text(old + log.line(143, 1))
+    server = server if is_running else watch()
+    wait_for_codes(server, ["XID_143"], 1)
+    assert all_codes(server) == [[], ["XID_143"], [], []]
+
+
+def test_a_line_counts_although_an_earlier_boot_had_the_same_one(watch, log):
+    watch().stop()
+    log.write(line := log.line(119), log.record("Linux version 6.8.0"), line)
+    assert all_codes(watch()) == [["XID_119"], [], [], []]
 
 
 def test_a_directory_or_a_fifo_with_such_a_name_is_passed_over(watch, log):

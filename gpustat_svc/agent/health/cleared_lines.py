@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
-from gpustat_svc.agent.health.log_cursors import is_past
+from gpustat_svc.agent.health.log_cursors import identity, is_past
 from gpustat_svc.agent.health.wording import fault_code
 from gpustat_svc.agent.store.records import LogCursor, Records
 
@@ -77,7 +77,7 @@ def unread_events(
         for position, event in enumerate(events)
         if (line := event.log_line)
         if event.kind is DriverEventKind.BOOT
-        or line.text == cursor.line
+        or identity(line.text) == identity(cursor.line)
         or is_past(cursor, line, boot_id)
     )
     rest = events[max(read, default=-1) + 1 :]
@@ -86,4 +86,4 @@ def unread_events(
 
 
 def _text_of(line: LogLine) -> str:
-    return line.record_prefix + line.text
+    return line.record_prefix + identity(line.text)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health.cleared_lines import cleared_positions
-from gpustat_svc.agent.health.log_cursors import is_past
+from gpustat_svc.agent.health.log_cursors import identity, is_known_anywhere, is_past
 from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.health.xids import NVLINK_XIDS
 from gpustat_svc.agent.store.records import LogCursor
@@ -43,7 +43,7 @@ class Inbox:
         store.subscribe(self._note_cursors)
         # The numbers of the log's first lines that are, or may be, some cursor's, by their hashes.
         self._cursor_numbers: dict[int, int] = {}
-        self._numbered: OrderedDict[int, None] = OrderedDict()  # The hashes of the latest lines.
+        self._seen: OrderedDict[int, None] = OrderedDict()  # The hashes of the latest lines.
         # The newest line about each GPU that is not yet stored as its cursor, by UUID.
         self._last_lines: dict[str, tuple[int, LogLine]] = {}
 
@@ -57,21 +57,24 @@ class Inbox:
         return {event.device for event in events if event.kind is DriverEventKind.GPU_FAILED}
 
     def add(self, events: Iterable[DriverEvent]) -> None:
-        cursor_lines = {cursor.line for cursor in (self._resumed_from or {}).values()}
+        cursor_lines = {identity(cursor.line) for cursor in (self._resumed_from or {}).values()}
         for event in events:
             number, line = next(self._numbers), event.log_line
             if event.kind is DriverEventKind.BOOT:
                 self._boot_number = number
+                if event.is_backlog:  # The kernel's numbers and times begin anew with each boot.
+                    self._seen.clear()
                 continue
-            if line and line.sequence >= 0 and self._is_fed_again(event.kind, line.text):
+            text = identity(line.text) if line else ""
+            if line and is_known_anywhere(line) and self._is_fed_again(event.kind, text):
                 continue
             device = event.device if event.kind is DriverEventKind.XID else NODE
             if (key := (device, event.is_backlog)) not in self._waiting:
                 self._waiting[key] = defaultdict(lambda: deque(maxlen=MAX_WAITING_EVENTS))
             self._waiting[key][event.device, event.xid, event.is_fatal].append((number, event))
-            may_be_cursor = line and (line.text in cursor_lines or not self._store.is_loaded)
-            if line and line.text and may_be_cursor and not self._log_is_caught_up:
-                self._cursor_numbers[hash(line.text)] = number
+            may_be_cursor = text in cursor_lines or not self._store.is_loaded
+            if text and may_be_cursor and not self._log_is_caught_up:
+                self._cursor_numbers[hash(text)] = number
 
     def add_from_log(self, events: Iterable[DriverEvent], is_caught_up: bool) -> None:
         """Add some lines of the kernel log. They wait until all its old lines have been added."""
@@ -128,10 +131,10 @@ class Inbox:
                 yield event, True
 
     def _is_fed_again(self, kind: DriverEventKind, text: str) -> bool:
-        """Return whether a numbered line has come before, as when a FIFO's writer is restarted."""
-        is_known, self._numbered[hash((kind, text))] = hash((kind, text)) in self._numbered, None
-        if len(self._numbered) > MAX_REMEMBERED_LINES:
-            self._numbered.popitem(last=False)
+        """Return whether a line has come before, as when the log's writer is restarted."""
+        is_known, self._seen[hash((kind, text))] = hash((kind, text)) in self._seen, None
+        if len(self._seen) > MAX_REMEMBERED_LINES:
+            self._seen.popitem(last=False)
         return is_known
 
     def _pop(self, device: str, *, is_backlog: bool = False) -> list[_Entry]:
@@ -146,7 +149,7 @@ class Inbox:
         """Return whether an earlier server has read a line, by its place or sequence number."""
         if not (cursor := (self._resumed_from or {}).get(uuid)):
             return False
-        is_before_cursor = number <= self._cursor_numbers.get(hash(cursor.line), -1)
+        is_before_cursor = number <= self._cursor_numbers.get(hash(identity(cursor.line)), -1)
         return is_before_cursor or is_past(cursor, line, self._boot_id)
 
     def _may_be_needed_again(self, event: DriverEvent, uuid: str) -> bool:

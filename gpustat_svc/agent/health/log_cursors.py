@@ -1,7 +1,24 @@
-"""Tells whether a line of the kernel log comes before a stored cursor."""
+"""Recognises the lines of the kernel log that have been read before."""
+
+import re
 
 from gpustat_svc.agent.driver.source import LogLine
 from gpustat_svc.agent.store.records import LogCursor
+
+_OFFSET_AND_EXACT_TIME = re.compile(r"\d+ ((?:(?!NVRM|SXid).)*\d\.\d{6}.*)", re.IGNORECASE)
+
+
+def identity(text: str) -> str:
+    """Return what tells a `LogLine`'s text from all others, even after the file is rewritten.
+
+    A time in microseconds is enough for that, so such a line's offset is left out.
+    """
+    return found[1] if (found := _OFFSET_AND_EXACT_TIME.fullmatch(text)) else text
+
+
+def is_known_anywhere(line: LogLine) -> bool:
+    """Return whether a line can be recognised if it comes again at another place."""
+    return line.sequence >= 0 or identity(line.text) != line.text
 
 
 def is_past(cursor: LogCursor, line: LogLine, boot_id: str) -> bool:
