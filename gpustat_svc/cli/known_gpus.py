@@ -3,7 +3,7 @@
 import functools
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from gpustat_svc._base.text import quoted, short_list, valid_unicode
 from gpustat_svc.agent.health.kernel_messages import pci_address
 from gpustat_svc.agent.store.location import is_in_home
 from gpustat_svc.agent.store.locks import has_server
-from gpustat_svc.agent.store.records import Fault, KnownGpu, Records
+from gpustat_svc.agent.store.records import Fault, KnownGpu, Records, node_key
 from gpustat_svc.cli.oneshot import read_nvml
 from gpustat_svc.cli.output import print_notice
 from gpustat_svc.model.selectors import by_index_or_uuid, by_pci_bus_id
@@ -78,12 +78,15 @@ class KnownDevices:
         """Return the distinct GPUs that the selectors name. Raises UsageError."""
         return list({gpu.uuid: gpu for gpu in map(self._find_gpu, selectors)}.values())
 
-    def find_devices(self, selectors: Sequence[str]) -> list[NamedDevice]:
-        """Return the distinct GPUs and addresses with faults that they name. Raises UsageError."""
-        found = map(self._find_device, selectors)
+    def find_devices(self, selectors: Sequence[str], logged: Set[str]) -> list[NamedDevice]:
+        """Return the distinct GPUs and addresses with faults that they name. Raises UsageError.
+
+        `logged` has the addresses of the kernel log, whose faults may not have been stored yet.
+        """
+        found = (self._find_device(text, logged) for text in selectors)
         return list({device.key: device for device in found}.values())
 
-    def _find_device(self, text: str) -> NamedDevice:
+    def _find_device(self, text: str, logged: Set[str]) -> NamedDevice:
         if faults := [fault for fault in self._node.faults if _names(text, fault.address)]:
             gpus = [gpu for gpu in self._latest_by_address if _names(text, gpu.pci_bus_id)]
             addresses = [fault.address for fault in faults]
@@ -93,8 +96,10 @@ class KnownDevices:
                 raise click.UsageError(f"{quoted(text)} {could_mean}. Give the PCI domain too.")
             if not gpus:
                 return NamedDevice(None, faults, node_key=faults[0].uuid)
-        elif key := self._cleared_address(text):
-            return NamedDevice(None, node_key=key)
+        elif not any(_names(text, gpu.pci_bus_id) for gpu in self._node.gpus):
+            named = [address for address in logged if _names(text, address)]
+            if len(named) == 1 and self.hostname:
+                return NamedDevice(None, node_key=node_key(self.hostname, named[0]))
         gpu = self._find_gpu(text)
         known = self._records.gpus.get(gpu.uuid)
         if known and known not in self._latest_by_address:
@@ -104,13 +109,6 @@ class KnownDevices:
         is_gone = any(self._is_gone(other) for other in here if other in self._latest_by_address)
         # The cards that it once replaced go with it, or one of those would be missed in its place.
         return NamedDevice(gpu, self._faults_at(gpu.pci_bus_id), here if is_gone else ())
-
-    def _cleared_address(self, text: str) -> str:
-        """Return the key of a named address without a GPU, if a fault there was once cleared."""
-        keys = (key.partition(" ")[2] for key in self._records.log_cursors)
-        named = (key for key in keys if "@" in key and _names(text, key.partition("@")[0]))
-        has_gpu = any(_names(text, gpu.pci_bus_id) for gpu in self._node.gpus)
-        return "" if has_gpu else next(named, "")
 
     def _find_gpu(self, text: str) -> Gpu:
         if text.upper().startswith("MIG-"):

@@ -121,7 +121,7 @@ def clear_faults(
 
     def decide(known: KnownDevices, records: Records) -> Iterator[_Outcome]:
         log = ClearedLog(kernel_log, host_root, records, known)
-        for device in known.find_devices(devices):
+        for device in known.find_devices(devices, log.addresses()):
             yield from _clear(device, records, log, known.hostname)
 
     _apply(state_dir, host_root, decide)
@@ -143,7 +143,7 @@ def _clear(
     faults = records.faults(device.gpu.uuid) if device.gpu else {}
     gpu_codes, node_codes = list(faults), [fault.code for fault in device.node_faults]
     node_codes += [ConditionCode.GPU_MISSING.value] if device.missing_gpus else []
-    unread = [code for code in log.unread_faults(device) if code not in (*gpu_codes, *node_codes)]
+    unread = [code for code in log.unread_codes(device) if code not in (*gpu_codes, *node_codes)]
     (gpu_codes if device.gpu else node_codes).extend(unread)
     if gpu_codes:
         yield cleared(gpu_codes, faults.values(), f"{_user()} cleared {', '.join(gpu_codes)}.")

@@ -185,11 +185,11 @@ node_options = _combine(
 
 def add_default_paths(settings: dict[str, Any]) -> None:
     """Set the state directory and the kernel log of a real node, unless they are given."""
-    from gpustat_svc.agent.health import kernel_log
+    from gpustat_svc.agent.health import log_reader
 
     settings["state_dir"] = settings["state_dir"] or default_directory(os.environ)
     host_root = settings["host_root"] or Path("/")
-    settings["kernel_log"] = settings["kernel_log"] or kernel_log.default_path(host_root)
+    settings["kernel_log"] = settings["kernel_log"] or log_reader.default_path(host_root)
 
 
 def runtime_options(command: Command) -> Command:

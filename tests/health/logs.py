@@ -18,10 +18,11 @@ class Log:
         address = f"0000:{0x18 + index:02x}:00"
         return self.record(f"NVRM: Xid (PCI:{address}): {xid}, pid=7, name=python3, {words}")
 
-    def record(self, text):
-        prefix = f"4,{next(self._sequences)},{time.monotonic_ns() // 1000},-;"
+    def record(self, text, uptime=None):
+        uptime = uptime or time.monotonic()
+        prefix = f"4,{next(self._sequences)},{int(uptime * 1e6)},-;"
         if self._form == "dmesg":
-            prefix = f"[{time.monotonic():12.6f}] "
+            prefix = f"[{uptime:12.6f}] "
         return f"{text}\n" if self._form == "plain" else f"{prefix}{text}\n"
 
     def write(self, *lines):

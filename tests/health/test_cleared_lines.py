@@ -41,7 +41,7 @@ def test_a_line_from_after_the_clearing_counts(stopped, watch, log, clear):
 def test_unread_faults_of_the_named_gpu_alone_are_cleared_and_named(stopped, watch, log, clear):
     log.write(log.line(143), log.line(119, 1), log.line(119), log.line(13), log.line(119, 1))
     log.raise_xid(154, words="GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset)")
-    assert clear().stdout.endswith(" cleared XID_119, XID_143, XID_154.\n")
+    assert clear().stdout.endswith(" cleared XID_119, XID_143, XID_13, XID_154.\n")
     assert all_codes(watch()) == [[], ["XID_119"], [], []]
 
 
@@ -93,6 +93,7 @@ def test_a_record_of_several_lines_has_the_time_of_its_first(watch, log, clear):
     log.path.write_text("")  # The next record is then at the same place.
     fall_off()
     assert clear().stdout.endswith(" cleared XID_79.\n")
+    log.path.write_text(f"\n{log.path.read_text()}")  # And now it is at another.
     assert all_codes(watch()) == [[], [], [], []]
 
 
@@ -129,6 +130,20 @@ def test_a_cleared_fault_of_the_node_stays_cleared(watch, log, clear, words, is_
     server.stop()
     log.write(log.record(words))
     assert node_faults(watch().fresh())
+
+
+def test_a_fault_of_the_node_that_only_the_log_has_can_be_cleared(watch, log, clear):
+    watch().stop()
+    log.write(log.record("nvidia-nvswitch1: SXid (PCI:0000:06:00.0): 20034, Fatal, Link 30"))
+    assert "cleared SXID_20034 at 0000:06:00." in clear("06:00.0").stdout
+    assert not node_faults(watch().fresh())
+
+
+def test_an_xid_that_is_fatal_only_for_this_server_is_cleared_too(watch, log, clear):
+    watch("--fatal-xids", "31").stop()
+    log.raise_xid(31)
+    assert "cleared XID_31." in clear().stdout
+    assert all_codes(watch("--fatal-xids", "31")) == [[], [], [], []]
 
 
 def test_the_default_log_is_the_servers(machine, stopped, watch, log):

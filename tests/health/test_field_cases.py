@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from gpustat_client import GpuStatsError
-from gpustat_svc.agent.health.kernel_log import MAX_BACKLOG_BYTES
+from gpustat_svc.agent.health.log_reader import MAX_BACKLOG_BYTES
 from tests.double.machine import GIB, Error, EventType, Mig, numbered_gpu, uuid_of
 from tests.harness import HTTP, codes, eventually, fetch, run
 from tests.health.snapshots import (

@@ -4,6 +4,7 @@ import pytest
 
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.health.kernel_messages import LineParser
+from gpustat_svc.agent.health.log_cursors import identity
 
 ADDRESS = "0000:3b:00"
 HEAD = f"NVRM: Xid (PCI:{ADDRESS}):"
@@ -113,3 +114,18 @@ def test_a_record_of_three_lines_is_one_xid_79(later_prefix):
     last = f"{later_prefix}NVRM: fallen off the bus and is not responding to commands."
     assert parsed(first, middle, last, last) == FELL_OFF
     assert parsed(first, middle, middle, last) == parsed(last) == []
+
+
+@pytest.mark.parametrize(
+    ("prefix", "has_microseconds"),
+    [
+        ("[ 5123.000456] ", True),
+        ("2026-12-25T03:00:00,000456+00:00 ", True),
+        ("2026-12-25T03:00:00.000456+00:00 node1 kernel: ", True),
+        ("Dec 25 03:00:00 node1 kernel: ", False),
+    ],
+)
+def test_only_a_line_with_microseconds_is_recognised_at_another_offset(prefix, has_microseconds):
+    parser = LineParser(Clock())
+    lines = [parser.parse(prefix + XID, offset, is_backlog=True)[0].log_line for offset in (99, 7)]
+    assert (identity(lines[0].text) == identity(lines[1].text)) == has_microseconds

@@ -46,8 +46,6 @@ class LogLine(NamedTuple):
     text: str
     is_backlog: bool  # It was already there when the log was opened.
     rotated_ns: int = 0  # If it is from a rotated file, this is when that was last written.
-    # A record's later lines have no time of their own, so they carry its first line's prefix.
-    record_prefix: str = ""
 
 
 class DriverEventKind(Enum):

@@ -27,7 +27,7 @@ def last_lines(events: Iterable[DriverEvent], address: str, code: str) -> list[L
 
 def is_unique(line: LogLine) -> bool:
     """Return whether a line has a number or a time, without which a new one could pass for it."""
-    return line.sequence >= 0 or bool(_TIME_BEFORE_THE_WORDS.match(_text_of(line)))
+    return line.sequence >= 0 or bool(_TIME_BEFORE_THE_WORDS.match(line.text))
 
 
 def cursor_of(
@@ -36,13 +36,9 @@ def cursor_of(
     """Return the record that a fault has been cleared up to these lines."""
     # The lines of earlier clearings are kept, in case this one has read another log.
     earlier = records.log_cursors.get(key := f"{code} {uuid}")
-    texts = dict.fromkeys([*map(_text_of, lines), *(earlier.line.split("\n") if earlier else ())])
-    return LogCursor(key, time_ns, "", line="\n".join([*texts][:MAX_LINES_PER_CURSOR]).strip())
-
-
-def cleared_codes(records: Records, uuid: str) -> set[str]:
-    """Return the codes of the faults that have ever been cleared on a device."""
-    return {key.partition(" ")[0] for key in records.log_cursors if key.endswith(f" {uuid}")}
+    texts = [identity(line.text) for line in lines] + (earlier.line.split("\n") if earlier else [])
+    kept = list(dict.fromkeys(texts))[:MAX_LINES_PER_CURSOR]
+    return LogCursor(key, time_ns, "", line="\n".join(kept))
 
 
 def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[int]:
@@ -57,7 +53,7 @@ def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[in
     cleared_until = {
         (address, code): position
         for position, (event, (address, code)) in enumerate(zip(events, faults, strict=True))
-        if event.log_line and (code, _text_of(event.log_line)) in cleared
+        if event.log_line and (code, identity(event.log_line.text)) in cleared
     }
     return {
         position
@@ -83,7 +79,3 @@ def unread_events(
     rest = events[max(read, default=-1) + 1 :]
     cleared = cleared_positions(rest, records)
     return [event for position, event in enumerate(rest) if position not in cleared]
-
-
-def _text_of(line: LogLine) -> str:
-    return line.record_prefix + identity(line.text)

@@ -36,9 +36,12 @@ _NVLINK_WORD = _pattern(r".*\s(?P<word>(?:Non-?)?fatal)\b")
 _NEW_ACTION = _pattern(r".* to 0x(?P<action>[0-9a-f]+)")
 # One record says on three lines that a GPU has fallen off the bus, and names it on the first.
 _RECORD_LINES = 3
+# The times in the log come from a clock of their own, which is trusted only this far.
+_CLOCK_DRIFT, _CLOCK_OFFSET_SECONDS = 0.01, 60
 
 # This is the prefix of /dev/kmsg: https://www.kernel.org/doc/Documentation/ABI/testing/dev-kmsg
 _KMSG = _pattern(r"(?P<priority>\d{1,4}),(?P<sequence>\d{1,18}),(?P<micros>\d{1,18}),[^;]*;")
+_SINCE_BOOT = _pattern(r"\[ *(?P<seconds>\d{1,9})\.\d{6}\]")
 _PRIORITY = _pattern(r"<(?P<priority>\d{1,4})>")
 _COLOR = _pattern(r"\x1b\[[0-9;]*m")
 # These are what Talos, `dmesg -x` and socklog write for the facility, and times in brackets.
@@ -60,6 +63,13 @@ class LineWithProcess(LogLine):
     mig_instance: tuple[int, int | None] | None  # The GPU instance, and perhaps the compute one.
 
 
+class OldFile(NamedTuple):
+    """The regular file that already had a line when it was opened."""
+
+    written_ns: int  # When it had last been written.
+    is_rotated: bool
+
+
 class _Message(NamedTuple):
     """What a line says, in the terms of `DriverEvent`."""
 
@@ -70,17 +80,19 @@ class _Message(NamedTuple):
 
 
 class LineParser:
-    """Parses the lines of one log, in order. `rotated_ns` is as in `LogLine`."""
+    """Parses the lines of one log, in order. `boot_time` is the host's, in Unix time, if known."""
 
-    def __init__(self, clock: Clock, rotated_ns: int = 0) -> None:
+    def __init__(self, clock: Clock, boot_time: int | None = None) -> None:
         self._clock = clock
-        self._rotated_ns = rotated_ns
+        self._boot_time = boot_time
         # The clocks are compared only once, so that old lines cannot change places by their times.
         self._boot_ns = clock.time_ns() - round(clock.monotonic() * 1e9)
         self._record = ("", 0)  # The GPU that a record has named, and how many lines may follow.
-        self._record_prefix = ""
+        self._last_prefix = ""
 
-    def parse(self, text: str, offset: int | None, *, is_backlog: bool) -> list[DriverEvent]:
+    def parse(
+        self, text: str, offset: int | None, *, is_backlog: bool, file: OldFile | None = None
+    ) -> list[DriverEvent]:
         """Return the events in a line. `offset` is its place in a regular file."""
         is_continuation, text = text.startswith(_CONTINUATION), _COLOR.sub("", text).strip()
         if not (start := _START.search(text)):
@@ -88,22 +100,25 @@ class LineParser:
         prefix, words = text[: start.start()], text[start.start() :]
         if words.startswith("Linux") and (after_crash := _BOOT_AFTER_CRASH.match(text)):
             prefix = after_crash[1]
-        self._record_prefix = prefix or (self._record_prefix if is_continuation else "")
         if is_continuation and not prefix:  # It may be of a program's message.
             messages = self._continue_record(words)
+            text = self._last_prefix + text  # It has no time of its own to be recognised by.
         elif is_kernels := _is_from_the_kernel(prefix):
             messages = self._messages(words)
         else:
             is_unclear = is_kernels is None and _ANY_XID.match(words)
             messages = [_Message(DriverEventKind.NOT_UNDERSTOOD)] if is_unclear else []
+        self._last_prefix = text.removesuffix(words)
+        if messages and file and self._is_of_earlier_boot(self._last_prefix, file):
+            messages.append(_Message(DriverEventKind.BOOT))
         now, age = self._clock.monotonic(), 0.0
         if kmsg := _KMSG.match(prefix):
             line = LogLine(int(kmsg["sequence"]), text, is_backlog)
             age = max(0, now - int(kmsg["micros"]) / 1e6) if is_backlog else 0
         else:
             line = LogLine(-1, "" if offset is None else f"{offset} {text}", is_backlog)
-        record_prefix = "" if prefix else self._record_prefix
-        line = line._replace(rotated_ns=self._rotated_ns, record_prefix=record_prefix)
+        if file and file.is_rotated:
+            line = line._replace(rotated_ns=file.written_ns)
         line = _with_process(line, words)
         time_ns = self._boot_ns + round((now - age) * 1e9) if age else self._clock.time_ns()
         return [
@@ -112,6 +127,18 @@ class LineParser:
             )
             for kind, address, xid, fatal in messages
         ]
+
+    def _is_of_earlier_boot(self, prefix: str, file: OldFile) -> bool:
+        """Return whether times show this of a line. The logger may not have marked the boot yet."""
+        if self._boot_time is None:
+            return False
+        uptime, seconds = self._clock.time_ns() / 1e9 - self._boot_time, 0.0
+        if kmsg := _KMSG.match(prefix):
+            seconds = int(kmsg["micros"]) / 1e6
+        elif since_boot := _SINCE_BOOT.search(prefix):
+            seconds = int(since_boot["seconds"])
+        is_in_the_future = seconds > uptime * (1 + _CLOCK_DRIFT) + _CLOCK_OFFSET_SECONDS
+        return is_in_the_future or file.written_ns < self._boot_time * 10**9
 
     def _messages(self, words: str) -> list[_Message]:
         if found := _XID.match(words):

@@ -5,7 +5,7 @@ import re
 from gpustat_svc.agent.driver.source import LogLine
 from gpustat_svc.agent.store.records import LogCursor
 
-_OFFSET_AND_EXACT_TIME = re.compile(r"\d+ ((?:(?!NVRM|SXid).)*\d\.\d{6}.*)", re.IGNORECASE)
+_OFFSET_AND_EXACT_TIME = re.compile(r"\d+ ((?:(?!NVRM|SXid).)*\d[.,]\d{6}.*)", re.IGNORECASE)
 
 
 def identity(text: str) -> str:
@@ -25,4 +25,6 @@ def is_past(cursor: LogCursor, line: LogLine, boot_id: str) -> bool:
     """Return whether a line's number, or the age of its file, shows that it has been read."""
     is_same_boot = bool(boot_id) and cursor.boot_id == boot_id
     is_within = is_same_boot and 0 <= line.sequence <= cursor.sequence
+    # A file that is older than the cursor may never have been read, if it was compressed then or
+    # the server was of version 0.2.0. This is wrong only just after the clock has been set back.
     return is_within or 0 < line.rotated_ns < cursor.time_ns

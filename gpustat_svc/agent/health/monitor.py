@@ -69,7 +69,9 @@ class NodeHealth:
         path = settings.kernel_log
         may_read = path and not (settings.read_only and path.is_fifo())
         self._kernel_log = (
-            KernelLog(path, clock, self._on_log_events) if path and may_read else None
+            KernelLog(path, settings.host_root, clock, self._on_log_events)
+            if path and may_read
+            else None
         )
         self._reading: NodeReading  # That of the latest reading.
         self._known_gpus = KnownGpuWriter(self.policy, store, self._inbox, clock)
@@ -189,6 +191,8 @@ class NodeHealth:
             monitoring.findings.append(log.finding)
         elif log:
             monitoring.kernel_log = valid_unicode(str(log.path))
+        if log and log.rotated_finding:
+            monitoring.findings.append(log.rotated_finding)
         if log and log.unclear_count:
             monitoring.findings.append(report.unclear_lines_finding(log.path, log.unclear_count))
         if not (monitoring.kernel_log or self._settings.simulate):
