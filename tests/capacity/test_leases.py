@@ -72,9 +72,14 @@ def test_four_leases_fit_on_each_gpu_and_the_next_waits_until_a_holder_dies(
 
 def test_23_of_24_simultaneous_demands_fit(machine, start):
     machine.gpus[0].memory = memory(46_068 * MIB, 0)
-    _server, holders = start()
-    calls = [holders.call(2000 * MIB) for _ in range(24)]
-    assert sum(next(call).HasField("granted") for call in calls) == 23
+    server, holders = start()
+    for call in [holders.call(2000 * MIB) for _ in range(24)]:
+        next(
+            call
+        )  # On a busy machine, a reading can be late, and a caller is then queued at first.
+    eventually(lambda: server.fresh().waiter_count <= 1)
+    snapshot = server.fresh()
+    assert (len(snapshot.gpus[0].sharing.tenants), snapshot.waiter_count) == (23, 1)
 
 
 def test_waiters_are_served_in_order_and_shown(start):
