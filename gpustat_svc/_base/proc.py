@@ -78,6 +78,11 @@ def host_boot_id(host_root: Path | None) -> str:
     return (boot_id(host_root) if host_root else "") or boot_id()
 
 
+def trusted_boot_id(host_root: Path | None) -> str:
+    """Return the host's boot ID, or "" where a new one would not show that the host rebooted."""
+    return "" if in_gvisor() else host_boot_id(host_root)  # Each gVisor sandbox makes one up.
+
+
 def pid_namespace() -> int:
     """Return the inode of this process's PID namespace, or 0 if it is unknown."""
     try:

@@ -61,8 +61,7 @@ class KnownDevices:
     def __init__(self, records: Records, directory: Path, host_root: Path | None) -> None:
         self._records = records
         self._directory = directory
-        # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
-        self.boot_id = "" if proc.in_gvisor() else proc.host_boot_id(host_root)
+        self.boot_id = proc.trusted_boot_id(host_root)
 
     @property
     def hostname(self) -> str:

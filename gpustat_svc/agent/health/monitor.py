@@ -59,8 +59,7 @@ class NodeHealth:
         self._clock = clock
         self._on_verdict = on_verdict
         store.subscribe(self.changed.set)
-        # Each gVisor sandbox makes up a boot ID, so a new one does not show that the host rebooted.
-        boot_id = "" if proc.in_gvisor() else proc.host_boot_id(settings.host_root)
+        boot_id = proc.trusted_boot_id(settings.host_root)
         is_default = set(settings.fatal_xids) == set(xids.FATAL_XIDS)
         fatal_xids = xids.FATAL_IN_CATALOGUE if is_default else settings.fatal_xids
         self.policy = Policy(hostname, boot_id, fatal_xids, is_default, settings.expect_gpus)
