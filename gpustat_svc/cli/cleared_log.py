@@ -55,7 +55,7 @@ class ClearedLog:
 
     @cached_property
     def _events(self) -> list[DriverEvent]:
-        if not self._given_path and (cause := self._why_the_default_is_useless()):
+        if not self._given_path and (cause := self._why_kmsg_is_not_read()):
             if self._followed_cursors and not self._known.has_server:
                 _warn(f"{cause}, and no --kernel-log is given")
             return []
@@ -72,7 +72,8 @@ class ClearedLog:
     def _warn_of(self, error: OSError) -> None:
         _warn(f"Cannot read the kernel log {error.filename or self._path}: {error.strerror}")
 
-    def _why_the_default_is_useless(self) -> str:
+    def _why_kmsg_is_not_read(self) -> str:
+        """Return why /dev/kmsg cannot stand for the server's log, or "" if it can."""
         if not self._path:
             return "Cannot read /dev/kmsg"
         # Every line of /dev/kmsg has a sequence number.

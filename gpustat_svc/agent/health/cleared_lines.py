@@ -47,7 +47,6 @@ def cleared_positions(events: Sequence[DriverEvent], records: Records) -> set[in
         (key.partition(" ")[0], text)
         for key, cursor in records.log_cursors.items()
         for text in cursor.line.split("\n")
-        if text
     }
     faults = [(event.device, fault_code(event)) for event in events]
     cleared_until = {
@@ -68,12 +67,13 @@ def unread_events(
     """Return the events of a whole log that are after a GPU's or node's cursor, and not cleared."""
     if not (cursor := records.log_cursors.get(key)):
         return []  # The first server to start takes all old lines for history.
+    last_read = identity(cursor.line)
     read = (
         position
         for position, event in enumerate(events)
         if (line := event.log_line)
         if event.kind is DriverEventKind.BOOT
-        or identity(line.text) == identity(cursor.line)
+        or identity(line.text) == last_read
         or is_past(cursor, line, boot_id)
     )
     rest = events[max(read, default=-1) + 1 :]

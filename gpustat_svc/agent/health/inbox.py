@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from gpustat_svc.agent.clock import Clock
 from gpustat_svc.agent.driver.source import DriverEvent, DriverEventKind, LogLine
 from gpustat_svc.agent.health.cleared_lines import cleared_positions
-from gpustat_svc.agent.health.log_cursors import identity, is_known_anywhere, is_past
+from gpustat_svc.agent.health.log_cursors import identity, is_past, is_recognisable_if_moved
 from gpustat_svc.agent.health.verdicts import REPEAT_WINDOW_SECONDS
 from gpustat_svc.agent.health.xids import NVLINK_XIDS
 from gpustat_svc.agent.store.records import LogCursor
@@ -66,7 +66,7 @@ class Inbox:
                     self._seen.clear()
                 continue
             text = identity(line.text) if line else ""
-            if line and is_known_anywhere(line) and self._is_fed_again(event.kind, text):
+            if line and is_recognisable_if_moved(line) and self._is_fed_again(event.kind, text):
                 continue
             device = event.device if event.kind is DriverEventKind.XID else NODE
             if (key := (device, event.is_backlog)) not in self._waiting:

@@ -36,7 +36,7 @@ _NVLINK_WORD = _pattern(r".*\s(?P<word>(?:Non-?)?fatal)\b")
 _NEW_ACTION = _pattern(r".* to 0x(?P<action>[0-9a-f]+)")
 # One record says on three lines that a GPU has fallen off the bus, and names it on the first.
 _RECORD_LINES = 3
-# The times in the log come from a clock of their own, which is trusted only this far.
+# The log's clock may be ahead of the uptime by this fraction of it, plus these seconds.
 _CLOCK_DRIFT, _CLOCK_OFFSET_SECONDS = 0.01, 60
 
 # This is the prefix of /dev/kmsg: https://www.kernel.org/doc/Documentation/ABI/testing/dev-kmsg
@@ -64,7 +64,7 @@ class LineWithProcess(LogLine):
 
 
 class OldFile(NamedTuple):
-    """The regular file that already had a line when it was opened."""
+    """The file that a line is from, if the line was there before the file was opened."""
 
     written_ns: int  # When it had last been written.
     is_rotated: bool
@@ -129,7 +129,10 @@ class LineParser:
         ]
 
     def _is_of_earlier_boot(self, prefix: str, file: OldFile) -> bool:
-        """Return whether times show this of a line. The logger may not have marked the boot yet."""
+        """Return whether a line's time, or its file's, shows that it is from an earlier boot.
+
+        This is for a log in which the first line of this boot has not appeared.
+        """
         if self._boot_time is None:
             return False
         uptime, seconds = self._clock.time_ns() / 1e9 - self._boot_time, 0.0

@@ -16,15 +16,15 @@ def identity(text: str) -> str:
     return found[1] if (found := _OFFSET_AND_EXACT_TIME.fullmatch(text)) else text
 
 
-def is_known_anywhere(line: LogLine) -> bool:
+def is_recognisable_if_moved(line: LogLine) -> bool:
     """Return whether a line can be recognised if it comes again at another place."""
     return line.sequence >= 0 or identity(line.text) != line.text
 
 
 def is_past(cursor: LogCursor, line: LogLine, boot_id: str) -> bool:
-    """Return whether a line's number, or the age of its file, shows that it has been read."""
+    """Return whether a cursor is after a line, by its sequence number or the age of its file."""
     is_same_boot = bool(boot_id) and cursor.boot_id == boot_id
     is_within = is_same_boot and 0 <= line.sequence <= cursor.sequence
-    # A file that is older than the cursor may never have been read, if it was compressed then or
-    # the server was of version 0.2.0. This is wrong only just after the clock has been set back.
+    # A rotated file that was last written before the cursor has no news, even if no server read it
+    # because it was compressed then. That can be wrong only if the clock has been set back.
     return is_within or 0 < line.rotated_ns < cursor.time_ns
